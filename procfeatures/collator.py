@@ -1,0 +1,215 @@
+"""One collator for everything that `map_with_processor` makes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import host
+from .batching import Rule, learn_rules
+from .calls import ORIGINS
+from .compact import Packed, expanded
+from .dtypes import to_numpy
+from .errors import ProcFeaturesError
+from .formatting import features_of, splits_of
+from .marks import role_of
+from .padding import join, round_up
+from .reader import stack
+from .recipe import check_count
+from .tokens import Tokens
+from .views import has_numbers
+from .wrapped import parts_of
+
+# Numeric columns that describe a row, and that no model takes.
+_BOOKKEEPING = ("offset_mapping", ORIGINS, "length", "video_metadata", "text_replacement_offsets")
+_RENAMED = {"label": "labels", "label_ids": "labels"}
+
+
+@dataclass
+class Cells:
+    """One column of a batch: an array, a list, a dict or None for each row, and the dtype to hand over."""
+
+    rows: Sequence[Any]
+    dtype: Any = None
+    bfloat16: bool = False
+
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> "Cells":
+        first = next((value for value in values if value is not None), None)
+        if first is None or isinstance(first, Mapping):
+            return cls(values)
+        rows = [None if value is None else _array(value) for value in values]
+        dtypes = {row.dtype for row in rows if isinstance(row, np.ndarray)}
+        return cls(rows, np.result_type(*dtypes) if dtypes else None, getattr(first, "dtype", None) is torch.bfloat16)
+
+
+class Collator:
+    """Turns rows into a batch as the processor's own batch call would: by stacking, padding or concatenating.
+
+    Labels are padded with -100, `label` is renamed `labels`, and columns that no model takes are left out.
+
+    Args:
+        dataset: The processed dataset, or a dict of them.
+        processor: The processor that made it. With None, rows are only stacked.
+        pad_to_multiple_of: Pad tokens and audio to a multiple of this length.
+    """
+
+    def __init__(self, dataset: Any, processor: Any, *, pad_to_multiple_of: int | None = None) -> None:
+        check_count("pad_to_multiple_of", pad_to_multiple_of)
+        self._features = {
+            n: f for split in splits_of(dataset).values() for n, f in expanded(features_of(split)).items()
+        }
+        self._left_out = {n for n, f in self._features.items() if n in _BOOKKEEPING or not has_numbers(f)}
+        self._parts = {} if processor is None else parts_of(processor)
+        self._tokens = Tokens(self._parts["text"], pad_to_multiple_of) if "text" in self._parts else None
+        self._rules = {} if processor is None else learn_rules(processor)
+        self._multiple = pad_to_multiple_of
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if not len(rows):
+            raise ProcFeaturesError("Cannot collate a batch without rows.")
+        names = [name for name, value in rows[0].items() if self.takes(name) and not isinstance(value, str)]
+        return self.collate({name: Cells.of([row[name] for row in rows]) for name in names})
+
+    def takes(self, name: str) -> bool:
+        return name not in self._left_out
+
+    def collate(self, columns: Mapping[str, Cells]) -> dict[str, Any]:
+        arrays: dict[str, Any] = {}
+        if self._tokens:
+            add_mask = (
+                "attention_mask" in self._tokens.tokenizer.model_input_names and "attention_mask" not in self._features
+            )
+            candidates = {
+                n: (c.rows, c.dtype)
+                for n, c in columns.items()
+                if n not in self._rules
+                or (n == "attention_mask" and "input_ids" in columns)
+                or (n == "labels" and getattr(c.rows[0], "ndim", 0) == 1)
+            }
+            arrays = self._tokens.collate(candidates, add_mask)
+        for name, cells in columns.items():
+            if name not in arrays and (value := self._column(name, cells, columns)) is not None:
+                arrays[name] = value
+        arrays.update(self._missing_masks(columns, arrays))
+        batch = {}
+        for name, value in arrays.items():
+            if isinstance(value, np.ndarray):
+                is_target = role_of(name, "int64")[0] == "target" and value.dtype.kind == "f"
+                value = torch.from_numpy(value.astype(np.float32, copy=False) if is_target else value)
+                value = value.bfloat16() if name in columns and columns[name].bfloat16 and not is_target else value
+            batch[_RENAMED[name] if name in _RENAMED and "labels" not in arrays else name] = value
+        return batch
+
+    def _column(self, name: str, cells: Cells, columns: Mapping[str, Cells]) -> Any:
+        present = [row for row in cells.rows if row is not None]
+        rule = self._rules.get(name)
+        if not present and (rule or role_of(name, "int64")[0] != "target"):
+            return None
+        if len(present) < len(cells.rows) and rule is None:
+            raise _refusal(name, f"is None in row {[r is None for r in cells.rows].index(True)} of this batch")
+        if isinstance(present[0], Mapping):
+            return self._dicts(present, columns.get("pixel_values"))
+        if not all(isinstance(row, (np.ndarray, np.generic, Packed)) for row in present):
+            raise _refusal(name, "holds lists of unequal length or with None in them")
+        if rule and rule.kind == "shared":
+            if any(row != present[0] for row in present):
+                raise _refusal(name, "is one value for a whole batch, and these rows disagree")
+            return np.array(present[0], cells.dtype)
+        rank = len(present[0].shape)
+        if rule and rule.rank - rank in (0, 1):
+            return self._by_rule(name, cells, rule, rule.rank > rank)
+        shapes = {row.shape for row in present}
+        if len(shapes) > 1:
+            advice = "the processor does not say how to pad it" if self._parts else "no processor was given to pad it"
+            raise _refusal(name, f"has the shapes {sorted(shapes)[:3]} in this batch, and {advice}")
+        return stack(present, cells.dtype)
+
+    def _by_rule(self, name: str, cells: Cells, rule: Rule, lacks_axis: bool) -> Any:
+        if rule.kind == "unknown":
+            raise _refusal(name, "is batched by the processor in a way that cannot be rebuilt from single rows")
+        rows = [row if row is None or not lacks_axis else _with_axis(row) for row in cells.rows]
+        present = [row for row in rows if row is not None]
+        if rule.kind == "list":
+            items = [item for row in present for item in (row.unpack() if isinstance(row, Packed) else row)]
+            if rule.plain:
+                return [item.tolist() for item in items]
+            widths = {axis: max(item.shape[axis - 1] for item in items) for axis in rule.varying}
+            return [
+                torch.from_numpy(join([item[None]], 0, rule.fill, False, cells.dtype, widths)[0, ...]) for item in items
+            ]
+        if rule.blanks:
+            rows = [np.zeros((1, *[0] * (rule.rank - 1))) if row is None else row for row in rows]
+        rows = [row for row in rows if row is not None]
+        return join(rows, rule.axis, rule.fill, rule.left, cells.dtype, self._widths(rule, rows))
+
+    def _widths(self, rule: Rule, rows: Sequence[Any]) -> dict[int, int]:
+        axes = rule.varying if rule.is_audio else ()
+        return {axis: round_up(max(row.shape[axis] for row in rows), self._multiple) for axis in axes}
+
+    def _missing_masks(self, columns: Mapping[str, Cells], arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Masks that the processor adds to a padded batch, and that the stored rows do not have."""
+        masks = {}
+        for name, rule in self._rules.items():
+            if rule.mask_of and name not in self._features and name not in arrays and rule.mask_of[0] in arrays:
+                owner, axes, dtype = rule.mask_of
+                padded = arrays[owner].shape
+                shapes = [(1, *row.shape)[-len(padded) :] for row in columns[owner].rows if row is not None]
+                if rule.kind == "unknown" or any(shape[1:] != padded[1:] for shape in shapes):
+                    ones = [np.ones([shape[axis] for axis in (0, *axes)], dtype) for shape in shapes]
+                    masks[name] = join(ones, 0, 0, rule.left, dtype, {n + 1: padded[a] for n, a in enumerate(axes)})
+        return masks
+
+    def _dicts(self, rows: Sequence[Mapping[str, Any]], pictures: Cells | None) -> list[dict[str, Any]]:
+        """A list of dicts, as detection models take their labels."""
+        labels = [
+            {name: _tensor(v) for name, v in row.items() if v is not None and not isinstance(v, str)} for row in rows
+        ]
+        if pictures is not None and "images" in self._parts and all("class_labels" in label for label in labels):
+            sizes = [tuple(picture.shape[-2:]) for picture in pictures.rows]
+            padded = tuple(np.max(sizes, axis=0).tolist())
+            for label, size in zip(labels, sizes, strict=True):
+                _follow_padding(label, size, padded, self._parts["images"])
+        return labels
+
+
+def _follow_padding(label: dict[str, Any], size: tuple[int, ...], padded: tuple[int, ...], processor: Any) -> None:
+    """Boxes are fractions of their picture, so they shrink when it is padded."""
+    if "masks" in label:
+        masks = join([to_numpy(label["masks"])], 0, 0, False, None, {1: padded[0], 2: padded[1]})
+        label["masks"] = torch.from_numpy(masks)
+    if size == padded:
+        return
+    label["size"] = torch.tensor(padded)
+    if "boxes" in label and getattr(processor, "do_convert_annotations", True) is not False:
+        # Each back end rounds the ratio in its own way.
+        dtype = torch.float64 if host.image_backend(processor) == "pil" else torch.float32
+        ratios = torch.tensor([size[1] / padded[1], size[0] / padded[0]] * 2, dtype=dtype)
+        label["boxes"] = (label["boxes"] * ratios).to(label["boxes"].dtype)
+
+
+def _array(value: Any) -> Any:
+    """A row as an array. Lists that form none stay lists."""
+    try:
+        array = to_numpy(value)
+    except ValueError:
+        return value
+    return value if array.dtype == object else array
+
+
+def _tensor(value: Any) -> Any:
+    array = _array(value)
+    return torch.tensor(array) if isinstance(array, np.ndarray) and array.dtype.kind in "biuf" else value
+
+
+def _with_axis(row: Any) -> Any:
+    return row._replace(codes=row.codes[None]) if isinstance(row, Packed) else np.asarray(row)[None]
+
+
+def _refusal(name: str, problem: str) -> ProcFeaturesError:
+    return ProcFeaturesError(
+        f"Cannot collate column {name!r}: it {problem}. If the model does not need it, drop it with "
+        f"remove_columns({name!r}); otherwise give it one shape in a function=, or collate it yourself."
+    )

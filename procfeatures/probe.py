@@ -1,0 +1,191 @@
+"""The probe: processing a few rows from across a split, to guess its features and the size of the job."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+
+from . import host
+from .compact import could_pack, pack
+from .digest import digest_table
+from .errors import ProcFeaturesError
+from .layout import Target, row_spec
+from .recipe import Recipe
+from .state import keep_random_state, keep_tokenizer_settings, one_torch_thread, random_position, seed_all
+from .step import Step
+from .views import viewer
+
+_ROWS = 16
+_TEXT_ROWS = 256
+_STREAM_ROWS = 64  # more, because a stream cannot widen its features later
+_RANDOM_TRIALS = 8
+# A plain call's batch is kept to about this much output and time.
+_BATCH_BYTES, _BATCH_SECONDS = 4 << 20, 1.0
+
+Batch = tuple[pa.Table, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What the probe found. Sizes and times are per source row."""
+
+    recipe: Recipe
+    target: Target
+    #: How many source rows were read, and how many rows were made of them.
+    rows: int
+    made: int
+    column_bytes: Mapping[str, float]
+    #: The size of a row with the largest quarter of the probe left out, so that one giant does not skew it.
+    modest_bytes: float
+    seconds: float
+    #: Whether the global random generators were used, and whether the same rows came out differently twice.
+    draws: bool
+    random: bool
+    #: Columns that `compact=True` would shrink.
+    packable: frozenset[str]
+
+    @property
+    def row_bytes(self) -> float:
+        return max(sum(self.column_bytes.values()), 1)
+
+    @property
+    def batch_size(self) -> int:
+        if self.recipe.step.has_function:
+            return self.recipe.batch_size
+        most = 1 if self.draws else min(_BATCH_BYTES / self.row_bytes, _BATCH_SECONDS / max(self.seconds, 1e-9))
+        return max(1, min(self.recipe.batch_size, int(most)))
+
+
+def probe(recipe: Recipe) -> Probe | None:
+    """None for a split without rows."""
+    tokenizer = recipe.step.call.wrapped.parts.get("text")
+    with keep_random_state(), keep_tokenizer_settings(tokenizer), one_torch_thread():
+        sample, rest = _from_dataset(recipe) if isinstance(recipe.source, Dataset) else _from_stream(recipe)
+        return _measure(recipe, sample, rest)
+
+
+def arrow_rows(dataset: Dataset) -> Dataset:
+    """The same rows, read as Arrow tables."""
+    return host.as_class(dataset, Dataset, type="arrow", columns=None)
+
+
+def _from_dataset(recipe: Recipe) -> tuple[Iterable[Batch], Iterable[Batch]]:
+    source, step = arrow_rows(recipe.source), recipe.step
+    size = recipe.batch_size if step.has_function else 1
+    count = -(-len(source) // size)
+    together = step.call.batched and not step.has_function
+    wanted = int(np.clip(count // 16, _ROWS, _TEXT_ROWS)) if together else max(2, _ROWS // size)
+    # One from each stretch of the split, at an uneven place so that no period in the data hides a kind of row.
+    edges = np.linspace(0, count, min(wanted, count) + 1).astype(int)
+    chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+    chosen[-1:], chosen[:1] = count - 1, 0
+
+    def batch(number: int) -> Batch:
+        positions = np.arange(number * size, min((number + 1) * size, len(source)))
+        return source[positions[0] : positions[-1] + 1], positions
+
+    sample = [(source[chosen.tolist()], chosen)] if together and count else map(batch, chosen)
+    return sample, map(batch, range(count))
+
+
+def _from_stream(recipe: Recipe) -> tuple[Iterable[Batch], Iterable[Batch]]:
+    size = (
+        recipe.batch_size
+        if recipe.step.has_function
+        else min(recipe.batch_size, _TEXT_ROWS)
+        if recipe.step.call.batched
+        else 1
+    )
+    stream = host.map_tables(recipe.source, size, recipe.policy.source, lambda: lambda table, _: table)
+
+    def batches() -> Iterator[Batch]:
+        position = 0
+        for table in host.stream_tables(stream):
+            yield table, np.arange(position, position + len(table))
+            position += len(table)
+
+    rest = batches()
+    return (batch for _, batch in zip(range(-(-_STREAM_ROWS // size)), rest, strict=False)), rest
+
+
+def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> Probe | None:
+    step, target = replace(recipe.step, seed=0), Target(recipe.policy)
+    column_bytes: dict[str, float] = defaultdict(float)
+    sizes, times, good, packable = [], [], [], set()
+    rows, made, draws, first_failure = 0, 0, False, None
+
+    def until_a_row_is_made() -> Iterator[Batch]:
+        for batch in rest if not made else ():
+            yield batch
+            if made:
+                return
+
+    for table, positions in chain(sample, until_a_row_is_made()):
+        seed_all(int(positions[0]))
+        before, started = random_position(), time.perf_counter()
+        chunks = list(step.run(table, positions, target))
+        times.append((time.perf_counter() - started) / len(table))
+        draws |= random_position() != before
+        target, rows = chunks[-1].target, rows + len(table)
+        first_failure = first_failure or next(chain.from_iterable(chunk.skipped for chunk in chunks), None)
+        for chunk in chunks:
+            if chunk.table is not None:
+                made += len(chunk.table)
+                sizes.append(chunk.table.nbytes / chunk.consumed)
+                for name in chunk.table.column_names:
+                    column_bytes[name] += chunk.table[name].nbytes
+                packable = _packable(chunk.table, chunk.target) if len(sizes) == 1 else packable
+        if len(good) < _RANDOM_TRIALS and not any(chunk.skipped for chunk in chunks):
+            good.append((table[:_RANDOM_TRIALS], positions[:_RANDOM_TRIALS]))
+    if not sizes:
+        if first_failure is None:
+            return None
+        position, reason = first_failure
+        raise ProcFeaturesError(f"Every row failed, so none is skipped. {step.where([position])}, {reason}.")
+    _check_inputs_count(step, good)
+    return Probe(
+        recipe,
+        target,
+        rows,
+        made,
+        {name: size / rows for name, size in column_bytes.items()},
+        min(float(np.mean(sorted(sizes)[: len(sizes) - len(sizes) // 4])), sum(column_bytes.values()) / rows),
+        float(np.median(times)),
+        draws,
+        any(_is_random(step, batch, target) for batch in (good if draws or step.has_function else good[:1])),
+        frozenset(packable),
+    )
+
+
+def _is_random(step: Step, batch: Batch, target: Target) -> bool:
+    try:
+        runs = [replace(step, seed=seed).run(*batch, target) for seed in (1 << 40, (1 << 41) + 12345)]
+        first, second = ([digest_table(chunk.table) for chunk in run if chunk.table] for run in runs)
+    except ProcFeaturesError:
+        return False  # A function may need its whole batch.
+    return first != second
+
+
+def _check_inputs_count(step: Step, good: list[Batch]) -> None:
+    """Refuse an input that made no difference to any row."""
+    ignored = set(step.call.inputs.wiring) if good else set()
+    for table, _ in good:
+        ignored = ignored and ignored & step.call.ignored(table)
+    if ignored:
+        raise ProcFeaturesError(
+            f"{step.call.wrapped.name} ignores the input {min(ignored)!r}: its outputs are the same without it. Leave "
+            "it out of inputs=, or pass the column under an argument that the processor acts on."
+        )
+
+
+def _packable(table: pa.Table, target: Target) -> set[str]:
+    if target.policy.compact or not len(table):
+        return set()
+    pictures = [name for name, spec in target.layout.outputs.items() if could_pack(row_spec(spec))]
+    rows = {name: viewer(table[name].chunk(0), target.features[name])(0) for name in pictures}
+    return {name for name, row in rows.items() if row is not None and pack(row, None)}

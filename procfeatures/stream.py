@@ -1,0 +1,118 @@
+"""The `IterableDataset` subclass that yields true dtypes.
+
+Its rows leave the last stage as finished tensors, with no stock format after them. So they stay right in a plain
+`IterableDataset` too, which is what `split_dataset_by_node` and `interleave_datasets` make.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from datasets import Features, IterableDataset
+
+from . import host, remap
+from .arrays import convert
+from .marks import mark_features
+from .reader import Format, Reader
+
+_ROWS_PER_TABLE = 32
+
+# The stock methods that take no function of the user's, and so can run on the tables behind the rows.
+CARRIED = (
+    *("shuffle", "skip", "take", "repeat", "shard", "reshard", "batch", "decode", "cast", "cast_column"),
+    *("add_column", "remove_columns", "select_columns", "rename_column", "rename_columns"),
+)
+
+
+class ProcessedStream(IterableDataset):
+    """An `IterableDataset` that keeps stored dtypes, except where a mark asks for another."""
+
+    #: (position in the stream, reason) for each row that `on_error="skip"` has left out so far in this process.
+    skipped: Any = ()
+    _form: Format
+
+    @classmethod
+    def wrap(cls, tables: IterableDataset, form: Format, skipped: Any = ()) -> "ProcessedStream":
+        """The rows of a stream in Arrow format."""
+        stream = host.rows_of(tables, partial(_row_reader, tables.features, form), cls)
+        stream._form, stream.skipped = form, skipped
+        return stream
+
+    def with_format(self, type: str | None = None) -> Any:
+        type = host.format_name(type)
+        tables = host.tables_of(self)
+        return self.wrap(tables, Format(type), self.skipped) if type in ("torch", "numpy") else tables.with_format(type)
+
+    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
+        rows = iter(self)
+        while (batch := list(islice(rows, batch_size))) and not (drop_last_batch and len(batch) < batch_size):
+            yield {name: _together([row[name] for row in batch], self._form.type) for name in batch[0]}
+
+    def map(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        """As `IterableDataset.map`. The function sees true dtypes, and its results are yielded as they are."""
+        result = super().map(function, *args, **kwargs)
+        return format_stream(result, mark_features(result.features, {}), self._form) if result.features else result
+
+    def filter(
+        self,
+        function: Callable[..., Any] | None = None,
+        with_indices: bool = False,
+        input_columns: Any = None,
+        batched: bool = False,
+        batch_size: int | None = 1000,
+        fn_kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        """As `IterableDataset.filter`. The function sees true dtypes."""
+        if function is None:
+            return self
+        columns = [input_columns] if isinstance(input_columns, str) else input_columns
+        keep = remap.Filter(function, self.features, self._form, batched, with_indices, False, columns).runner()
+        tables = host.tables_of(self).filter(keep, True, None, True, batch_size if batched else 1, fn_kwargs)
+        return self.wrap(tables, self._form, self.skipped)
+
+
+def _carried(name: str) -> Callable[..., Any]:
+    @wraps(getattr(IterableDataset, name))
+    def method(self: ProcessedStream, *args: Any, **kwargs: Any) -> Any:
+        tables = getattr(host.tables_of(self), name)(*args, **kwargs)
+        features = host.stream_features(tables)
+        changed = Features({name: new for name, new in features.items() if new != self.features.get(name)})
+        stream = format_stream(tables, Features({**features, **mark_features(changed, {})}), self._form)
+        stream.skipped = self.skipped
+        return stream
+
+    return method
+
+
+for _name in CARRIED:
+    if hasattr(IterableDataset, _name):
+        setattr(ProcessedStream, _name, _carried(_name))
+
+
+def format_stream(stream: IterableDataset, features: Features, form: Format) -> ProcessedStream:
+    """Any stream, read under `features`."""
+    return ProcessedStream.wrap(
+        host.map_tables(stream, _ROWS_PER_TABLE, features, partial(_relabeller, features)), form
+    )
+
+
+def _relabeller(features: Features) -> Callable[[pa.Table, int], pa.Table]:
+    schema = features.arrow_schema
+    return lambda table, _: pa.Table.from_arrays(
+        [convert(table[f.name], f.type, f.name) for f in schema], schema=schema
+    )
+
+
+def _row_reader(features: Features, form: Format, table: pa.Table) -> Callable[[int], Any]:
+    return Reader(table, features, form).row
+
+
+def _together(values: list[Any], type: str) -> Any:
+    """One column of some rows, as `Dataset.iter` gives it: stacked if the rows have one shape."""
+    if len({getattr(value, "shape", None) for value in values}) == 1 and hasattr(values[0], "shape"):
+        return torch.stack(values) if type == "torch" else np.stack(values)
+    return values if type == "torch" else np.fromiter(values, object, len(values))
