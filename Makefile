@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST := .venv/oldest
+
+.PHONY: test lint demo bench conformance test-oldest ffmpeg
+
+test: .venv/dev ffmpeg
+	$(BIN)/python -m pytest
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: .venv/dev
+	$(BIN)/python benchmarks/demo.py
+
+bench: .venv/bench ffmpeg
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+conformance: .venv/dev ffmpeg
+	$(BIN)/python tests/conformance.py $(ARGS)
+
+# The floors of pyproject.toml are installed into a folder that goes in front of the environment's own packages.
+test-oldest: $(OLDEST)/done ffmpeg
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -m "not newest"
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/dev .venv/bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
+	touch $@
+
+$(OLDEST)/done: .venv/dev
+	rm -rf $(OLDEST)
+	$(BIN)/python -m pip install --quiet --target $(OLDEST) $$(sed -nE 's/^ *"(datasets|transformers)>=(.*)",/\1==\2/p' pyproject.toml)
+	touch $@
+
+ffmpeg: .venv/dev
+	@.ci/ffmpeg $(BIN)/python
