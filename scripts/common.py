@@ -1,0 +1,272 @@
+"""What the example scripts share: flags, loading, splits, class names and the train/evaluate/save sequence."""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from datasets import Audio, ClassLabel, DatasetDict, Features, IterableDatasetDict, Value, load_dataset
+from datasets.exceptions import DatasetGenerationError
+from transformers import HfArgumentParser, Trainer, TrainingArguments, set_seed
+from transformers.hf_argparser import HfArg
+
+from procfeatures import ProcFeaturesError
+
+_BUILDERS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".txt": "text"}
+
+
+class UsageError(Exception):
+    """A fault in the flags or the data, which the message explains without a traceback."""
+
+
+@dataclass(kw_only=True)
+class Arguments:
+    model_name_or_path: str = HfArg(help="A model on the Hub, or a folder.")
+    dataset_name: str | None = HfArg(default=None, help="A dataset on the Hub, or a folder.")
+    dataset_config_name: str | None = HfArg(default=None, help="The dataset's configuration.")
+    train_split_name: str = HfArg(default="train", help="The split to train on.")
+    eval_split_name: str | None = HfArg(default=None, help="The split to evaluate on. Default: validation, or test.")
+    train_val_split: float = HfArg(default=0.15, help="The share of training rows to evaluate on, failing a split.")
+    max_train_samples: int | None = HfArg(default=None, help="Train on at most this many rows.")
+    max_eval_samples: int | None = HfArg(default=None, help="Evaluate on at most this many rows.")
+    preprocessing_num_workers: int | None = HfArg(default=None, help="Preprocess in this many processes.")
+    overwrite_cache: bool = HfArg(default=False, help="Preprocess again, even if the result is cached.")
+
+    @property
+    def storing(self) -> dict[str, Any]:
+        """The options of `map_with_processor` that say how a stored result is made."""
+        return {"num_proc": self.preprocessing_num_workers, "load_from_cache_file": not self.overwrite_cache}
+
+
+@dataclass(kw_only=True)
+class TextArguments(Arguments):
+    train_file: str | None = HfArg(default=None, help="A CSV, TSV, JSON Lines or text file.")
+    validation_file: str | None = HfArg(default=None, help="A CSV, TSV, JSON Lines or text file.")
+    delimiter: str | None = HfArg(default=None, help="What separates a CSV file's cells, if not a comma.")
+
+
+@dataclass(kw_only=True)
+class SpeechArguments(Arguments):
+    audio_column_name: str = HfArg(default="audio", help="The column of clips.")
+    text_column_name: str = HfArg(default="text", help="The column of transcripts.")
+    min_duration_in_seconds: float = HfArg(default=0.0, help="Leave out shorter clips.")
+    max_duration_in_seconds: float = HfArg(default=20.0, help="Leave out longer clips.")
+
+
+def launch(main: Callable[[], Any]) -> None:
+    try:
+        main()
+    except (UsageError, ProcFeaturesError) as error:
+        sys.exit(f"error: {error}")
+
+
+def parse(own: Any, argv: Sequence[str] | None, training_class: Any = TrainingArguments) -> tuple[Any, Any]:
+    """The script's flags and the Trainer's. Seeds every generator."""
+    args, training = HfArgumentParser([own, training_class]).parse_args_into_dataclasses(argv)
+    if not (training.do_train or training.do_eval):
+        raise UsageError("There is nothing to do. Pass --do_train, --do_eval or both.")
+    set_seed(training.seed)
+    return args, training
+
+
+def load_named(args: Arguments, streaming: bool = False) -> Any:
+    """The splits of --dataset_name that matter, as "train" and "validation"."""
+    if args.dataset_name is None:
+        raise UsageError("There is no data. Pass --dataset_name, or this script's flags for files; see --help.")
+    splits = load_dataset(args.dataset_name, args.dataset_config_name, streaming=streaming)
+    if args.eval_split_name not in (None, *splits):
+        raise UsageError(f"--eval_split_name is {args.eval_split_name!r}, but the splits are {list(splits)}.")
+    usual = next((name for name in splits if name.startswith("validation")), "test")
+    names = {"train": args.train_split_name, "validation": args.eval_split_name or usual}
+    if splits.keys().isdisjoint(names.values()):
+        raise UsageError(f"The splits are {list(splits)}. Choose with --train_split_name and --eval_split_name.")
+    return type(splits)({role: splits[name] for role, name in names.items() if name in splits})
+
+
+def load_text(args: TextArguments, streaming: bool = False) -> Any:
+    files = {"train": args.train_file, "validation": args.validation_file}
+    if not any(files.values()):
+        return load_named(args, streaming)
+    splits = {split: _read(path, args.delimiter, streaming) for split, path in files.items() if path}
+    return IterableDatasetDict(splits) if streaming else DatasetDict(splits)
+
+
+def _read(path: str, delimiter: str | None, streaming: bool) -> Any:
+    suffix = Path(path.lower().removesuffix(".gz")).suffix
+    if suffix not in _BUILDERS:
+        raise UsageError(f"Cannot tell the format of {path}. Its name must end in one of {list(_BUILDERS)}.")
+    options: dict[str, Any] = {"encoding": "utf-8-sig"}
+    try:
+        if suffix == ".txt":
+            return load_dataset(
+                "text", data_files=path, split="train", streaming=streaming, keep_linebreaks=True, **options
+            )
+        if _BUILDERS[suffix] == "csv":
+            # pandas only warns when it drops the cells of a row that is longer than the header.
+            warnings.simplefilter("error", pd.errors.ParserWarning)
+            options.update(sep=delimiter or ("\t" if suffix == ".tsv" else ","), index_col=False, na_filter=False)
+            # Every cell is read as it is written: "NA", "null" and "007" are texts.
+            header = pd.read_csv(path, nrows=0, **options).columns
+            options["features"] = Features(dict.fromkeys(header, Value("string")))
+        rows = load_dataset(_BUILDERS[suffix], data_files=path, split="train", streaming=streaming, **options)
+        return rows.filter(_has_content).map(_with_plain_newlines, features=rows.features)
+    except (DatasetGenerationError, ValueError, OSError, StopIteration) as error:
+        cause = error.__cause__ or error
+        raise UsageError(
+            f"Cannot read {path}: {str(cause).strip() or 'it has no rows'}\nIt must be UTF-8, and either one JSON "
+            "object a line, or CSV with the column names first and quotes around cells that hold the --delimiter."
+        ) from error
+
+
+def _has_content(row: dict[str, Any]) -> bool:
+    return any(value is not None and str(value).strip() for value in row.values())
+
+
+def _with_plain_newlines(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.replace("\r\n", "\n") if isinstance(value, str) else value for name, value in row.items()}
+
+
+def columns_of(rows: Any) -> list[str]:
+    return rows.column_names or list(next(iter(rows), ()))  # a stream may not know them in advance
+
+
+def plain_name(column: str) -> str:
+    return column.strip().lower()
+
+
+def select_columns(splits: Any, wanted: dict[str, tuple[str, str]]) -> Any:
+    """Keep and rename columns. `wanted` maps each new name to (name in the data, the flag that sets it)."""
+    selected = {}
+    for split, rows in splits.items():
+        columns, names = columns_of(rows), {}
+        for new, (old, flag) in wanted.items():
+            matches = [old] if old in columns else [name for name in columns if plain_name(name) == plain_name(old)]
+            if len(matches) != 1 or matches[0] in names:
+                raise UsageError(
+                    f"The {split} data needs one column {old!r}, and its columns are {columns}. Name the right one "
+                    f"with {flag}.{_header_advice(columns)}"
+                )
+            names[matches[0]] = new
+        selected[split] = rows.select_columns(list(names)).rename_columns({o: n for o, n in names.items() if o != n})
+    return type(splits)(selected)
+
+
+def _header_advice(columns: list[str]) -> str:
+    marks = [mark for mark in ";\t|" if any(mark in name for name in columns)]
+    if marks:
+        return f" If {marks[0]!r} separates the cells, pass it as --delimiter."
+    return " A CSV file must have its column names in the first line."
+
+
+def load_speech(args: SpeechArguments, training: TrainingArguments) -> DatasetDict:
+    """The columns "audio" and "text" of the clips whose duration is within bounds."""
+    wanted = {
+        "audio": (args.audio_column_name, "--audio_column_name"),
+        "text": (args.text_column_name, "--text_column_name"),
+    }
+    splits = limit(needed_splits(select_columns(load_named(args), wanted), args, training), args)
+    shortest, longest = args.min_duration_in_seconds, args.max_duration_in_seconds
+    for split, rows in splits.items():
+        if None in (texts := rows["text"][:]):
+            raise UsageError(f"Row {texts.index(None)} of the {split} data has no transcript.")
+        splits[split] = rows.cast_column("audio", Audio()).filter(
+            lambda clip: shortest <= clip.get_all_samples().duration_seconds <= longest,
+            input_columns="audio",
+            num_proc=args.preprocessing_num_workers,
+            load_from_cache_file=not args.overwrite_cache,
+        )
+        report = f"{len(splits[split])} of {len(rows)} {split} clips last from {shortest} to {longest} seconds."
+        if not len(splits[split]):
+            raise UsageError(f"{report} Change --min_duration_in_seconds or --max_duration_in_seconds.")
+        print(report)
+    return splits
+
+
+def needed_splits(splits: Any, args: Arguments, training: TrainingArguments, shuffle: bool = True) -> Any:
+    """The splits that --do_train and --do_eval call for. Training rows are held out if there are no others."""
+    if training.do_train and "train" not in splits:
+        raise UsageError("--do_train needs training data. Give some, or name its split with --train_split_name.")
+    if training.do_eval and "validation" not in splits:
+        if isinstance(splits, IterableDatasetDict):
+            raise UsageError("A share of a stream cannot be held out. Give --do_eval a validation file or split.")
+        parts = splits["train"].train_test_split(args.train_val_split, shuffle=shuffle, seed=training.seed)
+        splits = DatasetDict(train=parts["train"], validation=parts["test"])
+    needed = {"train": training.do_train, "validation": training.do_eval}
+    return type(splits)({split: rows for split, rows in splits.items() if needed[split]})
+
+
+def limit(splits: Any, args: Arguments) -> Any:
+    """The first --max_train_samples and --max_eval_samples rows."""
+    limited = dict(splits)
+    for split, most in (("train", args.max_train_samples), ("validation", args.max_eval_samples)):
+        if split in splits and most is not None:
+            rows = splits[split]
+            limited[split] = rows.take(min(most, len(rows)) if isinstance(splits, DatasetDict) else most)
+    return type(splits)(limited)
+
+
+def label_names(splits: DatasetDict) -> dict[str, list[str]]:
+    """Each split's column "label", as text."""
+    names = {}
+    for split, rows in splits.items():
+        feature, values = rows.features["label"], rows["label"][:]
+        if isinstance(feature, ClassLabel):
+            values = [None if value in (None, -1) else feature.names[value] for value in values]
+        if values and isinstance(values[0], (list, dict)):
+            raise UsageError(f"Each row needs one label, and the first row of the {split} data has {values[0]}.")
+        names[split] = ["" if value is None else str(value).strip() for value in values]
+        if "" in names[split]:
+            raise UsageError(f"Row {names[split].index('')} of the {split} data has no label. Rows count from 0.")
+    return names
+
+
+def with_labels(splits: DatasetDict, labels: dict[str, list[Any]]) -> DatasetDict:
+    return DatasetDict({s: rows.remove_columns("label").add_column("label", labels[s]) for s, rows in splits.items()})
+
+
+def set_classes(config: Any, feature: Any, found: set[str], training: TrainingArguments) -> dict[str, int]:
+    """Put the classes into the model's configuration, and return their numbers.
+
+    A model that already has these classes keeps its own numbering, and so its head.
+    """
+    names = feature.names if isinstance(feature, ClassLabel) else sorted(found, key=_numbers_by_value)
+    known = {name.lower(): number for number, name in config.id2label.items()}
+    wanted = {name.lower() for name in names}
+    if len(wanted) < len(names) and not isinstance(feature, ClassLabel):
+        raise UsageError(f"Some of the labels {names} differ only in case. Spell each class in one way.")
+    if len(wanted) == len(names) and wanted <= known.keys() and (len(wanted) == len(known) or not training.do_train):
+        return {name: known[name.lower()] for name in names}
+    if not training.do_train and len(names) != len(config.id2label):
+        raise UsageError(f"The data has the classes {names}, and the model {list(known)}. Pass --do_train.")
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: number for number, name in enumerate(names)}
+    return config.label2id
+
+
+def _numbers_by_value(name: str) -> tuple[float, str]:
+    return int(name) if name.removeprefix("-").isdecimal() else float("inf"), name
+
+
+def best_class(logits: Any, labels: Any) -> Any:
+    """Keeps evaluation from gathering every logit."""
+    return (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)
+
+
+def run(trainer: Trainer, derived: Callable[[dict[str, float]], dict[str, float]] | None = None) -> None:
+    """Train, save the model with its processor, and evaluate. `derived` makes more metrics of the evaluation's."""
+    results = {}
+    if trainer.args.do_train:
+        results["train"] = trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint).metrics
+        trainer.save_model()
+        trainer.save_state()
+    if trainer.args.do_eval:
+        results["eval"] = trainer.evaluate()
+        results["eval"].update(derived(results["eval"]) if derived else {})
+    for split, metrics in results.items():
+        trainer.log_metrics(split, metrics)
+        trainer.save_metrics(split, metrics)
+    if trainer.args.push_to_hub:
+        trainer.push_to_hub()

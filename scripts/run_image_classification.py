@@ -1,0 +1,89 @@
+"""Fine-tune an image classifier. Training pictures are augmented on every read; evaluation pictures are stored."""
+
+import glob
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import common
+import torch
+from datasets import DatasetDict, load_dataset
+from PIL import ImageOps
+from sklearn.metrics import accuracy_score
+from torchvision.transforms import RandomResizedCrop
+from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, Trainer
+from transformers.hf_argparser import HfArg
+
+from procfeatures import Collator, infer_features, map_with_processor
+
+
+@dataclass(kw_only=True)
+class Arguments(common.Arguments):
+    train_dir: str | None = HfArg(default=None, help="A folder with one folder of pictures for each class.")
+    validation_dir: str | None = HfArg(default=None, help="A folder with one folder of pictures for each class.")
+    image_column_name: str = HfArg(default="image", help="The column of pictures.")
+    label_column_name: str = HfArg(default="label", help="The column of classes.")
+    min_crop_area: float = HfArg(default=0.08, help="The smallest share of a training picture that a crop keeps.")
+    flip_probability: float = HfArg(default=0.5, help="How often a training picture is mirrored.")
+
+
+def load(args: Arguments) -> DatasetDict:
+    folders = {"train": args.train_dir, "validation": args.validation_dir}
+    files = {split: os.path.join(glob.escape(folder), "**") for split, folder in folders.items() if folder}
+    raw = load_dataset("imagefolder", data_files=files, drop_labels=False) if files else common.load_named(args)
+    wanted = {
+        "image": (args.image_column_name, "--image_column_name"),
+        "label": (args.label_column_name, "--label_column_name"),
+    }
+    return common.select_columns(raw, wanted)
+
+
+def augment(batch: Any, processor: Any, min_area: float, flip_probability: float) -> Any:
+    """Crop and mirror at random. The processor then resizes and normalises, as it will at inference."""
+    pictures = []
+    for picture in batch["image"]:
+        top, left, height, width = RandomResizedCrop.get_params(picture, [min_area, 1.0], [3 / 4, 4 / 3])
+        crop = picture.crop((left, top, left + width, top + height))
+        pictures.append(ImageOps.mirror(crop) if torch.rand(()) < flip_probability else crop)
+    return processor(pictures, return_tensors="pt")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args, training = common.parse(Arguments, argv)
+    config = AutoConfig.from_pretrained(args.model_name_or_path, problem_type="single_label_classification")
+    raw = load(args)
+    labels, feature = common.label_names(raw), next(iter(raw.values())).features["label"]
+    ids = common.set_classes(config, feature, {name for names in labels.values() for name in names}, training)
+    raw = common.with_labels(raw, {split: [ids[name] for name in names] for split, names in labels.items()})
+    # Folders list their pictures class by class, so the first rows would be of one class.
+    raw = common.limit(common.needed_splits(raw, args, training).shuffle(seed=training.seed), args)
+
+    processor = AutoImageProcessor.from_pretrained(args.model_name_or_path)
+    print(infer_features(raw, processor))
+    data = DatasetDict()
+    if training.do_train:
+        function = partial(augment, min_area=args.min_crop_area, flip_probability=args.flip_probability)
+        data["train"] = map_with_processor(raw["train"], processor, function=function, lazy=True)
+    if training.do_eval:
+        data["validation"] = map_with_processor(raw["validation"], processor, **args.storing)
+
+    model = AutoModelForImageClassification.from_pretrained(
+        args.model_name_or_path, config=config, ignore_mismatched_sizes=True
+    )
+    trainer = Trainer(
+        model,
+        training,
+        data_collator=Collator(data, processor),
+        train_dataset=data.get("train"),
+        eval_dataset=data.get("validation"),
+        processing_class=processor,
+        compute_metrics=lambda result: {"accuracy": accuracy_score(result.label_ids, result.predictions)},
+        preprocess_logits_for_metrics=common.best_class,
+    )
+    common.run(trainer)
+
+
+if __name__ == "__main__":
+    common.launch(main)

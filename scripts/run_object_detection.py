@@ -1,0 +1,141 @@
+"""Fine-tune an object detector. Pictures keep their proportions, and are padded batch by batch."""
+
+import contextlib
+import copy
+import inspect
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import common
+import numpy as np
+import torch
+from datasets import ClassLabel, DatasetDict
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from torch.nn.utils.rnn import pad_sequence
+from torchvision.ops import box_convert
+from transformers import AutoConfig, AutoImageProcessor, AutoModelForObjectDetection, EvalPrediction, Trainer
+from transformers.hf_argparser import HfArg
+
+from procfeatures import Collator, infer_features, map_with_processor
+
+
+@dataclass(kw_only=True)
+class Arguments(common.Arguments):
+    image_column_name: str = HfArg(default="image", help="The column of pictures.")
+    objects_column_name: str = HfArg(default="objects", help='The column of {"bbox": [...], "category": [...]}.')
+    image_square_size: int = HfArg(default=600, help="Resize each picture to fit a square of this side.")
+
+
+def class_numbers(raw: DatasetDict, config: Any, training: Any) -> dict[Any, int]:
+    """The model's number for each value of "category"."""
+    objects = next(iter(raw.values())).features["objects"]
+    if not (isinstance(objects, dict) and {"bbox", "category"} <= objects.keys()):
+        raise common.UsageError(f'Objects must be {{"bbox": [[x, y, w, h], ...], "category": [...]}}, not {objects}.')
+    feature = objects["category"].feature
+    found = {category for rows in raw.values() for row in rows["objects"][:] for category in row["category"]}
+    names = {value: feature.names[value] if isinstance(feature, ClassLabel) else str(value) for value in found}
+    ids = common.set_classes(config, feature, set(names.values()), training)
+    return {value: ids[name] for value, name in sorted(names.items())}
+
+
+def annotate(batch: Any, processor: Any, numbers: dict[Any, int]) -> Any:
+    """Give the processor each picture with its objects in the COCO form."""
+    annotations = [
+        {
+            "image_id": 0,
+            "annotations": [
+                {"bbox": box, "category_id": numbers[category], "area": box[2] * box[3]}
+                for box, category in zip(objects["bbox"], objects["category"], strict=True)
+            ],
+        }
+        for objects in batch["objects"]
+    ]
+    return processor(images=batch["image"], annotations=annotations, return_tensors="pt")
+
+
+class DetectionTrainer(Trainer):
+    """Evaluates to plain tensors, which Trainer can gather: one (x, y, w, h, class, score) for each object."""
+
+    @torch.no_grad()
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs, processor = model(**inputs), self.processing_class
+        found = [
+            torch.column_stack([box_convert(row["boxes"], "xyxy", "xywh"), row["labels"], row["scores"]])
+            for row in processor.post_process_object_detection(outputs, threshold=0.0)  # type: ignore[union-attr]
+        ]
+        true = [
+            torch.column_stack([box_convert(row["boxes"], "cxcywh", "xywh"), classes, torch.ones_like(classes)])
+            for row in inputs["labels"]
+            for classes in [row["class_labels"]]
+        ]
+        return outputs.loss.mean(), *(pad_sequence(rows, True, -100) for rows in (found, true))
+
+
+def as_coco(pictures: np.ndarray, classes: int) -> COCO:
+    objects = [(number, row.tolist()) for number, rows in enumerate(pictures) for row in rows if row[4] >= 0]
+    coco = COCO()
+    coco.dataset = {
+        "images": [{"id": number} for number in range(len(pictures))],
+        "categories": [{"id": number} for number in range(classes)],
+        "annotations": [
+            {"id": id, "image_id": picture, "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
+            | {"category_id": int(category), "score": score}
+            for id, (picture, (*box, category, score)) in enumerate(objects, 1)
+        ],
+    }
+    coco.createIndex()
+    return coco
+
+
+def metrics(result: EvalPrediction, classes: int) -> dict[str, float]:
+    """COCO's mean average precision. Boxes stay fractions of their picture, which changes no overlap."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        scorer = COCOeval(as_coco(result.label_ids, classes), as_coco(result.predictions, classes), "bbox")
+        scorer.evaluate()
+        scorer.accumulate()
+        scorer.summarize()
+    return {"map": scorer.stats[0], "map_50": scorer.stats[1], "map_75": scorer.stats[2], "mar_100": scorer.stats[8]}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args, training = common.parse(Arguments, argv)
+    wanted = {
+        "image": (args.image_column_name, "--image_column_name"),
+        "objects": (args.objects_column_name, "--objects_column_name"),
+    }
+    raw = common.select_columns(common.load_named(args), wanted)
+    config = AutoConfig.from_pretrained(args.model_name_or_path)
+    function = partial(annotate, numbers=class_numbers(raw, config, training))
+    raw = common.limit(common.needed_splits(raw, args, training), args)
+
+    # A model that was trained on pictures of one shape, such as RT-DETR, gets squares.
+    is_fixed = AutoImageProcessor.from_pretrained(args.model_name_or_path).size.get("height")
+    size = dict.fromkeys(("height", "width") if is_fixed else ("max_height", "max_width"), args.image_square_size)
+    processor = AutoImageProcessor.from_pretrained(args.model_name_or_path, size=size, pad_size=None)
+    print(infer_features(raw, processor, function=function, compact=True))
+    data = map_with_processor(raw, processor, function=function, compact=True, **args.storing)
+
+    model = AutoModelForObjectDetection.from_pretrained(
+        args.model_name_or_path, config=config, ignore_mismatched_sizes=True
+    )
+    # A model that masks padding out places boxes within the picture itself, so they must not shrink as it is padded.
+    padder = copy.deepcopy(processor)
+    padder.do_convert_annotations = "pixel_mask" not in inspect.signature(model.forward).parameters
+    trainer = DetectionTrainer(
+        model,
+        training,
+        data_collator=Collator(data, padder),
+        train_dataset=data.get("train"),
+        eval_dataset=data.get("validation"),
+        processing_class=processor,
+        compute_metrics=partial(metrics, classes=config.num_labels),
+    )
+    common.run(trainer)
+
+
+if __name__ == "__main__":
+    common.launch(main)

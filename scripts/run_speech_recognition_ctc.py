@@ -1,0 +1,109 @@
+"""Fine-tune a CTC speech recogniser, such as Wav2Vec2, on clips of any sampling rate."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import common
+import jiwer
+import numpy as np
+from transformers import (
+    AutoConfig,
+    AutoFeatureExtractor,
+    AutoModelForCTC,
+    AutoProcessor,
+    EvalPrediction,
+    Trainer,
+    Wav2Vec2BertProcessor,
+    Wav2Vec2CTCTokenizer,
+    Wav2Vec2Processor,
+)
+from transformers.hf_argparser import HfArg
+
+from procfeatures import Collator, infer_features, map_with_processor
+
+
+@dataclass(kw_only=True)
+class Arguments(common.SpeechArguments):
+    chars_to_ignore: list[str] | None = field(default=None, metadata={"help": "Characters to remove from transcripts."})
+    new_vocabulary: bool = HfArg(default=False, help="Take the alphabet from the data, even if the model has one.")
+    freeze_feature_encoder: bool = HfArg(default=True, help="Do not train the convolutions that read the waveform.")
+
+
+def clean(text: str, ignored: str, upper: bool = False) -> str:
+    text = " ".join(text.translate(dict.fromkeys(map(ord, ignored))).split())
+    return text.upper() if upper else text.lower()
+
+
+def encode(batch: Any, processor: Any, ignored: str, upper: bool) -> Any:
+    """The clips arrive as mono arrays at the processor's rate."""
+    texts = [clean(text, ignored, upper) for text in batch["text"]]
+    return processor(audio=batch["audio"], text=texts, sampling_rate=processor.feature_extractor.sampling_rate)
+
+
+def new_processor(name: str, alphabet: set[str]) -> Any:
+    tokens = ["<pad>", "<unk>", "|", *sorted(alphabet - {" ", "|"})]
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "vocab.json")
+        file.write_text(json.dumps({token: number for number, token in enumerate(tokens)}))
+        tokenizer = Wav2Vec2CTCTokenizer(file, bos_token=None, eos_token=None)
+    extractor = AutoFeatureExtractor.from_pretrained(name)
+    kind = Wav2Vec2Processor if "input_values" in extractor.model_input_names else Wav2Vec2BertProcessor
+    return kind(extractor, tokenizer)
+
+
+def metrics(result: EvalPrediction, tokenizer: Any) -> dict[str, float]:
+    guess, truth = (
+        np.where(ids == -100, tokenizer.pad_token_id, ids) for ids in (result.predictions, result.label_ids)
+    )
+    # A letter that lasts several frames is one letter, but a double letter in a transcript is two.
+    heard, said = tokenizer.batch_decode(guess), tokenizer.batch_decode(truth, group_tokens=False)
+    return {"wer": jiwer.wer(said, heard), "cer": jiwer.cer(said, heard)}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args, training = common.parse(Arguments, argv)
+    raw = common.load_speech(args, training)
+    texts, ignored = [text for rows in raw.values() for text in rows["text"][:]], "".join(args.chars_to_ignore or ())
+
+    config = AutoConfig.from_pretrained(args.model_name_or_path, ctc_loss_reduction="mean", ctc_zero_infinity=True)
+    if args.new_vocabulary or not any(name.endswith("ForCTC") for name in config.architectures or ()):
+        processor = new_processor(
+            args.model_name_or_path, {letter for text in texts for letter in clean(text, ignored)}
+        )
+        config.update({"vocab_size": len(processor.tokenizer), "pad_token_id": processor.tokenizer.pad_token_id})
+    else:
+        processor = AutoProcessor.from_pretrained(args.model_name_or_path)
+    vocabulary = processor.tokenizer.get_vocab()
+    upper = not any(len(token) == 1 and token.islower() for token in vocabulary)
+    if unknown := {letter for text in texts for letter in clean(text, ignored, upper)} - {" ", *vocabulary}:
+        raise common.UsageError(
+            f"The model cannot write {sorted(unknown)}. List them in --chars_to_ignore, or pass --new_vocabulary."
+        )
+
+    function = partial(encode, ignored=ignored, upper=upper)
+    print(infer_features(raw, processor, function=function))
+    data = map_with_processor(raw, processor, function=function, **args.storing)
+
+    model = AutoModelForCTC.from_pretrained(args.model_name_or_path, config=config, ignore_mismatched_sizes=True)
+    if args.freeze_feature_encoder and hasattr(model, "freeze_feature_encoder"):
+        model.freeze_feature_encoder()
+    trainer = Trainer(
+        model,
+        training,
+        data_collator=Collator(data, processor),
+        train_dataset=data.get("train"),
+        eval_dataset=data.get("validation"),
+        processing_class=processor,
+        compute_metrics=partial(metrics, tokenizer=processor.tokenizer),
+        preprocess_logits_for_metrics=common.best_class,
+    )
+    common.run(trainer)
+
+
+if __name__ == "__main__":
+    common.launch(main)

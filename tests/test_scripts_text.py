@@ -1,0 +1,215 @@
+"""run_glue.py and run_clm.py, end to end."""
+
+import csv
+import io
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from datasets import ClassLabel, Dataset
+from scripts_support import SCRIPTS, STEPS, TINY, UsageError, flags, run, save, script, stock_losses, write_lines
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding, pipeline
+
+pytestmark = pytest.mark.newest
+
+TEXTS = ["NA", "null", "007", "1.50", 'she said "no", twice', "café\nau lait", *("so " * n + "good" for n in range(10))]
+ROWS = [{"text": text, "label": number % 2} for number, text in enumerate(TEXTS)]
+PAIRS = [{"sentence1": a, "sentence2": b, "label": len(a) % 2} for a, b in zip(TEXTS, TEXTS[::-1], strict=True)]
+
+
+def as_csv(rows, header=None, **dialect):
+    file = io.StringIO()
+    csv.writer(file, lineterminator="\n", **dialect).writerows([header or rows[0], *(row.values() for row in rows)])
+    return file.getvalue()
+
+
+CSV, JSONL = as_csv(ROWS), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+SAVED_AS = {
+    "plain.csv": CSV,
+    "windows.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "blank-lines.csv": "\n" + CSV.replace("good,0\n", "good,0\n\n,\n") + "\n\n",
+    "header.CSV": as_csv(ROWS, ["Text", " Label"]),
+    "tabs.tsv": as_csv(ROWS, delimiter="\t"),
+    "windows.jsonl": "\ufeff" + JSONL.replace("\\n", "\\r\\n").replace("\n", "\r\n\r\n"),
+}
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    torch.manual_seed(0)
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**TINY))
+    return save(tmp_path_factory.mktemp("bert"), model, AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"))
+
+
+@pytest.fixture(scope="module")
+def writer(tmp_path_factory):
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, n_positions=32))
+    return save(tmp_path_factory.mktemp("gpt2"), model, AutoTokenizer.from_pretrained("openai-community/gpt2"))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def glue(classifier, tmp_path_factory):
+    return lambda **options: run("run_glue", classifier, tmp_path_factory.mktemp("out"), **options)
+
+
+@pytest.fixture
+def clm(writer, tmp_path_factory):
+    return lambda **options: run("run_clm", writer, tmp_path_factory.mktemp("out"), **{"block_size": 8, **options})
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_pairs_train_as_with_stock_preprocessing(glue, classifier, bert, tmp_path, capsys, padded):
+    file = write_lines(tmp_path / "pairs.jsonl", PAIRS)
+    result = glue(train_file=file, validation_file=file, max_seq_length=14, pad_to_max_length=padded)
+    assert "token_type_ids" in capsys.readouterr().out
+
+    options = {"truncation": True, "max_length": 14, "padding": "max_length" if padded else False}
+    stock = Dataset.from_list(PAIRS).map(lambda row: bert(row["sentence1"], row["sentence2"], **options))
+    model = AutoModelForSequenceClassification.from_pretrained(classifier)
+    assert result.losses == stock_losses(model, stock, DataCollatorWithPadding(bert), tmp_path)
+
+    classify = pipeline("text-classification", result.folder)
+    guesses = classify([{"text": row["sentence1"], "text_pair": row["sentence2"]} for row in PAIRS], **options)
+    right = [guess["label"] == str(row["label"]) for guess, row in zip(guesses, PAIRS, strict=True)]
+    assert result.metrics["eval_accuracy"] == sum(right) / len(right)
+
+
+def test_scores_train_as_with_stock_preprocessing(glue, classifier, bert, write, tmp_path):
+    rows = [{"text": text, "label": number / 10} for number, text in enumerate(TEXTS)]
+    file = write("scores.csv", as_csv(rows))
+    result = glue(train_file=file, validation_file=file)
+
+    transformers.set_seed(42)  # for the new head
+    model = AutoModelForSequenceClassification.from_pretrained(classifier, num_labels=1, ignore_mismatched_sizes=True)
+    stock = Dataset.from_list(rows).map(lambda row: bert(row["text"]))
+    assert result.losses == stock_losses(model, stock, DataCollatorWithPadding(bert), tmp_path)
+    assert abs(result.metrics["eval_pearson"]) <= 1 and abs(result.metrics["eval_spearmanr"]) <= 1
+    assert len(pipeline("text-classification", result.folder)("so good", top_k=None)) == 1
+
+
+def test_a_task_is_a_configuration_of_the_dataset(glue, tmp_path):
+    rows = [{"premise": text, "hypothesis": "so", "label": n % 3, "idx": n} for n, text in enumerate(TEXTS)]
+    names = ["entailment", "neutral", "contradiction"]
+    Dataset.from_list(rows).cast_column("label", ClassLabel(names=names)).to_parquet(tmp_path / "glue" / "a.parquet")
+    splits = "".join(f"  - split: {split}\n    path: a.parquet\n" for split in ("train", "validation_matched"))
+    (tmp_path / "glue" / "README.md").write_text(f"---\nconfigs:\n- config_name: mnli\n  data_files:\n{splits}---\n")
+    result = glue(dataset_name=tmp_path / "glue", task_name="MNLI", max_train_samples=4, max_eval_samples=99)
+    assert result.metrics["epoch"] == STEPS
+    assert transformers.AutoConfig.from_pretrained(result.folder).id2label == dict(enumerate(names))
+
+
+def test_a_model_keeps_its_numbering_of_classes(classifier, bert, tmp_path):
+    names = {0: "POSITIVE", 1: "NEGATIVE"}
+    model = save(
+        tmp_path / "tuned", AutoModelForSequenceClassification.from_pretrained(classifier, id2label=names), bert
+    )
+    guesses = pipeline("text-classification", model)(TEXTS)
+    rows = [{"text": text, "label": guess["label"].lower()} for text, guess in zip(TEXTS, guesses, strict=True)]
+    file = write_lines(tmp_path / "rows.jsonl", rows)
+    assert run("run_glue", model, tmp_path / "out", validation_file=file, do_train=False).metrics["eval_accuracy"] == 1
+
+
+def test_classification_is_the_same_however_the_file_was_saved(glue, write):
+    expected = glue(train_file=write("plain.jsonl", JSONL))
+    spelled = [{"id": n, "review": row["text"], "stars": f" {row['label']}.0"} for n, row in enumerate(ROWS)]
+    cases = [{"train_file": write(name, content)} for name, content in SAVED_AS.items()]
+    cases.append({"train_file": write("own.csv", as_csv(spelled, delimiter=";")), "delimiter": ";"})
+    cases[-1]["label_column_name"] = "stars"
+    for case in cases:
+        assert glue(**case)[1:] == expected[1:], case
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_language_modelling_is_the_same_however_the_file_was_saved(clm, write, streaming):
+    def result(name, content, **options):
+        return clm(train_file=write(name, content), do_eval=False, streaming=streaming, **options).losses
+
+    expected = result("plain.jsonl", JSONL)
+    assert len(expected) == STEPS
+    for name in ("windows.csv", "blank-lines.csv", "windows.jsonl"):
+        assert result(name, SAVED_AS[name]) == expected, name
+    assert result("own.jsonl", JSONL.replace('"text"', '"body"'), text_column_name="body") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text;label\na;0\nb;1\n", "If ';' separates the cells"),
+        ("a.csv", "text,stars\na,0\nb,1\n", r"\['text', 'stars'\].*--label_column_name"),
+        ("a.csv", "title,body,label\na,b,0\nb,c,1\n", "--text_column_names"),
+        ("a.csv", "text,label\na,0\nb,\n", "Row 1 of the train data has no label"),
+        ("a.csv", "text,label\na,0\nb,NA\n", r"\['NA'\] are not"),
+        ("a.csv", 'text,label\na,"0,5"\nb,"1,5"\n', r"\['0,5', '1,5'\] are not"),
+        ("a.csv", "text,label\na,yes\nb,Yes\n", "differ only in case"),
+        ("a.csv", "text,label\na,yes\nb,yes\n", "nothing to learn"),
+        ("a.csv", "text,label\na,0\nwell, no,1\n", "Expected 2 fields in line 3"),
+        ("a.csv", "text,label\nwell, no,1\na,0\n", "quotes around cells"),
+        ("a.csv", "text,label\ncafé,0\n".encode("cp1252"), "must be UTF-8"),
+        ("a.jsonl", '{"text": "a", "label": 0}\n{"text": "b", \n', "JSON parse error"),
+        ("a.jsonl", '{"text": "a", "label": [0, 1]}\n', "needs one label"),
+        ("a.xlsx", "", "must end in one of"),
+    ],
+)
+def test_a_faulty_file_is_explained(glue, write, name, content, message):
+    with pytest.raises(UsageError, match=message):
+        glue(train_file=write(name, content))
+
+
+def test_packing_joins_texts_and_drops_the_rest(gpt2):
+    blocks = script("run_clm").pack({"text": ["a b c", None, "", "d e", "f g"]}, gpt2, 4, [gpt2.eos_token_id])
+    assert gpt2.batch_decode(blocks["input_ids"]) == ["a b c<|endoftext|>", "d e<|endoftext|>f"]
+    assert (blocks["labels"] == blocks["input_ids"])[:, 1:].all()
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_perplexity_is_that_of_the_saved_model(clm, write, gpt2, streaming):
+    lines = [f"Line {number} of a short story.\n" for number in range(40)]
+    file = write("story.txt", "\ufeff" + "".join(lines).replace("\n", "\r\n"))
+    result = clm(train_file=file, validation_file=file, streaming=streaming, max_eval_samples=6)
+
+    generate = pipeline("text-generation", result.folder)
+    assert generate("Line", max_new_tokens=2)[0]["generated_text"].startswith("Line")
+    blocks = torch.tensor([token for line in lines for token in gpt2(line).input_ids][:48]).reshape(6, 8)
+    expected = math.exp(generate.model(blocks, labels=blocks).loss.item())
+    assert result.metrics["eval_perplexity"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"block_size": 32}, "validation data does not fill one block of 32"),
+        ({"streaming": True, "max_steps": -1}, "needs --max_steps"),
+        ({"streaming": True}, "cannot be held out"),
+        ({"do_train": False, "do_eval": False}, "nothing to do"),
+    ],
+)
+def test_flags_that_cannot_work_are_explained(clm, write, options, message):
+    with pytest.raises(UsageError, match=message):
+        clm(train_file=write("a.jsonl", JSONL), **options)
+
+
+def test_command_line_with_workers(glue, classifier, write, tmp_path):
+    file = write("a.csv", CSV)
+    options = flags(classifier, tmp_path / "out", train_file=file, preprocessing_num_workers=2, overwrite_cache=True)
+    subprocess.run([sys.executable, SCRIPTS / "run_glue.py", *options], check=True, cwd=tmp_path)
+    loss = json.loads((tmp_path / "out" / "eval_results.json").read_text())["eval_loss"]
+    assert loss == pytest.approx(glue(train_file=file).metrics["eval_loss"])
+
+
+def test_a_refusal_exits_without_a_traceback(classifier, tmp_path):
+    with pytest.raises(SystemExit, match="error: There is no data"):
+        script("common").launch(lambda: script("run_glue").main(flags(classifier, tmp_path)))
