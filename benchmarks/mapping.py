@@ -1,0 +1,72 @@
+"""Mapping pictures, text and audio: `map_with_processor` against `Dataset.map`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import fresh
+from harness import OURS, Bench, Target, check_equal, number, timed
+from jobs import AUDIO, IMAGES, STOCK, TEXT, TUNED, Job, Way, sampled_values
+
+
+def images(bench: Bench) -> None:
+    rows = bench.size(1000, 40)
+    work = f"Map {rows:,} {IMAGES.noun}"
+    seconds = _race(bench, IMAGES, rows)
+    memory = {name: _extra_memory(bench, IMAGES, way, rows) for name, way in IMAGES.ways.items()}
+    targets = [
+        Target(STOCK, OURS, at_least=7, headline=(work, "stock map")),
+        Target(TUNED, OURS, at_least=1.4, headline=(work, "hand-tuned map")),
+    ]
+    column = {name: number(megabytes) for name, megabytes in memory.items()}
+    bench.report(work, seconds, targets, columns={"Extra MB per process": column})
+    fresh.judge_memory({OURS: [memory[OURS]]})
+
+
+def text(bench: Bench) -> None:
+    rows = bench.size(100_000, 500)
+    work = f"Map {rows:,} {TEXT.noun}"
+    bench.report(work, _race(bench, TEXT, rows), [Target(STOCK, OURS, at_least=1.4, headline=(work, "stock map"))])
+
+
+def audio(bench: Bench) -> None:
+    rows = bench.size(500, 12)
+    work = f"Map {rows:,} {AUDIO.noun}"
+    target = Target(TUNED, OURS, at_least=1.2, headline=(work, "hand-tuned map"))
+    bench.report(work, _race(bench, AUDIO, rows), [target])
+
+
+def small_jobs(bench: Bench) -> None:
+    rows = bench.size(100, 10)
+    for job in (IMAGES, TEXT, AUDIO):
+        seconds = _race(bench, job, rows, names=(OURS, STOCK), rounds=5)
+        bench.report(f"Map {rows} {job.noun}", seconds, [Target(STOCK, OURS, at_least=1)])
+
+
+def _race(bench: Bench, job: Job, rows: int, names: tuple[str, ...] = (), rounds: int = 3) -> dict[str, list[float]]:
+    source, names = job.source(bench.folder, rows), names or tuple(job.ways)
+    for name in names:  # a first call imports modules
+        with bench.scratch() as folder:
+            job.ways[name](*job.load(bench.folder, 8), folder)
+    values = {}
+
+    def trial(name: str) -> float:
+        processor = job.processor()  # a new one, so that nothing remembered about it helps
+        with bench.scratch() as folder:
+            seconds, result = timed(job.ways[name], source, processor, folder)
+            if name not in values:
+                values[name] = sampled_values(result)
+        return seconds
+
+    seconds = bench.interleave(names, trial, rounds)
+    check_equal(values)
+    return seconds
+
+
+def _extra_memory(bench: Bench, job: Job, way: Way, rows: int) -> float:
+    with bench.scratch() as folder:
+        return fresh.call_watched(partial(job.load, bench.folder, rows), partial(_run, way, folder))[0]
+
+
+def _run(way: Way, folder: Path, loaded: tuple[Any, Any]) -> None:
+    way(*loaded, folder)

@@ -1,0 +1,93 @@
+"""Seeded source data, made from what is installed, and the processors for it."""
+
+import io
+import re
+import wave
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Audio, ClassLabel, Dataset, Features, Value, load_from_disk
+from datasets import Image as ImageFeature
+from PIL import Image
+from transformers import AutoFeatureExtractor, AutoImageProcessor, AutoTokenizer
+
+
+def vit() -> Any:
+    return _load(AutoImageProcessor, "google/vit-base-patch16-224")
+
+
+def bert() -> Any:
+    return _load(AutoTokenizer, "google-bert/bert-base-uncased")
+
+
+def whisper() -> Any:
+    return _load(AutoFeatureExtractor, "openai/whisper-tiny")
+
+
+def _load(kind: Any, name: str) -> Any:
+    try:
+        return kind.from_pretrained(name, local_files_only=True)
+    except (OSError, ValueError):
+        return kind.from_pretrained(name)
+
+
+def photos(folder: Path, rows: int) -> Dataset:
+    """JPEGs of about 450x350, cropped from scikit-learn's two photos."""
+    return _stored(folder, "image", ImageFeature(), _jpegs, rows)
+
+
+def paragraphs(folder: Path, rows: int) -> Dataset:
+    """Passages of 20 to 120 words from Python's language reference."""
+    return _stored(folder, "text", Value("string"), _passages, rows)
+
+
+def clips(folder: Path, rows: int) -> Dataset:
+    """Mono WAV files of 2 to 10 seconds at 44.1 kHz: a tone in noise."""
+    return _stored(folder, "audio", Audio(), _wavs, rows)
+
+
+def _stored(folder: Path, column: str, feature: Any, make: Callable[[Any], Iterator[Any]], rows: int) -> Dataset:
+    """A memory-mapped dataset of one column and a label. It is made once in each folder."""
+    path = folder / f"{column}-{rows}"
+    if not path.exists():
+        features = Features({column: feature, "label": ClassLabel(names=["even", "odd"])})
+        columns = {column: list(islice(make(np.random.default_rng(0)), rows)), "label": np.arange(rows) % 2}
+        Dataset(pa.table(columns, features.arrow_schema), fingerprint=path.name).save_to_disk(path)
+    return load_from_disk(path)
+
+
+def _jpegs(random: np.random.Generator) -> Iterator[dict[str, Any]]:
+    from sklearn.datasets import load_sample_images
+
+    originals = load_sample_images().images
+    while True:
+        for photo in originals:
+            height, width = random.integers(300, 401), random.integers(400, 501)
+            top, left = random.integers(photo.shape[0] - height), random.integers(photo.shape[1] - width)
+            file = io.BytesIO()
+            Image.fromarray(photo[top : top + height, left : left + width]).save(file, "JPEG", quality=90)
+            yield {"bytes": file.getvalue(), "path": None}
+
+
+def _passages(random: np.random.Generator) -> Iterator[str]:
+    blocks = [block for topic in topics.values() for block in topic.split("\n\n")]
+    words = " ".join(block for block in blocks if re.match(r"[A-Z][a-z]+ ", block) and len(block) > 100).split()
+    while True:
+        start = random.integers(len(words) - 120)
+        yield " ".join(words[start : start + random.integers(20, 121)])
+
+
+def _wavs(random: np.random.Generator) -> Iterator[dict[str, Any]]:
+    while True:
+        times = np.arange(0, random.uniform(2, 10), 1 / 44100)
+        signal = 0.3 * np.sin(2 * np.pi * random.uniform(100, 2000) * times) + random.normal(0, 0.05, len(times))
+        file = io.BytesIO()
+        with wave.open(file, "wb") as wav:
+            wav.setparams((1, 2, 44100, 0, "NONE", ""))
+            wav.writeframes((signal * 32767).astype("<i2").tobytes())
+        yield {"bytes": file.getvalue(), "path": None}
