@@ -121,11 +121,12 @@ def _rule(name: str, singles: list[Any], batch: Any, default: Rule) -> Rule:
         if joined.shape != batch.shape:
             continue
         padded = ~join([np.ones(array.shape, bool) for array in arrays], axis, False, rule.left)
-        fill = _fill(batch, padded, rule.varying)
+        unchanged = np.array_equal(joined[~padded], batch[~padded])
+        # An extractor that normalises after padding leaves a constant there too, but one that depends on the clip.
+        fill = _fill(batch, padded, rule.varying) if unchanged or not rule.is_audio else None
         rule = replace(rule, axis=axis, fill=rule.fill if fill is None else fill)
         # Values that a batch changes are the rows' own, padded. Counts and indices that it changes cannot be.
-        exact = batch.dtype.kind not in "iu" or is_mask(name) or np.array_equal(joined[~padded], batch[~padded])
-        return rule if exact else replace(rule, kind="unknown")
+        return rule if unchanged or batch.dtype.kind not in "iu" or is_mask(name) else replace(rule, kind="unknown")
     # Audio frames may be one more or less in a batch than alone.
     return rule if rule.is_audio and len(batch) == sum(map(len, arrays)) else replace(rule, kind="unknown")
 

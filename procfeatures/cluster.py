@@ -10,7 +10,6 @@ from .errors import ProcFeaturesError, cause
 from .local import Progress, Ranges, split_ranges
 from .probe import Probe
 from .shards import COMMIT_SECONDS, Job
-from .state import one_torch_thread
 
 _RETRIES = 5
 _FILES_CHECKED = 16
@@ -119,8 +118,7 @@ def _job(shipped: list[Any]) -> Job:
 def _write(shipped: list[Any], start: int, stop: int) -> ProcFeaturesError | None:
     """A refusal is returned and not raised, so that it reaches the driver as it is."""
     try:
-        with one_torch_thread():
-            _job(shipped).write(start, stop)
+        _job(shipped).write(start, stop)
     except ProcFeaturesError as error:
         return error
     return None

@@ -154,7 +154,8 @@ class Collator:
         masks = {}
         for name, rule in self._rules.items():
             if rule.mask_of and name not in self._features and name not in arrays and rule.mask_of[0] in arrays:
-                owner, axes, dtype = rule.mask_of
+                owner, axes, made_as = rule.mask_of
+                dtype = role_of(name, made_as)[2]
                 padded = arrays[owner].shape
                 shapes = [(1, *row.shape)[-len(padded) :] for row in columns[owner].rows if row is not None]
                 if rule.kind == "unknown" or any(shape[1:] != padded[1:] for shape in shapes):

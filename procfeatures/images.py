@@ -1,6 +1,7 @@
 """Images: any picture, as people store them, becomes what the same picture would be in clean RGB."""
 
 import io
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class Images(Modality):
             and host.image_backend(wrapped.parts[kind]) == "torchvision"
             and self._setting("input_data_format") is None
         )
-        # For each way of encoding a JPEG: whether torchvision decoded it as Pillow did.
+        # For each way of encoding a JPEG: whether torchcodec decoded it as Pillow did.
         self._decodes_alike: dict[Any, bool] = {}
 
     def _setting(self, name: str) -> Any:
@@ -57,17 +58,16 @@ class Images(Modality):
 
     def load_quickly(self, value: Any, feature: Any) -> Any:
         """Decodes ordinary JPEGs straight to tensors, once the first of their kind has come out the same both ways."""
-        if not self.takes_tensors or isinstance(value, (np.ndarray, list)) or getattr(feature, "mode", None):
+        decode = self.takes_tensors and _jpeg_decoder()
+        if not decode or isinstance(value, (np.ndarray, list)) or getattr(feature, "mode", None):
             return self.load(value, feature)
         with open_file(file_of(value)) as file:
             data = file.read()
         encoding = _jpeg_encoding(data)
         if encoding is None or self._decodes_alike.get(encoding) is False:
             return self.load(data or value, feature)
-        from torchvision.io import decode_jpeg
-
         try:
-            tensor = decode_jpeg(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+            tensor = decode(torch.frombuffer(bytearray(data), dtype=torch.uint8))
         except RuntimeError:
             return self.load(data, feature)  # Pillow has the last word on a damaged file.
         if encoding not in self._decodes_alike:
@@ -159,6 +159,16 @@ def _open(value: Any) -> PIL.Image.Image:
 
 def _has_grey_palette(image: PIL.Image.Image) -> bool:
     return image.mode in ("P", "PA") and not np.ptp(np.reshape(image.getpalette() or [], (-1, 3)), axis=1).any()
+
+
+@cache
+def _jpeg_decoder() -> Any:
+    """None without torchcodec, which is optional."""
+    try:
+        from torchcodec.decoders import decode_jpeg
+    except (ImportError, OSError, RuntimeError):
+        return None
+    return decode_jpeg
 
 
 def _jpeg_encoding(data: bytes) -> Any:

@@ -21,6 +21,8 @@ _MAPS = ("segmentation_maps", "trimaps")
 _COMPANIONS = (*TEXT_ARGUMENTS[1:], *_MAPS, "annotations", "boxes", "word_labels", "video_metadata")
 #: Inputs that may be absent from a row, or make no difference to it.
 OPTIONAL = ("tools", "documents", "video_metadata")
+# Options that hold for a whole call, and so cannot come from a column.
+_OPTIONS = {"padding", "truncation", "max_length", "stride", "size", "sampling_rate", "return_tensors"}
 _FILE_NAMES = ("path", "file", "file_name", "filename", "file_path", "filepath", "bytes")
 
 # argument: the columns that feed it. Several columns make one row of several pictures or clips.
@@ -30,7 +32,7 @@ Wiring = dict[str, tuple[str, ...]]
 def wire(features: Features, bare: Wrapped, given: Any, for_function: bool) -> Wiring:
     """Check `inputs=`, or infer it. A function picks its own text, so for one only media are inferred."""
     wiring = _infer(features, bare, for_function) if given is None else _parse(given, bare, for_function)
-    known = bare.arguments() | ({"messages", "tools", "documents"} if "text" in bare.parts else set())
+    known = (bare.arguments() - _OPTIONS) | ({"messages", "tools", "documents"} if "text" in bare.parts else set())
     for argument, columns in wiring.items():
         if argument not in known or (argument in TEXT_ARGUMENTS and "text" not in bare.parts):
             usable = [name for name in (*bare.parts, "messages", *_COMPANIONS) if name in known]

@@ -16,7 +16,7 @@ from .digest import digest_table
 from .errors import ProcFeaturesError
 from .layout import Target, row_spec
 from .recipe import Recipe
-from .state import keep_random_state, keep_tokenizer_settings, one_torch_thread, random_position, seed_all
+from .state import keep_random_state, keep_tokenizer_settings, random_position, seed_all
 from .step import Step
 from .views import viewer
 
@@ -64,7 +64,7 @@ class Probe:
 def probe(recipe: Recipe) -> Probe | None:
     """None for a split without rows."""
     tokenizer = recipe.step.call.wrapped.parts.get("text")
-    with keep_random_state(), keep_tokenizer_settings(tokenizer), one_torch_thread():
+    with keep_random_state(), keep_tokenizer_settings(tokenizer):
         sample, rest = _from_dataset(recipe) if isinstance(recipe.source, Dataset) else _from_stream(recipe)
         return _measure(recipe, sample, rest)
 

@@ -10,7 +10,7 @@ from .calls import ORIGINS, Call, FunctionCall, Outputs
 from .errors import Misfit, ProcFeaturesError, cause, is_row_fault
 from .layout import Layout, Target, row_spec
 from .shapes import Axis, Spec, describe, spec_of
-from .state import seed_all
+from .state import one_torch_thread, seed_all
 
 # A plain call takes no more source data than this at once, which bounds its memory on very long texts.
 _SOURCE_BYTES = 2 << 20
@@ -76,7 +76,9 @@ class Step:
         try:
             if self.seed is not None:
                 seed_all(self.seed + int(positions[0]))
-            return self._fit(self.call(table), table, positions, target)
+            with one_torch_thread():
+                outputs = self.call(table)
+            return self._fit(outputs, table, positions, target)
         except Exception as error:
             if isinstance(error, Misfit) or is_row_fault(error):
                 return error
@@ -103,7 +105,9 @@ class Step:
         failed = False
         for half in halves:
             outcome = self._try(table[half], positions[half], target)
-            if isinstance(outcome, Exception):
+            if isinstance(outcome, Chunk):
+                target = outcome.target  # so that a row is found which fits alone, but not beside these
+            else:
                 failed = True
                 yield from self._bad_rows(table[half], positions[half], target, outcome)
         if not failed:

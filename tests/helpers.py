@@ -1,0 +1,123 @@
+"""Made-up data, and comparisons that take the processor called directly as the oracle."""
+
+import io
+import os
+import subprocess
+import sys
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import torch
+from datasets import Audio, ClassLabel, Dataset, Features, Image
+
+WORDS = "the quick brown fox jumps over a lazy dog while unbelievable antidisestablishment naïve 東京 sleeps".split(" ")
+MARKED = {"input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "mm_token_type_ids"}
+
+
+def texts(count, seed=0, longest=30):
+    random = np.random.default_rng(seed)
+    return [" ".join(random.choice(WORDS, random.integers(1, longest))) for _ in range(count)]
+
+
+def picture(height, width, seed=0):
+    coarse = np.random.default_rng(seed).integers(0, 256, (height // 8 + 2, width // 8 + 2, 3), np.uint8)
+    return PIL.Image.fromarray(coarse).resize((width, height), PIL.Image.Resampling.BICUBIC)
+
+
+def encoded(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def clip(seconds, rate=16000, seed=0):
+    time = np.arange(int(seconds * rate)) / rate
+    noise = np.random.default_rng(seed).standard_normal(len(time))
+    return (0.3 * np.sin(2 * np.pi * (200 + 40 * seed) * time) + 0.05 * noise).astype(np.float32)
+
+
+def video_file(path, frames, height, width, seed=0):
+    from torchcodec.encoders import VideoEncoder
+
+    pixels = np.stack([picture(height, width, seed + frame) for frame in range(frames)])
+    VideoEncoder(torch.from_numpy(pixels).permute(0, 3, 1, 2), frame_rate=4).to_file(path)
+    return str(path)
+
+
+def text_dataset(count=40, seed=0):
+    data = Dataset.from_dict({"text": texts(count, seed), "label": [row % 2 for row in range(count)]})
+    return data.cast_column("label", ClassLabel(names=["no", "yes"]))
+
+
+def image_dataset(sizes, format="PNG"):
+    """Pictures of the given (height, width), or that many pictures of slightly different sizes."""
+    sizes = [(40 + row % 7, 56 + row % 5) for row in range(sizes)] if isinstance(sizes, int) else sizes
+    images = [encoded(picture(*size, seed=row), format) for row, size in enumerate(sizes)]
+    features = Features(image=Image(), label=ClassLabel(names=["cat", "dog"]))
+    return Dataset.from_dict({"image": images, "label": [row % 2 for row in range(len(sizes))]}, features=features)
+
+
+def speech_dataset(durations, rate=16000):
+    audio = [{"array": clip(seconds, rate, row), "sampling_rate": rate} for row, seconds in enumerate(durations)]
+    sentences = [" ".join(["HELLO", "WORLD", "AGAIN"][: 1 + row % 3]) for row in range(len(audio))]
+    data = Dataset.from_dict({"sentence": sentences})
+    return data.add_column("audio", [Audio().encode_example(each) for each in audio]).cast_column("audio", Audio())
+
+
+def same(found, expected):
+    """Equal in structure, dtype, shape and every bit."""
+    if isinstance(expected, Mapping):
+        return set(found) == set(expected) and all(same(found[name], expected[name]) for name in expected)
+    if isinstance(expected, (list, tuple)) or getattr(expected, "dtype", None) == np.dtype(object):
+        return len(found) == len(expected) and all(map(same, found, expected))
+    if not isinstance(expected, (torch.Tensor, np.ndarray, np.generic)):
+        return bool(found == expected)
+    if type(found) is not type(expected) or (found.dtype, found.shape) != (expected.dtype, expected.shape):
+        return False
+    return _bytes(found) == _bytes(expected)
+
+
+def _bytes(value):
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    return value.tobytes()
+
+
+def assert_same(found, expected):
+    assert same(found, expected), f"found {found!r:.1500}\nexpected {expected!r:.1500}"
+
+
+def unbatched(output):
+    """A single-row call's outputs less the batch axis, in the dtypes that marks give them."""
+    return {name: value[0].long() if name in MARKED else value[0] for name, value in output.items()}
+
+
+def assert_rows(processed, outputs):
+    """Each row holds the processor's outputs for that row alone."""
+    rows = list(processed)
+    assert len(rows) == len(outputs)
+    for row, output in zip(rows, outputs, strict=True):
+        assert_same({name: row[name] for name in output}, unbatched(output))
+
+
+def script(folder, code, name="job.py"):
+    path = Path(folder) / name
+    path.write_text(textwrap.dedent(code))
+    return path
+
+
+def environment(**more):
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **more}
+
+
+def run_python(path, *arguments, check=True, **variables):
+    command = [sys.executable, str(path), *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=Path(path).parent, env=environment(**variables), capture_output=True, text=True, timeout=300
+    )
+    assert not check or done.returncode == 0, done.stderr[-4000:]
+    return done

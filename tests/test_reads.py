@@ -1,0 +1,283 @@
+"""with_format: true dtypes, by every way of reading."""
+
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from datasets import (
+    Array2D,
+    Array3D,
+    Dataset,
+    DatasetDict,
+    Features,
+    Image,
+    LargeList,
+    List,
+    Value,
+    concatenate_datasets,
+    load_from_disk,
+)
+from helpers import assert_same, encoded, picture, run_python, script
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from torch.utils.data import DataLoader
+
+from procfeatures import ProcFeaturesError, map_with_processor, with_format
+
+READ_AS = {
+    "precise": "float64",
+    "half": "float16",
+    "bytes": "uint8",
+    "input_ids": "int64",
+    "token_type_ids": "int64",
+    "input_values": "float32",
+    "label": "int64",
+}
+
+
+def mixed(rows=6):
+    features = Features(
+        precise=Value("float64"),
+        half=List(Value("float16")),
+        bytes=Array2D((2, 2), "uint8"),
+        input_ids=List(Value("int32")),
+        token_type_ids=List(Value("int8")),
+        input_values=List(Value("float64")),
+        label=Value("uint8"),
+    )
+    columns = {
+        "precise": [0.1 + row for row in range(rows)],
+        "half": [np.float16([0.5, row]) for row in range(rows)],
+        "bytes": [[[255, row], [0, 1]] for row in range(rows)],
+        "input_ids": [[30001, row] for row in range(rows)],
+        "token_type_ids": [[0, 1]] * rows,
+        "input_values": [[0.25, -0.5]] * rows,
+        "label": list(range(rows)),
+    }
+    return Dataset.from_dict(columns, features=features)
+
+
+def dtypes_of(row):
+    return {name: str(value.dtype).removeprefix("torch.") for name, value in row.items()}
+
+
+WAYS = {
+    "row": lambda d: d[1],
+    "negative": lambda d: d[-1],
+    "numpy index": lambda d: d[np.int64(1)],
+    "slice": lambda d: d[1:4],
+    "step": lambda d: d[::-2],
+    "empty slice": lambda d: d[2:2],
+    "list": lambda d: d[[3, 0, 3]],
+    "range": lambda d: d[range(2)],
+    "tensor": lambda d: d[torch.tensor([1, 2])],
+    "column item": lambda d: {name: d[name][2] for name in d.column_names},
+    "column slice": lambda d: {name: d[name][:] for name in d.column_names},
+    "column iteration": lambda d: {name: next(iter(d[name])) for name in d.column_names},
+    "iteration": lambda d: next(iter(d)),
+    "iter": lambda d: next(d.iter(4)),
+    "DataLoader": lambda d: next(iter(DataLoader(d, batch_size=2))),
+    "stream": lambda d: next(iter(d.to_iterable_dataset())),
+    "stream iter": lambda d: next(d.to_iterable_dataset().iter(2)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("type", ["torch", "numpy"])
+def test_every_way_of_reading_gives_the_same_dtypes(way, type):
+    assert dtypes_of(WAYS[way](with_format(mixed(), type))) == READ_AS
+    assert dtypes_of(WAYS[way](with_format(mixed().shuffle(seed=0)).with_format(type))) == READ_AS
+
+
+def test_values_survive():
+    row = with_format(mixed())[0]
+    assert (row["precise"].item(), row["input_ids"][0].item(), row["bytes"][0, 0].item()) == (0.1, 30001, 255)
+
+
+def test_chosen_columns():
+    data = with_format(mixed())
+    assert dtypes_of(data.with_format("torch", columns=["half", "label"])[0]) == {"half": "float16", "label": "int64"}
+    everything = data.with_format("np", columns=["half"], output_all_columns=True)
+    assert everything[0]["half"].dtype == np.float16
+    assert everything[:2]["input_ids"] == [[30001, 0], [30001, 1]]
+    assert data.with_format("torch", columns=["half"])["label"][1] == 1
+    assert data.with_format("torch", device="meta")[0]["half"].dtype == torch.float16
+    assert data.with_format(None)[0]["precise"] == 0.1
+
+
+@st.composite
+def tensor_columns(draw):
+    dtype = draw(st.sampled_from(["bool", "uint8", "int16", "uint32", "int64", "float16", "float32", "float64"]))
+    axes = draw(st.lists(st.none() | st.integers(1, 3), max_size=6))
+    shapes = st.tuples(*(st.integers(1, 3) if length is None else st.just(length) for length in axes))
+    return draw(st.lists(st.none() | arrays.arrays(dtype, shapes), min_size=1, max_size=9).filter(_has_a_value))
+
+
+def _has_a_value(rows):
+    return any(row is not None for row in rows)
+
+
+@given(tensor_columns(), st.data())
+def test_any_column_reads_back_through_any_chunks_and_mapping(rows, data):
+    model = next(row for row in rows if row is not None)
+    kind = pa.from_numpy_dtype(model.dtype)
+    wide = pa.float64() if model.dtype.kind == "f" else kind
+    for _ in range(model.ndim):
+        nest = data.draw(st.sampled_from([pa.list_, pa.large_list]))
+        kind, wide = nest(kind), nest(wide)
+    rows = [row if row is None or row.dtype.kind != "f" else np.nan_to_num(row) for row in rows]
+    array = pa.array([None if row is None else row.tolist() for row in rows], wide).cast(kind)
+    cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(rows)), max_size=3))), len(rows)]
+    table = pa.table({"x": pa.chunked_array([array[a:b] for a, b in zip(cuts, cuts[1:], strict=False)])})  # noqa: RUF007
+    order = data.draw(st.lists(st.integers(0, len(rows) - 1), min_size=1, max_size=6))
+    read = with_format(Dataset(table), "numpy").select(order)
+    expected = [None if rows[at] is None else np.asarray(rows[at])[()] for at in order]
+    assert_same(list(read["x"]), expected)
+    assert_same(list(read[:]["x"]), expected)
+    as_tensors = [None if row is None else torch.from_numpy(np.array(row)) for row in expected]
+    assert_same(list(read.with_format("torch")[:]["x"]), as_tensors)
+
+
+@given(tensor_columns(), st.integers(1, 4))
+def test_any_column_is_stored_as_it_was_returned(bert, rows, batch_size):
+    source = Dataset.from_dict({"row": range(len(rows))})
+
+    def run(size):
+        return map_with_processor(source, bert, function=lambda b, _: {"x": [rows[i] for i in b["row"]]}, batch_size=size)
+
+    processed = run(batch_size)
+    assert_same(list(processed.with_format("numpy")["x"]), [None if row is None else row[()] for row in rows])
+    assert processed.features == run(100).features
+
+
+@pytest.mark.parametrize("feature", [Array2D((1, 2), "uint8"), List(List(Value("uint8"), length=2))])
+def test_a_null_row_is_none_and_leaves_its_neighbours_alone(feature):
+    data = with_format(Dataset.from_dict({"x": [[[1, 2]], None]}, features=Features(x=feature)))
+    assert_same(data[:]["x"], [torch.tensor([[1, 2]], dtype=torch.uint8), None])
+    assert data[1]["x"] is None
+
+
+def test_lists_that_are_not_arrays_stay_lists():
+    features = Features(jagged=List(List(Value("int8"))), holes=LargeList(Value("int16")))
+    columns = {"jagged": [[[1], [2, 3, 4]], [[1, 2], [3, 4]]], "holes": [[1, None], [2, 3]]}
+    data = with_format(Dataset.from_dict(columns, features=features), "numpy")
+    assert_same(data[0], {"jagged": [np.int8([1]), np.int8([2, 3, 4])], "holes": [np.int16(1), None]})
+    assert_same(data[1], {"jagged": np.int8([[1, 2], [3, 4]]), "holes": np.int16([2, 3])})
+
+
+def test_a_row_under_a_wrong_declared_shape_reads_in_its_true_shape():
+    row = np.arange(6, dtype="uint8").reshape(1, 3, 2)
+    data = Dataset.from_dict({"x": [row]}, features=Features(x=Array3D((1, 2, 3), "uint8")))
+    assert_same(with_format(data, "numpy")[0]["x"], row)
+
+
+def test_numbers_inside_structs_keep_their_dtypes():
+    features = Features(objects=List({"area": Value("float64"), "name": Value("string")}))
+    data = with_format(Dataset.from_dict({"objects": [[{"area": 0.1, "name": "a"}], []]}, features=features))
+    assert_same(data[:]["objects"], [[{"area": torch.tensor(0.1, dtype=torch.float64), "name": "a"}], []])
+
+
+@pytest.mark.parametrize("type", ["torch", "numpy"])
+@pytest.mark.parametrize("key", [0, slice(None)])
+def test_other_columns_read_as_in_stock(type, key):
+    columns = {"text": ["a", "bc"], "words": [["a"], ["b", "c"]], "image": [encoded(picture(8, 8))] * 2}
+    data = Dataset.from_dict(columns).cast_column("image", Image())
+    assert_same(with_format(data, type)[key], data.with_format(type)[key])
+
+
+def test_a_read_belongs_to_the_caller(tmp_path):
+    mixed().save_to_disk(tmp_path / "saved")
+    data = with_format(load_from_disk(tmp_path / "saved"))
+    for read in (data[0], data[:2]):
+        for value in read.values():
+            value.add_(1)
+    data.with_format("numpy")[0]["bytes"][:] = 7
+    assert_same(data[:], with_format(mixed())[:])
+
+
+def test_views_are_read_only_and_for_numpy_alone():
+    data = with_format(mixed(), "numpy", copy=False).shuffle(seed=0)
+    assert np.shares_memory(data[0]["bytes"], data[0]["bytes"])
+    with pytest.raises(ValueError, match="read-only"):
+        data[0]["bytes"][0, 0] = 1
+    data.with_format("torch")[0]["bytes"].add_(1)
+    assert data[0]["bytes"][0, 0] == 255
+    with pytest.raises(ProcFeaturesError, match="read-only"):
+        with_format(mixed(), copy=False)
+
+
+def test_casts():
+    data = with_format(DatasetDict(a=mixed()), casts={"input_ids": None, "bytes": torch.float32, "half": "bfloat16"})
+    assert dtypes_of(data["a"][0]) == {**READ_AS, "input_ids": "int32", "bytes": "float32", "half": "bfloat16"}
+    assert data["a"].with_format("numpy")[0]["half"].dtype == np.float32
+    for key in (3, slice(3, 5)):
+        with pytest.raises(ProcFeaturesError, match=r"Row 3: column 'input_ids' holds 30001.*float16"):
+            with_format(mixed(), casts={"input_ids": "float16"})[key]
+    with pytest.raises(ProcFeaturesError, match="'nothing', which is not a numeric column"):
+        with_format(mixed(), casts={"nothing": "int8"})
+
+
+@pytest.mark.parametrize(("key", "error"), [(6, IndexError), (-7, IndexError), ([0, 6], IndexError), (1.5, TypeError)])
+def test_bad_keys(key, error):
+    with pytest.raises(error):
+        with_format(mixed())[key]
+
+
+def test_a_mask_is_not_taken_for_indices():
+    with pytest.raises(TypeError):
+        with_format(mixed())[[True, False]]
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.newest)])
+def test_workers(context):
+    data = with_format(mixed()).shuffle(seed=0)
+    data[0]
+    assert_same(next(iter(DataLoader(data, 6, num_workers=1, multiprocessing_context=context))), data[:])
+
+
+def test_a_stored_result_pickles_by_path(vit):
+    processed = map_with_processor(Dataset.from_dict({"image": [picture(20, 20)] * 3}), vit)
+    row, pickled = processed[1], pickle.dumps(processed)
+    assert len(pickled) < 20_000
+    assert_same(pickle.loads(pickled)[1], row)
+
+
+@pytest.mark.parametrize(
+    ("columns", "plain"),
+    [
+        (["half", "bytes"], {"half": "float16", "bytes": "uint8"}),
+        (["input_ids", "label"], {"input_ids": "int64", "label": "int64"}),
+        (["input_ids", "half"], {"input_ids": "int64", "half": "float32"}),
+        (["input_ids", "precise"], {"input_ids": "int32", "precise": "float64"}),
+    ],
+)
+def test_a_plain_dataset_made_from_ours_loses_no_values(columns, plain, tmp_path):
+    data = with_format(mixed()).select_columns(columns)
+    data.save_to_disk(tmp_path / "saved")
+    for result in (load_from_disk(tmp_path / "saved"), concatenate_datasets([data, data])):
+        assert dtypes_of(result[0]) == plain
+        assert_same(with_format(result)[0], data[0])
+
+
+def test_marking_a_twin_makes_it_concatenate():
+    assert len(concatenate_datasets([with_format(mixed()), with_format(mixed(2))])) == 8
+
+
+def test_saved_data_opens_without_procfeatures(tmp_path, vit):
+    source = mixed(3).add_column("image", [encoded(picture(20, 20))] * 3)
+    processed = map_with_processor(source, vit, casts={"bytes": "int16"})
+    processed.save_to_disk(tmp_path / "saved")
+    processed.to_parquet(tmp_path / "saved.parquet")
+    code = """
+        import sys, datasets
+        for data in datasets.load_from_disk("saved"), datasets.Dataset.from_parquet("saved.parquet"):
+            print(data.features["pixel_values"].shape, data.with_format(None)[1]["precise"])
+        assert "procfeatures" not in sys.modules
+    """
+    assert run_python(script(tmp_path, code)).stdout == "(3, 224, 224) 1.1\n" * 2
+    for loaded in (load_from_disk(tmp_path / "saved"), Dataset.from_parquet(str(tmp_path / "saved.parquet"))):
+        assert loaded.features == processed.features
+        assert_same(with_format(loaded)[:], processed[:])

@@ -1,0 +1,287 @@
+"""Ragged outputs, widening, and changing row counts."""
+
+import logging
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+import transformers
+from datasets import Array2D, Array3D, Array4D, ClassLabel, Dataset, DatasetDict, Image, List, Value
+from helpers import assert_rows, assert_same, encoded, image_dataset, picture, text_dataset, texts, unbatched, video_file
+
+from procfeatures import ProcFeaturesError, infer_features, map_with_processor
+
+PT = {"return_tensors": "pt"}
+UNPROBED = 41  # of 100 rows
+
+
+def late(usual, odd):
+    return [odd if row == UNPROBED else usual for row in range(100)]
+
+
+def by_function(bert, values, **options):
+    source = Dataset.from_dict({"row": range(len(values))})
+    return map_with_processor(source, bert, function=lambda b, _: {"x": [values[i] for i in b["row"]]}, **options)
+
+
+def test_a_late_shape_widens_without_processing_any_row_twice(monkeypatch):
+    processor, source = transformers.ViTImageProcessor(do_resize=False), image_dataset(late((8, 12), (12, 8)))
+    assert infer_features(source, processor).features["pixel_values"] == Array3D((3, 8, 12), "float32")
+    expected = [processor([image], **PT) for image in source["image"]]
+    calls, preprocess = [], type(processor).preprocess
+    monkeypatch.setattr(type(processor), "preprocess", lambda *a, **k: calls.append(1) or preprocess(*a, **k))
+    infer_features(source, processor)
+    probe_calls = len(calls)
+    processed = map_with_processor(source, processor)
+    assert len(calls) == 2 * probe_calls + 100
+    assert processed.features["pixel_values"] == List(List(List(Value("float32"))))
+    assert_rows(processed, expected)
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, None])
+@pytest.mark.parametrize(
+    ("usual", "odd", "feature"),
+    [
+        (np.ones((2, 4), "f4"), np.ones((3, 4), "f4"), Array2D((None, 4), "float32")),
+        (np.ones((2, 4), "f4"), np.ones((2, 5), "f4"), List(List(Value("float32")))),
+        (np.ones((0, 4), "f4"), np.ones((1, 4), "f4"), Array2D((None, 4), "float32")),
+        (np.ones((1,) * 6, "u1"), np.ones((1,) * 6, "u1"), List(List(List(List(List(List(Value("uint8")))))))),
+        (1, 0.5, Value("float64")),
+        (None, np.ones((2, 2), "i2"), Array2D((2, 2), "int16")),
+        ([], [[1, 2], [3, 4]], Array2D((None, 2), "int64")),
+        ([1, 2], [None, 2], List(Value("int64"))),
+        ({"a": 1}, {"a": 2, "b": ["x"]}, {"a": Value("int64"), "b": List(Value("string"))}),
+    ],
+)
+def test_features_do_not_depend_on_the_probe_or_the_batch_size(bert, usual, odd, feature, batch_size):
+    processed = by_function(bert, late(usual, odd), batch_size=batch_size)
+    assert processed.features["x"] == feature
+    stored = processed.with_format(None)
+    assert stored[UNPROBED]["x"] == (odd.tolist() if isinstance(odd, np.ndarray) else odd)
+    assert len(stored) == 100
+
+
+@pytest.mark.parametrize("batch_size", [1, None])
+@pytest.mark.parametrize("odd", [np.ones((2, 2)), "text", object()])
+def test_rows_that_cannot_share_a_column(bert, odd, batch_size):
+    with pytest.raises(ProcFeaturesError, match=rf"Row {UNPROBED}: .*'x'"):
+        by_function(bert, late(np.ones(2), odd), batch_size=batch_size, on_error="skip")
+
+
+def boxes_dataset(counts=(0, 2, 1)):
+    def objects(count):
+        return [{"bbox": [2.0 + n, 3.0, 20.0, 15.0], "category_id": n, "area": 300.0} for n in range(count)]
+
+    annotations = [{"image_id": row, "annotations": objects(count)} for row, count in enumerate(counts)]
+    sizes = [(48, 64), (80, 40), (50, 50)][: len(counts)]
+    return image_dataset(sizes).remove_columns("label").add_column("annotations", annotations)
+
+
+def small_detr(name="DetrImageProcessor"):
+    return getattr(transformers, name)(size={"shortest_edge": 64, "longest_edge": 100})
+
+
+def test_detr():
+    source, detr = boxes_dataset(), small_detr()
+    processed = map_with_processor(source, detr)
+    assert_rows(processed, [detr([row["image"]], [row["annotations"]], **PT) for row in source])
+    assert processed[0]["labels"]["boxes"].shape == (0, 4)
+    assert processed.features["labels"]["boxes"] == Array2D((None, 4), "float32")
+
+
+def test_coco_annotations_made_by_a_function():
+    def function(batch, processor):
+        annotations = [{"image_id": 7, "annotations": each["annotations"]} for each in batch["annotations"]]
+        return processor(batch["image"], annotations, **PT)
+
+    source, detr = boxes_dataset(), small_detr()
+    expected = [function(source[row : row + 1], detr) for row in range(3)]
+    assert_rows(map_with_processor(source, detr, function=function), expected)
+
+
+def test_qwen2_vl_rows_have_their_own_patches():
+    processor, source = transformers.Qwen2VLImageProcessor(), image_dataset([(56, 84), (112, 112)])
+    processed = map_with_processor(source, processor)
+    assert processed.features["pixel_values"] == Array2D((None, 1176), "float32")
+    for row, image in zip(processed, source["image"], strict=True):
+        expected = processor([image], **PT)
+        assert_same([row["pixel_values"], row["image_grid_thw"]], [expected.pixel_values, expected.image_grid_thw[0]])
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_leading_axis_that_turns_out_not_to_be_the_batch(compact):
+    processor = transformers.GotOcr2ImageProcessor(size={"height": 16, "width": 16}, crop_to_patches=True)
+    source = image_dataset(late((16, 16), (16, 48)))
+    assert infer_features(source, processor).features["pixel_values"] == Array3D((3, 16, 16), "float32")
+    processed = map_with_processor(source, processor, compact=compact)
+    feature = processed.features["pixel_values"]
+    assert (feature["codes"] if compact else feature) == Array4D((None, 3, 16, 16), "uint8" if compact else "float32")
+    assert_same(list(processed["pixel_values"]), [processor([image], **PT).pixel_values for image in source["image"]])
+
+
+def test_splits_that_disagree_on_the_leading_axis():
+    processor = transformers.GotOcr2ImageProcessor(size={"height": 16, "width": 16}, crop_to_patches=True)
+    splits = DatasetDict(a=image_dataset([(16, 16)]), b=image_dataset([(16, 48)]))
+    for _ in range(2):
+        assert map_with_processor(splits, processor)["a"][0]["pixel_values"].shape == (1, 3, 16, 16)
+        assert map_with_processor(splits["a"], processor)[0]["pixel_values"].shape == (3, 16, 16)
+
+
+@pytest.mark.newest
+def test_bfloat16():
+    processor, source = transformers.Llama4ImageProcessor(), image_dataset([(40, 40), (400, 700)])
+    processed = map_with_processor(source, processor)
+    assert processed.features["pixel_values"].dtype == "float32"
+    assert processed[1]["pixel_values"].dtype == torch.bfloat16
+    assert_same(processed[1]["pixel_values"], processor([source[1]["image"]], **PT).pixel_values)
+
+
+@pytest.mark.parametrize("mode", ["L", "P"])
+def test_segmentation_maps_are_not_converted(mode):
+    processor = transformers.SegformerImageProcessor(size={"height": 32, "width": 32})
+    classes = picture(40, 56).convert("L").point(lambda value: value // 64)
+    if mode == "P":
+        classes.putpalette([0, 0, 0, 255, 0, 0, 0, 255, 0, 9, 9, 200])
+    source = image_dataset([(40, 56)]).add_column("annotation", [encoded(classes)]).cast_column("annotation", Image())
+    processed = map_with_processor(source, processor)
+    assert_rows(processed, [processor([source[0]["image"]], [classes], **PT)])
+    assert processed[0]["labels"].max() == 3
+
+
+@pytest.mark.parametrize("form", ["path", "bytes", "feature", "array", "frames"])
+def test_video(form, tmp_path):
+    from datasets import Video
+    from torchcodec.decoders import VideoDecoder
+
+    processor = transformers.VJEPA2VideoProcessor(crop_size=32)
+    paths = [video_file(tmp_path / f"{frames}.mp4", frames, 48, 64) for frames in (3, 5)]
+    arrays = [VideoDecoder(path, dimension_order="NHWC")[:].numpy() for path in paths]
+    values = {
+        "bytes": [(tmp_path / path).read_bytes() for path in paths],
+        "array": [array.tolist() for array in arrays],
+        "frames": [[{"bytes": encoded(PIL.Image.fromarray(frame))} for frame in array] for array in arrays],
+    }
+    source = Dataset.from_dict({"video": values.get(form, paths)})
+    if form in ("feature", "frames"):
+        source = source.cast_column("video", Video() if form == "feature" else List(Image()))
+    given = arrays if form in ("array", "frames") else paths
+    assert_rows(map_with_processor(source, processor), [processor([video], **PT) for video in given])
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, None])
+def test_windows_repeat_kept_columns_and_know_their_source_row(bert, batch_size):
+    options = {"truncation": True, "max_length": 12, "stride": 2, "return_overflowing_tokens": True}
+    source = text_dataset(30)
+    processed = map_with_processor(source, bert, processor_kwargs=options, batch_size=batch_size)
+    expected = bert(source[:]["text"], **options)
+    stored = processed.with_format(None)[:]
+    assert {name: stored[name] for name in expected} == dict(expected)
+    assert stored["label"] == [row % 2 for row in expected["overflow_to_sample_mapping"]]
+    assert len(processed) > 30
+    plan = infer_features(source, bert, processor_kwargs=options)
+    with pytest.raises(ProcFeaturesError, match="with_indices=True"):
+        source.map(plan, batched=True)
+
+
+def test_padding_to_the_longest_is_left_to_the_collator(gpt2, caplog):
+    with caplog.at_level(logging.WARNING, "procfeatures"):
+        processed = map_with_processor(DatasetDict(a=text_dataset(), b=text_dataset(3)), gpt2, processor_kwargs={"padding": True})
+    assert ["Collator" in record.message for record in caplog.records] == [True]
+    assert_rows(processed["a"], [gpt2([text], **PT) for text in text_dataset()["text"]])
+
+
+def test_label_alignment_with_word_ids(bert):
+    def function(batch, tokenizer):
+        encoded = tokenizer(batch["tokens"], is_split_into_words=True)
+        labels = [[-100 if w is None else tags[w] for w in encoded.word_ids(n)] for n, tags in enumerate(batch["tags"])]
+        return {**encoded, "labels": labels}
+
+    source = Dataset.from_dict({"id": ["a", "b"], "tokens": [["unbelievably", "ok"], ["no"]], "tags": [[1, 2], [3]]})
+    processed = map_with_processor(source, bert, function=function)
+    assert processed.column_names == ["id", "input_ids", "token_type_ids", "attention_mask", "labels"]
+    assert processed[1]["labels"].tolist() == [-100, 3, -100]
+    assert processed.features["input_ids"].feature.dtype == "int32"
+
+
+def pack(batch, tokenizer):
+    ids = [token for row in tokenizer(batch["text"]).input_ids for token in row]
+    return {"input_ids": [ids[start : start + 16] for start in range(0, len(ids) - 15, 16)]}
+
+
+@pytest.mark.parametrize("num_proc", [None, 2])
+def test_packing_depends_on_the_batch_size_alone(gpt2, num_proc):
+    source = Dataset.from_dict({"text": texts(50)})
+    processed = map_with_processor(source, gpt2, function=pack, batch_size=7, num_proc=num_proc)
+    assert processed[:]["input_ids"].tolist() == [row for b in source.iter(7) for row in pack(b, gpt2)["input_ids"]]
+
+
+def test_packing_with_columns_that_no_longer_line_up(gpt2):
+    with pytest.raises(ProcFeaturesError, match=r"\['label'\] no longer line up. Pass remove_columns=\['text', 'label'\]"):
+        map_with_processor(text_dataset(), gpt2, function=pack)
+
+
+def test_a_function_that_returns_the_mapping_keeps_other_columns_aligned(bert):
+    def function(batch, tokenizer):
+        return tokenizer(batch["text"], truncation=True, max_length=10, return_overflowing_tokens=True)
+
+    stored = map_with_processor(text_dataset(20), bert, function=function, batch_size=3)[:]
+    assert stored["overflow_to_sample_mapping"].unique().tolist() == list(range(20))
+    assert stored["label"].tolist() == (stored["overflow_to_sample_mapping"] % 2).tolist()
+
+
+def test_a_returned_column_has_its_own_dtype_unless_it_is_unchanged(bert):
+    source = text_dataset(4)
+    floats = map_with_processor(source, bert, function=lambda b, _: {"label": [float(x) for x in b["label"]]})
+    assert floats.features == {"text": Value("string"), "label": Value("float64")}
+    kept = map_with_processor(source, bert, function=lambda b, p: {**p(b["text"]), "label": b["label"]})
+    assert isinstance(kept.features["label"], ClassLabel)
+
+    def in_place(batch, _):
+        batch["label"][0] = 5
+        batch["n"] = [len(text) for text in batch["text"]]
+        return batch
+
+    changed = map_with_processor(source, bert, function=in_place)
+    assert (changed.column_names, changed[:]["label"].tolist()) == (["text", "label", "n"], [5, 1, 0, 1])
+
+
+def test_a_column_read_only_for_late_rows_is_dropped_all_the_same(bert):
+    def function(batch, _):
+        return {"x": [len(batch["note"][0]) if batch["row"][0] == UNPROBED else 0]}
+
+    source = Dataset.from_dict({"row": range(100), "note": ["abc"] * 100})
+    processed = map_with_processor(source, bert, function=function, batch_size=1)
+    assert (processed.column_names, processed[UNPROBED]["x"].item()) == (["x"], 3)
+
+
+def test_a_function_may_reuse_its_output_buffer(bert):
+    buffer = np.zeros((1, 4))
+
+    def function(batch, _):
+        buffer[:] = batch["row"][0]
+        return {"x": buffer}
+
+    processed = map_with_processor(Dataset.from_dict({"row": range(5)}), bert, function=function, batch_size=1)
+    assert processed[:]["x"][:, 0].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda b, p: None, "must return a dict"),
+        (lambda b, p: {"x": 1}, "list or array of rows for 'x'"),
+        (lambda b, p: {"x": [1], "y": [1, 2]}, "unequal length"),
+        (lambda b, p: p(b["txt"]), r"'txt'; the columns are \['text', 'label'\]"),
+    ],
+)
+def test_mistakes_in_a_function(bert, function, message):
+    with pytest.raises(ProcFeaturesError, match=message):
+        map_with_processor(text_dataset(4), bert, function=function)
+
+
+def test_rows_are_the_same_for_any_batch_size(vit):
+    source = image_dataset(9)
+    for batch_size in (1, 7, None):
+        processed = map_with_processor(source, vit, batch_size=batch_size, load_from_cache_file=False)
+        assert_same(list(processed["pixel_values"]), [unbatched(vit([i], **PT))["pixel_values"] for i in source["image"]])
