@@ -10,9 +10,10 @@ from datasets import Column, Dataset, DatasetDict, Features, concatenate_dataset
 from datasets.fingerprint import Hasher
 
 from . import host, remap
+from .compact import is_compact
 from .dtypes import FLOATS, INTEGERS
 from .errors import ProcFeaturesError
-from .marks import leaves, mark_features, read_dtype
+from .marks import leaves, mark_changed, read_dtype
 from .reader import Format, Reader
 from .stream import format_stream
 
@@ -23,7 +24,7 @@ _MAP_BATCH_BYTES = 16 << 20
 # The stock methods that return a dataset and need no more than to run on plain Python values.
 CARRIED = (
     *("select", "shuffle", "sort", "shard", "skip", "take", "repeat", "train_test_split", "flatten_indices", "batch"),
-    *("add_column", "remove_columns", "select_columns", "rename_column", "rename_columns", "flatten"),
+    *("add_column", "remove_columns", "select_columns", "rename_column", "rename_columns"),
     *("cast", "cast_column", "class_encode_column", "align_labels_with_mapping"),
 )
 
@@ -128,6 +129,15 @@ class ProcessedDataset(Dataset):
         result = host.relabel(result, result.features, new_fingerprint or host.fingerprint(result))
         return self._adopt(result, remap.tighten(result, result.features), columns=host.format_columns(self))
 
+    def flatten(self, *args: Any, **kwargs: Any) -> Any:
+        """As `Dataset.flatten`. A compact column is a struct only on disk, and stays in one piece."""
+        plain = host.as_class(self, Dataset, type=None)
+        compact = [name for name, feature in self.features.items() if is_compact(feature)]
+        if not compact:
+            return self._adopt(plain.flatten(*args, **kwargs))
+        parts = [plain.remove_columns(compact).flatten(*args, **kwargs), plain.select_columns(compact)]
+        return self._adopt(concatenate_datasets(parts, axis=1), columns=host.format_columns(self))
+
     def to_iterable_dataset(self, num_shards: int | None = 1) -> Any:
         """As `Dataset.to_iterable_dataset`. The stream reads the same dtypes."""
         form = self._form
@@ -158,10 +168,8 @@ class ProcessedDataset(Dataset):
         """What a stock method returned, as this class and in this format. Columns that are new get their marks."""
         if isinstance(result, DatasetDict):
             return DatasetDict({name: self._adopt(split) for name, split in result.items()})
-        old, features = self.features, features or result.features
-        changed = mark_features(Features({name: new for name, new in features.items() if new != old.get(name)}), {})
         format = {**self.format, "columns": host.format_columns(self) and host.format_columns(result), **format}
-        return self.wrap(result, Features({**features, **changed}), self, **format)
+        return self.wrap(result, mark_changed(features or result.features, self.features), self, **format)
 
 
 def _carried(name: str) -> Callable[..., Any]:

@@ -97,6 +97,12 @@ def mark_features(features: Features, casts: Mapping[str, str | None]) -> Featur
     return map_leaves(features, mark)
 
 
+def mark_changed(features: Features, before: Features) -> Features:
+    """Mark the columns that are new or changed. The others stay as they are, even if a cast was removed from them."""
+    changed = Features({name: feature for name, feature in features.items() if feature != before.get(name)})
+    return Features({**features, **mark_features(changed, {})})
+
+
 def parse_dtypes(option: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
     """Check the values of `dtypes=` or `casts=`, and spell them as names."""
     if not isinstance(given, (Mapping, type(None))):

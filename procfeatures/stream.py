@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from datasets import Features, IterableDataset
+from datasets import Dataset, Features, IterableDataset
 
 from . import host, remap
 from .arrays import convert
-from .marks import mark_features
+from .marks import mark_changed
 from .reader import Format, Reader
 
 _ROWS_PER_TABLE = 32
@@ -24,7 +24,7 @@ _ROWS_PER_TABLE = 32
 # The stock methods that take no function of the user's, and so can run on the tables behind the rows.
 CARRIED = (
     *("shuffle", "skip", "take", "repeat", "shard", "reshard", "batch", "decode", "cast", "cast_column"),
-    *("add_column", "remove_columns", "select_columns", "rename_column", "rename_columns"),
+    *("remove_columns", "select_columns"),
 )
 
 
@@ -55,7 +55,7 @@ class ProcessedStream(IterableDataset):
     def map(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """As `IterableDataset.map`. The function sees true dtypes, and its results are yielded as they are."""
         result = super().map(function, *args, **kwargs)
-        return format_stream(result, mark_features(result.features, {}), self._form) if result.features else result
+        return self._adopt(result) if result.features else result
 
     def filter(
         self,
@@ -74,16 +74,39 @@ class ProcessedStream(IterableDataset):
         tables = host.tables_of(self).filter(keep, True, None, True, batch_size if batched else 1, fn_kwargs)
         return self.wrap(tables, self._form, self.skipped)
 
+    def rename_column(self, original_column_name: str, new_column_name: str) -> Any:
+        return self.rename_columns({original_column_name: new_column_name})
+
+    def rename_columns(self, column_mapping: dict[str, str]) -> Any:
+        template = Dataset(self.features.arrow_schema.empty_table()).rename_columns(column_mapping)
+        return self._reshaped(template.features, partial(_renamed, column_mapping))
+
+    def add_column(self, name: str, column: Any) -> Any:
+        added = Dataset.from_dict({name: column})
+        return self._reshaped(Features({**self.features, **added.features}), partial(_extended, added.data.table))
+
+    def _reshaped(self, features: Features, change: Callable[[pa.Table, int], pa.Table]) -> Any:
+        """For the stock methods that cannot work on tables."""
+        return self._adopt(host.map_tables(self, _ROWS_PER_TABLE, features, partial(partial, change)))
+
+    def _adopt(self, tables: IterableDataset) -> Any:
+        """A stream of tables in this format. Columns that are new get their marks."""
+        features = host.stream_features(tables)
+        return format_stream(tables, mark_changed(features, self.features), self._form, self.skipped)
+
+
+def _renamed(mapping: dict[str, str], table: pa.Table, position: int) -> pa.Table:
+    return table.rename_columns([mapping.get(name, name) for name in table.column_names])
+
+
+def _extended(added: pa.Table, table: pa.Table, position: int) -> pa.Table:
+    return table.append_column(added.field(0), added.column(0).slice(position, len(table)))
+
 
 def _carried(name: str) -> Callable[..., Any]:
     @wraps(getattr(IterableDataset, name))
     def method(self: ProcessedStream, *args: Any, **kwargs: Any) -> Any:
-        tables = getattr(host.tables_of(self), name)(*args, **kwargs)
-        features = host.stream_features(tables)
-        changed = Features({name: new for name, new in features.items() if new != self.features.get(name)})
-        stream = format_stream(tables, Features({**features, **mark_features(changed, {})}), self._form)
-        stream.skipped = self.skipped
-        return stream
+        return self._adopt(getattr(host.tables_of(self), name)(*args, **kwargs))
 
     return method
 
@@ -93,11 +116,10 @@ for _name in CARRIED:
         setattr(ProcessedStream, _name, _carried(_name))
 
 
-def format_stream(stream: IterableDataset, features: Features, form: Format) -> ProcessedStream:
+def format_stream(stream: IterableDataset, features: Features, form: Format, skipped: Any = ()) -> ProcessedStream:
     """Any stream, read under `features`."""
-    return ProcessedStream.wrap(
-        host.map_tables(stream, _ROWS_PER_TABLE, features, partial(_relabeller, features)), form
-    )
+    tables = host.map_tables(stream, _ROWS_PER_TABLE, features, partial(_relabeller, features))
+    return ProcessedStream.wrap(tables, form, skipped)
 
 
 def _relabeller(features: Features) -> Callable[[pa.Table, int], pa.Table]:

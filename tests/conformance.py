@@ -151,7 +151,9 @@ def judge_batch(batch, processor, kind, rows, singles):
             return "equal"
     for name in tensors:
         stored = [single[name] for single in singles if name in single]
-        if not any(name in own and equal_in_value(batch[name], own[name]) for own in owns) and not holds_rows(batch[name], stored):
+        if not any(name in own and equal_in_value(batch[name], own[name]) for own in owns) and not holds_rows(
+            batch[name], stored
+        ):
             return f"WRONG: {name}"
     # Padded rows are right only where the processor's own batch is not simply those rows, padded otherwise.
     for own in owns:

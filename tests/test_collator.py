@@ -30,7 +30,9 @@ def test_tokens(bert, side, multiple):
     source = text_dataset(5).add_column("text_pair", texts(5, 1)).add_column("id", list("abcde"))
     options = {"return_special_tokens_mask": True}
     processed = map_with_processor(source, bert, processor_kwargs={**options, "return_offsets_mapping": True})
-    expected = bert(source[:]["text"], source[:]["text_pair"], padding=True, pad_to_multiple_of=multiple, **options, **PT)
+    expected = bert(
+        source[:]["text"], source[:]["text_pair"], padding=True, pad_to_multiple_of=multiple, **options, **PT
+    )
     labels = torch.tensor(source[:]["label"])
     assert_same(collated(processed, bert, pad_to_multiple_of=multiple), {**expected, "labels": labels})
 
@@ -84,13 +86,17 @@ def test_wav2vec2_as_the_recipes_collate_it(wav2vec2, mask, multiple):
     rows = processed.with_format("numpy")
     audio = [{"input_values": row["input_values"]} for row in rows]
     expected = wav2vec2.feature_extractor.pad(audio, pad_to_multiple_of=multiple, **PT)
-    labels = wav2vec2.tokenizer.pad([{"input_ids": row["labels"].tolist()} for row in rows], pad_to_multiple_of=multiple, **PT)
+    labels = wav2vec2.tokenizer.pad(
+        [{"input_ids": row["labels"].tolist()} for row in rows], pad_to_multiple_of=multiple, **PT
+    )
     expected = {name: value.long() if "mask" in name else value for name, value in expected.items()}
     expected["labels"] = labels.input_ids.masked_fill(labels.attention_mask == 0, -100)
     assert_same(collated(processed, wav2vec2, pad_to_multiple_of=multiple), expected)
 
 
-@pytest.mark.parametrize("name", ["DetrImageProcessor", pytest.param("DetrImageProcessorPil", marks=pytest.mark.newest)])
+@pytest.mark.parametrize(
+    "name", ["DetrImageProcessor", pytest.param("DetrImageProcessorPil", marks=pytest.mark.newest)]
+)
 @pytest.mark.parametrize("options", [{}, {"do_pad": False}])
 def test_detr_boxes_follow_the_padding(name, options):
     source, detr = boxes_dataset(), small_detr(name)
@@ -102,7 +108,9 @@ def test_detr_boxes_follow_the_padding(name, options):
 
 @pytest.mark.newest
 def test_instance_masks_follow_the_padding():
-    processor = transformers.Mask2FormerImageProcessor(size={"shortest_edge": 64, "longest_edge": 128}, ignore_index=255)
+    processor = transformers.Mask2FormerImageProcessor(
+        size={"shortest_edge": 64, "longest_edge": 128}, ignore_index=255
+    )
     source = image_dataset([(48, 64), (80, 40)])
     maps = [image.convert("L").point(lambda value, n=n: value // (128 >> n)) for n, image in enumerate(source["image"])]
     source = Dataset.from_dict({"image": source[:]["image"], "mask": maps})
@@ -125,7 +133,11 @@ def test_conformance_of_each_kind(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("column", "message"),
-    [([[1], [2, 3]], "does not say how to pad it"), ([1, None], "is None in row 1"), ([[1, None], [1, 2]], "None in them")],
+    [
+        ([[1], [2, 3]], "does not say how to pad it"),
+        ([1, None], "is None in row 1"),
+        ([[1, None], [1, 2]], "None in them"),
+    ],
 )
 def test_a_layout_that_cannot_be_reproduced(bert, column, message):
     processed = map_with_processor(Dataset.from_dict({"text": ["a", "b"], "extra": column}), bert)

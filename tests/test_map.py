@@ -125,7 +125,10 @@ def test_remove_columns(bert):
 
 
 def test_dtypes_and_casts(bert):
-    options = {"dtypes": {"input_ids": np.uint16, "n": "int8"}, "casts": {"attention_mask": "bool", "token_type_ids": None}}
+    options = {
+        "dtypes": {"input_ids": np.uint16, "n": "int8"},
+        "casts": {"attention_mask": "bool", "token_type_ids": None},
+    }
     source = text_dataset(3).add_column("n", [1, None, 3])
     assert infer_features(source, bert, **options).casts == {"input_ids": "int64", "attention_mask": "bool"}
     processed = map_with_processor(source, bert, **options)
@@ -135,7 +138,9 @@ def test_dtypes_and_casts(bert):
 
 
 @pytest.mark.parametrize("option", ["dtypes", "casts"])
-@pytest.mark.parametrize(("value", "dtype"), [(300, "uint8"), (-1, "uint64"), (1e6, "float16"), (0.5, "int32"), (2049, "float16")])
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(300, "uint8"), (-1, "uint64"), (1e6, "float16"), (0.5, "int32"), (2049, "float16")]
+)
 def test_a_value_that_does_not_fit_is_an_error_even_when_skipping(bert, option, value, dtype):
     values = [type(value)(1)] * 100
     values[61] = value
@@ -245,7 +250,9 @@ def test_a_plan_cannot_widen_so_it_raises():
 
 
 def test_the_probe_looks_beyond_the_head():
-    plan = infer_features(image_dataset([(8, 8)] * 60 + [(8, 9)] * 10 + [(8, 8)] * 30), transformers.ViTImageProcessor(do_resize=False))
+    plan = infer_features(
+        image_dataset([(8, 8)] * 60 + [(8, 9)] * 10 + [(8, 8)] * 30), transformers.ViTImageProcessor(do_resize=False)
+    )
     assert plan.features["pixel_values"] == List(List(List(Value("float32"))))
 
 

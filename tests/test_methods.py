@@ -145,7 +145,11 @@ def test_new_shapes_and_dtypes_win_and_are_never_mislabelled():
     result = data().map(function, writer_batch_size=2)
     assert result.features["bytes"] == List(List(Value("uint8")))
     assert result.features["new"] == Array2D((2, 3), "int8")
-    assert (result[5]["bytes"].shape, result[1]["label"].item(), result[0]["labels"].dtype) == ((1, 4), 0.5, torch.int64)
+    assert (result[5]["bytes"].shape, result[1]["label"].item(), result[0]["labels"].dtype) == (
+        (1, 4),
+        0.5,
+        torch.int64,
+    )
 
 
 def test_a_lossy_cast_does_not_leak_into_storage():

@@ -25,7 +25,9 @@ def test_each_option_reaches_its_own_side(name, nested, request):
     processor, source = request.getfixturevalue(name), speech_dataset([0.4])
     text = {"padding": "max_length", "max_length": 448, "truncation": True}
     options = {**({"text_kwargs": text} if nested else text), "audio_kwargs": {"return_attention_mask": True}}
-    audio = processor.feature_extractor([source[0]["audio"]["array"]], sampling_rate=16000, return_attention_mask=True, **PT)
+    audio = processor.feature_extractor(
+        [source[0]["audio"]["array"]], sampling_rate=16000, return_attention_mask=True, **PT
+    )
     labels = processor.tokenizer([source[0]["sentence"]], **text, **PT).input_ids
     assert_rows(map_with_processor(source, processor, processor_kwargs=options), [{**audio, "labels": labels}])
 
@@ -79,7 +81,9 @@ def test_several_images_in_a_row_and_rows_with_none(vlm):
     source, pictures = albums([0, 2, 1])
     prompts = ["<image>" * len(row) + "Describe." for row in pictures]
     processed = map_with_processor(source.add_column("text", prompts), vlm)
-    assert_rows(processed, [vlm(text=[t], images=[p] if p else None, **PT) for t, p in zip(prompts, pictures, strict=True)])
+    assert_rows(
+        processed, [vlm(text=[t], images=[p] if p else None, **PT) for t, p in zip(prompts, pictures, strict=True)]
+    )
     assert processed[0]["pixel_values"] is None
     collate = Collator(processed, vlm)
     assert_same(collate(list(processed)), dict(vlm(text=prompts, images=pictures, padding=True, **PT)))

@@ -146,7 +146,9 @@ def test_any_column_is_stored_as_it_was_returned(bert, rows, batch_size):
     source = Dataset.from_dict({"row": range(len(rows))})
 
     def run(size):
-        return map_with_processor(source, bert, function=lambda b, _: {"x": [rows[i] for i in b["row"]]}, batch_size=size)
+        return map_with_processor(
+            source, bert, function=lambda b, _: {"x": [rows[i] for i in b["row"]]}, batch_size=size
+        )
 
     processed = run(batch_size)
     assert_same(list(processed.with_format("numpy")["x"]), [None if row is None else row[()] for row in rows])

@@ -8,7 +8,17 @@ import pytest
 import torch
 import transformers
 from datasets import Array2D, Array3D, Array4D, ClassLabel, Dataset, DatasetDict, Image, List, Value
-from helpers import assert_rows, assert_same, encoded, image_dataset, picture, text_dataset, texts, unbatched, video_file
+from helpers import (
+    assert_rows,
+    assert_same,
+    encoded,
+    image_dataset,
+    picture,
+    text_dataset,
+    texts,
+    unbatched,
+    video_file,
+)
 
 from procfeatures import ProcFeaturesError, infer_features, map_with_processor
 
@@ -186,7 +196,9 @@ def test_windows_repeat_kept_columns_and_know_their_source_row(bert, batch_size)
 
 def test_padding_to_the_longest_is_left_to_the_collator(gpt2, caplog):
     with caplog.at_level(logging.WARNING, "procfeatures"):
-        processed = map_with_processor(DatasetDict(a=text_dataset(), b=text_dataset(3)), gpt2, processor_kwargs={"padding": True})
+        processed = map_with_processor(
+            DatasetDict(a=text_dataset(), b=text_dataset(3)), gpt2, processor_kwargs={"padding": True}
+        )
     assert ["Collator" in record.message for record in caplog.records] == [True]
     assert_rows(processed["a"], [gpt2([text], **PT) for text in text_dataset()["text"]])
 
@@ -217,7 +229,9 @@ def test_packing_depends_on_the_batch_size_alone(gpt2, num_proc):
 
 
 def test_packing_with_columns_that_no_longer_line_up(gpt2):
-    with pytest.raises(ProcFeaturesError, match=r"\['label'\] no longer line up. Pass remove_columns=\['text', 'label'\]"):
+    with pytest.raises(
+        ProcFeaturesError, match=r"\['label'\] no longer line up. Pass remove_columns=\['text', 'label'\]"
+    ):
         map_with_processor(text_dataset(), gpt2, function=pack)
 
 
@@ -284,4 +298,6 @@ def test_rows_are_the_same_for_any_batch_size(vit):
     source = image_dataset(9)
     for batch_size in (1, 7, None):
         processed = map_with_processor(source, vit, batch_size=batch_size, load_from_cache_file=False)
-        assert_same(list(processed["pixel_values"]), [unbatched(vit([i], **PT))["pixel_values"] for i in source["image"]])
+        assert_same(
+            list(processed["pixel_values"]), [unbatched(vit([i], **PT))["pixel_values"] for i in source["image"]]
+        )

@@ -1,0 +1,136 @@
+"""engine="ray" on a real two-node cluster. test_ray.py runs this file where only loopback can be reached."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+import transformers
+from datasets import Dataset, load_from_disk
+from helpers import assert_same, image_dataset
+from ray.cluster_utils import Cluster
+
+from procfeatures import ProcFeaturesError, map_with_processor
+
+assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0", "Run these through test_ray.py."
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    memory = {"object_store_memory": 100_000_000}
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False, **memory})
+    cluster.second = cluster.add_node(num_cpus=1, **memory)
+    ray.init(address=cluster.address)
+    yield cluster
+    ray.shutdown()
+    cluster.shutdown()
+
+
+@pytest.fixture
+def processor():
+    return transformers.ViTImageProcessor(do_resize=False)
+
+
+def numbers(count=60):
+    return Dataset.from_dict({"row": range(count)})
+
+
+def logging_function(folder, pause=0.0, bad=None, kill=None):
+    """Leaves a line with the row and the node for each row that a Ray worker processes."""
+    log, driver = str(folder / "log"), os.getpid()
+
+    def function(batch, _):
+        (row,) = batch["row"]
+        if os.getpid() != driver:
+            with open(log, "a") as file:
+                file.write(f"{row} {ray.get_runtime_context().get_node_id()}\n")
+            time.sleep(pause)
+        if row == bad and not os.path.exists(log + ".mended"):
+            raise ValueError("bad")
+        if row == kill and os.getpid() != driver and not os.path.exists(log + ".killed"):
+            Path(log + ".killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"x": [np.full((2, 2), row)]}
+
+    return function
+
+
+def logged(folder):
+    return [line.split() for line in (folder / "log").read_text().splitlines()] if (folder / "log").exists() else []
+
+
+def assert_complete(processed, count=60):
+    assert processed[:]["x"][:, 0, 0].tolist() == list(range(count))
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("compact", [False, True])
+def test_the_result_and_the_cache_entry_are_those_of_a_local_run(cluster, processor, tmp_path, compact):
+    sizes = [(12, 8) if row == 41 else (8, 12) for row in range(100)]
+    source = image_dataset(sizes).add_item({"image": None, "label": 0}).shuffle(seed=0)
+    source.save_to_disk(tmp_path / "source")
+    source, options = load_from_disk(tmp_path / "source"), {"on_error": "skip", "compact": compact}
+    local = map_with_processor(source, processor, cache_dir=tmp_path / "local", **options)
+    spread = map_with_processor(source, processor, cache_dir=tmp_path / "shared", engine="ray", **options)
+    assert (spread.features, spread.skipped) == (local.features, local.skipped)
+    assert_same(list(spread), list(local))
+    assert (
+        map_with_processor(source, processor, cache_dir=tmp_path / "shared", **options).cache_files
+        == spread.cache_files
+    )
+
+
+def test_a_killed_worker_is_retried(cluster, processor, tmp_path):
+    function = logging_function(tmp_path, pause=0.05, kill=22)
+    assert_complete(map_with_processor(numbers(), processor, function=function, engine="ray"))
+    assert [row for row, _ in logged(tmp_path)].count("22") == 2
+    assert len({node for _, node in logged(tmp_path)}) == 2
+
+
+def test_a_bad_row_is_not_retried_and_the_job_resumes_on_the_other_engine(cluster, processor, tmp_path, cache):
+    function = logging_function(tmp_path, bad=41)
+    with pytest.raises(ProcFeaturesError, match=r"^Row 41, the function failed: ValueError: bad"):
+        map_with_processor(numbers(100), processor, function=function, engine="ray")
+    assert [row for row, _ in logged(tmp_path)].count("41") == 1
+    finished = {str(path) for path in cache.rglob("rows-*")}
+    (tmp_path / "log.mended").touch()
+    processed = map_with_processor(numbers(100), processor, function=function)
+    assert_complete(processed, 100)
+    assert set() < finished < {file["filename"] for file in processed.cache_files}
+
+
+def test_a_local_job_resumes_on_ray(cluster, processor, tmp_path):
+    function = logging_function(tmp_path, bad=41)
+    with pytest.raises(ProcFeaturesError, match="Row 41"):
+        map_with_processor(numbers(100), processor, function=function)
+    (tmp_path / "log.mended").touch()
+    assert_complete(map_with_processor(numbers(100), processor, function=function, engine="ray"), 100)
+    assert sorted(int(row) for row, _ in logged(tmp_path)) == list(range(41, 100))
+
+
+def test_storage_that_workers_cannot_see(cluster, processor, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # The workers' working directory is another.
+    image_dataset(1)[0]["image"].save("a.png")
+    with pytest.raises(ProcFeaturesError, match=r"cannot see a\.png\. The source"):
+        map_with_processor(Dataset.from_dict({"image": ["a.png"]}), processor, engine="ray", on_error="skip")
+    with pytest.raises(ProcFeaturesError, match=r"cannot see or write.*cache_dir"):
+        map_with_processor(image_dataset(1), processor, engine="ray", cache_dir="/proc/self/cwd/private")
+
+
+def test_a_lost_node_is_retried(cluster, processor, tmp_path):
+    def remove_the_second_node_while_it_works():
+        deadline = time.monotonic() + 120
+        while cluster.second.node_id not in [node for _, node in logged(tmp_path)] and time.monotonic() < deadline:
+            time.sleep(0.01)
+        cluster.remove_node(cluster.second, allow_graceful=False)
+
+    remover = threading.Thread(target=remove_the_second_node_while_it_works)
+    remover.start()
+    function = logging_function(tmp_path, pause=0.2)
+    assert_complete(map_with_processor(numbers(), processor, function=function, engine="ray"))
+    remover.join()
+    assert len(logged(tmp_path)) > 60

@@ -1,0 +1,226 @@
+"""The cache never returns stale data, and does not work twice."""
+
+import functools
+import importlib
+import logging
+import os
+import re
+import shutil
+import sys
+import threading
+from collections import namedtuple
+
+import datasets
+import numpy as np
+import pytest
+from datasets import Dataset, Image
+from helpers import assert_same, image_dataset, picture, run_python, script, text_dataset
+
+from procfeatures import ProcFeaturesError, map_with_processor
+from procfeatures.digest import digest
+from procfeatures.step import Step
+
+
+def folder_of(processed):
+    return os.path.dirname(processed.cache_files[0]["filename"])
+
+
+def refuse_to_process(monkeypatch):
+    monkeypatch.setattr(Step, "run", lambda *_: pytest.fail("rows were processed again"))
+
+
+def test_a_second_call_processes_nothing(bert, monkeypatch, cache):
+    first = map_with_processor(text_dataset(), bert)
+    bert(["a"], truncation=True, max_length=4, padding="max_length")
+    refuse_to_process(monkeypatch)
+    second = map_with_processor(text_dataset(), bert, batch_size=3, num_proc=2, desc="again")
+    assert_same(second[:], first[:])
+    assert folder_of(second).startswith(str(cache))
+
+
+@pytest.mark.newest
+def test_a_new_process_finds_the_same_entries(tmp_path):
+    code = """
+        import os, re, transformers as t
+        from helpers import *
+        from procfeatures import map_with_processor
+        STOP, PATTERN = {"the", "a", "fox"}, re.compile("o+")
+        class Clean:
+            def __call__(self, text):
+                return PATTERN.sub("o", " ".join(word for word in text.split() if word not in STOP))
+        clean = Clean()
+        calls = [
+            (text_dataset(), "openai-community/gpt2", lambda batch, p: p([clean(text) for text in batch["text"]])),
+            (text_dataset().shuffle(seed=0), "google-t5/t5-small", None),
+            (image_dataset(2), "google/vit-base-patch16-224", None),
+            (speech_dataset([0.2]), "openai/whisper-tiny", None),
+            (speech_dataset([0.2]), "facebook/wav2vec2-base-960h", None),
+        ]
+        for source, name, function in calls:
+            processed = map_with_processor(source, t.AutoProcessor.from_pretrained(name), function=function)
+            path = processed.cache_files[0]["filename"]
+            print(path, os.stat(path).st_mtime_ns)
+    """
+    first, second = (run_python(script(tmp_path, code), PYTHONHASHSEED=seed).stdout for seed in "12")
+    assert (first, len(first.splitlines())) == (second, 5)
+
+
+def test_the_key_covers_the_source_the_processor_and_the_options(bert, vit):
+    source, folders = text_dataset(), []
+
+    def note(*args, **options):
+        folders.append(folder_of(map_with_processor(*args, **options)))
+
+    for data in (
+        source,
+        text_dataset(seed=1),
+        source.shuffle(seed=0),
+        source.select(range(5)),
+        source.select(range(1, 6)),
+    ):
+        note(data, bert)
+    for options in (
+        {"processor_kwargs": {"add_special_tokens": False}},
+        {"dtypes": {"input_ids": "uint16"}},
+        {"casts": {"input_ids": None}},
+        {"remove_columns": []},
+        {"on_error": "skip"},
+        {"function": lambda b, p: p(b["text"])},
+        {"function": lambda b, p: p(b["text"]), "batch_size": 2},
+    ):
+        note(source, bert, **options)
+    bert.add_tokens(["antidisestablishment"])
+    note(source, bert)
+    bert.truncation_side = "left"
+    note(source, bert)
+    note(image_dataset(1), vit)
+    vit.size = {"height": 8, "width": 8}
+    note(image_dataset(1), vit)
+    assert len(set(folders)) == len(folders)
+
+
+def test_a_source_with_a_stale_fingerprint(bert):
+    one, two = (text_dataset().map(lambda _, word=word: {"text": word}, new_fingerprint="same") for word in "ab")
+    assert map_with_processor(one, bert)[0]["input_ids"][1] != map_with_processor(two, bert)[0]["input_ids"][1]
+
+
+def test_library_versions(bert, monkeypatch):
+    before = folder_of(map_with_processor(text_dataset(), bert))
+    monkeypatch.setattr("procfeatures.cache_key._versions", lambda: ["newer"])
+    assert folder_of(map_with_processor(text_dataset(), bert)) != before
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def function(b, p): return {'x': [VALUE]}",
+        "X = VALUE\ndef function(b, p): return {'x': [X]}",
+        "def function(b, p, x=VALUE): return {'x': [x]}",
+        "import inner\ndef function(b, p): return {'x': [inner.value()]}",
+        "from inner import value\ndef function(b, p): return {'x': [value()]}",
+        "def function(b, p):\n from inner import value\n return {'x': [value()]}",
+        "import inner\ndef function(b, p): return {'x': [getattr(inner, 'value')()]}",
+        "import torch\n@torch.no_grad()\ndef function(b, p): return {'x': [VALUE]}",
+        "import functools\n@functools.cache\ndef f(): return VALUE\ndef function(b, p): return {'x': [f()]}",
+        "import dataclasses\n@dataclasses.dataclass\nclass F:\n y: int = 0\n"
+        " def __call__(self, b, p): return {'x': [self.x]}\n @property\n def x(self): return VALUE\nfunction = F()",
+    ],
+)
+def test_an_edit_to_an_imported_function(bert, code, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    folders = []
+    for value in (1, 2, 2):
+        script(tmp_path, code.replace("VALUE", str(value)), "outer.py")
+        script(tmp_path, f"def value(): return {value}", "inner.py")
+        importlib.invalidate_caches()
+        try:
+            function = importlib.import_module("outer").function
+            processed = map_with_processor(text_dataset(1), bert, function=function)
+        finally:
+            sys.modules.pop("outer", None), sys.modules.pop("inner", None)
+        assert processed[0]["x"] == value
+        folders.append(folder_of(processed))
+    assert folders[1] == folders[2]
+
+
+def test_values_that_a_function_captures_are_told_apart():
+    def closure(value):
+        return lambda: value
+
+    point = namedtuple("point", "x")
+    values = [
+        1,
+        1.0,
+        True,
+        "1",
+        b"1",
+        [1],
+        (1,),
+        {1},
+        {1: 2},
+        [[1], 2],
+        [[1, 2]],
+        np.ones(2),
+        np.ones(2, "f4"),
+        point(1),
+    ]
+    values += [re.compile("a"), re.compile("b"), functools.partial(max, 1), functools.partial(max, 2), text_dataset(2)]
+    assert len({digest(closure(value)) for value in values}) == len(values)
+
+
+@pytest.mark.parametrize("form", ["strings", "feature", "function"])
+def test_files_behind_a_path_column(vit, form, tmp_path):
+    path = tmp_path / "a.png"
+    source = Dataset.from_dict({"file": [str(path)]})
+    source = source.cast_column("file", Image()) if form == "feature" else source
+    function = (lambda batch, p: p(batch["file"], return_tensors="pt")) if form == "function" else None
+    for seed in (0, 1):
+        picture(9, 9, seed).save(path, compress_level=0)
+        os.utime(path, ns=(0, 0))
+        expected = vit(picture(9, 9, seed), return_tensors="pt").pixel_values[0]
+        assert_same(map_with_processor(source, vit, function=function)[0]["pixel_values"], expected)
+
+
+def test_what_cannot_be_hashed_is_not_cached(bert, caplog, cache):
+    lock = threading.Lock()
+
+    def function(batch, tokenizer):
+        with lock:
+            return tokenizer(batch["text"])
+
+    with caplog.at_level(logging.WARNING, "procfeatures"):
+        first, second = (map_with_processor(text_dataset(), bert, function=function) for _ in range(2))
+    assert "not cached" in caplog.text
+    assert (folder_of(first) != folder_of(second), cache.exists()) == (True, False)
+
+
+def test_caching_can_be_switched_off(bert, cache):
+    datasets.disable_caching()
+    try:
+        assert len(map_with_processor(text_dataset(), bert)) == 40
+    finally:
+        datasets.enable_caching()
+    assert not cache.exists()
+
+
+def test_processing_again_also_renews_the_maps_that_follow(bert, tmp_path):
+    def function(batch, _):
+        return {"x": [int((tmp_path / "setting").read_text())]}
+
+    for value in (1, 2):
+        (tmp_path / "setting").write_text(str(value))
+        processed = map_with_processor(text_dataset(1), bert, function=function, load_from_cache_file=False)
+        assert processed.map(lambda row: {"y": row["x"]})[0]["y"] == value
+
+
+def test_nothing_is_written_beside_the_source_and_deleting_the_folder_frees_it(bert, tmp_path):
+    text_dataset().save_to_disk(tmp_path / "source")
+    before, source = sorted(os.listdir(tmp_path / "source")), datasets.load_from_disk(tmp_path / "source")
+    processed = map_with_processor(source, bert, cache_dir=tmp_path / "elsewhere")
+    assert sorted(os.listdir(tmp_path / "source")) == before
+    assert processed.cleanup_cache_files() == 0
+    shutil.rmtree(tmp_path / "elsewhere" / "procfeatures")
+    assert_same(map_with_processor(source, bert, cache_dir=tmp_path / "elsewhere")[:], processed[:])
+    with pytest.raises(ProcFeaturesError, match="cache_dir that is writable"):
+        map_with_processor(source, bert, cache_dir=tmp_path / "source" / "state.json")

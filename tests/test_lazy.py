@@ -1,0 +1,135 @@
+"""lazy=True, and random outputs."""
+
+import logging
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from datasets import Dataset, DatasetDict
+from helpers import assert_same, image_dataset, speech_dataset, text_dataset
+from test_shapes import boxes_dataset, late, small_detr
+from torch.utils.data import DataLoader
+
+from procfeatures import Collator, ProcFeaturesError, infer_features, loader, map_with_processor, with_format
+
+
+def test_rows_dtypes_and_features_are_those_of_a_stored_result(bert, vit, whisper, cache, tmp_path):
+    detr = small_detr()
+    for source, processor in (
+        (text_dataset(9), bert),
+        (image_dataset(3), vit),
+        (speech_dataset([0.2, 0.3]), whisper),
+        (boxes_dataset(), detr),
+    ):
+        lazy = map_with_processor(source.shuffle(seed=0), processor, lazy=True)
+        stored = map_with_processor(source.shuffle(seed=0), processor, cache_dir=tmp_path / "stored")
+        assert (lazy.features, len(lazy)) == (stored.features, len(stored))
+        for read in (list, lambda d: d[-1], lambda d: d[[1, 0]], lambda d: d.with_format("numpy")[:2]):
+            assert_same(read(lazy), read(stored))
+        assert_same(next(iter(loader(lazy, processor, batch_size=2))), Collator(stored, processor)(list(stored)[:2]))
+    assert not cache.exists()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda d: d.shuffle(seed=1).select(range(2, 7)).skip(1),
+        lambda d: d.shard(2, 1, contiguous=True),
+        lambda d: d.train_test_split(3, seed=0)["test"],
+        lambda d: d.rename_column("input_ids", "ids").remove_columns("label").rename_columns({"ids": "label"}),
+        lambda d: d.select_columns(["label"]),
+        lambda d: d.select([]),
+        lambda d: d.with_format("numpy", columns=["input_ids"]),
+        lambda d: with_format(d, casts={"input_ids": "int32"}),
+        lambda d: pickle.loads(pickle.dumps(d)),
+    ],
+)
+def test_methods_that_pick_rows_or_columns(bert, change):
+    splits = DatasetDict(train=text_dataset(9))
+    lazy, stored = (
+        map_with_processor(splits, bert, lazy=lazy, function=lambda b, p: p(b["text"]))["train"]
+        for lazy in (True, False)
+    )
+    assert_same(list(change(lazy)), list(change(stored)))
+
+
+def test_a_kept_column_is_read_without_processing(vit):
+    lazy = map_with_processor(image_dataset(4), vit, lazy=True)
+    lazy._maker.step.call.wrapped.processor = None
+    assert lazy["label"][:].tolist() == [0, 1, 0, 1]
+
+
+def test_shapes_that_the_probe_did_not_see_are_read_as_they_are():
+    lazy = map_with_processor(
+        image_dataset(late((8, 12), (12, 8))), transformers.ViTImageProcessor(do_resize=False), lazy=True
+    )
+    assert [row.shape for row in lazy[40:42]["pixel_values"]] == [(3, 8, 12), (3, 12, 8)]
+
+
+def draw(batch, _):
+    return {"draws": [[random.random(), np.random.rand(), torch.rand(1).item()] for _ in batch["text"]]}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_epochs_and_workers_draw_differently(bert, workers):
+    batches = DataLoader(map_with_processor(text_dataset(4), bert, function=draw, lazy=True), 2, num_workers=workers)
+    draws = torch.cat([batch["draws"] for _ in range(2) for batch in batches])
+    assert len(draws.unique()) == 2 * 4 * 3
+
+
+def test_a_stored_map_says_that_it_freezes_one_draw(bert, caplog):
+    with caplog.at_level(logging.WARNING, "procfeatures"):
+        map_with_processor(text_dataset(), bert, function=lambda b, p: p(b["text"]))
+        assert not caplog.text
+        frozen = map_with_processor(text_dataset(), bert, function=draw, batch_size=4)[:]
+    assert "lazy=True" in caplog.text
+    assert len(frozen["draws"].unique()) == 40 * 3
+    again = map_with_processor(
+        text_dataset(), bert, function=draw, batch_size=4, num_proc=2, load_from_cache_file=False
+    )
+    assert_same(again[:], frozen)
+    own = np.random.default_rng()
+    assert "lazy=True" in str(
+        infer_features(text_dataset(), bert, function=lambda b, _: {"x": own.random(len(b["text"]))})
+    )
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda d: d.map(lambda row: row),
+        lambda d: d.save_to_disk("unused"),
+        lambda d: d.to_pandas(),
+        lambda d: d.with_format("pandas"),
+        lambda d: d.train_test_split(2, stratify_by_column="label"),
+        lambda d: map_with_processor(d, transformers.ViTImageProcessor()),
+    ],
+)
+def test_what_needs_stored_values_is_refused(bert, action):
+    with pytest.raises(ProcFeaturesError, match="lazy"):
+        action(map_with_processor(text_dataset(), bert, lazy=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"on_error": "skip"}, "cannot skip"),
+        ({"compact": True}, "stores nothing"),
+        ({"num_proc": 2}, "stores nothing"),
+        ({"engine": "ray"}, "stores nothing"),
+        ({"processor_kwargs": {"return_overflowing_tokens": True, "truncation": True}}, "changes the number of rows"),
+        ({"function": lambda b, p: {"x": b["text"][:1]}, "remove_columns": ["text", "label"]}, "changes the number"),
+    ],
+)
+def test_options_that_cannot_be_lazy(bert, options, message):
+    with pytest.raises(ProcFeaturesError, match=message):
+        map_with_processor(text_dataset(), bert, lazy=True, **options)
+
+
+def test_a_bad_row_is_named_when_it_is_read(bert):
+    lazy = map_with_processor(Dataset.from_dict({"text": late("a", None)}), bert, lazy=True).skip(40)
+    with pytest.raises(ProcFeaturesError, match="Row 41, column 'text'"):
+        lazy[:3]

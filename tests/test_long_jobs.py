@@ -1,0 +1,211 @@
+"""Real kills, real write failures and real races."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from datasets import Dataset
+from helpers import assert_same, environment, image_dataset, run_python, script, text_dataset
+
+from procfeatures import ProcFeaturesError, map_with_processor, shards
+
+ROWS = 400
+# Each processed row leaves a line in a log. The arguments are num_proc (0 for none) and, if given, a start method.
+JOB = f"""
+    import multiprocessing, os, sys, time
+    import numpy as np, torch, transformers
+    from datasets import Dataset
+    from procfeatures import map_with_processor, shards
+
+    def function(batch, processor):
+        shards.COMMIT_SECONDS = 0.05
+        (row,) = batch["row"]
+        with open("log", "a") as log:
+            log.write(f"{{row}} {{os.getpid()}}\\n")
+        time.sleep(0.005)
+        if row == 301 and os.environ.get("DIE"):
+            os._exit(1)
+        return {{"x": [np.full((2, 2 + (row == 203)), row)], "sum": [(torch.ones(256, 256) @ torch.ones(256, 256)).sum()]}}
+
+    if __name__ == "__main__":
+        if sys.argv[2:]:
+            multiprocessing.set_start_method(sys.argv[2])
+        torch.set_num_threads(2)
+        torch.ones(2000, 2000).exp().sum()  # starts the threads that a forked worker would wait for
+        source, processor = Dataset.from_dict({{"row": range({ROWS})}}), transformers.Wav2Vec2FeatureExtractor()
+        done = map_with_processor(source, processor, function=lambda b, p: function(b, p), num_proc=int(sys.argv[1]) or None)
+        assert [x.tolist() for x in done["x"]] == [[[row] * (2 + (row == 203))] * 2 for row in range({ROWS})]
+"""
+PROBE_CALLS = 16 + 2 * 8
+
+slow = pytest.mark.newest
+
+
+def start(path, *arguments):
+    command = [sys.executable, str(path), *map(str, arguments)]
+    return subprocess.Popen(command, cwd=path.parent, env=environment(), stderr=subprocess.PIPE, start_new_session=True)
+
+
+def logged(folder):
+    path = folder / "log"
+    return [tuple(map(int, line.split())) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def is_running(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+def finished_rows(cache):
+    return sum(shard.stop - shard.start for shard in map(shards.Shard.read, cache.rglob("rows-*.arrow")))
+
+
+@slow
+def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache):
+    job, moments = script(tmp_path, JOB), random.Random(0)
+    for how, num_proc, whole_group in (signal.SIGKILL, 0, True), (signal.SIGINT, 2, True), (signal.SIGKILL, 3, False):
+        before, lines = finished_rows(cache), len(logged(tmp_path)) + PROBE_CALLS + moments.randrange(60, 90)
+        process = start(job, num_proc)
+        wait_until(lambda lines=lines: len(logged(tmp_path)) >= lines)
+        (os.killpg if whole_group else os.kill)(process.pid, how)
+        process.communicate(timeout=60)
+        wait_until(lambda: not any(is_running(pid) for pid in {pid for _, pid in logged(tmp_path)}))
+        assert before < finished_rows(cache) < ROWS
+    lines, left = len(logged(tmp_path)), ROWS - finished_rows(cache)
+    run_python(job, 0)
+    assert len(logged(tmp_path)) - lines == PROBE_CALLS + left
+    assert not list(cache.rglob("*.partial"))
+
+
+@slow
+def test_processes_that_race_do_the_work_once(tmp_path):
+    job = script(tmp_path, JOB)
+    racers = [start(job, 0) for _ in range(2)]
+    errors = [racer.communicate(timeout=200)[1] for racer in racers]
+    assert [racer.returncode for racer in racers] == [0, 0], errors
+    assert len(logged(tmp_path)) == PROBE_CALLS + ROWS
+
+
+@slow
+def test_spawned_workers(tmp_path):
+    run_python(script(tmp_path, JOB), 2, "spawn")
+    assert len({pid for _, pid in logged(tmp_path)}) > 1
+
+
+@slow
+def test_a_script_without_the_main_guard_is_an_error_and_not_a_wait(tmp_path):
+    unguarded = JOB.replace('__name__ == "__main__"', "True").replace("sys.argv[2])", "sys.argv[2], force=True)")
+    assert "needs the guard" in run_python(script(tmp_path, unguarded), 2, "spawn", check=False).stderr.splitlines()[-1]
+
+
+@slow
+def test_a_worker_that_dies_is_an_error_and_its_finished_work_is_kept(tmp_path, cache):
+    assert "A worker process died" in run_python(script(tmp_path, JOB), 2, check=False, DIE="1").stderr
+    assert 0 < finished_rows(cache) < ROWS
+
+
+def test_forked_workers_do_not_wait_for_the_parents_threads(vit, bert):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        source = image_dataset([(300, 400)] * 12)
+        expected = vit(source[:]["image"], return_tensors="pt").pixel_values
+        assert_same(map_with_processor(source, vit, num_proc=2)[:]["pixel_values"], expected)
+        expected = bert(text_dataset()[:]["text"]).input_ids
+        assert (
+            map_with_processor(text_dataset(), bert, num_proc=2, batch_size=4).with_format(None)[:]["input_ids"]
+            == expected
+        )
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_threads_give_the_same_rows(vit, t5, monkeypatch):
+    texts = text_dataset(300).add_column("text_target", text_dataset(300, 1)[:]["text"])
+    options = {"processor_kwargs": {"truncation": True, "max_length": 9, "max_target_length": 4}, "batch_size": 2}
+    for source, processor, more in ((image_dataset(40, "JPEG"), vit, {}), (texts, t5, options)):
+        expected = map_with_processor(source, processor, num_proc=1, **more)[:]
+        monkeypatch.setattr("procfeatures.local._thread_count", lambda *_: 4)
+        threaded = map_with_processor(source, processor, load_from_cache_file=False, **more)
+        assert len(threaded.cache_files) > 1
+        assert_same(threaded[:], expected)
+
+
+def test_a_full_disk_is_an_error_that_loses_no_finished_shard(vit, cache, monkeypatch):
+    import resource
+
+    source = image_dataset(40)
+    monkeypatch.setattr("procfeatures.local._SHARD_BYTES", 4_000_000)
+    limits, commit = resource.getrlimit(resource.RLIMIT_FSIZE), shards._Writer.commit
+
+    def commit_then_fill_the_disk(writer):
+        commit(writer)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
+
+    try:
+        with monkeypatch.context() as patch, pytest.raises(ProcFeaturesError, match=r"Could not write rows.*resume"):
+            patch.setattr(shards._Writer, "commit", commit_then_fill_the_disk)
+            map_with_processor(source, vit, on_error="skip", num_proc=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    (kept,) = cache.rglob("rows-*.arrow")
+    assert not list(cache.rglob("*.partial"))
+    written = kept.stat().st_mtime_ns
+    processed = map_with_processor(source, vit, on_error="skip")
+    assert_same(processed[:]["pixel_values"], vit(source[:]["image"], return_tensors="pt").pixel_values)
+    assert kept.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_the_rows_before_a_failure_are_kept(bert, cache, tmp_path, error):
+    def function(batch, _):
+        if 41 in batch["row"] and not (tmp_path / "mended").exists():
+            raise error
+        return {"x": [len(batch["row"])] * len(batch["row"])}
+
+    source = Dataset.from_dict({"row": range(100)})
+    with pytest.raises((ProcFeaturesError, KeyboardInterrupt)):
+        map_with_processor(source, bert, function=function, batch_size=8)
+    assert finished_rows(cache) == 40
+    (tmp_path / "mended").touch()
+    assert map_with_processor(source, bert, function=function, batch_size=8)[:]["x"].tolist() == [8] * 96 + [4] * 4
+
+
+@pytest.mark.parametrize("keep", [0, 0.5, 0.999])
+def test_a_truncated_shard_is_made_again(bert, cache, keep):
+    expected = map_with_processor(text_dataset(), bert, num_proc=2, batch_size=4).to_dict()
+    victim = sorted(cache.rglob("rows-*.arrow"))[2]
+    os.truncate(victim, int(victim.stat().st_size * keep))
+    assert map_with_processor(text_dataset(), bert).to_dict() == expected
+
+
+def test_shards_that_overlap_are_not_both_used(bert, cache, tmp_path):
+    expected = map_with_processor(text_dataset(), bert, num_proc=2, batch_size=7).to_dict()
+    (folder,) = (cache / "procfeatures").iterdir()
+    shutil.copy(sorted(folder.glob("rows-*"))[1], tmp_path / "rows-stray.arrow")
+    map_with_processor(text_dataset(), bert, num_proc=2, batch_size=4, load_from_cache_file=False)
+    shutil.copy(tmp_path / "rows-stray.arrow", folder)
+    next(folder.glob("rows-000000000004-*")).unlink()
+    assert map_with_processor(text_dataset(), bert).to_dict() == expected
+
+
+def test_a_job_too_big_for_the_disk_is_refused_before_it_starts(vit, cache, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000_000))
+    with pytest.raises(ProcFeaturesError, match=r"needs about 302 MB.*100 MB free.*compact=True.*lazy=True"):
+        map_with_processor(image_dataset(5).select([0, 1, 2, 3, 4] * 100), vit)
+    assert finished_rows(cache) == 0
