@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -78,7 +78,7 @@ def judge_memory(megabytes: dict[str, Sequence[float]]) -> None:
 
 
 def cold_epochs(
-    bench: Bench, stores: dict[str, tuple[Callable[[Path], Any], Path, Path]]
+    bench: Bench, stores: Mapping[str, tuple[Callable[[Path], Any], Path, Path]]
 ) -> tuple[dict[str, list[float]], dict[str, dict[str, str]]]:
     """The seconds of `_cold_epoch` for each store's arguments, and a column that shows the cache was cold."""
     results = bench.interleave(stores, lambda name: call(_cold_epoch, *stores[name]), rounds=5)

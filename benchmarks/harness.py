@@ -145,7 +145,7 @@ def ratios(top: Sequence[float], bottom: Sequence[float]) -> list[float]:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+    return f"{value:,.0f}" if abs(value) >= 99.95 or value == int(value) else f"{value:#.3g}"
 
 
 def spread(values: Sequence[float]) -> str:

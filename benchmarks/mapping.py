@@ -33,7 +33,7 @@ def audio(bench: Bench) -> None:
     rows = bench.size(500, 12)
     work = f"Map {rows:,} {AUDIO.noun}"
     target = Target(TUNED, OURS, at_least=1.2, headline=(work, "hand-tuned map"))
-    bench.report(work, _race(bench, AUDIO, rows), [target])
+    bench.report(work, _race(bench, AUDIO, rows, names=(OURS, TUNED)), [target])
 
 
 def small_jobs(bench: Bench) -> None:

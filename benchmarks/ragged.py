@@ -52,7 +52,7 @@ def rows(bench: Bench) -> None:
 
 
 def _rows(bench: Bench, noun: str, feature: Any, least: tuple[int, ...], most: tuple[int, ...]) -> None:
-    count, random = bench.size(200, 10), np.random.default_rng(0)
+    count, random = bench.size(100, 10), np.random.default_rng(0)
     shapes = random.integers(least, most, (count, len(least)), endpoint=True)
     arrays = [
         random.integers(30_000, size=shape) if noun == "token ids" else random.random(shape, np.float32)

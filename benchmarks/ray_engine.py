@@ -6,13 +6,13 @@ import os
 import tempfile
 import time
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest import mock
 
 import numpy as np
-import pyarrow.parquet as pq
 import ray
 import xxhash
 from datasets import Dataset
@@ -29,12 +29,12 @@ def images(bench: Bench) -> None:
     if not (Path.home() / "ray_bootstrap_config.yaml").exists() or os.environ.get("RAY_USAGE_STATS_ENABLED") != "0":
         raise RuntimeError("Start this suite with run.py, which keeps Ray on loopback.")
     with tempfile.TemporaryDirectory() as logs:  # a short path, since it holds sockets
-        ray.init("local", num_cpus=CORES, include_dashboard=False, logging_level="ERROR", _temp_dir=logs)
+        ray.init("local", num_cpus=CORES, include_dashboard=False, logging_level=logging.ERROR, _temp_dir=logs)
         try:
             ray.data.DataContext.get_current().enable_progress_bars = False
             logging.getLogger("ray.data").setLevel(logging.ERROR)
             _race(bench, bench.size(10_000, 200))
-            _shard_cost(bench, bench.size(1000, 100))
+            _shard_cost(bench, bench.size(500, 100))
         finally:
             ray.shutdown()
 
@@ -42,17 +42,17 @@ def images(bench: Bench) -> None:
 def _race(bench: Bench, rows: int) -> None:
     few, processor = 32 * CORES, IMAGES.processor()
     sources = {count: IMAGES.source(bench.folder, count) for count in (few, rows)}
-    files = {count: _as_parquet(source, bench.folder / f"parquet-{count}") for count, source in sources.items()}
     ways = {
         LOCAL: lambda count, folder: ours(sources[count], processor, folder),
         RAY: lambda count, folder: map_with_processor(sources[count], processor, engine="ray", cache_dir=folder),
-        RAY_DATA: lambda count, folder: _ray_data(files[count], processor, folder),
+        RAY_DATA: lambda count, folder: _ray_data(sources[count], processor, folder),
     }
     values, sizes = {}, {}
+    for way in ways.values():  # Ray's workers start and import their libraries now, and not beside the first trial.
+        with bench.scratch() as folder:
+            way(few, folder)
 
     def trial(name: str) -> float:
-        with bench.scratch() as folder:  # so that the workers have started and imported their libraries
-            ways[name](few, folder)
         with bench.scratch() as folder:
             seconds, result = timed(ways[name], rows, folder)
             if name not in values:
@@ -67,23 +67,15 @@ def _race(bench: Bench, rows: int) -> None:
     table(["", "Images a second a core", "kB an image", "MB written a second a core"], [[RAY, *map(number, figures)]])
 
 
-def _as_parquet(source: Dataset, folder: Path) -> Path:
-    """The JPEGs in files of 200, so that Ray Data's tasks read their own input as ours do."""
-    folder.mkdir(exist_ok=True)
+def _ray_data(source: Dataset, processor: Any, folder: Path) -> None:
+    """Tasks, since actors start anew for each job, and NumPy files, which need no encoding."""
     jpegs = source.data.table.flatten().select(["image.bytes"]).rename_columns(["jpeg"])
-    size = min(200, len(source) // CORES)
-    for start in range(0, len(source), size):
-        pq.write_table(jpegs.slice(start, size), folder / f"{start:08}.parquet", compression="none")
-    return folder
+    size = min(200, len(source) // (2 * CORES))
+    blocks = ray.data.from_arrow([jpegs.slice(start, size) for start in range(0, len(source), size)])
+    blocks.map_batches(partial(_process, processor), batch_size=32).write_numpy(str(folder), column="pixel_values")
 
 
-def _ray_data(files: Path, processor: Any, folder: Path) -> None:
-    """Tasks and not actors, which would start anew for each job. NumPy files, which need no encoding."""
-    mapped = ray.data.read_parquet(str(files)).map_batches(_process, batch_size=32, fn_args=[processor])
-    mapped.write_numpy(str(folder), column="pixel_values")
-
-
-def _process(batch: dict[str, np.ndarray], processor: Any) -> dict[str, np.ndarray]:
+def _process(processor: Any, batch: Any) -> Any:
     return dict(processor([Image.open(io.BytesIO(jpeg)) for jpeg in batch["jpeg"]], return_tensors="np"))
 
 
