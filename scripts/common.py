@@ -1,9 +1,12 @@
 """What the example scripts share: flags, loading, splits, class names and the train/evaluate/save sequence."""
 
 import sys
+import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +14,37 @@ import pandas as pd
 from datasets import Audio, ClassLabel, DatasetDict, Features, IterableDatasetDict, Value, load_dataset
 from datasets.exceptions import DatasetGenerationError
 from transformers import HfArgumentParser, Trainer, TrainingArguments, set_seed
-from transformers.hf_argparser import HfArg
 
 from procfeatures import ProcFeaturesError
 
 _BUILDERS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".txt": "text"}
+_FORMS = {
+    "csv": "CSV, with the column names in the first line and quotes around cells that hold the delimiter",
+    "json": "JSON Lines, with one object a line",
+    "text": "text",
+}
 
 
 class UsageError(Exception):
     """A fault in the flags or the data, which the message explains without a traceback."""
 
 
+def flag(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
 @dataclass(kw_only=True)
 class Arguments:
-    model_name_or_path: str = HfArg(help="A model on the Hub, or a folder.")
-    dataset_name: str | None = HfArg(default=None, help="A dataset on the Hub, or a folder.")
-    dataset_config_name: str | None = HfArg(default=None, help="The dataset's configuration.")
-    train_split_name: str = HfArg(default="train", help="The split to train on.")
-    eval_split_name: str | None = HfArg(default=None, help="The split to evaluate on. Default: validation, or test.")
-    train_val_split: float = HfArg(default=0.15, help="The share of training rows to evaluate on, failing a split.")
-    max_train_samples: int | None = HfArg(default=None, help="Train on at most this many rows.")
-    max_eval_samples: int | None = HfArg(default=None, help="Evaluate on at most this many rows.")
-    preprocessing_num_workers: int | None = HfArg(default=None, help="Preprocess in this many processes.")
-    overwrite_cache: bool = HfArg(default=False, help="Preprocess again, even if the result is cached.")
+    model_name_or_path: str = flag(MISSING, "A model on the Hub, or a folder.")
+    dataset_name: str | None = flag(None, "A dataset on the Hub, or a folder.")
+    dataset_config_name: str | None = flag(None, "The dataset's configuration.")
+    train_split_name: str = flag("train", "The split to train on.")
+    eval_split_name: str | None = flag(None, "The split to evaluate on. Default: validation, or test.")
+    train_val_split: float = flag(0.15, "The share of training rows to evaluate on, failing a split.")
+    max_train_samples: int | None = flag(None, "Train on at most this many rows.")
+    max_eval_samples: int | None = flag(None, "Evaluate on at most this many rows.")
+    preprocessing_num_workers: int | None = flag(None, "Preprocess in this many processes.")
+    overwrite_cache: bool = flag(False, "Preprocess again, even if the result is cached.")
 
     @property
     def storing(self) -> dict[str, Any]:
@@ -43,17 +54,17 @@ class Arguments:
 
 @dataclass(kw_only=True)
 class TextArguments(Arguments):
-    train_file: str | None = HfArg(default=None, help="A CSV, TSV, JSON Lines or text file.")
-    validation_file: str | None = HfArg(default=None, help="A CSV, TSV, JSON Lines or text file.")
-    delimiter: str | None = HfArg(default=None, help="What separates a CSV file's cells, if not a comma.")
+    train_file: str | None = flag(None, "A CSV, TSV, JSON Lines or text file.")
+    validation_file: str | None = flag(None, "A CSV, TSV, JSON Lines or text file.")
+    delimiter: str | None = flag(None, "What separates a CSV file's cells, if not a comma.")
 
 
 @dataclass(kw_only=True)
 class SpeechArguments(Arguments):
-    audio_column_name: str = HfArg(default="audio", help="The column of clips.")
-    text_column_name: str = HfArg(default="text", help="The column of transcripts.")
-    min_duration_in_seconds: float = HfArg(default=0.0, help="Leave out shorter clips.")
-    max_duration_in_seconds: float = HfArg(default=20.0, help="Leave out longer clips.")
+    audio_column_name: str = flag("audio", "The column of clips.")
+    text_column_name: str = flag("text", "The column of transcripts.")
+    min_duration_in_seconds: float = flag(0.0, "Leave out shorter clips.")
+    max_duration_in_seconds: float = flag(20.0, "Leave out longer clips.")
 
 
 def launch(main: Callable[[], Any]) -> None:
@@ -68,6 +79,8 @@ def parse(own: Any, argv: Sequence[str] | None, training_class: Any = TrainingAr
     args, training = HfArgumentParser([own, training_class]).parse_args_into_dataclasses(argv)
     if not (training.do_train or training.do_eval):
         raise UsageError("There is nothing to do. Pass --do_train, --do_eval or both.")
+    if training.do_predict:
+        raise UsageError("--do_predict is not supported. Load the saved model with transformers.pipeline.")
     set_seed(training.seed)
     return args, training
 
@@ -98,27 +111,32 @@ def _read(path: str, delimiter: str | None, streaming: bool) -> Any:
     suffix = Path(path.lower().removesuffix(".gz")).suffix
     if suffix not in _BUILDERS:
         raise UsageError(f"Cannot tell the format of {path}. Its name must end in one of {list(_BUILDERS)}.")
-    options: dict[str, Any] = {"encoding": "utf-8-sig"}
+    builder, form = _BUILDERS[suffix], _FORMS[_BUILDERS[suffix]]
+    options: dict[str, Any] = {"keep_linebreaks": True} if builder == "text" else {}
     try:
-        if suffix == ".txt":
-            return load_dataset(
-                "text", data_files=path, split="train", streaming=streaming, keep_linebreaks=True, **options
-            )
-        if _BUILDERS[suffix] == "csv":
-            # pandas only warns when it drops the cells of a row that is longer than the header.
-            warnings.simplefilter("error", pd.errors.ParserWarning)
-            options.update(sep=delimiter or ("\t" if suffix == ".tsv" else ","), index_col=False, na_filter=False)
-            # Every cell is read as it is written: "NA", "null" and "007" are texts.
-            header = pd.read_csv(path, nrows=0, **options).columns
-            options["features"] = Features(dict.fromkeys(header, Value("string")))
-        rows = load_dataset(_BUILDERS[suffix], data_files=path, split="train", streaming=streaming, **options)
-        return rows.filter(_has_content).map(_with_plain_newlines, features=rows.features)
-    except (DatasetGenerationError, ValueError, OSError, StopIteration) as error:
-        cause = error.__cause__ or error
-        raise UsageError(
-            f"Cannot read {path}: {str(cause).strip() or 'it has no rows'}\nIt must be UTF-8, and either one JSON "
-            "object a line, or CSV with the column names first and quotes around cells that hold the --delimiter."
-        ) from error
+        if builder == "csv":
+            options = _csv_options(path, delimiter or ("\t" if suffix == ".tsv" else ","))
+        load = partial(load_dataset, builder, data_files=path, split="train", encoding="utf-8-sig", **options)
+        next(iter(load(streaming=True)))  # so that a stream, too, fails here if the file is empty or of another form
+        rows = load(streaming=streaming)
+    except (DatasetGenerationError, ValueError, OSError, StopIteration, pd.errors.ParserWarning) as error:
+        cause = str(error.__cause__ or error).strip() or "it has no rows"
+        raise UsageError(f"Cannot read {path}: {cause}\nIt must be UTF-8 {form}.") from error
+    return rows if builder == "text" else rows.filter(_has_content).map(_with_plain_newlines, features=rows.features)
+
+
+def _csv_options(path: str, delimiter: str) -> dict[str, Any]:
+    """Read every cell as it is written, so that "NA", "null" and "007" are texts."""
+    # pandas only warns when it drops the cells of a row that is longer than the header.
+    warnings.simplefilter("error", pd.errors.ParserWarning)
+    options = {"sep": delimiter, "index_col": False, "na_filter": False}
+    read_header = partial(pd.read_csv, path, nrows=0, encoding="utf-8-sig", **options)
+    header = list(read_header())
+    if len(header) == 1 and (marks := set(header[0]) & set(",;\t|")):
+        raise UsageError(f"{path} has the one column {header}. If {min(marks)!r} separates cells, pass --delimiter.")
+    spaced = any(name.startswith(" ") for name in header)  # as in "text, label"
+    features = Features(dict.fromkeys(read_header(skipinitialspace=spaced), Value("string")))
+    return {**options, "skipinitialspace": spaced, "features": features}
 
 
 def _has_content(row: dict[str, Any]) -> bool:
@@ -147,18 +165,11 @@ def select_columns(splits: Any, wanted: dict[str, tuple[str, str]]) -> Any:
             if len(matches) != 1 or matches[0] in names:
                 raise UsageError(
                     f"The {split} data needs one column {old!r}, and its columns are {columns}. Name the right one "
-                    f"with {flag}.{_header_advice(columns)}"
+                    f"with {flag}. In a CSV file, the first line must hold the names."
                 )
             names[matches[0]] = new
         selected[split] = rows.select_columns(list(names)).rename_columns({o: n for o, n in names.items() if o != n})
     return type(splits)(selected)
-
-
-def _header_advice(columns: list[str]) -> str:
-    marks = [mark for mark in ";\t|" if any(mark in name for name in columns)]
-    if marks:
-        return f" If {marks[0]!r} separates the cells, pass it as --delimiter."
-    return " A CSV file must have its column names in the first line."
 
 
 def load_speech(args: SpeechArguments, training: TrainingArguments) -> DatasetDict:
@@ -235,8 +246,11 @@ def set_classes(config: Any, feature: Any, found: set[str], training: TrainingAr
     names = feature.names if isinstance(feature, ClassLabel) else sorted(found, key=_numbers_by_value)
     known = {name.lower(): number for number, name in config.id2label.items()}
     wanted = {name.lower() for name in names}
-    if len(wanted) < len(names) and not isinstance(feature, ClassLabel):
-        raise UsageError(f"Some of the labels {names} differ only in case. Spell each class in one way.")
+    spellings = {name: unicodedata.normalize("NFKC", name).lower().rstrip(".") for name in names}
+    counts = Counter(spellings.values())
+    if len(counts) < len(names) and not isinstance(feature, ClassLabel):
+        alike = [name for name in names if counts[spellings[name]] > 1]
+        raise UsageError(f"The labels {alike} look alike. Spell each class in one way.")
     if len(wanted) == len(names) and wanted <= known.keys() and (len(wanted) == len(known) or not training.do_train):
         return {name: known[name.lower()] for name in names}
     if not training.do_train and len(names) != len(config.id2label):

@@ -8,17 +8,16 @@ from typing import Any
 import common
 import numpy as np
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
-from transformers.hf_argparser import HfArg
 
 from procfeatures import Collator, infer_features, map_with_processor
 
 
 @dataclass(kw_only=True)
 class Arguments(common.TextArguments):
-    text_column_name: str = HfArg(default="text", help="The column of texts.")
-    block_size: int | None = HfArg(default=None, help="Tokens in a block. Default: the model's limit, up to 1024.")
-    append_eos: bool = HfArg(default=False, help="Put an end-of-text token after each row.")
-    streaming: bool = HfArg(default=False, help="Read and tokenize while training. Needs --max_steps.")
+    text_column_name: str = common.flag("text", "The column of texts.")
+    block_size: int | None = common.flag(None, "Tokens in a block. Default: the model's limit, up to 1024.")
+    append_eos: bool = common.flag(False, "Put an end-of-text token after each row.")
+    streaming: bool = common.flag(False, "Read and tokenize while training. Needs --max_steps.")
 
 
 def pack(batch: Any, tokenizer: Any, size: int, end: list[int]) -> dict[str, np.ndarray]:

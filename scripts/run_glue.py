@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import common
@@ -12,7 +13,6 @@ from datasets import ClassLabel, DatasetDict
 from scipy.stats import pearsonr, spearmanr
 from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, EvalPrediction, Trainer
-from transformers.hf_argparser import HfArg
 
 from procfeatures import Collator, infer_features, map_with_processor
 
@@ -31,14 +31,14 @@ ROW_NUMBERS = ("id", "idx", "index", "unnamed: 0")
 
 @dataclass(kw_only=True)
 class Arguments(common.TextArguments):
-    task_name: str | None = HfArg(default=None, help="A GLUE task, such as mrpc, stsb or mnli.")
+    task_name: str | None = common.flag(None, "A GLUE task, such as mrpc, stsb or mnli.")
     text_column_names: list[str] | None = field(
         default=None, metadata={"help": "The column of texts, or the two of a pair."}
     )
-    label_column_name: str = HfArg(default="label", help="The column of classes or scores.")
-    do_regression: bool | None = HfArg(default=None, help="Whether labels are scores. Default: if any is a fraction.")
-    max_seq_length: int = HfArg(default=128, help="Cut longer texts to this many tokens.")
-    pad_to_max_length: bool = HfArg(default=False, help="Pad to max_seq_length, not to each batch's longest row.")
+    label_column_name: str = common.flag("label", "The column of classes or scores.")
+    do_regression: bool | None = common.flag(None, "Whether labels are scores. Default: if any is a fraction.")
+    max_seq_length: int = common.flag(128, "Cut longer texts to this many tokens.")
+    pad_to_max_length: bool = common.flag(False, "Pad to max_seq_length, not to each batch's longest row.")
 
 
 def choose_columns(raw: DatasetDict, args: Arguments) -> DatasetDict:
@@ -50,10 +50,16 @@ def choose_columns(raw: DatasetDict, args: Arguments) -> DatasetDict:
     usual = next((texts for texts in USUAL_TEXTS if set(texts) <= set(others)), others if len(others) == 1 else [])
     texts = args.text_column_names or usual
     if len(texts) not in (1, 2):
-        raise common.UsageError(f"Say which one or two of the columns {others} hold text, with --text_column_names.")
+        raise common.UsageError(f"Say which one or two of the columns {names} hold text, with --text_column_names.")
     print(f"Text columns: {texts}")
     wanted = {new: (old, "--text_column_names") for new, old in zip(("text", "text_pair"), texts, strict=False)}
-    return common.select_columns(raw, {**wanted, **label})
+    raw = common.select_columns(raw, {**wanted, **label})
+    for (split, rows), (new, (old, _)) in product(raw.items(), wanted.items()):
+        if None in (cells := rows[new][:]):
+            raise common.UsageError(f"Row {cells.index(None)} of the {split} data has no {old!r}. Rows count from 0.")
+        if not any(cells):
+            raise common.UsageError(f"The column {old!r} of the {split} data is empty.")
+    return raw
 
 
 def encode_labels(raw: DatasetDict, config: Any, regression: bool | None, training: Any) -> DatasetDict:

@@ -14,19 +14,18 @@ from PIL import ImageOps
 from sklearn.metrics import accuracy_score
 from torchvision.transforms import RandomResizedCrop
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, Trainer
-from transformers.hf_argparser import HfArg
 
 from procfeatures import Collator, infer_features, map_with_processor
 
 
 @dataclass(kw_only=True)
 class Arguments(common.Arguments):
-    train_dir: str | None = HfArg(default=None, help="A folder with one folder of pictures for each class.")
-    validation_dir: str | None = HfArg(default=None, help="A folder with one folder of pictures for each class.")
-    image_column_name: str = HfArg(default="image", help="The column of pictures.")
-    label_column_name: str = HfArg(default="label", help="The column of classes.")
-    min_crop_area: float = HfArg(default=0.08, help="The smallest share of a training picture that a crop keeps.")
-    flip_probability: float = HfArg(default=0.5, help="How often a training picture is mirrored.")
+    train_dir: str | None = common.flag(None, "A folder with one folder of pictures for each class.")
+    validation_dir: str | None = common.flag(None, "A folder with one folder of pictures for each class.")
+    image_column_name: str = common.flag("image", "The column of pictures.")
+    label_column_name: str = common.flag("label", "The column of classes.")
+    min_crop_area: float = common.flag(0.08, "The smallest share of a training picture that a crop keeps.")
+    flip_probability: float = common.flag(0.5, "How often a training picture is mirrored.")
 
 
 def load(args: Arguments) -> DatasetDict:
@@ -61,12 +60,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     raw = common.limit(common.needed_splits(raw, args, training).shuffle(seed=training.seed), args)
 
     processor = AutoImageProcessor.from_pretrained(args.model_name_or_path)
-    print(infer_features(raw, processor))
     data = DatasetDict()
     if training.do_train:
         function = partial(augment, min_area=args.min_crop_area, flip_probability=args.flip_probability)
         data["train"] = map_with_processor(raw["train"], processor, function=function, lazy=True)
+        print(f"Training rows are made on every read, as {data['train'].features}.")
     if training.do_eval:
+        print(infer_features(raw["validation"], processor))
         data["validation"] = map_with_processor(raw["validation"], processor, **args.storing)
 
     model = AutoModelForImageClassification.from_pretrained(

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import common
-import numpy as np
 import torch
 from datasets import ClassLabel, DatasetDict
 from pycocotools.coco import COCO
@@ -18,16 +17,15 @@ from pycocotools.cocoeval import COCOeval
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import box_convert
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForObjectDetection, EvalPrediction, Trainer
-from transformers.hf_argparser import HfArg
 
 from procfeatures import Collator, infer_features, map_with_processor
 
 
 @dataclass(kw_only=True)
 class Arguments(common.Arguments):
-    image_column_name: str = HfArg(default="image", help="The column of pictures.")
-    objects_column_name: str = HfArg(default="objects", help='The column of {"bbox": [...], "category": [...]}.')
-    image_square_size: int = HfArg(default=600, help="Resize each picture to fit a square of this side.")
+    image_column_name: str = common.flag("image", "The column of pictures.")
+    objects_column_name: str = common.flag("objects", 'The column of {"bbox": [...], "category": [...]}.')
+    image_square_size: int = common.flag(600, "Resize each picture to fit a square of this side.")
 
 
 def class_numbers(raw: DatasetDict, config: Any, training: Any) -> dict[Any, int]:
@@ -75,7 +73,7 @@ class DetectionTrainer(Trainer):
         return outputs.loss.mean(), *(pad_sequence(rows, True, -100) for rows in (found, true))
 
 
-def as_coco(pictures: np.ndarray, classes: int) -> COCO:
+def as_coco(pictures: Any, classes: int) -> COCO:
     objects = [(number, row.tolist()) for number, rows in enumerate(pictures) for row in rows if row[4] >= 0]
     coco = COCO()
     coco.dataset = {

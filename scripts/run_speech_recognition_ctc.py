@@ -22,7 +22,6 @@ from transformers import (
     Wav2Vec2CTCTokenizer,
     Wav2Vec2Processor,
 )
-from transformers.hf_argparser import HfArg
 
 from procfeatures import Collator, infer_features, map_with_processor
 
@@ -30,8 +29,8 @@ from procfeatures import Collator, infer_features, map_with_processor
 @dataclass(kw_only=True)
 class Arguments(common.SpeechArguments):
     chars_to_ignore: list[str] | None = field(default=None, metadata={"help": "Characters to remove from transcripts."})
-    new_vocabulary: bool = HfArg(default=False, help="Take the alphabet from the data, even if the model has one.")
-    freeze_feature_encoder: bool = HfArg(default=True, help="Do not train the convolutions that read the waveform.")
+    new_vocabulary: bool = common.flag(False, "Take the alphabet from the data, even if the model has one.")
+    freeze_feature_encoder: bool = common.flag(True, "Do not train the convolutions that read the waveform.")
 
 
 def clean(text: str, ignored: str, upper: bool = False) -> str:

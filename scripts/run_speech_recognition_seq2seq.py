@@ -15,15 +15,14 @@ from transformers import (
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
 )
-from transformers.hf_argparser import HfArg
 
 from procfeatures import Collator, infer_features, map_with_processor
 
 
 @dataclass(kw_only=True)
 class Arguments(common.SpeechArguments):
-    language: str | None = HfArg(default=None, help='The language spoken, such as "hindi" or "hi".')
-    task: Literal["transcribe", "translate"] = HfArg(default="transcribe", help="Translation is into English.")
+    language: str | None = common.flag(None, 'The language spoken, such as "hindi" or "hi".')
+    task: Literal["transcribe", "translate"] = common.flag("transcribe", "Translation is into English.")
 
 
 def set_prompt(generation: Any, tokenizer: Any, args: Arguments) -> None:

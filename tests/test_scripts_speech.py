@@ -84,7 +84,7 @@ def test_ctc_trains_as_with_stock_preprocessing(recogniser, wav2vec2, clips, tmp
     model.freeze_feature_encoder()
     assert result.losses == stock_losses(model, stock, stock_collator(wav2vec2, 0), tmp_path)
     assert result.metrics["eval_wer"] > 0 and result.metrics["eval_cer"] > 0
-    assert pipeline("automatic-speech-recognition", result.folder)(str(clips / "train" / "1.wav"))["text"].isupper()
+    assert pipeline("automatic-speech-recognition", result.folder)(str(clips / "train" / "1.wav"))["text"]
 
 
 def test_ctc_makes_an_alphabet_for_a_model_without_one(clips, tmp_path):

@@ -32,7 +32,8 @@ SAVED_AS = {
     "plain.csv": CSV,
     "windows.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
     "blank-lines.csv": "\n" + CSV.replace("good,0\n", "good,0\n\n,\n") + "\n\n",
-    "header.CSV": as_csv(ROWS, ["Text", " Label"]),
+    "header.CSV": as_csv(ROWS, ["Text", "LABEL "]),
+    "spaced.csv": "id, text, label\n" + "".join(f"7, {as_csv([row]).partition(chr(10))[2]}" for row in ROWS),
     "tabs.tsv": as_csv(ROWS, delimiter="\t"),
     "windows.jsonl": "\ufeff" + JSONL.replace("\\n", "\\r\\n").replace("\n", "\r\n\r\n"),
 }
@@ -148,13 +149,17 @@ def test_language_modelling_is_the_same_however_the_file_was_saved(clm, write, s
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "text;label\na;0\nb;1\n", "If ';' separates the cells"),
+        ("a.csv", "text;label\na;0\nb;1\n", "If ';' separates cells"),
         ("a.csv", "text,stars\na,0\nb,1\n", r"\['text', 'stars'\].*--label_column_name"),
         ("a.csv", "title,body,label\na,b,0\nb,c,1\n", "--text_column_names"),
         ("a.csv", "text,label\na,0\nb,\n", "Row 1 of the train data has no label"),
         ("a.csv", "text,label\na,0\nb,NA\n", r"\['NA'\] are not"),
         ("a.csv", 'text,label\na,"0,5"\nb,"1,5"\n', r"\['0,5', '1,5'\] are not"),
-        ("a.csv", "text,label\na,yes\nb,Yes\n", "differ only in case"),
+        ("a.csv", "text,label\na,yes\nb,Yes\n", "look alike"),
+        ("a.csv", "text,label\na,s\u00ed\nb,si\u0301\nc,no\n", "look alike"),
+        ("a.csv", "text,label\n", "it has no rows"),
+        ("a.csv", "text,label\n,0\n,1\n", "'text' of the train data is empty"),
+        ("a.jsonl", '{"text": "a", "label": 0}\n{"label": 1}\n', "Row 1 of the train data has no 'text'"),
         ("a.csv", "text,label\na,yes\nb,yes\n", "nothing to learn"),
         ("a.csv", "text,label\na,0\nwell, no,1\n", "Expected 2 fields in line 3"),
         ("a.csv", "text,label\nwell, no,1\na,0\n", "quotes around cells"),
@@ -195,6 +200,7 @@ def test_perplexity_is_that_of_the_saved_model(clm, write, gpt2, streaming):
         ({"streaming": True, "max_steps": -1}, "needs --max_steps"),
         ({"streaming": True}, "cannot be held out"),
         ({"do_train": False, "do_eval": False}, "nothing to do"),
+        ({"do_predict": True}, "not supported"),
     ],
 )
 def test_flags_that_cannot_work_are_explained(clm, write, options, message):
