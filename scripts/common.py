@@ -122,7 +122,9 @@ def _read(path: str, delimiter: str | None, streaming: bool) -> Any:
     except (DatasetGenerationError, ValueError, OSError, StopIteration, pd.errors.ParserWarning) as error:
         cause = str(error.__cause__ or error).strip() or "it has no rows"
         raise UsageError(f"Cannot read {path}: {cause}\nIt must be UTF-8 {form}.") from error
-    return rows if builder == "text" else rows.filter(_has_content).map(_with_plain_newlines, features=rows.features)
+    if builder == "text":
+        return rows
+    return rows.filter(_has_content).map(_with_plain_newlines, features=rows.features if streaming else None)
 
 
 def _csv_options(path: str, delimiter: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 import torch
 import transformers
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets, load_from_disk
 
 from procfeatures import with_format
 
@@ -103,3 +103,13 @@ def test_links_lead_somewhere():
     anchors = {"#" + title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", GUIDE, re.M)}
     links = re.findall(r"\]\((.*?)\)", GUIDE)
     assert links and [link for link in links if link not in anchors and not (PATH.parent / link).exists()] == []
+
+
+def test_a_plain_dataset_loses_the_casts_and_with_format_brings_them_back(tmp_path):
+    stock = Dataset.from_dict({"token_type_ids": np.ones((2, 3), np.int8), "weight": [0.1, 0.9]})
+    with_format(stock).save_to_disk(tmp_path / "saved")
+    for plain in (load_from_disk(tmp_path / "saved"), concatenate_datasets([with_format(stock)] * 2)):
+        assert read_dtype(plain, "token_type_ids") == "int8"
+        assert read_dtype(with_format(plain), "token_type_ids") == "int64"
+    with pytest.raises(ValueError, match="can't be aligned"):
+        concatenate_datasets([stock, with_format(stock)])

@@ -1,9 +1,12 @@
 """run_glue.py and run_clm.py, end to end."""
 
 import csv
+import dataclasses
 import io
 import json
 import math
+import os
+import re
 import subprocess
 import sys
 
@@ -219,3 +222,27 @@ def test_command_line_with_workers(glue, classifier, write, tmp_path):
 def test_a_refusal_exits_without_a_traceback(classifier, tmp_path):
     with pytest.raises(SystemExit, match="error: There is no data"):
         script("common").launch(lambda: script("run_glue").main(flags(classifier, tmp_path)))
+
+
+def test_a_second_run_reuses_the_cache_unless_told_not_to(clm, write, monkeypatch):
+    file, used, module = write("a.csv", CSV), [], script("run_clm")
+    process = module.map_with_processor
+
+    def record(*args, **options):
+        data = process(*args, **options)
+        used.append(
+            [(entry["filename"], os.stat(entry["filename"]).st_mtime_ns) for entry in data["train"].cache_files]
+        )
+        return data
+
+    monkeypatch.setattr(module, "map_with_processor", record)
+    for overwrite in (False, False, True):
+        clm(train_file=file, do_eval=False, max_steps=1, overwrite_cache=overwrite)
+    assert used[0] == used[1] != used[2]
+
+
+def test_the_manual_lists_every_flag():
+    manual = (SCRIPTS.parent / "docs" / "scripts.md").read_text(encoding="utf-8")
+    table = "".join(line for line in manual.partition("## Flags")[2].splitlines() if line.startswith("|"))
+    own = {field.name for file in SCRIPTS.glob("run_*.py") for field in dataclasses.fields(script(file.stem).Arguments)}
+    assert set(re.findall(r"--(\w+)", table)) == own
