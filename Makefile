@@ -23,7 +23,7 @@ conformance: .venv/dev ffmpeg
 
 # The floors of pyproject.toml are installed into a folder that goes in front of the environment's own packages.
 test-oldest: $(OLDEST)/done ffmpeg
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -m "not newest"
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -m "not newest"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

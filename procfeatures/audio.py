@@ -21,7 +21,7 @@ class Audio(Modality):
 
     def __init__(self, wrapped: Wrapped) -> None:
         super().__init__(wrapped)
-        self.rate = wrapped.options["audio"].get("sampling_rate")
+        self.rate: Any = wrapped.options["audio"].get("sampling_rate")
         self.may_cut = wrapped.options["audio"].get("truncation") not in (None, False, "do_not_truncate")
         # The longest clip known to be heard to its end, and whether the next longer one is known not to be.
         self._heard, self._is_limit = 0, False

@@ -95,5 +95,10 @@ def _key(recipe: Recipe) -> str | None:
 
 def _temporary_folder(root: Path | None) -> Path:
     folder, owner = tempfile.mkdtemp(prefix="procfeatures-", dir=root), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not in a forked worker
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)

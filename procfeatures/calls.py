@@ -129,7 +129,7 @@ class FunctionCall(Call):
         for name, values in result.items():
             if batch.is_unchanged(name, values):
                 outputs.unchanged.add(name)
-            elif isinstance(values, str) or not (isinstance(values, Sequence) or getattr(values, "ndim", 0)):
+            elif _length(values) is None:
                 raise Misfit(f"the function must return a list or array of rows for {name!r}, not {values!r:.80}")
             elif name == ORIGINS:
                 outputs.origins = to_numpy(values).astype(np.int64)
@@ -189,13 +189,14 @@ class _Batch(MutableMapping[str, Any]):
 
 
 def _rebuild(cls: type, state: bytes) -> Any:
-    call = object.__new__(cls)
+    call: Any = object.__new__(cls)
     vars(call).update(cloudpickle.loads(state))
     return call
 
 
 def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) else None
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, (str, bytes))
+    return len(value) if is_sequence or int(getattr(value, "ndim", 0)) else None
 
 
 def _windows(output: dict[str, Any]) -> list[dict[str, Any]]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 from datasets import Column, Dataset, DatasetDict, Features, concatenate_datasets
-from datasets.fingerprint import Hasher
 
 from . import host, remap
 from .compact import is_compact
+from .digest import digest
 from .dtypes import FLOATS, INTEGERS
 from .errors import ProcFeaturesError
 from .marks import leaves, mark_changed, read_dtype
@@ -43,7 +43,7 @@ class ProcessedDataset(Dataset):
     def wrap(cls, dataset: Dataset, features: Features, parent: Any = None, copy: Any = None, **format: Any) -> Any:
         """`dataset` under `features`, which may differ from its own in marks and declared shapes."""
         if features != dataset.features:
-            dataset = host.relabel(dataset, features, Hasher.hash([host.fingerprint(dataset), features.to_dict()]))
+            dataset = host.relabel(dataset, features, digest([host.fingerprint(dataset), features.to_dict()]))
         result = host.as_class(dataset, type(parent) if isinstance(parent, cls) else cls)
         result.__dict__.update({name: getattr(parent, name) for name in getattr(parent, "_INHERITED", ())})
         result._copy = result._copy if copy is None else copy

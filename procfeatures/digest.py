@@ -128,7 +128,7 @@ class _Hasher:
         elif any(cls.__name__ == "PreTrainedTokenizerBase" for cls in type(value).__mro__):
             yield type(value), host.lasting_state(value)
         else:
-            reducer = copyreg.dispatch_table.get(type(value))  # type: ignore[attr-defined]
+            reducer = copyreg.dispatch_table.get(type(value))
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
             yield type(value)
             yield from (
@@ -230,5 +230,5 @@ def _is_installed(module: types.ModuleType) -> bool:
     if path is None:
         top = module.__name__.partition(".")[0]
         parent = sys.modules.get(top)
-        return top in sys.stdlib_module_names or (parent not in (None, module) and _is_installed(parent))  # type: ignore[arg-type]
+        return top in sys.stdlib_module_names or (parent is not None and parent is not module and _is_installed(parent))
     return path.startswith(_library_folders()) or "site-packages" in path

@@ -170,7 +170,7 @@ class _Rows(_Wrapper):
         return self._state_dict
 
     def __iter__(self) -> Iterator[tuple[Any, dict[str, Any]]]:
-        state = self._state_dict or self._init_state_dict()
+        state: Any = self._state_dict or self._init_state_dict()
         if state["before"]:
             self.ex_iterable.load_state_dict(state["before"])
         state["before"] = self.ex_iterable.state_dict()
@@ -260,11 +260,12 @@ def lasting_state(tokenizer: Any) -> dict[str, Any]:
 
 def declared_options(processor: Any) -> tuple[bool, dict[str, Any]]:
     """Whether a multimodal processor routes `text_kwargs` and the like itself, and the options it declares."""
-    hints = [p.annotation for p in inspect.signature(processor.__call__).parameters.values() if p.kind == p.VAR_KEYWORD]
-    if not hints or "Unpack" not in str(hints[0]):
+    # It does if its call uses `_merge_kwargs`, or goes on to the base class's call, which does.
+    if not {"_merge_kwargs", "__call__"} & set(inspect.unwrap(type(processor).__call__).__code__.co_names):
         return False, {}
+    last = list(inspect.signature(processor.__call__).parameters.values())[-1]
     declared: dict[str, Any] = {}
-    for options in (*typing.get_args(hints[0]), getattr(processor, "valid_processor_kwargs", None)):
+    for options in (*typing.get_args(last.annotation), getattr(processor, "valid_processor_kwargs", None)):
         declared.update(getattr(options, "__annotations__", {}))
     return True, declared
 

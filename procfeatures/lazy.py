@@ -72,7 +72,7 @@ class _LazyReader:
     """The part of `Reader` that a dataset uses. `names` maps the dataset's columns to the maker's."""
 
     def __init__(self, maker: _Maker, names: Mapping[str, str], features: Features, form: Format, indices: Any) -> None:
-        self._maker, self._features, self._form, self._indices = maker, features, form, indices
+        self._maker, self._features, self._form, self._order = maker, features, form, indices
         self._all = names
         self._names = {
             n: o for n, o in names.items() if form.columns is None or form.output_all_columns or n in form.columns
@@ -80,20 +80,20 @@ class _LazyReader:
 
     def only(self, name: str) -> "_LazyReader":
         form = replace(self._form, output_all_columns=True)
-        return _LazyReader(self._maker, {name: self._all[name]}, self._features, form, self._indices)
+        return _LazyReader(self._maker, {name: self._all[name]}, self._features, form, self._order)
 
     def read(self, key: Any) -> dict[str, Any]:
-        positions = positions_of(key, len(self._indices))
+        positions = positions_of(key, len(self._order))
         return self._made(np.atleast_1d(positions)).read(0 if isinstance(positions, int) else slice(None))
 
     row = read
 
     def rows(self, keys: Iterable[int]) -> list[dict[str, Any]]:
-        positions = np.atleast_1d(positions_of(keys, len(self._indices)))
+        positions = np.atleast_1d(positions_of(keys, len(self._order)))
         return self._made(positions).rows(range(len(positions)))
 
     def _made(self, positions: np.ndarray) -> Reader:
-        table = self._maker.table(self._indices[positions], list(self._names.values()))
+        table = self._maker.table(self._order[positions], list(self._names.values()))
         return Reader(table.rename_columns(list(self._names)), self._features, self._form)
 
 

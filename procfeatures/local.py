@@ -43,11 +43,7 @@ def run(job: Job, gaps: Ranges, probe: Probe, progress: Progress, num_proc: int 
     workers = num_proc or _thread_count(job, sum(stop - start for start, stop in gaps) * probe.seconds)
     ranges = split_ranges(gaps, probe, 1 if workers == 1 else 6 * workers)
     if workers == 1:
-        done = 0
-        for start, stop in ranges:
-            job.write(start, stop, lambda rows, done=done: progress(done + rows) is None)  # type: ignore[misc]
-            done += stop - start
-        return
+        return _run_here(job, ranges, progress)
     context = _context()
     # The rows done of each range, then a flag that tells workers to stop. No lock, which a dying worker could hold.
     board: Any = context.RawArray("q", len(ranges) + 1) if processes else [0] * (len(ranges) + 1)
@@ -68,6 +64,18 @@ def run(job: Job, gaps: Ranges, probe: Probe, progress: Progress, num_proc: int 
         finally:
             board[-1] = 1
             pool.shutdown(cancel_futures=True)
+
+
+def _run_here(job: Job, ranges: Ranges, progress: Progress) -> None:
+    done = 0
+
+    def carry_on(rows: int) -> bool:
+        progress(done + rows)
+        return True
+
+    for start, stop in ranges:
+        job.write(start, stop, carry_on)
+        done += stop - start
 
 
 def refuse_while_spawning() -> None:

@@ -75,9 +75,9 @@ class Plan:
         return report.as_html(self._summary)
 
 
-def probe_splits(recipes: Mapping[str | None, Recipe]) -> dict[str | None, Probe]:
+def probe_splits(recipes: Mapping[str | None, Recipe], brief: bool = False) -> dict[str | None, Probe]:
     """The probes of the splits that have rows."""
-    return {split: found for split, recipe in recipes.items() if (found := probe(recipe))}
+    return {split: found for split, recipe in recipes.items() if (found := probe(recipe, brief))}
 
 
 def common_targets(recipes: Mapping[str | None, Recipe], layouts: Sequence[Layout]) -> dict[str | None, Target]:

@@ -16,6 +16,7 @@ from .digest import digest_table
 from .errors import ProcFeaturesError
 from .layout import Target, row_spec
 from .recipe import Recipe
+from .shards import CHUNK_BYTES
 from .state import keep_random_state, keep_tokenizer_settings, random_position, seed_all
 from .step import Step
 from .views import viewer
@@ -25,7 +26,7 @@ _TEXT_ROWS = 256
 _STREAM_ROWS = 64  # more, because a stream cannot widen its features later
 _RANDOM_TRIALS = 8
 # A plain call's batch is kept to about this much output and time.
-_BATCH_BYTES, _BATCH_SECONDS = 4 << 20, 1.0
+_BATCH_BYTES, _BATCH_SECONDS = CHUNK_BYTES, 1.0
 
 Batch = tuple[pa.Table, np.ndarray]
 
@@ -61,11 +62,11 @@ class Probe:
         return max(1, min(self.recipe.batch_size, int(most)))
 
 
-def probe(recipe: Recipe) -> Probe | None:
-    """None for a split without rows."""
+def probe(recipe: Recipe, brief: bool = False) -> Probe | None:
+    """None for a split without rows. A stored run mends a wrong guess as it goes, so a `brief` probe does for it."""
     tokenizer = recipe.step.call.wrapped.parts.get("text")
     with keep_random_state(), keep_tokenizer_settings(tokenizer):
-        sample, rest = _from_dataset(recipe) if isinstance(recipe.source, Dataset) else _from_stream(recipe)
+        sample, rest = _from_dataset(recipe, brief) if isinstance(recipe.source, Dataset) else _from_stream(recipe)
         return _measure(recipe, sample, rest)
 
 
@@ -74,12 +75,14 @@ def arrow_rows(dataset: Dataset) -> Dataset:
     return host.as_class(dataset, Dataset, type="arrow", columns=None)
 
 
-def _from_dataset(recipe: Recipe) -> tuple[Iterable[Batch], Iterable[Batch]]:
+def _from_dataset(recipe: Recipe, brief: bool) -> tuple[Iterable[Batch], Iterable[Batch]]:
     source, step = arrow_rows(recipe.source), recipe.step
     size = recipe.batch_size if step.has_function else 1
     count = -(-len(source) // size)
     together = step.call.batched and not step.has_function
     wanted = int(np.clip(count // 16, _ROWS, _TEXT_ROWS)) if together else max(2, _ROWS // size)
+    if brief and not (together or step.has_function):
+        wanted = min(wanted, max(4, count // 128))
     # One from each stretch of the split, at an uneven place so that no period in the data hides a kind of row.
     edges = np.linspace(0, count, min(wanted, count) + 1).astype(int)
     chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
@@ -116,7 +119,9 @@ def _from_stream(recipe: Recipe) -> tuple[Iterable[Batch], Iterable[Batch]]:
 def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> Probe | None:
     step, target = replace(recipe.step, seed=0), Target(recipe.policy)
     column_bytes: dict[str, float] = defaultdict(float)
-    sizes, times, good, packable = [], [], [], set()
+    sizes, times = [], []
+    good: list[Batch] = []
+    packable: set[str] = set()
     rows, made, draws, first_failure = 0, 0, False, None
 
     def until_a_row_is_made() -> Iterator[Batch]:
@@ -147,7 +152,8 @@ def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> 
             return None
         position, reason = first_failure
         raise ProcFeaturesError(f"Every row failed, so none is skipped. {step.where([position])}, {reason}.")
-    _check_inputs_count(step, good)
+    _check_inputs_matter(step, good)
+    trials = good if draws or step.has_function else [(table[:1], positions[:1]) for table, positions in good[:1]]
     return Probe(
         recipe,
         target,
@@ -157,7 +163,7 @@ def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> 
         min(float(np.mean(sorted(sizes)[: len(sizes) - len(sizes) // 4])), sum(column_bytes.values()) / rows),
         float(np.median(times)),
         draws,
-        any(_is_random(step, batch, target) for batch in (good if draws or step.has_function else good[:1])),
+        any(_is_random(step, batch, target) for batch in trials),
         frozenset(packable),
     )
 
@@ -171,7 +177,7 @@ def _is_random(step: Step, batch: Batch, target: Target) -> bool:
     return first != second
 
 
-def _check_inputs_count(step: Step, good: list[Batch]) -> None:
+def _check_inputs_matter(step: Step, good: list[Batch]) -> None:
     """Refuse an input that made no difference to any row."""
     ignored = set(step.call.inputs.wiring) if good else set()
     for table, _ in good:

@@ -142,7 +142,7 @@ class Reader:
         chosen = [name for name in table.column_names if form.columns is None or name in form.columns]
         names = table.column_names if form.output_all_columns else chosen
         self.columns = {n: ColumnReader(n, features[n], form, form.type if n in chosen else None) for n in names}
-        self._form, self._features, self._table, self._indices = form, features, table, indices
+        self._form, self._features, self._table, self._order = form, features, table, indices
         self._mapping = None if indices is None else indices.data
         self._size = table.num_rows if indices is None else len(indices)
         self._chunks = [chunk for chunk in table.select(names).to_batches() if len(chunk)]
@@ -154,7 +154,7 @@ class Reader:
         """A reader of one column, which need not be among the format's columns."""
         chosen = self._form.columns
         form = Format(self._form.type, chosen, True, self._form.kwargs, self._form.copy)
-        return Reader(self._table.select([name]), self._features, form, self._indices)
+        return Reader(self._table.select([name]), self._features, form, self._order)
 
     def read(self, key: Any) -> dict[str, Any]:
         positions = positions_of(key, self._size)
@@ -206,7 +206,7 @@ class Reader:
     def _locate(self, positions: np.ndarray) -> list[tuple[int, int]]:
         """The chunk of each row, resolved, and the row's number in it."""
         places = []
-        for at in (positions if self._indices is None else self._indices[positions]).tolist():
+        for at in (positions if self._order is None else self._order[positions]).tolist():
             chunk = bisect_right(self._starts, at) - 1
             if self._resolved[chunk] is None:
                 self._resolve(chunk)

@@ -60,7 +60,8 @@ class Shard:
         if trailer["bytes"] != end - length:
             return None
         skipped = tuple((row, reason) for row, reason in trailer["skipped"])
-        return cls(path, *trailer["rows"], Layout.from_json(trailer["layout"]), skipped)
+        start, stop = trailer["rows"]
+        return cls(path, start, stop, Layout.from_json(trailer["layout"]), skipped)
 
     def fits(self, target: Target) -> bool:
         """Whether the file can be read as `target` by relabelling alone."""

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from datasets import Dataset
@@ -42,7 +42,7 @@ def run_stored(
     with ExitStack() as locks:
         for _, entry in sorted({entry.folder: entry for entry in entries.values()}.items()):
             locks.enter_context(entry.held(reuse, began))
-        probes = probe_splits({split: recipes[split] for split, entry in entries.items() if entry.gaps()})
+        probes = probe_splits({split: recipes[split] for split, entry in entries.items() if entry.gaps()}, brief=True)
         if probes:
             guessed = [probe.target.layout for probe in probes.values()]
             common_targets(recipes, [*guessed, *_layouts(entries).values()])  # checks the options before the work
@@ -97,7 +97,7 @@ def _fill(entry: Entry, probe: Probe, engine: Engine, desc: str) -> None:
         # A retried task may leave shards that overlap, and dropping one of those opens a gap again.
         while gaps:
             finished = entry.rows - sum(stop - start for start, stop in gaps)
-            engine(job, gaps, probe, lambda rows, finished=finished: _show(bar, finished + rows))  # type: ignore[misc]
+            engine(job, gaps, probe, partial(_show, bar, finished))
             before, gaps = gaps, entry.gaps()
             if gaps == before:
                 raise ProcFeaturesError(
@@ -105,8 +105,8 @@ def _fill(entry: Entry, probe: Probe, engine: Engine, desc: str) -> None:
                 )
 
 
-def _show(bar: Any, rows: int) -> None:
-    bar.update(rows - bar.n)
+def _show(bar: Any, finished: int, rows: int) -> None:
+    bar.update(finished + rows - bar.n)
 
 
 def _open(shards: list[Shard], source: Dataset, target: Target) -> ProcessedDataset:

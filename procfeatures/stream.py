@@ -4,6 +4,7 @@ Its rows leave the last stage as finished tensors, with no stock format after th
 `IterableDataset` too, which is what `split_dataset_by_node` and `interleave_datasets` make.
 """
 
+import asyncio
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from itertools import islice
@@ -71,8 +72,8 @@ class ProcessedStream(IterableDataset):
             return self
         columns = [input_columns] if isinstance(input_columns, str) else input_columns
         keep = remap.Filter(function, self.features, self._form, batched, with_indices, False, columns).runner()
-        tables = host.tables_of(self).filter(keep, True, None, True, batch_size if batched else 1, fn_kwargs)
-        return self.wrap(tables, self._form, self.skipped)
+        change = partial(_filtered, partial(keep, **fn_kwargs or {}))
+        return self._reshaped(self.features, change, batch_size if batched and batch_size else _ROWS_PER_TABLE)
 
     def rename_column(self, original_column_name: str, new_column_name: str) -> Any:
         return self.rename_columns({original_column_name: new_column_name})
@@ -85,14 +86,19 @@ class ProcessedStream(IterableDataset):
         added = Dataset.from_dict({name: column})
         return self._reshaped(Features({**self.features, **added.features}), partial(_extended, added.data.table))
 
-    def _reshaped(self, features: Features, change: Callable[[pa.Table, int], pa.Table]) -> Any:
+    def _reshaped(self, features: Features, change: Callable[..., pa.Table], rows: int = _ROWS_PER_TABLE) -> Any:
         """For the stock methods that cannot work on tables."""
-        return self._adopt(host.map_tables(self, _ROWS_PER_TABLE, features, partial(partial, change)))
+        return self._adopt(host.map_tables(self, rows, features, partial(partial, change)))
 
     def _adopt(self, tables: IterableDataset) -> Any:
         """A stream of tables in this format. Columns that are new get their marks."""
         features = host.stream_features(tables)
         return format_stream(tables, mark_changed(features, self.features), self._form, self.skipped)
+
+
+def _filtered(keep: Callable[..., Any], table: pa.Table, position: int) -> pa.Table:
+    mask = keep(table, list(range(position, position + len(table))))
+    return table.filter(pa.array(asyncio.run(mask) if asyncio.iscoroutine(mask) else mask))
 
 
 def _renamed(mapping: dict[str, str], table: pa.Table, position: int) -> pa.Table:

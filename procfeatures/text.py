@@ -109,6 +109,8 @@ def _tokenize_in_rust(wrapped: Wrapped, arguments: Mapping[str, list[Any]]) -> d
     for name, (expected,) in first.items():
         if name == "attention_mask" and not backend.padding:
             values = np.ones(total, np.int64)
+        elif name == "token_type_ids" and not (pairs or backend.padding or any(encodings[longest].type_ids)):
+            values = np.zeros(total, np.int64)  # Every single text goes through one template.
         else:
             values = np.fromiter(chain.from_iterable(getattr(e, _FIELDS[name]) for e in encodings), np.int64, total)
         if values[: lengths[0]].tolist() != expected:

@@ -13,7 +13,7 @@ import PIL.Image
 import torch
 from datasets import Audio, ClassLabel, Dataset, Features, Image
 
-WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "while", "unbelievable", "antidisestablishment", "naïve", "東京", "sleeps"]
+WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "unbelievable", "antidisestablishment", "naïve", "東京"]
 MARKED = {"input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "mm_token_type_ids"}
 
 

@@ -12,6 +12,7 @@ from collections import namedtuple
 
 import datasets
 import numpy as np
+import PIL.Image
 import pytest
 from datasets import Dataset, Image
 from helpers import assert_same, image_dataset, picture, run_python, script, text_dataset
@@ -174,7 +175,7 @@ def test_files_behind_a_path_column(vit, form, tmp_path):
     path = tmp_path / "a.png"
     source = Dataset.from_dict({"file": [str(path)]})
     source = source.cast_column("file", Image()) if form == "feature" else source
-    function = (lambda batch, p: p(batch["file"], return_tensors="pt")) if form == "function" else None
+    function = (lambda batch, p: p([PIL.Image.open(file) for file in batch["file"]], return_tensors="pt")) if form == "function" else None
     for seed in (0, 1):
         picture(9, 9, seed).save(path, compress_level=0)
         os.utime(path, ns=(0, 0))

@@ -101,7 +101,7 @@ def test_wav2vec2_as_the_recipes_collate_it(wav2vec2, mask, multiple):
 def test_detr_boxes_follow_the_padding(name, options):
     source, detr = boxes_dataset(), small_detr(name)
     processed = map_with_processor(source, detr, processor_kwargs=options)
-    expected = detr(source[:]["image"], source[:]["annotations"], **PT)
+    expected = detr(source[:]["image"], annotations=source[:]["annotations"], **PT)
     assert_same(collated(processed, detr), dict(expected))
     assert_same(collated(processed, detr), dict(expected))  # the rows were not changed
 

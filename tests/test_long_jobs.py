@@ -33,7 +33,7 @@ JOB = f"""
         time.sleep(0.005)
         if row == 301 and os.environ.get("DIE"):
             os._exit(1)
-        return {{"x": [np.full((2, 2 + (row == 203)), row)], "sum": [(torch.ones(256, 256) @ torch.ones(256, 256)).sum()]}}
+        return {{"x": [np.full((2, 2 + (row == 203)), row)], "sum": [torch.ones(256, 256).exp().sum()]}}
 
     if __name__ == "__main__":
         if sys.argv[2:]:
@@ -41,7 +41,8 @@ JOB = f"""
         torch.set_num_threads(2)
         torch.ones(2000, 2000).exp().sum()  # starts the threads that a forked worker would wait for
         source, processor = Dataset.from_dict({{"row": range({ROWS})}}), transformers.Wav2Vec2FeatureExtractor()
-        done = map_with_processor(source, processor, function=lambda b, p: function(b, p), num_proc=int(sys.argv[1]) or None)
+        num_proc = int(sys.argv[1]) or None
+        done = map_with_processor(source, processor, function=lambda b, p: function(b, p), num_proc=num_proc)
         assert [x.tolist() for x in done["x"]] == [[[row] * (2 + (row == 203))] * 2 for row in range({ROWS})]
 """
 PROBE_CALLS = 16 + 2 * 8
@@ -135,6 +136,7 @@ def test_forked_workers_do_not_wait_for_the_parents_threads(vit, bert):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.newest
 def test_threads_give_the_same_rows(vit, t5, monkeypatch):
     texts = text_dataset(300).add_column("text_target", text_dataset(300, 1)[:]["text"])
     options = {"processor_kwargs": {"truncation": True, "max_length": 9, "max_target_length": 4}, "batch_size": 2}

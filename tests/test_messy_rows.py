@@ -79,6 +79,7 @@ def test_floats_and_wide_integers_are_never_clipped(vit):
     assert_same(pixels(vit, source, processor_kwargs={"do_rescale": False}), expected)
 
 
+@pytest.mark.newest
 def test_a_model_that_takes_one_channel_gets_one():
     processor, grey = transformers.ViTImageProcessor(image_mean=[0.5], image_std=[0.5]), picture(30, 50).convert("L")
     for image in (grey, grey.convert("P"), grey.convert("LA")):

@@ -76,6 +76,7 @@ def test_method_keeps_values_features_dtypes_and_class(name, shuffled):
         assert_same({column: row[column] for column in READ_AS}, {c: before[int(row["id"])][c] for c in READ_AS})
 
 
+@pytest.mark.newest
 def test_batch():
     assert dtypes_of(with_format(mixed()).batch(2)[0]) == READ_AS
 

@@ -41,10 +41,10 @@ def test_a_late_shape_widens_without_processing_any_row_twice(monkeypatch):
     expected = [processor([image], **PT) for image in source["image"]]
     calls, preprocess = [], type(processor).preprocess
     monkeypatch.setattr(type(processor), "preprocess", lambda *a, **k: calls.append(1) or preprocess(*a, **k))
-    infer_features(source, processor)
-    probe_calls = len(calls)
+    map_with_processor(image_dataset([(8, 12)] * 100), processor)
+    without_widening = len(calls)
     processed = map_with_processor(source, processor)
-    assert len(calls) == 2 * probe_calls + 100
+    assert len(calls) == 2 * without_widening
     assert processed.features["pixel_values"] == List(List(List(Value("float32"))))
     assert_rows(processed, expected)
 
@@ -95,7 +95,7 @@ def small_detr(name="DetrImageProcessor"):
 def test_detr():
     source, detr = boxes_dataset(), small_detr()
     processed = map_with_processor(source, detr)
-    assert_rows(processed, [detr([row["image"]], [row["annotations"]], **PT) for row in source])
+    assert_rows(processed, [detr([row["image"]], annotations=[row["annotations"]], **PT) for row in source])
     assert processed[0]["labels"]["boxes"].shape == (0, 4)
     assert processed.features["labels"]["boxes"] == Array2D((None, 4), "float32")
 
@@ -103,7 +103,7 @@ def test_detr():
 def test_coco_annotations_made_by_a_function():
     def function(batch, processor):
         annotations = [{"image_id": 7, "annotations": each["annotations"]} for each in batch["annotations"]]
-        return processor(batch["image"], annotations, **PT)
+        return processor(batch["image"], annotations=annotations, **PT)
 
     source, detr = boxes_dataset(), small_detr()
     expected = [function(source[row : row + 1], detr) for row in range(3)]

@@ -105,7 +105,6 @@ CALLS = {
     "add_column": lambda s: s.add_column("new", list(range(6))).remove_columns("new"),
     "rename_column": lambda s: s.rename_column("half", "h").rename_columns({"h": "half"}),
     "select_columns": lambda s: s.select_columns(list(READ_AS)),
-    "batch": lambda s: s.batch(2),
     "cast": lambda s: s.cast(s.features),
     "filter": lambda s: s.filter(lambda row: dtypes_of(row) == READ_AS and row["label"] > 2),
     "map": lambda s: s.map(lambda row: {"label": row["label"] + 1}),
@@ -119,6 +118,11 @@ def test_dtypes_last_through_the_methods_of_a_stream(name):
     row = next(iter(CALLS[name](with_format(mixed().to_iterable_dataset(2)))))
     assert dtypes_of(row) == READ_AS
     assert row["precise"].flatten()[0].item() in [0.1 + n for n in range(6)]
+
+
+@pytest.mark.newest
+def test_batch():
+    assert dtypes_of(next(iter(with_format(mixed().to_iterable_dataset()).batch(2)))) == READ_AS
 
 
 def test_every_public_method_is_accounted_for():
