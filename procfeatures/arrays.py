@@ -106,13 +106,15 @@ def convert(array: Any, kind: pa.DataType, path: str) -> Any:
         return kind.wrap_array(convert(storage(array), kind.storage_type, path))
     if isinstance(array, pa.ExtensionArray):
         return convert(array.storage, kind, path)
-    if pa.types.is_null(array.type):
+    if pa.types.is_null(array.type) or not len(array):
         return pa.nulls(len(array), kind)
     if is_list(kind):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         return nest(convert(array.flatten(), kind.value_type, path), lengths, _missing(array)).cast(kind)
     if pa.types.is_struct(kind):
         fields = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
+        if unknown := fields.keys() - {field.name for field in kind}:
+            raise Misfit(f"{path!r} has no place for {sorted(unknown)}")
         children = [convert(fields.get(f.name, pa.nulls(len(array))), f.type, f"{path}.{f.name}") for f in kind]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
@@ -148,7 +150,7 @@ def _from_tensors(present: list[Any], missing: list[bool]) -> tuple[pa.Array, Sp
     rows = [to_numpy(value) for value in present]
     # An empty vector says nothing of the axes that its neighbours have: `np.array([])` stands for no boxes too.
     model = next((row for row in rows if row.shape != (0,)), rows[0])
-    rows = [model[:0] if row.shape == (0,) and model.ndim > 1 else row for row in rows]
+    rows = [model[:0] if row.shape == (0,) and model.ndim else row for row in rows]
     if any(row.ndim != model.ndim for row in rows):
         raise Misfit(f"rows differ in their number of axes: {sorted({row.shape for row in rows})[:4]}")
     _check_size(sum(row.size for row in rows))

@@ -1,30 +1,38 @@
-"""A cache entry: the folder that holds one split's shards."""
+"""A cache entry: the folder that holds one split's shards, named by a hash of all that they depend on."""
 
 import atexit
 import os
 import shutil
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import datasets
 from filelock import FileLock, Timeout
 
-from .cache_key import cache_key
 from .digest import Unhashable, digest, file_version
 from .errors import ProcFeaturesError, logger
+from .files import Files, check_stampable, stamp
 from .layout import Target
 from .recipe import Recipe
 from .shards import Shard
+from .sources import arrow_rows
+
+_LIBRARIES = ("transformers", "tokenizers", "datasets", "torch", "torchvision", "torchcodec", "numpy", "pillow")
 
 
 class Entry:
     def __init__(self, recipe: Recipe, cache_dir: str | os.PathLike[str] | None) -> None:
-        self.rows = len(recipe.source)
+        self.rows, self.source = len(recipe.source), arrow_rows(recipe.source)
+        self.files = Files.behind(self.source, recipe.step.call)
         root = Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser().absolute() / "procfeatures"
-        key = _key(recipe)
+        key = _key(recipe, self.files.scan(self.source, 0, self.rows))
         try:
             if key or cache_dir:
                 (root / (key or "")).mkdir(parents=True, exist_ok=True)
@@ -34,7 +42,10 @@ class Entry:
 
     @contextmanager
     def held(self, reuse: bool, since: float) -> Iterator[None]:
-        """Keep other processes out. Unless `reuse`, forget the shards, except those that one of them has just made."""
+        """Keep other processes out. Shards whose files have changed are forgotten.
+
+        Unless `reuse`, so are all the others, except those that a process we waited for has made `since` we began.
+        """
         lock = FileLock(self.folder / "lock")
         try:
             lock.acquire(timeout=0)
@@ -46,6 +57,9 @@ class Entry:
             for path in [] if reuse else self.folder.glob("*.arrow"):
                 if path.name.startswith(("rows-", "like-")) and path.stat().st_mtime < since:
                     path.unlink()
+            for shard in self.shards():
+                if shard.stamp != sum(map(stamp, self.files.scan(self.source, shard.start, shard.stop))):
+                    shard.path.unlink()
             yield
         finally:
             lock.release()
@@ -81,16 +95,33 @@ class Entry:
         return shards
 
 
-def _key(recipe: Recipe) -> str | None:
+def _key(recipe: Recipe, paths: Iterable[str]) -> str | None:
+    """`on_error` is no part of it, so that a job stopped by a bad row can go on with "skip"."""
     if not datasets.is_caching_enabled():
         return None
+    step, policy, wrapped = recipe.step, recipe.policy, recipe.step.call.wrapped
+    options: list[Any] = [wrapped.options, wrapped.shared, wrapped.chat, wrapped.stated_rate, step.call.inputs.wiring]
+    options += [step.remove_columns, policy.dtypes, policy.casts, policy.compact]
+    function = [getattr(step.call, "function", None), step.has_function and recipe.batch_size]
     try:
-        return cache_key(recipe)
+        for path in paths:
+            check_stampable(path)
+        return digest([recipe.source, wrapped.processor, options, function, _versions()])
     except Unhashable as error:
         logger.warning(
             "The result is not cached and cannot be resumed, because its inputs cannot be hashed: %s.", error
         )
         return None
+
+
+@cache
+def _versions() -> list[Any]:
+    own_code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+    versions: list[Any] = [sys.version_info[:2], digest("".join(own_code))]
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append((name, metadata.version(name)))
+    return versions
 
 
 def _temporary_folder(root: Path | None) -> Path:

@@ -8,16 +8,17 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import pyarrow as pa
+import torch.utils.data
 
 from . import text
 from .arrays import to_arrow
 from .chat import place_media
+from .digest import captured_by
 from .dtypes import to_numpy
 from .errors import BadInput, Misfit
 from .inputs import MEDIA, OPTIONAL, Inputs
-from .modality import decoded
 from .shapes import Axis, Spec, spec_of, unwrap
-from .state import digest_outputs
+from .state import digest_outputs, reseed
 from .wrapped import Wrapped
 
 #: For each output row, the row that it came from.
@@ -36,7 +37,7 @@ class Outputs:
     origins: np.ndarray | None = None
     #: Source columns that were consumed, and those that were returned as they came.
     read: set[str] = field(default_factory=set)
-    unchanged: set[str] = field(default_factory=set)
+    returned: set[str] = field(default_factory=set)
 
 
 class Call:
@@ -113,11 +114,13 @@ class FunctionCall(Call):
     def __init__(self, wrapped: Wrapped, inputs: Inputs, function: Callable[..., Any]) -> None:
         super().__init__(wrapped, inputs)
         self.function = function
+        self._worker_seed: int | None = None
 
     def ignored(self, table: pa.Table) -> set[str]:
         return set()
 
     def __call__(self, table: pa.Table) -> Outputs:
+        self._reseed_in_a_new_worker()
         batch = _Batch(self.inputs, table)
         result = self.function(batch, self.wrapped.processor)
         if not isinstance(result, Mapping):
@@ -125,10 +128,11 @@ class FunctionCall(Call):
         outputs = Outputs({}, read=set(batch.handed))
         if result is batch:
             outputs.read |= set(table.column_names) - set(batch)
-            result = batch.values_so_far
-        for name, values in result.items():
+        for name, values in (batch.values_so_far if result is batch else result).items():
             if batch.is_unchanged(name, values):
-                outputs.unchanged.add(name)
+                outputs.read.remove(name)
+                # As in `Dataset.map`, remove_columns applies to a batch that is handed back, but not to a new dict.
+                outputs.returned |= set() if result is batch else {name}
             elif _length(values) is None:
                 raise Misfit(f"the function must return a list or array of rows for {name!r}, not {values!r:.80}")
             elif name == ORIGINS:
@@ -137,6 +141,14 @@ class FunctionCall(Call):
                 array, spec = _encode(name, list(values))
                 outputs.columns[name] = array, Axis(1, spec)
         return outputs
+
+    def _reseed_in_a_new_worker(self) -> None:
+        """A `DataLoader` seeds the global generators. The function's own would repeat in every worker and epoch."""
+        worker = torch.utils.data.get_worker_info()
+        if worker and worker.seed != self._worker_seed:
+            self._worker_seed = worker.seed
+            for number, generator in enumerate(captured_by(self.function).generators):
+                reseed(generator, hash((worker.seed, number)) % 2**63)
 
 
 class _Batch(MutableMapping[str, Any]):
@@ -183,9 +195,12 @@ class _Batch(MutableMapping[str, Any]):
             return False
         if any(now is not then for now, then in zip(values, items, strict=True)):
             return False
-        feature = self._inputs.features[name]
-        is_media = name in self._inputs.modalities or unwrap(spec_of(feature))[1] in ("Image", "Audio", "Video")
-        return is_media or repr(values) == repr(decoded(self._table[name], feature))
+        if name not in self._inputs.modalities and unwrap(spec_of(self._inputs.features[name]))[1] in (
+            "Audio",
+            "Video",
+        ):
+            return True  # Decoders cannot be edited.
+        return bool(digest_outputs(values) == digest_outputs(self._inputs.read(self._table, name)))
 
 
 def _rebuild(cls: type, state: bytes) -> Any:

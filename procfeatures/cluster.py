@@ -5,14 +5,13 @@ import uuid
 from itertools import islice
 from typing import Any
 
-from .cache_key import files_behind
 from .errors import ProcFeaturesError, cause
 from .local import Progress, Ranges, split_ranges
 from .probe import Probe
 from .shards import COMMIT_SECONDS, Job
 
 _RETRIES = 5
-_FILES_CHECKED = 16
+_ROWS_CHECKED = 16
 
 # The job that this worker process last ran, so that the processor is fetched and unpickled once and not per shard.
 _jobs: dict[str, Job] = {}
@@ -36,7 +35,7 @@ def connect() -> Any:
 def run(job: Job, gaps: Ranges, probe: Probe, progress: Progress) -> None:
     ray = connect()
     shipped = [ray.put(job)]  # Inside a list, Ray passes the reference and not the value.
-    _check_nodes(ray, job, shipped, probe)
+    _check_nodes(ray, job, shipped)
     seconds = sum(stop - start for start, stop in gaps) * probe.seconds
     waiting = iter(split_ranges(gaps, probe, max(6 * _cpus(ray), int(seconds / COMMIT_SECONDS))))
     task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_write)
@@ -71,12 +70,12 @@ def _outcome(ray: Any, reference: Any) -> ProcFeaturesError | None:
         return ProcFeaturesError(f"Ray gave up on a shard. The same call resumes from the finished ones. {error}")
 
 
-def _check_nodes(ray: Any, job: Job, shipped: list[Any], probe: Probe) -> None:
+def _check_nodes(ray: Any, job: Job, shipped: list[Any]) -> None:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     token = job.folder / f"{uuid.uuid4().hex}.partial"
     token.touch()
-    files = [path for path in islice(files_behind(probe.recipe), _FILES_CHECKED) if os.path.exists(path)]
+    files = filter(os.path.exists, job.files.scan(job.source, 0, min(len(job.source), _ROWS_CHECKED)))
     paths = [str(token), *{file["filename"] for file in job.source.cache_files}, *files]
     check = ray.remote(num_cpus=0)(_check)
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]

@@ -13,11 +13,12 @@ from .calls import ORIGINS
 from .compact import Packed, expanded
 from .dtypes import to_numpy
 from .errors import ProcFeaturesError
-from .formatting import features_of, splits_of
-from .marks import role_of
+from .formatting import splits_of
+from .marks import PADDED, leaves, role_of
 from .padding import join, round_up
 from .reader import stack
 from .recipe import check_count
+from .sources import features_of
 from .tokens import Tokens
 from .views import has_numbers
 from .wrapped import parts_of
@@ -63,7 +64,12 @@ class Collator:
         }
         self._left_out = {n for n, f in self._features.items() if n in _BOOKKEEPING or not has_numbers(f)}
         self._parts = {} if processor is None else parts_of(processor)
-        self._tokens = Tokens(self._parts["text"], pad_to_multiple_of) if "text" in self._parts else None
+        self._tokens = None
+        if "text" in self._parts:
+            padded = {path for path, leaf in leaves(self._features) if (leaf.id or "").startswith(PADDED)}
+            self._tokens = Tokens(
+                self._parts["text"], pad_to_multiple_of, padded, "attention_mask" not in self._features
+            )
         self._rules = {} if processor is None else learn_rules(processor)
         self._multiple = pad_to_multiple_of
 
@@ -77,19 +83,10 @@ class Collator:
         return name not in self._left_out
 
     def collate(self, columns: Mapping[str, Cells]) -> dict[str, Any]:
-        arrays: dict[str, Any] = {}
-        if self._tokens:
-            add_mask = (
-                "attention_mask" in self._tokens.tokenizer.model_input_names and "attention_mask" not in self._features
-            )
-            candidates = {
-                n: (c.rows, c.dtype)
-                for n, c in columns.items()
-                if n not in self._rules
-                or (n == "attention_mask" and "input_ids" in columns)
-                or (n == "labels" and getattr(c.rows[0], "ndim", 0) == 1)
-            }
-            arrays = self._tokens.collate(candidates, add_mask)
+        tokens = {
+            name: (cells.rows, cells.dtype) for name, cells in columns.items() if self._may_be_text(name, columns)
+        }
+        arrays: dict[str, Any] = self._tokens.collate(tokens) if self._tokens else {}
         for name, cells in columns.items():
             if name not in arrays and (value := self._column(name, cells, columns)) is not None:
                 arrays[name] = value
@@ -102,6 +99,12 @@ class Collator:
                 value = value.bfloat16() if name in columns and columns[name].bfloat16 and not is_target else value
             batch[_RENAMED[name] if name in _RENAMED and "labels" not in arrays else name] = value
         return batch
+
+    def _may_be_text(self, name: str, columns: Mapping[str, Cells]) -> bool:
+        """Extractors have an `attention_mask` too, and image processors have `labels`."""
+        if name == "attention_mask" and "input_ids" in columns:
+            return True
+        return name not in self._rules or (name == "labels" and getattr(columns[name].rows[0], "ndim", 0) == 1)
 
     def _column(self, name: str, cells: Cells, columns: Mapping[str, Cells]) -> Any:
         present = [row for row in cells.rows if row is not None]
@@ -184,7 +187,9 @@ def _follow_padding(label: dict[str, Any], size: tuple[int, ...], padded: tuple[
     if size == padded:
         return
     label["size"] = torch.tensor(padded)
-    if "boxes" in label and getattr(processor, "do_convert_annotations", True) is not False:
+    # Boxes in pixels, as do_convert_annotations=False leaves them, stay where they are.
+    in_fractions = getattr(processor, "do_convert_annotations", True) is not False
+    if "boxes" in label and in_fractions and (label["boxes"] <= 1).all():
         # Each back end rounds the ratio in its own way.
         dtype = torch.float64 if host.image_backend(processor) == "pil" else torch.float32
         ratios = torch.tensor([size[1] / padded[1], size[0] / padded[0]] * 2, dtype=dtype)

@@ -4,12 +4,14 @@ import copyreg
 import dis
 import importlib.util
 import os
+import random
 import site
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from . import host
 from .dtypes import to_numpy
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, type(...), type(NotImplemented))
+_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 # What Python and `abc` put in a class by themselves.
 _CLASS_PLUMBING = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "__doc__", "_abc_impl"}
 _CLASS_PLUMBING |= {"__dataclass_fields__", "__dataclass_params__", "__annotations__", "__static_attributes__"}
@@ -42,6 +45,24 @@ def digest(value: Any) -> str:
     except Exception as error:
         raise Unhashable(f"{type(error).__name__}: {error}") from error
     return hasher.hash.hexdigest()
+
+
+@dataclass
+class Captured:
+    """What a function can reach: its hash (None if it has none), its own random generators, and folders' names."""
+
+    digest: str | None = None
+    generators: list[Any] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+
+
+def captured_by(function: Any) -> Captured:
+    hasher = _Hasher(found := Captured())
+    with suppress(Exception):
+        hasher.feed(function)
+        found.digest = hasher.hash.hexdigest()
+    found.folders = sorted(filter(os.path.isdir, set(found.folders)))
+    return found
 
 
 def digest_table(table: pa.Table) -> str:
@@ -71,12 +92,14 @@ class _Sink:
 class _Hasher:
     """Users' own code is hashed by what it is. Installed code is hashed by name, version and the state of its file."""
 
-    def __init__(self) -> None:
-        self.hash = xxhash.xxh3_128()
+    def __init__(self, found: Captured | None = None) -> None:
+        self.hash, self._found = xxhash.xxh3_128(), found
         self._open: dict[int, int] = {}  # the objects being hashed, by depth, to cut cycles
         self._code: dict[int, tuple[int, Any]] = {}  # the functions, classes and modules already hashed
 
     def feed(self, value: Any) -> None:
+        if self._found:
+            self._note(self._found, value)
         if type(value) is str and len(value) > 1000:
             self.hash.update(b"%d:%b" % (len(value), value.encode(errors="surrogatepass")))
         elif type(value) in _ATOMS:
@@ -96,6 +119,12 @@ class _Hasher:
                 self.feed(part)
             self.hash.update(b")")
             del self._open[id(value)]
+
+    def _note(self, found: Captured, value: Any) -> None:
+        if isinstance(value, _GENERATORS):
+            found.generators.append(value)
+        items = value if type(value) in (list, tuple) and len(value) < 200 else [value]
+        found.folders += [str(item) for item in items if isinstance(item, (str, Path)) and len(str(item)) < 1000]
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if type(value) in (list, tuple):

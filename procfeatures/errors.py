@@ -28,6 +28,8 @@ def is_row_fault(error: Exception) -> bool:
     if isinstance(error, OSError) and error.errno is not None:
         # A missing or unreadable file is the row's fault. A full disk or a lost mount is not.
         return isinstance(error, (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError))
+    if isinstance(error, RuntimeError) and ("out of memory" in str(error) or "can't allocate memory" in str(error)):
+        return False  # torch's
     return not isinstance(error, (MemoryError, ImportError))
 
 

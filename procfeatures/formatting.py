@@ -11,6 +11,7 @@ from .dataset import TENSOR_FORMATS, ProcessedDataset
 from .errors import ProcFeaturesError
 from .marks import check_paths, leaves, mark_features, parse_dtypes
 from .reader import Format
+from .sources import features_of
 from .stream import format_stream
 
 
@@ -54,10 +55,6 @@ def splits_of(dataset: Any) -> dict[str | None, Any]:
 def like(dataset: Any, splits: Mapping[str | None, Any]) -> Any:
     """The inverse of `splits_of`."""
     return splits[None] if None in splits else type(dataset)(splits)
-
-
-def features_of(dataset: Dataset | IterableDataset) -> Features:
-    return dataset.features if isinstance(dataset, Dataset) else host.stream_features(dataset)
 
 
 def _marked(features: Features, casts: Mapping[str, str | None]) -> Features:

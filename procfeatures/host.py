@@ -13,13 +13,14 @@ from datasets import Dataset, Features, IterableDataset
 from datasets.formatting import get_format_type_from_alias, get_formatter
 from datasets.formatting.formatting import LazyDict
 from datasets.iterable_dataset import FormattingConfig, RebatchedArrowExamplesIterable, _BaseExamplesIterable
-from datasets.table import ConcatenationTable, MemoryMappedTable, concat_tables
+from datasets.table import ConcatenationTable, MemoryMappedTable, cast_table_to_features, concat_tables
 from datasets.utils import tqdm as progress_bar
 from datasets.utils.file_utils import xopen
 
 __all__ = ["progress_bar", "xopen"]
 
 T = TypeVar("T")
+Encode = Callable[[list[Any]], pa.Table]
 
 # Datasets
 
@@ -132,16 +133,16 @@ class _Tables(_Wrapper):
 
 
 class _Encoded(_Tables):
-    """Tables of `apply` rows each, from a stage that yields Python objects."""
+    """Tables from a stage that yields Python objects. `apply` is the rows in each, and a function that encodes them."""
 
     def _init_state_dict(self) -> Any:
         self._state_dict = self.ex_iterable._init_state_dict()
         return self._state_dict
 
     def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
-        examples = iter(self.ex_iterable)
-        while rows := list(islice(examples, self.apply)):
-            yield rows[0][0], encode_rows([row for _, row in rows], self.features)
+        examples, (batch_size, encode) = iter(self.ex_iterable), self.apply
+        while rows := list(islice(examples, batch_size)):
+            yield rows[0][0], encode([row for _, row in rows])
 
 
 class _Mapped(_Tables):
@@ -182,16 +183,6 @@ class _Rows(_Wrapper):
             state["before"], state["taken"] = self.ex_iterable.state_dict(), 0
 
 
-def encode_rows(rows: list[Mapping[str, Any]], features: Features) -> pa.Table:
-    columns = {name: [row.get(name) for row in rows] for name in features}
-    return Dataset.from_dict(columns, features=features).data.table
-
-
-def stream_features(stream: IterableDataset) -> Features:
-    """A stream's features, inferred from its first rows if it declares none."""
-    return stream._resolve_features().features
-
-
 def _restage(stream: IterableDataset, stage: Any, format: str | None, cls: type[Any] = IterableDataset) -> Any:
     info = stream.info.copy()
     info.features = stage.features
@@ -199,24 +190,36 @@ def _restage(stream: IterableDataset, stage: Any, format: str | None, cls: type[
     return cls(stage, info, stream.split, formatting, copy.deepcopy(stream._distributed), stream._token_per_repo_id)
 
 
-def map_tables(
-    stream: IterableDataset, batch_size: int, features: Features, start: Callable[[], Callable[[pa.Table, int], Any]]
-) -> IterableDataset:
-    """A stream in Arrow format. Each pass calls `start()` for a function of a batch and its first row's position."""
-    source = stream._ex_iterable
-    source = source.ex_iterable if isinstance(source, _Rows) else source
-    if source.iter_arrow:
-        source = RebatchedArrowExamplesIterable(source, batch_size)
-    else:
-        source = _Encoded(source, stream_features(stream), batch_size)
-    return _restage(stream, _Mapped(source, features, start), "arrow")
+def _batched(stream: IterableDataset, batch_size: int, encode: Encode) -> Any:
+    stage = stream._ex_iterable
+    stage = stage.ex_iterable if isinstance(stage, _Rows) else stage
+    if stage.iter_arrow:
+        return RebatchedArrowExamplesIterable(stage, batch_size)
+    return _Encoded(stage, stream.features, (batch_size, encode))
 
 
-def stream_tables(stream: IterableDataset) -> Iterator[pa.Table]:
-    """The tables of a stream that `map_tables` made, as its function returned them."""
-    source = stream._ex_iterable
-    source._init_state_dict()
-    return (table for _, table in source.iter_arrow())
+def tables_in(stream: IterableDataset, batch_size: int, encode: Encode) -> Iterator[pa.Table]:
+    """A stream's rows as tables, before any cast that is pending. `encode` makes a table of Python rows."""
+    stage = _batched(stream, batch_size, encode)
+    stage._init_state_dict()
+    return (table for _, table in stage.iter_arrow())
+
+
+def map_tables(stream: IterableDataset, batch_size: int, encode: Encode, features: Features, start: Any) -> Any:
+    """A stream in Arrow format. Each pass calls `start()` for a function of a table and its first row's position."""
+    return _restage(stream, _Mapped(_batched(stream, batch_size, encode), features, start), "arrow")
+
+
+def cast_table(table: pa.Table, features: Features) -> pa.Table:
+    """The cast that a stream makes of its tables."""
+    for name in features.keys() - set(table.column_names):
+        table = table.append_column(name, pa.nulls(len(table)))
+    return cast_table_to_features(table, features)
+
+
+def file_behind(decoder: Any) -> dict[str, Any] | None:
+    """The {"bytes", "path"} that an `Audio` or `Video` feature decoded."""
+    return getattr(decoder, "_hf_encoded", None)
 
 
 def rows_of(tables: IterableDataset, read: Callable[[pa.Table], Callable[[int], Any]], cls: type[T]) -> T:

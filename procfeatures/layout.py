@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import ClassLabel, Features
+from datasets import ClassLabel, Features, List
 
 from . import shapes
 from .arrays import add_axis, arrow_type, convert, to_arrow
 from .compact import compact_feature, could_pack, is_compact, pack
 from .dtypes import NUMBERS, always_fits, held_as
 from .errors import Misfit, ProcFeaturesError
-from .marks import leaves, map_leaves, mark_features, read_dtype, role_of
+from .marks import PADDED, leaves, map_leaves, mark_features, read_dtype, role_of
 from .shapes import Axis, Spec, describe, feature_of, loosen, spec_of
 from .views import tensor_leaf, viewer
 
@@ -75,6 +75,8 @@ class Policy:
     compact: bool
     #: A guess at the processor's normalisation, for `compact.pack`.
     formula: np.ndarray | None = None
+    #: Whether an output called `labels` is text that the tokenizer padded.
+    pads_labels: bool = False
 
     def stored(self, path: str, spec: Spec) -> Spec:
         """An output's spec in the dtypes that it is stored in."""
@@ -91,7 +93,10 @@ class Policy:
             name: row_spec(_join(name, spec, Axis(1, spec_of(features[name]))) if name in features else spec)
             for name, spec in layout.outputs.items()
         }
-        features = mark_features(Features({**features, **{n: feature_of(s) for n, s in specs.items()}}), self.casts)
+        made = {name: feature_of(spec) for name, spec in specs.items()}
+        if self.pads_labels and isinstance(made.get("labels"), List):
+            made["labels"] = map_leaves(made["labels"], lambda _, leaf: replace(leaf, id=PADDED))
+        features = mark_features(Features({**features, **made}), self.casts)
         for name, spec in specs.items():
             if self.compact and name not in layout.whole and could_pack(spec):
                 features[name] = compact_feature(spec, read_dtype(tensor_leaf(features[name])))

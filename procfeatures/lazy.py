@@ -17,10 +17,10 @@ from .digest import digest
 from .errors import ProcFeaturesError
 from .layout import Target
 from .plan import common_targets, probe_splits
-from .probe import arrow_rows
 from .reader import Format, Reader, positions_of
 from .recipe import Recipe
 from .shapes import loosen
+from .sources import arrow_rows
 from .step import Step, unplanned
 
 # What needs stored values, and so cannot be done to a lazy dataset.
@@ -97,6 +97,13 @@ class _LazyReader:
         return Reader(table.rename_columns(list(self._names)), self._features, self._form)
 
 
+class _Format(dict[str, Any]):
+    """`concatenate_datasets` would join the tables of nulls. Comparing formats is the one thing it asks of us first."""
+
+    def __ne__(self, other: object) -> bool:
+        raise ProcFeaturesError("Lazy datasets cannot be concatenated or interleaved. Do that to their sources.")
+
+
 class LazyDataset(ProcessedDataset):
     """A dataset whose table holds only nulls. Its row mapping says which source row to process for each read.
 
@@ -108,6 +115,10 @@ class LazyDataset(ProcessedDataset):
     _maker: _Maker
     _names: Mapping[str, str]
     _INHERITED = (*ProcessedDataset._INHERITED, "_maker", "_names")
+
+    @property
+    def format(self) -> dict[str, Any]:
+        return _Format(super().format)
 
     @cached_property
     def _reader(self) -> Any:

@@ -15,6 +15,9 @@ LISTS = (List, LargeList)
 # A mark is this prefix and a dtype, at the end of a leaf feature's `id`. It is part of the stored format.
 _MARK = "procfeatures:"
 
+#: The id of `labels` that a tokenizer padded to `max_length`, in which a pad token is not a target.
+PADDED = "procfeatures-padded"
+
 # role: (the dtypes it applies to, stored as, read as, column names)
 _ROLES = {
     "token ids": (INTEGERS, "int32", "int64", ("input_ids", "decoder_input_ids", "position_ids")),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from datasets import Dataset, Features
+from datasets import Features
 
 from . import host, report
 from .calls import ORIGINS
@@ -17,6 +17,7 @@ from .errors import ProcFeaturesError
 from .layout import Layout, Target, casts_in
 from .probe import Probe, probe
 from .recipe import Recipe, check_dtype_options
+from .sources import encode_rows
 from .step import Step, concatenated
 
 
@@ -66,7 +67,8 @@ class Plan:
             raise ProcFeaturesError(
                 "A plan takes unformatted batches: call dataset.with_format(None).map(plan, batched=True, ...)."
             )
-        return Dataset.from_dict(dict(batch), features=self._target.policy.source).data.table
+        rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+        return encode_rows(self._target.policy.source, list(rows))
 
     def __repr__(self) -> str:
         return report.as_text(self._summary)

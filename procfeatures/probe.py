@@ -4,21 +4,21 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from . import host
 from .compact import could_pack, pack
-from .digest import digest_table
+from .digest import captured_by, digest_table
 from .errors import ProcFeaturesError
 from .layout import Target, row_spec
 from .recipe import Recipe
 from .shards import CHUNK_BYTES
+from .sources import arrow_rows, tables_in
 from .state import keep_random_state, keep_tokenizer_settings, random_position, seed_all
-from .step import Step
+from .step import Chunk, Step
 from .views import viewer
 
 _ROWS = 16
@@ -70,11 +70,6 @@ def probe(recipe: Recipe, brief: bool = False) -> Probe | None:
         return _measure(recipe, sample, rest)
 
 
-def arrow_rows(dataset: Dataset) -> Dataset:
-    """The same rows, read as Arrow tables."""
-    return host.as_class(dataset, Dataset, type="arrow", columns=None)
-
-
 def _from_dataset(recipe: Recipe, brief: bool) -> tuple[Iterable[Batch], Iterable[Batch]]:
     source, step = arrow_rows(recipe.source), recipe.step
     size = recipe.batch_size if step.has_function else 1
@@ -97,23 +92,12 @@ def _from_dataset(recipe: Recipe, brief: bool) -> tuple[Iterable[Batch], Iterabl
 
 
 def _from_stream(recipe: Recipe) -> tuple[Iterable[Batch], Iterable[Batch]]:
-    size = (
-        recipe.batch_size
-        if recipe.step.has_function
-        else min(recipe.batch_size, _TEXT_ROWS)
-        if recipe.step.call.batched
-        else 1
-    )
-    stream = host.map_tables(recipe.source, size, recipe.policy.source, lambda: lambda table, _: table)
-
-    def batches() -> Iterator[Batch]:
-        position = 0
-        for table in host.stream_tables(stream):
-            yield table, np.arange(position, position + len(table))
-            position += len(table)
-
-    rest = batches()
-    return (batch for _, batch in zip(range(-(-_STREAM_ROWS // size)), rest, strict=False)), rest
+    size = recipe.batch_size
+    if not recipe.step.has_function:
+        size = min(size, _TEXT_ROWS) if recipe.step.call.batched else 1
+    tables = tables_in(recipe.source, recipe.policy.source, size)
+    rest = ((table, np.arange(first, first + len(table))) for table, first in tables)
+    return islice(rest, -(-_STREAM_ROWS // size)), rest
 
 
 def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> Probe | None:
@@ -123,6 +107,8 @@ def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> 
     good: list[Batch] = []
     packable: set[str] = set()
     rows, made, draws, first_failure = 0, 0, False, None
+    function = getattr(step.call, "function", None)
+    state, first_run = captured_by(function).digest, None
 
     def until_a_row_is_made() -> Iterator[Batch]:
         for batch in rest if not made else ():
@@ -137,6 +123,7 @@ def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> 
         times.append((time.perf_counter() - started) / len(table))
         draws |= random_position() != before
         target, rows = chunks[-1].target, rows + len(table)
+        first_run = first_run or ((table, positions), function and _digests(chunks))
         first_failure = first_failure or next(chain.from_iterable(chunk.skipped for chunk in chunks), None)
         for chunk in chunks:
             if chunk.table is not None:
@@ -153,6 +140,8 @@ def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> 
         position, reason = first_failure
         raise ProcFeaturesError(f"Every row failed, so none is skipped. {step.where([position])}, {reason}.")
     _check_inputs_matter(step, good)
+    if first_run and (now := captured_by(function)).digest != state and not now.generators:
+        _check_forgetful(step, Target(recipe.policy), *first_run)
     trials = good if draws or step.has_function else [(table[:1], positions[:1]) for table, positions in good[:1]]
     return Probe(
         recipe,
@@ -168,10 +157,28 @@ def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> 
     )
 
 
+def _digests(chunks: Iterable[Chunk]) -> list[str]:
+    return [digest_table(chunk.table) for chunk in chunks if chunk.table]
+
+
+def _check_forgetful(step: Step, target: Target, batch: Batch, before: list[str] | None) -> None:
+    """Refuse a function whose outputs depend on what it has seen. One that only counts or caches is fine."""
+    try:
+        same = _digests(step.run(*batch, target)) == before
+    except ProcFeaturesError:
+        same = False
+    if not same:
+        raise ProcFeaturesError(
+            "The function remembers earlier batches: given the same rows again, it returned something else. Batches are "
+            "probed, resumed and spread over workers in any order, so the result would be wrong. Do that part, such as "
+            "numbering rows or removing duplicates, with Dataset.map or filter first."
+        )
+
+
 def _is_random(step: Step, batch: Batch, target: Target) -> bool:
     try:
         runs = [replace(step, seed=seed).run(*batch, target) for seed in (1 << 40, (1 << 41) + 12345)]
-        first, second = ([digest_table(chunk.table) for chunk in run if chunk.table] for run in runs)
+        first, second = (_digests(run) for run in runs)
     except ProcFeaturesError:
         return False  # A function may need its whole batch.
     return first != second

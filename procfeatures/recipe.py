@@ -9,10 +9,10 @@ from datasets import Dataset, Features
 from .calls import Call, FunctionCall
 from .compact import expanded
 from .errors import ProcFeaturesError
-from .formatting import features_of
 from .inputs import Inputs, kinds_used, wire
 from .layout import Policy
 from .marks import check_paths, leaves, parse_dtypes
+from .sources import features_of
 from .step import Step
 from .wrapped import Wrapped
 
@@ -78,6 +78,8 @@ def make_recipes(
     # A processor given several pictures or clips pads them to each other, so a function gets those one at a time.
     default_size = 1 if function and set(wrapped.parts) != {"text"} else _TEXT_BATCH
 
+    pads_labels = wrapped.options.get("text", {}).get("padding") == "max_length"
+
     recipes = {}
     for split, source in splits.items():
         try:
@@ -86,7 +88,7 @@ def make_recipes(
             raise error if split is None else ProcFeaturesError(f"Split {split!r}: {error}") from None
         call = FunctionCall(wrapped, reads, function) if function else Call(wrapped, reads)
         formula = reads.media["images"].formula() if compact and "images" in reads.media else None
-        policy = Policy(features[split], stored, read, compact, formula)
+        policy = Policy(features[split], stored, read, compact, formula, pads_labels)
         recipes[split] = Recipe(
             source, Step(call, removed, on_error == "skip", split), policy, batch_size or default_size
         )

@@ -47,7 +47,10 @@ def join(a: Spec, b: Spec) -> Spec:
     if a is None or b is None or a == b:
         return b if a is None else a
     if isinstance(a, Axis) and isinstance(b, Axis):
-        return Axis(a.length if a.length == b.length else None, join(a.item, b.item), a.holes or b.holes)
+        # An empty vector says nothing against the other's dtype or axes: `torch.tensor([])` is float32 by default.
+        blank_a, blank_b = (axis.length == 0 and not isinstance(axis.item, Axis) for axis in (a, b))
+        item = join(None if blank_a and not blank_b else a.item, None if blank_b and not blank_a else b.item)
+        return Axis(a.length if a.length == b.length else None, item, a.holes or b.holes)
     if isinstance(a, dict) and isinstance(b, dict):
         return {name: join(a.get(name), b.get(name)) for name in {**a, **b}}
     if isinstance(a, str) and isinstance(b, str):

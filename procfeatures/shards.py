@@ -11,7 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from datasets import Dataset
 
 from .arrays import arrow_type
 from .errors import ProcFeaturesError
+from .files import Files, stamp
 from .layout import Layout, Target
 from .shapes import loosen
 from .step import Chunk, Step
@@ -39,6 +40,8 @@ class Shard:
     stop: int
     layout: Layout
     skipped: tuple[tuple[int, str], ...]
+    #: The state of the files behind its rows, just before they were read.
+    stamp: int
 
     @classmethod
     def read(cls, path: Path) -> "Shard | None":
@@ -61,7 +64,7 @@ class Shard:
             return None
         skipped = tuple((row, reason) for row, reason in trailer["skipped"])
         start, stop = trailer["rows"]
-        return cls(path, start, stop, Layout.from_json(trailer["layout"]), skipped)
+        return cls(path, start, stop, Layout.from_json(trailer["layout"]), skipped, trailer["stamp"])
 
     def fits(self, target: Target) -> bool:
         """Whether the file can be read as `target` by relabelling alone."""
@@ -77,9 +80,9 @@ class Shard:
             for batch in pa.ipc.open_stream(file):
                 arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
                 writer.add(Chunk(*target.fit(arrays, self.layout, len(batch)), 0))
-            writer.add(Chunk(None, writer.target, self.stop - self.start, self.skipped))
+            writer.add(Chunk(None, writer.target, self.stop - self.start, self.skipped), self.stamp)
             writer.commit(path)
-        return Shard(path, self.start, self.stop, writer.target.layout, self.skipped)
+        return replace(self, path=path, layout=writer.target.layout)
 
 
 @dataclass(frozen=True)
@@ -91,25 +94,30 @@ class Job:
     target: Target
     batch_size: int
     folder: Path
+    files: Files
 
     def write(self, start: int, stop: int, carry_on: Callable[[int], bool] = lambda rows: True) -> None:
         """Write shards for a range of rows. `carry_on(rows done)` is asked after each batch."""
         with _Writer(self.folder, start, self.target) as writer:
-            for chunk in self._chunks(start, stop, writer):
+            for chunk, files in self._chunks(start, stop, writer):
                 if chunk.target is not writer.target and chunk.target.features != writer.target.features:
                     writer.commit()
-                writer.add(chunk)
+                writer.add(chunk, files)
                 if time.monotonic() - writer.began > COMMIT_SECONDS:
                     writer.commit()
                 if not carry_on(writer.stop - start):
                     break
             writer.commit()
 
-    def _chunks(self, start: int, stop: int, writer: "_Writer") -> Iterator[Chunk]:
+    def _chunks(self, start: int, stop: int, writer: "_Writer") -> Iterator[tuple[Chunk, int]]:
         for first in range(start, stop, self.batch_size):
             last = min(first + self.batch_size, stop)
             try:
-                yield from self.step.run(self.source[first:last], np.arange(first, last), writer.target)
+                table = self.source[first:last]
+                stamps = {path: stamp(path) for path in self.files.paths(table)}
+                for chunk in self.step.run(table, np.arange(first, last), writer.target):
+                    yield chunk, sum(stamps[path] for path in self.files.paths(table[: chunk.consumed]))
+                    table = table[chunk.consumed :]
             except (Exception, KeyboardInterrupt):
                 writer.commit()  # A bad row or Ctrl-C loses none of the rows before it.
                 raise
@@ -128,7 +136,7 @@ class _Writer:
         self._file: Any = None
         self._stream: Any = None
         self._pending: list[pa.Table] = []
-        self._pending_bytes = 0
+        self._pending_bytes = self._stamp = 0
         self._skipped: list[tuple[int, str]] = []
 
     def __enter__(self) -> "_Writer":
@@ -140,9 +148,10 @@ class _Writer:
                 self._file.close()
             self._temporary.unlink(missing_ok=True)
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk, stamp: int = 0) -> None:
         self.target, self.stop = chunk.target, self.stop + chunk.consumed
         self._skipped += chunk.skipped
+        self._stamp += stamp
         if chunk.table:
             size = chunk.table.nbytes
             if self._pending and self._pending_bytes + size > CHUNK_BYTES:
@@ -176,10 +185,8 @@ class _Writer:
     def _finish(self, path: Path) -> None:
         self._flush()
         self._stream.close()
-        layout, size = self.target.layout.to_json(), self._file.tell()
-        trailer = json.dumps(
-            {"rows": [self.start, self.stop], "bytes": size, "layout": layout, "skipped": self._skipped}
-        )
+        record = {"rows": [self.start, self.stop], "bytes": self._file.tell(), "stamp": self._stamp}
+        trailer = json.dumps({**record, "layout": self.target.layout.to_json(), "skipped": self._skipped})
         self._file.write(trailer.encode() + _FOOTER.pack(len(trailer), _MAGIC))
         self._file.close()
         os.replace(self._temporary, path)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 import xxhash
 
@@ -33,6 +34,15 @@ def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed % 2**32)
 
 
 @contextmanager
@@ -71,4 +81,4 @@ def digest_outputs(value: Any) -> Any:
         return tuple(map(digest_outputs, value))
     if isinstance(value, (np.ndarray, torch.Tensor)):
         return str(value.dtype), tuple(value.shape), xxhash.xxh3_128_digest(to_numpy(value).tobytes())
-    return repr(value)
+    return (value.mode, value.size, hash(value.tobytes())) if isinstance(value, PIL.Image.Image) else repr(value)

@@ -72,17 +72,24 @@ class Step:
         rows += " of this batch (pass with_indices=True for its index)" * self.in_batch
         return rows if self.split is None else f"{rows} of split {self.split!r}"
 
+    def refusal(self, positions: np.ndarray | list[int], reason: str) -> ProcFeaturesError:
+        advice = 'Mend or remove the row, or pass on_error="skip".' if len(positions) == 1 else "No row fails alone."
+        return ProcFeaturesError(f"{self.where(positions)}, {reason.rstrip('.')}. {advice}")
+
     def _try(self, table: pa.Table, positions: np.ndarray, target: Target) -> Chunk | Exception:
+        if self.seed is not None:
+            seed_all(self.seed + int(positions[0]))
         try:
-            if self.seed is not None:
-                seed_all(self.seed + int(positions[0]))
             with one_torch_thread():
                 outputs = self.call(table)
-            return self._fit(outputs, table, positions, target)
         except Exception as error:
             if isinstance(error, Misfit) or is_row_fault(error):
                 return error
             raise
+        try:
+            return self._fit(outputs, table, positions, target)
+        except Misfit as error:
+            return error
 
     def _without_bad_rows(self, table: pa.Table, positions: np.ndarray, target: Target, error: Exception) -> Chunk:
         """The rest of a batch that failed, as one batch, so that a function sees what it would have seen."""
@@ -123,14 +130,11 @@ class Step:
     def _failure(self, positions: np.ndarray, error: Exception) -> ProcFeaturesError:
         if isinstance(error, Misfit):
             return ProcFeaturesError(f"{self.where(positions)}: {str(error).rstrip('.')}.")
-        advice = (
-            'Mend or remove the row, or pass on_error="skip".' if len(positions) == 1 else "No one row fails alone."
-        )
-        return ProcFeaturesError(f"{self.where(positions)}, {self._reason(error).rstrip('.')}. {advice}")
+        return self.refusal(positions, self._reason(error))
 
     def _fit(self, outputs: Outputs, table: pa.Table, positions: np.ndarray, target: Target) -> Chunk:
         columns, origins = dict(outputs.columns), outputs.origins
-        dropped = outputs.read - outputs.unchanged if self.remove_columns is None else set(self.remove_columns)
+        dropped = (outputs.read if self.remove_columns is None else set(self.remove_columns)) - outputs.returned
         kept = [name for name in table.column_names if name not in dropped and name not in columns]
         if origins is not None:
             if origins.ndim != 1 or (origins.size and not 0 <= origins.min() <= origins.max() < len(table)):

@@ -20,11 +20,12 @@ from .errors import ProcFeaturesError, logger
 from .layout import Layout, Target
 from .local import Progress, Ranges, refuse_while_spawning
 from .plan import common_targets, probe_splits
-from .probe import Probe, arrow_rows
+from .probe import Probe
 from .recipe import Recipe
 from .report import RANDOM, size_text
 from .shards import Job, Shard
 from .state import keep_random_state, keep_tokenizer_settings, one_torch_thread
+from .step import Step
 
 Engine = Callable[[Job, Ranges, Probe, Progress], None]
 
@@ -42,6 +43,8 @@ def run_stored(
     with ExitStack() as locks:
         for _, entry in sorted({entry.folder: entry for entry in entries.values()}.items()):
             locks.enter_context(entry.held(reuse, began))
+        for split, entry in entries.items():
+            _check_no_skips(entry, recipes[split].step)
         probes = probe_splits({split: recipes[split] for split, entry in entries.items() if entry.gaps()}, brief=True)
         if probes:
             guessed = [probe.target.layout for probe in probes.values()]
@@ -61,6 +64,13 @@ def run_stored(
         logger.warning("%s is stored whole and not compact: a row has over 256 values in a channel.", ", ".join(whole))
     _warn_of_skips(results, recipes)
     return results
+
+
+def _check_no_skips(entry: Entry, step: Step) -> None:
+    """An earlier call with on_error="skip" may have met the bad row at which this one must stop."""
+    for shard in () if step.skip else entry.shards():
+        for row, reason in shard.skipped:
+            raise step.refusal([row], reason)
 
 
 def _layouts(entries: Mapping[str | None, Entry]) -> dict[str | None, Layout]:
@@ -85,7 +95,7 @@ def _check_disk(probes: Mapping[str | None, Probe], entries: Mapping[str | None,
 def _fill(entry: Entry, probe: Probe, engine: Engine, desc: str) -> None:
     step = probe.recipe.step
     step = replace(step, seed=0) if step.has_function or probe.draws else step
-    job = Job(arrow_rows(probe.recipe.source), step, probe.target, probe.batch_size, entry.folder)
+    job = Job(entry.source, step, probe.target, probe.batch_size, entry.folder, entry.files)
     gaps = entry.gaps()
     left = sum(stop - start for start, stop in gaps)
     with (

@@ -16,9 +16,9 @@ import torch
 from datasets import Dataset, Features, IterableDataset
 
 from . import host, remap
-from .arrays import convert
 from .marks import mark_changed
 from .reader import Format, Reader
+from .sources import features_of, map_stream
 
 _ROWS_PER_TABLE = 32
 
@@ -88,12 +88,11 @@ class ProcessedStream(IterableDataset):
 
     def _reshaped(self, features: Features, change: Callable[..., pa.Table], rows: int = _ROWS_PER_TABLE) -> Any:
         """For the stock methods that cannot work on tables."""
-        return self._adopt(host.map_tables(self, rows, features, partial(partial, change)))
+        return self._adopt(map_stream(self, self.features, rows, features, partial(partial, change)))
 
     def _adopt(self, tables: IterableDataset) -> Any:
         """A stream of tables in this format. Columns that are new get their marks."""
-        features = host.stream_features(tables)
-        return format_stream(tables, mark_changed(features, self.features), self._form, self.skipped)
+        return format_stream(tables, mark_changed(features_of(tables), self.features), self._form, self.skipped)
 
 
 def _filtered(keep: Callable[..., Any], table: pa.Table, position: int) -> pa.Table:
@@ -123,16 +122,13 @@ for _name in CARRIED:
 
 
 def format_stream(stream: IterableDataset, features: Features, form: Format, skipped: Any = ()) -> ProcessedStream:
-    """Any stream, read under `features`."""
-    tables = host.map_tables(stream, _ROWS_PER_TABLE, features, partial(_relabeller, features))
+    """Any stream, read under `features`, which differ from its own in marks alone."""
+    tables = map_stream(stream, features, _ROWS_PER_TABLE, features, partial(partial, _as_it_is))
     return ProcessedStream.wrap(tables, form, skipped)
 
 
-def _relabeller(features: Features) -> Callable[[pa.Table, int], pa.Table]:
-    schema = features.arrow_schema
-    return lambda table, _: pa.Table.from_arrays(
-        [convert(table[f.name], f.type, f.name) for f in schema], schema=schema
-    )
+def _as_it_is(table: pa.Table, position: int) -> pa.Table:
+    return table
 
 
 def _row_reader(features: Features, form: Format, table: pa.Table) -> Callable[[int], Any]:

@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from . import host
 from .errors import logger
 from .layout import Target
 from .plan import common_targets, probe_splits
 from .reader import Format
 from .recipe import Recipe
+from .sources import map_stream
 from .step import Step, concatenated
 from .stream import ProcessedStream
 
@@ -25,7 +25,7 @@ def run_streaming(recipes: Mapping[str | None, Recipe]) -> dict[str | None, Proc
         batch_size = probes[split].batch_size if split in probes else recipe.batch_size
         skipped: list[tuple[int, str]] = []
         start = partial(_start, replace(recipe.step.private(), fixed=True), targets[split], skipped)
-        tables = host.map_tables(recipe.source, batch_size, targets[split].features, start)
+        tables = map_stream(recipe.source, recipe.policy.source, batch_size, targets[split].features, start)
         results[split] = ProcessedStream.wrap(tables, Format(), skipped)
     return results
 

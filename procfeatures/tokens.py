@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .dtypes import to_numpy
 from .errors import ProcFeaturesError
 from .padding import join, pad_vectors, round_up
 
@@ -12,53 +13,76 @@ IGNORED = -100
 # A model that has this token puts it before the labels itself.
 _DECODER_START = "<|startoftranscript|>"
 
+# For each column, its rows and the dtype to hand them over in.
+Columns = Mapping[str, tuple[Sequence[Any], Any]]
+
 
 class Tokens:
-    def __init__(self, tokenizer: Any, multiple: int | None) -> None:
-        self.tokenizer, self.multiple = tokenizer, multiple
+    """`padded` names the columns of labels that the tokenizer padded, and `add_mask` says that the rows have no mask."""
+
+    def __init__(self, tokenizer: Any, multiple: int | None, padded: set[str], add_mask: bool) -> None:
+        self.tokenizer, self.multiple, self.padded = tokenizer, multiple, padded
+        self.add_mask = add_mask and "attention_mask" in tokenizer.model_input_names
         self.start = tokenizer.get_added_vocab().get(_DECODER_START)
 
-    def collate(self, columns: Mapping[str, tuple[Sequence[Any], Any]], add_mask: bool) -> dict[str, np.ndarray]:
-        """The token columns among `columns`, each of which is its rows and their dtype, padded."""
-        tokenizer, batch = self.tokenizer, {}
-        left, has_ids = tokenizer.padding_side == "left", "input_ids" in columns
-        id_lengths = _lengths(columns["input_ids"][0]) if has_ids else None
+    def collate(self, columns: Columns) -> dict[str, np.ndarray]:
+        """The token columns among `columns`, padded."""
+        if "input_ids" in columns and _has_choices(columns["input_ids"][0][0]):
+            return self._collate_choices(columns)
+        batch, left = {}, self.tokenizer.padding_side == "left"
+        id_lengths = _lengths(columns["input_ids"][0]) if "input_ids" in columns else None
         for name, (rows, dtype) in columns.items():
             lengths = id_lengths if name == "input_ids" else _lengths(rows)
             if lengths is None:
                 continue
             aligned = id_lengths is not None and np.array_equal(lengths, id_lengths)
-            is_labels = name.endswith("labels") and rows[0].ndim == 1 and np.dtype(dtype).kind == "i"
-            if not (is_labels or name.endswith("input_ids") or _fill(name, tokenizer) is not None):
+            if name.endswith("labels") and rows[0].ndim == 1 and np.dtype(dtype).kind == "i":
+                if not aligned or name in self.padded:
+                    rows = [self._as_target(row, name, decoder_only=id_lengths is None) for row in rows]
+                    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+                # Labels of one length that do not follow the tokens may be a fixed vector, which must stay as it is.
+                multiple = self.multiple if aligned or np.ptp(lengths) else None
+                width, fill = round_up(int(lengths.max()), multiple), IGNORED
+            elif name.endswith("input_ids"):
+                width = round_up(int(lengths.max()), self.multiple)
+                fill = self._pad_id(name, needed=width > lengths.min())
+            elif (fill := _fill(name, self.tokenizer)) is not None and (aligned or _owner(name) in columns):
+                width = round_up(int(lengths.max()), self.multiple)
+            else:
                 continue
-            if not (aligned or is_labels or name.endswith("input_ids") or _owner(name) in columns):
-                continue
-            if is_labels and not has_ids and self.start is not None:
-                rows = [row[1:] if len(row) and row[0] == self.start else row for row in rows]
-                lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-            longest, shortest = int(lengths.max()), int(lengths.min())
-            # Labels of one length that do not follow the tokens may be a fixed vector, which must stay as it is.
-            fixed = is_labels and not aligned and longest == shortest
-            width = longest if fixed else round_up(longest, self.multiple)
-            fill = (
-                IGNORED
-                if is_labels
-                else self._pad_id(name, width > shortest)
-                if name.endswith("input_ids")
-                else _fill(name, tokenizer)
-            )
             if rows[0].ndim == 1:
                 batch[name] = pad_vectors(rows, lengths, width, fill, left, dtype)
             else:
                 batch[name] = join([row[None] for row in rows], 0, fill, left, dtype, {1: width})
-            if is_labels:
-                self._ignore_stored_padding(batch[name], lengths, has_ids)
-            if name == "input_ids" and add_mask and width > shortest and rows[0].ndim == 1:
+            if name == "input_ids" and self.add_mask and width > lengths.min():
                 ones = [np.ones(len(row), np.int64) for row in rows]
                 batch["attention_mask"] = pad_vectors(ones, lengths, width, 0, left, np.int64)
         return batch
 
-    def _pad_id(self, name: str, needed: bool) -> int:
+    def _collate_choices(self, columns: Columns) -> dict[str, np.ndarray]:
+        """Rows of several sequences each, as in multiple choice, are padded as one batch of all the sequences."""
+        counts = {len(row) for row in columns["input_ids"][0]}
+        if len(counts) > 1:
+            raise ProcFeaturesError(
+                f"Cannot collate column 'input_ids': its rows hold {sorted(counts)} sequences. Give each as many."
+            )
+        flat = {
+            name: ([to_numpy(sequence) for row in rows for sequence in row], dtype or np.int64)
+            for name, (rows, dtype) in columns.items()
+            if all(_has_choices(row) and len(row) in counts for row in rows)
+        }
+        size = len(columns["input_ids"][0])
+        return {name: array.reshape(size, -1, *array.shape[1:]) for name, array in self.collate(flat).items()}
+
+    def _as_target(self, row: np.ndarray, name: str, decoder_only: bool) -> np.ndarray:
+        if name in self.padded:
+            pads = row == self.tokenizer.pad_token_id
+            if self.tokenizer.pad_token_id == self.tokenizer.eos_token_id:
+                pads[1:] &= pads[:-1]  # The first after the text is its end token.
+            row = np.where(pads, np.int64(IGNORED), row)
+        return row[1:] if decoder_only and len(row) and row[0] == self.start else row
+
+    def _pad_id(self, name: str, needed: Any) -> int:
         pad = self.tokenizer.pad_token_id
         if pad is None and needed:
             raise ProcFeaturesError(
@@ -67,21 +91,11 @@ class Tokens:
             )
         return pad or 0
 
-    def _ignore_stored_padding(self, labels: np.ndarray, lengths: np.ndarray, has_ids: bool) -> None:
-        """Labels made with padding="max_length" end in pad tokens, on which no model should be trained.
 
-        Beside `input_ids`, labels may be classes, so there a run of pad ids counts only after an end token.
-        """
-        pad, end = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id
-        if pad is None or not labels.size or self.tokenizer.padding_side == "left" or (has_ids and end is None):
-            return
-        for number in np.flatnonzero(labels[np.arange(len(labels)), lengths - 1] == pad):
-            row = labels[number, : lengths[number]]
-            real = np.flatnonzero(row != pad)
-            stop = real[-1] + 1 if real.size else 0
-            stop += pad == end
-            if not has_ids or (stop and row[stop - 1] == end and row.min() >= 0):
-                row[stop:] = IGNORED
+def _has_choices(row: Any) -> bool:
+    if isinstance(row, list):
+        return bool(row) and all(isinstance(item, list) or getattr(item, "ndim", 0) == 1 for item in row)
+    return getattr(row, "ndim", 0) == 2
 
 
 def _lengths(rows: Sequence[Any]) -> np.ndarray | None:

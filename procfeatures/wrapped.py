@@ -191,7 +191,10 @@ class Wrapped:
                     "With padding=True, Collator does the padding, and it does not see processor_kwargs. "
                     f"Set tokenizer.padding_side = {text['padding_side']!r} instead of passing padding_side."
                 )
-            text["padding"] = False
+            # Without padding, a tokenizer would take max_length alone as a request to truncate.
+            text.update(
+                padding=False, **({"truncation": text.get("truncation") or False} if "max_length" in text else {})
+            )
             if multiple := text.pop("pad_to_multiple_of", None):
                 advice = f" Pass pad_to_multiple_of={multiple} to it."
         logger.warning(

@@ -9,6 +9,7 @@ import shutil
 import sys
 import threading
 from collections import namedtuple
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -85,7 +86,6 @@ def test_the_key_covers_the_source_the_processor_and_the_options(bert, vit):
         {"dtypes": {"input_ids": "uint16"}},
         {"casts": {"input_ids": None}},
         {"remove_columns": []},
-        {"on_error": "skip"},
         {"function": lambda b, p: p(b["text"])},
         {"function": lambda b, p: p(b["text"]), "batch_size": 2},
     ):
@@ -107,7 +107,7 @@ def test_a_source_with_a_stale_fingerprint(bert):
 
 def test_library_versions(bert, monkeypatch):
     before = folder_of(map_with_processor(text_dataset(), bert))
-    monkeypatch.setattr("procfeatures.cache_key._versions", lambda: ["newer"])
+    monkeypatch.setattr("procfeatures.cache._versions", lambda: ["newer"])
     assert folder_of(map_with_processor(text_dataset(), bert)) != before
 
 
@@ -175,7 +175,11 @@ def test_files_behind_a_path_column(vit, form, tmp_path):
     path = tmp_path / "a.png"
     source = Dataset.from_dict({"file": [str(path)]})
     source = source.cast_column("file", Image()) if form == "feature" else source
-    function = (lambda batch, p: p([PIL.Image.open(file) for file in batch["file"]], return_tensors="pt")) if form == "function" else None
+    function = (
+        (lambda batch, p: p([PIL.Image.open(file) for file in batch["file"]], return_tensors="pt"))
+        if form == "function"
+        else None
+    )
     for seed in (0, 1):
         picture(9, 9, seed).save(path, compress_level=0)
         os.utime(path, ns=(0, 0))
@@ -225,3 +229,15 @@ def test_nothing_is_written_beside_the_source_and_deleting_the_folder_frees_it(b
     assert_same(map_with_processor(source, bert, cache_dir=tmp_path / "elsewhere")[:], processed[:])
     with pytest.raises(ProcFeaturesError, match="cache_dir that is writable"):
         map_with_processor(source, bert, cache_dir=tmp_path / "source" / "state.json")
+
+
+@pytest.mark.parametrize("folder", [str, Path])
+def test_files_under_a_folder_that_the_function_captures(bert, folder, tmp_path):
+    root = folder(tmp_path)
+
+    def function(batch, _):
+        return {"x": [int(Path(root, name).read_text()) for name in batch["file_name"]]}
+
+    for value in (1, 2):
+        (tmp_path / "a.txt").write_text(str(value))
+        assert map_with_processor(Dataset.from_dict({"file_name": ["a.txt"]}), bert, function=function)[0]["x"] == value

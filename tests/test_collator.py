@@ -38,20 +38,42 @@ def test_tokens(bert, side, multiple):
 
 
 @pytest.mark.parametrize("padding", [False, "max_length"])
-def test_targets_are_padded_with_minus_100(t5, padding):
+@pytest.mark.parametrize("name", ["t5", "bert"])
+def test_targets_are_padded_with_minus_100(name, padding, request):
+    tokenizer = request.getfixturevalue(name)
     source = Dataset.from_dict({"text": texts(4, longest=8), "text_target": texts(4, 1, longest=5)})
     options = {"padding": padding, "max_length": 64, "truncation": True}
-    batch = collated(map_with_processor(source, t5, processor_kwargs=options), t5)
-    expected = t5(**source[:], **{**options, "padding": padding or True}, **PT)
-    assert_same(batch, {**expected, "labels": expected.labels.masked_fill(expected.labels == t5.pad_token_id, -100)})
+    batch = collated(map_with_processor(source, tokenizer, processor_kwargs=options), tokenizer)
+    expected = tokenizer(**source[:], **{**options, "padding": padding or True}, **PT)
+    assert_same(
+        batch, {**expected, "labels": expected.labels.masked_fill(expected.labels == tokenizer.pad_token_id, -100)}
+    )
 
 
-def test_classes_equal_to_the_pad_id_are_kept(bert):
-    bert.padding_side = "right"
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_classes_equal_to_the_pad_or_end_id_are_kept(name, request):
     source = Dataset.from_dict({"input_ids": [[5, 6, 7], [5, 6]], "labels": [[1, 0, 0], [0, 0]]})
-    batch = Collator(source, bert)(list(source))
+    batch = Collator(source, request.getfixturevalue(name))(list(source))
     assert batch["labels"].tolist() == [[1, 0, 0], [0, 0, -100]]
     assert batch["attention_mask"].tolist() == [[1, 1, 1], [1, 1, 0]]
+
+
+def test_classes_beside_audio_are_kept(wav2vec2):
+    source = speech_dataset([0.2]).remove_columns("sentence").add_column("labels", [[1, 0, 0]])
+    assert collated(map_with_processor(source, wav2vec2), wav2vec2)["labels"].tolist() == [[1, 0, 0]]
+
+
+@pytest.mark.parametrize("padding", [False, True])
+def test_multiple_choice(bert, padding):
+    choices = [texts(3, seed, 6) for seed in range(2)]
+
+    def function(batch, tokenizer):
+        rows = [tokenizer(row, padding=padding) for row in batch["choices"]]
+        return {name: [row[name] for row in rows] for name in rows[0]}
+
+    processed = map_with_processor(Dataset.from_dict({"choices": choices}), bert, function=function)
+    expected = bert([*choices[0], *choices[1]], padding=True, pad_to_multiple_of=8, **PT)
+    assert_same(collated(processed, bert, pad_to_multiple_of=8), {n: v.view(2, 3, -1) for n, v in expected.items()})
 
 
 def test_float_labels_are_float32_and_never_padded(bert):
@@ -97,11 +119,11 @@ def test_wav2vec2_as_the_recipes_collate_it(wav2vec2, mask, multiple):
 @pytest.mark.parametrize(
     "name", ["DetrImageProcessor", pytest.param("DetrImageProcessorPil", marks=pytest.mark.newest)]
 )
-@pytest.mark.parametrize("options", [{}, {"do_pad": False}])
+@pytest.mark.parametrize("options", [{}, {"do_pad": False}, {"do_convert_annotations": False}])
 def test_detr_boxes_follow_the_padding(name, options):
     source, detr = boxes_dataset(), small_detr(name)
     processed = map_with_processor(source, detr, processor_kwargs=options)
-    expected = detr(source[:]["image"], annotations=source[:]["annotations"], **PT)
+    expected = detr(source[:]["image"], annotations=source[:]["annotations"], **{**options, "do_pad": True}, **PT)
     assert_same(collated(processed, detr), dict(expected))
     assert_same(collated(processed, detr), dict(expected))  # the rows were not changed
 

@@ -83,12 +83,14 @@ def test_a_tokenizer_with_its_own_call_is_not_bypassed(bert):
 def test_declared_options(whisper, smolvlm):
     routes, declared = host.declared_options(smolvlm)
     assert routes
-    assert "return_row_col_info" in declared["images_kwargs"].__annotations__
+    assert "truncation" in declared["text_kwargs"].__annotations__
     assert host.declared_options(whisper) == (False, {})
 
 
 @pytest.mark.newest
 def test_image_processors():
     assert "do_resize" in host.part_options(transformers.ViTImageProcessor())
-    backends = [host.image_backend(cls()) for cls in (transformers.ViTImageProcessor, transformers.ViTImageProcessorPil)]
+    backends = [
+        host.image_backend(cls()) for cls in (transformers.ViTImageProcessor, transformers.ViTImageProcessorPil)
+    ]
     assert backends == ["torchvision", "pil"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, concatenate_datasets, interleave_datasets
 from helpers import assert_same, image_dataset, speech_dataset, text_dataset
 from test_shapes import boxes_dataset, late, small_detr
 from torch.utils.data import DataLoader
@@ -103,6 +103,8 @@ def test_a_stored_map_says_that_it_freezes_one_draw(bert, caplog):
         lambda d: d.map(lambda row: row),
         lambda d: d.save_to_disk("unused"),
         lambda d: d.to_pandas(),
+        lambda d: concatenate_datasets([with_format(text_dataset()).select_columns("label"), d]),
+        lambda d: interleave_datasets([d, d]),
         lambda d: d.with_format("pandas"),
         lambda d: d.train_test_split(2, stratify_by_column="label"),
         lambda d: map_with_processor(d, transformers.ViTImageProcessor()),
@@ -133,3 +135,15 @@ def test_a_bad_row_is_named_when_it_is_read(bert):
     lazy = map_with_processor(Dataset.from_dict({"text": late("a", None)}), bert, lazy=True).skip(40)
     with pytest.raises(ProcFeaturesError, match="Row 41, column 'text'"):
         lazy[:3]
+
+
+def test_a_functions_own_generators_differ_between_workers_and_epochs(bert):
+    python, numpy, tensors = random.Random(0), np.random.default_rng(0), torch.Generator()
+
+    def function(batch, _):
+        return {
+            "x": [[python.random(), numpy.random(), torch.rand(1, generator=tensors).item()] for _ in batch["text"]]
+        }
+
+    batches = DataLoader(map_with_processor(text_dataset(4), bert, function=function, lazy=True), 2, num_workers=2)
+    assert len(torch.cat([batch["x"] for _ in range(2) for batch in batches]).unique()) == 2 * 4 * 3

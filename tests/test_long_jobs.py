@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from datasets import Dataset
-from helpers import assert_same, environment, image_dataset, run_python, script, text_dataset
+from helpers import assert_same, encoded, environment, image_dataset, picture, run_python, script, text_dataset
 
 from procfeatures import ProcFeaturesError, map_with_processor, shards
 
@@ -211,3 +211,24 @@ def test_a_job_too_big_for_the_disk_is_refused_before_it_starts(vit, cache, monk
     with pytest.raises(ProcFeaturesError, match=r"needs about 302 MB.*100 MB free.*compact=True.*lazy=True"):
         map_with_processor(image_dataset(5).select([0, 1, 2, 3, 4] * 100), vit)
     assert finished_rows(cache) == 0
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("remedy", ["mend", "skip"])
+def test_either_remedy_for_a_bad_file_keeps_the_finished_work(vit, cache, tmp_path, remedy):
+    paths = [tmp_path / f"{row}.png" for row in range(30)]
+    for row, path in enumerate(paths):
+        path.write_bytes(b"corrupt" if row == 26 else encoded(picture(9, 9, row)))
+    source = Dataset.from_dict({"image": list(map(str, paths))})
+    with pytest.raises(ProcFeaturesError, match="Row 26"):
+        map_with_processor(source, vit, num_proc=1)
+    finished = {path: path.stat().st_mtime_ns for path in cache.rglob("rows-*")}
+    assert finished_rows(cache) == 26
+    if remedy == "skip":
+        assert len(map_with_processor(source, vit, on_error="skip")) == 29
+        with pytest.raises(ProcFeaturesError, match="Row 26"):
+            map_with_processor(source, vit)
+    picture(9, 9, 26).save(paths[26])
+    expected = vit([picture(9, 9, row) for row in range(30)], return_tensors="pt").pixel_values
+    assert_same(map_with_processor(source, vit)[:]["pixel_values"], expected)
+    assert {path: path.stat().st_mtime_ns for path in finished} == finished

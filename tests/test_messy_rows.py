@@ -230,7 +230,9 @@ def test_one_good_row_is_found_and_none_is_an_error(bert):
     assert len(map_with_processor(column("text", [None] * 41 + ["a"] + [None] * 58), bert, on_error="skip")) == 1
 
 
-@pytest.mark.parametrize("error", [MemoryError(), OSError(28, "No space left on device"), ImportError("missing")])
+@pytest.mark.parametrize(
+    "error", [MemoryError(), torch.OutOfMemoryError("CUDA out of memory"), OSError(28, "No space left"), ImportError()]
+)
 def test_a_fault_of_the_machine_is_not_skipped(bert, error):
     def function(batch, _):
         if 1 in batch["label"]:

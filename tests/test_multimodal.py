@@ -60,7 +60,9 @@ def test_image_and_text(name, bert):
     processor = getattr(transformers, name)(image_processor=transformers.CLIPImageProcessor(), tokenizer=bert)
     source = image_dataset(3).add_column("caption", texts(3))
     options = {"truncation": True, "max_length": 6, "images_kwargs": {"do_normalize": False}}
-    expected = [processor(images=[row["image"]], text=[row["caption"]], **copy.deepcopy(options), **PT) for row in source]
+    expected = [
+        processor(images=[row["image"]], text=[row["caption"]], **copy.deepcopy(options), **PT) for row in source
+    ]
     assert_rows(map_with_processor(source, processor, processor_kwargs=options), expected)
     with pytest.raises(ProcFeaturesError, match="Row 0, column 'image': expected a value, found None"):
         map_with_processor(Dataset.from_dict({"image": [None], "text": ["a"]}).cast_column("image", Image()), processor)

@@ -38,7 +38,9 @@ def test_imports_point_one_way():
 def test_only_the_host_module_reaches_into_datasets_and_transformers():
     private = re.compile(r"\._(data|indices|info|fingerprint|format_\w+|ex_iterable|formatting|tokenizer)\b")
     for path in (ROOT / "procfeatures").glob("*.py"):
-        inner = [n.module for n in imports(MODULES[path.stem]) if re.match(r"(datasets|transformers)\.", n.module or "")]
+        inner = [
+            n.module for n in imports(MODULES[path.stem]) if re.match(r"(datasets|transformers)\.", n.module or "")
+        ]
         assert path.stem == "host" or (inner, private.findall(path.read_text())) == ([], []), path.name
 
 

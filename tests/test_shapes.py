@@ -301,3 +301,43 @@ def test_rows_are_the_same_for_any_batch_size(vit):
         assert_same(
             list(processed["pixel_values"]), [unbatched(vit([i], **PT))["pixel_values"] for i in source["image"]]
         )
+
+
+def test_remove_columns_spares_a_column_that_the_function_returns(bert):
+    def function(batch, tokenizer):
+        return {**tokenizer(batch["text"]), "label": batch["label"]}
+
+    processed = map_with_processor(text_dataset(4), bert, function=function, remove_columns=["text", "label"])
+    assert processed.features["label"] == text_dataset().features["label"]
+
+
+def test_a_picture_edited_in_place_is_not_passed_off_as_unchanged(vit):
+    def function(batch, _):
+        batch["image"][0].thumbnail((8, 8))
+        return batch
+
+    with pytest.raises(ProcFeaturesError, match="'image' cannot be stored"):
+        map_with_processor(image_dataset(1), vit, function=function)
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize("filled", [torch.tensor([3, 4]), torch.ones(2, 4, dtype=torch.float16)])
+def test_an_empty_tensor_takes_the_dtype_and_axes_of_the_other_rows(bert, filled, batch_size):
+    processed = by_function(bert, [torch.tensor([]), filled, torch.tensor([])], batch_size=batch_size)
+    assert_same(list(processed["x"]), [filled[:0], filled, filled[:0]])
+
+
+def test_a_function_that_remembers_earlier_batches_is_refused(bert):
+    seen, calls = set(), []
+
+    def first_time(batch, _):
+        return {"new": [not (text in seen or seen.add(text)) for text in batch["text"]]}
+
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        map_with_processor(text_dataset(), bert, function=first_time)
+    assert len(map_with_processor(text_dataset(), bert, function=lambda b, p: calls.append(1) or p(b["text"]))) == 40
+
+
+def test_max_length_beside_padding_does_not_truncate(bert):
+    processed = map_with_processor(text_dataset(), bert, processor_kwargs={"padding": True, "max_length": 5})
+    assert_rows(processed, [bert([text], **PT) for text in text_dataset()["text"]])

@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 import transformers
-from datasets import Dataset, IterableDataset, IterableDatasetDict, interleave_datasets, load_dataset
+from datasets import ClassLabel, Dataset, IterableDataset, IterableDatasetDict, interleave_datasets, load_dataset
 from datasets.distributed import split_dataset_by_node
 from helpers import assert_same, image_dataset, speech_dataset, text_dataset
 from test_reads import READ_AS, dtypes_of, mixed
@@ -151,3 +151,37 @@ def test_bad_rows(bert):
 
 def test_loader(both, bert):
     assert_same(next(iter(loader(both[0], bert, batch_size=4))), next(iter(loader(both[1], bert, batch_size=4))))
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda s: s.filter(lambda row: True),
+        lambda s: s.rename_column("label", "target"),
+        lambda s: s.map(lambda row: {"extra": 1}),
+    ],
+)
+def test_media_that_an_earlier_stage_decoded_lose_nothing(vit, wav2vec2, stage):
+    speech = speech_dataset([0.2, 0.3], 22050).add_column("label", [0, 1])
+    for source, processor, name in (image_dataset(2, "JPEG"), vit, "pixel_values"), (speech, wav2vec2, "input_values"):
+        streamed = map_with_processor(stage(source.to_iterable_dataset()), processor)
+        assert_same([row[name] for row in streamed], list(map_with_processor(source, processor)[name]))
+
+
+def test_a_cast_that_is_pending_on_the_source(bert):
+    source = Dataset.from_dict({"text": ["a", "b"], "label": ["yes", "no"]}).to_iterable_dataset()
+    streamed = map_with_processor(source.cast_column("label", ClassLabel(names=["no", "yes"])), bert)
+    assert [row["label"].item() for row in streamed] == [1, 0]
+
+
+@pytest.mark.parametrize("late", [{"label": 0.5}, {"label": "a"}, {"new": 1}, {"meta": {"a": 1, "b": 2}}])
+def test_inferred_features_never_change_or_drop_a_value(bert, late):
+    def streamed(count):
+        usual = {"text": "a", "label": 1, "meta": {"a": 1}}
+        rows = [usual] * count + [{**usual, **late}] * 10
+        return map_with_processor(generated(rows), bert, batch_size=10)
+
+    with pytest.raises(ProcFeaturesError, match=r"Rows 300 to 309 of the stream do not fit.*features="):
+        list(streamed(300))
+    if late != {"label": "a"}:
+        assert_same({name: list(streamed(10))[-1][name] for name in late}, with_format(Dataset.from_list([late]))[0])
