@@ -73,7 +73,7 @@ def map_with_processor(
             "num_proc": (num_proc or 1) > 1,
             "cache_dir": cache_dir,
         }
-        for option in (option for option, given in storing.items() if given):
+        if option := next((option for option, given in storing.items() if given), None):
             raise ProcFeaturesError(
                 f"{option}= is for stored results, and {'a stream' if streaming else 'lazy=True'} stores nothing. "
                 "Remove it. To process rows in parallel, give the DataLoader workers."

@@ -117,8 +117,10 @@ def convert(array: Any, kind: pa.DataType, path: str) -> Any:
             raise Misfit(f"{path!r} has no place for {sorted(unknown)}")
         children = [convert(fields.get(f.name, pa.nulls(len(array))), f.type, f"{path}.{f.name}") for f in kind]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
-    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+    if not _is_number(kind):
         return array.cast(kind)
+    if not _is_number(array.type):
+        raise Misfit(f"{path!r} holds {array.type} where {kind} is expected")
     values, missing = array.to_numpy(zero_copy_only=False), None
     if array.null_count:
         missing = _missing(array)
@@ -181,6 +183,10 @@ def _check_size(count: int) -> None:
             f"{count:,} values are more than the {MAX_VALUES:,} that Arrow holds in one piece. Make the processor's "
             "output smaller, or lower batch_size if a function returned several rows."
         )
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
 def _missing(array: pa.Array) -> np.ndarray:

@@ -56,7 +56,8 @@ class Audio(Modality):
             consent = '{"audio_kwargs": {"truncation": True}}' if self.wrapped.multimodal else '{"truncation": True}'
             raise BadInput(
                 f"the clip is {len(clip) / self.rate:.2f} s long, and {self.wrapped.name} would cut it to "
-                f"{limit / self.rate:.2f} s. Split long clips, or allow the cut with processor_kwargs={consent}"
+                f"{limit / self.rate:.2f} s. Split long clips first, or let them through with "
+                f"processor_kwargs={consent}"
             )
         return clip
 
@@ -91,7 +92,7 @@ class Audio(Modality):
             with keep_random_state():
                 low, high = self._heard, max(2 * length, self.rate)
                 if self._hears(high):
-                    self._heard = high
+                    self._heard = max(self._heard, high)  # Another thread may have got further.
                     continue
                 low = low or self.rate // 10
                 if not self._hears(low):  # NaN does not pass through this processor, so nothing can be learnt.

@@ -1,7 +1,7 @@
 """How a processor forms a batch of pictures, clips or videos, found by calling it on made-up inputs."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from .dtypes import to_numpy
 from .inputs import MEDIA
-from .padding import join
+from .padding import pad_and_join
 from .state import keep_random_state
 from .wrapped import Wrapped
 
@@ -36,13 +36,13 @@ class Rule:
     mask_of: tuple[str, tuple[int, ...], str] | None = None
 
 
-def learn_rules(processor: Any) -> dict[str, Rule]:
+def learn_rules(processor: Any, columns: Collection[str]) -> dict[str, Rule]:
     rules: dict[str, Rule] = {}
     for kind, part in Wrapped(processor, {}).parts.items():
         if kind in MEDIA:
             with keep_random_state(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                rules = {**_learn(kind, part), **rules}
+                rules = {**_learn(kind, part, columns), **rules}
     return rules
 
 
@@ -50,10 +50,12 @@ def is_mask(name: str) -> bool:
     return name.endswith(("mask", "masks"))
 
 
-def _learn(kind: str, part: Any) -> dict[str, Rule]:
+def _learn(kind: str, part: Any, columns: Collection[str]) -> dict[str, Rule]:
     wrapped = Wrapped(part, {})
     if kind == "videos":
         wrapped.options[kind]["do_sample_frames"] = False
+    if kind == "audio" and "attention_mask" in columns and "return_attention_mask" in wrapped.accepted(kind):
+        wrapped.options[kind]["return_attention_mask"] = True
     samples = MEDIA[kind](wrapped).samples()
     with_maps = "segmentation_maps" in wrapped.arguments()
 
@@ -64,20 +66,18 @@ def _learn(kind: str, part: Any) -> dict[str, Rule]:
         if maps:
             arguments["segmentation_maps"] = [np.asarray(row.convert("L")) // 128 + 1 for row in rows]
         try:
-            output = wrapped(arguments)
+            return dict(wrapped(arguments))
         except Exception:
             return call(rows, nested, False, **options) if maps else None
-        return dict(output) if isinstance(output, Mapping) else {part.model_input_names[0]: output}
 
     singles = [call([sample]) for sample in samples]
     rows = [(sample, single) for sample, single in zip(samples, singles, strict=True) if single is not None]
     samples, outputs = [sample for sample, _ in rows], [single for _, single in rows]
-    # Given a flat list, some image processors see one row of several pictures.
-    tries = (
-        ({"nested": True}, {})
-        if kind == "images" and not with_maps
-        else ({}, {"padding": True})[: 1 + (kind == "audio")]
-    )
+    tries: list[dict[str, Any]] = [{}]
+    if kind == "images" and not with_maps:
+        tries.insert(0, {"nested": True})  # Given a flat list, some processors see one row of several pictures.
+    if kind == "audio":
+        tries.append({"padding": True})
     batches = [batch for options in tries if (batch := call(samples, **options))] or [{}]
     default = Rule(0, left=getattr(part, "padding_side", None) == "left", is_audio=kind == "audio")
     rules = {}
@@ -117,10 +117,10 @@ def _rule(name: str, singles: list[Any], batch: Any, default: Rule) -> Rule:
         blank = np.zeros((1, *arrays[0].shape[1:]), arrays[0].dtype)
         arrays, rule = [blank if s is None else to_numpy(s) for s in singles], replace(rule, blanks=True)
     for axis in range(rule.rank):
-        joined = join(arrays, axis, rule.fill, rule.left)
+        joined = pad_and_join(arrays, axis, rule.fill, rule.left)
         if joined.shape != batch.shape:
             continue
-        padded = ~join([np.ones(array.shape, bool) for array in arrays], axis, False, rule.left)
+        padded = ~pad_and_join([np.ones(array.shape, bool) for array in arrays], axis, False, rule.left)
         unchanged = np.array_equal(joined[~padded], batch[~padded])
         # An extractor that normalises after padding leaves a constant there too, but one that depends on the clip.
         fill = _fill(batch, padded, rule.varying) if unchanged or not rule.is_audio else None
@@ -168,6 +168,6 @@ def _mask_of(mask: np.ndarray, outputs: list[dict[str, Any]], rules: Mapping[str
             continue
         for axes in combinations(range(1, rule.rank), mask.ndim - 1):
             shapes = [[output[name].shape[axis] for axis in (0, *axes)] for output in outputs]
-            if np.array_equal(join([np.ones(shape, bool) for shape in shapes], 0, False, rule.left), mask):
+            if np.array_equal(pad_and_join([np.ones(shape, bool) for shape in shapes], 0, False, rule.left), mask):
                 return name, axes, mask.dtype.name
     return None

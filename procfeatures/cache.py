@@ -1,11 +1,11 @@
 """A cache entry: the folder that holds one split's shards, named by a hash of all that they depend on."""
 
 import atexit
+import math
 import os
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -49,7 +49,7 @@ class Entry:
         lock = FileLock(self.folder / "lock")
         try:
             lock.acquire(timeout=0)
-            since = time.time() + 3600
+            since = math.inf
         except Timeout:
             logger.warning("Waiting for another process that is making the same dataset in %s.", self.folder)
             lock.acquire()

@@ -9,16 +9,19 @@ import cloudpickle
 import numpy as np
 import pyarrow as pa
 import torch.utils.data
+from datasets import Audio, Video
 
 from . import text
-from .arrays import to_arrow
+from .arrays import spec_in, storage, to_arrow
 from .chat import place_media
 from .digest import captured_by
 from .dtypes import to_numpy
-from .errors import BadInput, Misfit
+from .errors import BadInput, Misfit, ProcFeaturesError
 from .inputs import MEDIA, OPTIONAL, Inputs
-from .shapes import Axis, Spec, spec_of, unwrap
+from .modality import innermost
+from .shapes import Axis, Spec
 from .state import digest_outputs, reseed
+from .views import tensor_leaf
 from .wrapped import Wrapped
 
 #: For each output row, the row that it came from.
@@ -46,6 +49,21 @@ class Call:
     def __init__(self, wrapped: Wrapped, inputs: Inputs) -> None:
         self.wrapped, self.inputs = wrapped, inputs
         self.batched = set(wrapped.parts) == {"text"} and not wrapped.multimodal and "messages" not in inputs.wiring
+
+    def check_windows(self) -> None:
+        """Refuse the ways of asking for overflowing tokens in which windows would not come out whole and aligned."""
+        options = self.wrapped.options.get("text", {})
+        if not options.get("return_overflowing_tokens"):
+            return
+        if {"text", "text_target"} <= self.inputs.wiring.keys():
+            raise ProcFeaturesError(
+                "With return_overflowing_tokens, a tokenizer cuts text and text_target into windows that do not "
+                "correspond. Tokenize the targets separately in a function=."
+            )
+        if not self.batched and options.get("padding") != "max_length":
+            raise ProcFeaturesError(
+                f'{self.wrapped.name} returns overflowing tokens here only with padding="max_length". Add that option.'
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Lambdas, and classes defined in a notebook, must reach spawned workers.
@@ -102,10 +120,7 @@ class Call:
             for name, value in row.items()
             if name not in absent
         }
-        output = self.wrapped(batch)
-        if isinstance(output, Mapping):
-            return dict(output)
-        return {self.wrapped.processor.model_input_names[0]: output}
+        return dict(self.wrapped(batch))
 
 
 class FunctionCall(Call):
@@ -128,11 +143,19 @@ class FunctionCall(Call):
         outputs = Outputs({}, read=set(batch.handed))
         if result is batch:
             outputs.read |= set(table.column_names) - set(batch)
-        for name, values in (batch.values_so_far if result is batch else result).items():
-            if batch.is_unchanged(name, values):
+        returned = dict(batch.values_so_far if result is batch else result)
+        # One row's outputs of unequal length are that row's, as in a plain call: two pictures beside one text.
+        one_row = len(table) == 1 and not self.batched and len(set(map(_length, returned.values()))) > 1
+        for name, values in returned.items():
+            source = batch.unchanged_column(values)
+            if source == name:
                 outputs.read.remove(name)
                 # As in `Dataset.map`, remove_columns applies to a batch that is handed back, but not to a new dict.
                 outputs.returned |= set() if result is batch else {name}
+            elif source and tensor_leaf(self.inputs.features[source]):  # renamed, so it keeps its dtype
+                outputs.columns[name] = storage(table[source].combine_chunks()), Axis(1, spec_in(table[source]))
+            elif one_row and ORIGINS not in returned:
+                outputs.columns[name] = _column(name, [values])
             elif _length(values) is None:
                 raise Misfit(f"the function must return a list or array of rows for {name!r}, not {values!r:.80}")
             elif name == ORIGINS:
@@ -188,19 +211,22 @@ class _Batch(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return f"<batch of {len(self._table)} rows with the columns {list(self._names)}>"
 
-    def is_unchanged(self, name: str, values: Any) -> bool:
-        """Whether the function gave back a column as it got it, which then keeps its feature."""
-        handed, items = self.handed.get(name, (None, []))
-        if handed is None or values is not handed or len(values) != len(items):
-            return False
-        if any(now is not then for now, then in zip(values, items, strict=True)):
-            return False
-        if name not in self._inputs.modalities and unwrap(spec_of(self._inputs.features[name]))[1] in (
-            "Audio",
-            "Video",
-        ):
-            return True  # Decoders cannot be edited.
-        return bool(digest_outputs(values) == digest_outputs(self._inputs.read(self._table, name)))
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+    def unchanged_column(self, values: Any) -> str | None:
+        """The source column that `values` is, if the function gave one back as it got it."""
+        name = next((name for name, (handed, _) in self.handed.items() if handed is values), None)
+        if name is None or list(map(id, values)) != list(map(id, self.handed[name][1])):
+            return None
+        is_decoder = name not in self._inputs.modalities and isinstance(
+            innermost(self._inputs.features[name]), (Audio, Video)
+        )
+        return (
+            name
+            if is_decoder or digest_outputs(values) == digest_outputs(self._inputs.read(self._table, name))
+            else None
+        )
 
 
 def _rebuild(cls: type, state: bytes) -> Any:

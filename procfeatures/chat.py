@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
+from datasets import Audio, Image, Video
 
 from .errors import BadInput, ProcFeaturesError
 from .marks import LISTS
@@ -21,7 +22,7 @@ class Chat(Modality):
 
     def __init__(self, wrapped: Wrapped, media: Mapping[str, Modality]) -> None:
         super().__init__(wrapped)
-        self.media = media
+        self.media, self.reads_files = media, bool(media)
 
     def check(self, column: str, feature: Any) -> None:
         fields = feature.feature if isinstance(feature, LISTS) else feature
@@ -35,6 +36,8 @@ class Chat(Modality):
                 f"Column {column!r} holds conversations, but {self.wrapped.name} has no chat template. Use the "
                 'checkpoint of a chat model, or pass processor_kwargs={"chat_template": ...}.'
             )
+        if not self.wrapped.multimodal and "add_special_tokens" in self.wrapped.options["text"]:
+            raise ProcFeaturesError("The chat template adds the special tokens. Remove add_special_tokens.")
 
     def is_many(self, feature: Any) -> bool:
         return False
@@ -45,7 +48,7 @@ class Chat(Modality):
     def load(self, value: Any, feature: Any) -> list[dict[str, Any]]:
         if not value or None in value:
             raise BadInput("expected messages, found none or a None among them")
-        messages = without_nulls(value)
+        messages = without_nulls(value, feature)
         for message in messages:
             if self.wrapped.multimodal and isinstance(message.get("content"), str):
                 # Their templates loop over the content, and would make nothing of a string's characters.
@@ -56,8 +59,9 @@ class Chat(Modality):
             kind = _BLOCKS[block["type"]]
             if kind not in self.media:
                 raise BadInput(f"a message holds {block['type']!r} content, which {self.wrapped.name} does not take")
-            for key in block.keys() & SOURCES:
-                block[block["type"]] = self.media[kind].load(block.pop(key), None)
+            for source in [block.pop(key) for key in SOURCES if key in block]:
+                if source is not None:
+                    block[block["type"]] = self.media[kind].load(source, None)
         return messages
 
 
@@ -76,11 +80,25 @@ def place_media(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives every dict of a column the keys of all, and templates take a key's presence to mean something."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+def without_nulls(value: Any, feature: Any) -> Any:
+    """Arrow gives every dict of a struct the keys of all, and templates take a key's presence to mean something.
+
+    A null inside a `Json` feature is the user's own, and stays.
+    """
+    if isinstance(feature, dict) and value is not None:
+        return {key: without_nulls(item, feature[key]) for key, item in value.items() if item is not None}
+    if isinstance(feature, LISTS) and value is not None:
+        return [without_nulls(item, feature.feature) for item in value]
+    return value
+
+
+def paths_in(value: Any) -> Iterator[str]:
+    """The files that the blocks in any part of a conversation name."""
+    if isinstance(value, dict) and value.get("type") in tuple(_BLOCKS):
+        yield from (value[key] for key in SOURCES if isinstance(value.get(key), str))
+    elif isinstance(value, (dict, list)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from paths_in(item)
 
 
 def _blocks(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -95,4 +113,4 @@ def _undecoded(feature: Any) -> Any:
         return {name: _undecoded(field) for name, field in feature.items()}
     if isinstance(feature, LISTS):
         return type(feature)(_undecoded(feature.feature))
-    return type(feature)(decode=False) if type(feature).__name__ in ("Image", "Audio", "Video") else feature
+    return type(feature)(decode=False) if isinstance(feature, (Image, Audio, Video)) else feature

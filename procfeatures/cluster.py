@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from .errors import ProcFeaturesError, cause
-from .local import Progress, Ranges, split_ranges
+from .local import Progress, Ranges, rows_in, split_ranges
 from .probe import Probe
 from .shards import COMMIT_SECONDS, Job
 
@@ -36,7 +36,7 @@ def run(job: Job, gaps: Ranges, probe: Probe, progress: Progress) -> None:
     ray = connect()
     shipped = [ray.put(job)]  # Inside a list, Ray passes the reference and not the value.
     _check_nodes(ray, job, shipped)
-    seconds = sum(stop - start for start, stop in gaps) * probe.seconds
+    seconds = rows_in(gaps) * probe.seconds
     waiting = iter(split_ranges(gaps, probe, max(6 * _cpus(ray), int(seconds / COMMIT_SECONDS))))
     task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_write)
     running: dict[Any, int] = {}

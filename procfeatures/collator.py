@@ -8,14 +8,15 @@ import numpy as np
 import torch
 
 from . import host
-from .batching import Rule, learn_rules
+from .batching import Rule, is_mask, learn_rules
 from .calls import ORIGINS
 from .compact import Packed, expanded
 from .dtypes import to_numpy
 from .errors import ProcFeaturesError
 from .formatting import splits_of
 from .marks import PADDED, leaves, role_of
-from .padding import join, round_up
+from .modality import innermost, is_string
+from .padding import pad_and_join, round_up
 from .reader import stack
 from .recipe import check_count
 from .sources import features_of
@@ -24,7 +25,7 @@ from .views import has_numbers
 from .wrapped import parts_of
 
 # Numeric columns that describe a row, and that no model takes.
-_BOOKKEEPING = ("offset_mapping", ORIGINS, "length", "video_metadata", "text_replacement_offsets")
+_BOOKKEEPING = ("offset_mapping", ORIGINS, "length", "id", "idx", "video_metadata", "text_replacement_offsets")
 _RENAMED = {"label": "labels", "label_ids": "labels"}
 
 
@@ -62,15 +63,13 @@ class Collator:
         self._features = {
             n: f for split in splits_of(dataset).values() for n, f in expanded(features_of(split)).items()
         }
-        self._left_out = {n for n, f in self._features.items() if n in _BOOKKEEPING or not has_numbers(f)}
+        self._left_out = {n for n, f in self._features.items() if n in _BOOKKEEPING or not _is_numeric(f)}
         self._parts = {} if processor is None else parts_of(processor)
         self._tokens = None
         if "text" in self._parts:
             padded = {path for path, leaf in leaves(self._features) if (leaf.id or "").startswith(PADDED)}
-            self._tokens = Tokens(
-                self._parts["text"], pad_to_multiple_of, padded, "attention_mask" not in self._features
-            )
-        self._rules = {} if processor is None else learn_rules(processor)
+            self._tokens = Tokens(processor, pad_to_multiple_of, padded, "attention_mask" not in self._features)
+        self._rules = {} if processor is None else learn_rules(processor, self._features)
         self._multiple = pad_to_multiple_of
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -108,8 +107,8 @@ class Collator:
 
     def _column(self, name: str, cells: Cells, columns: Mapping[str, Cells]) -> Any:
         present = [row for row in cells.rows if row is not None]
-        rule = self._rules.get(name)
-        if not present and (rule or role_of(name, "int64")[0] != "target"):
+        rule = self._rules.get(name) or self._borrowed_rule(name, columns)
+        if not present:
             return None
         if len(present) < len(cells.rows) and rule is None:
             raise _refusal(name, f"is None in row {[r is None for r in cells.rows].index(True)} of this batch")
@@ -130,6 +129,16 @@ class Collator:
             raise _refusal(name, f"has the shapes {sorted(shapes)[:3]} in this batch, and {advice}")
         return stack(present, cells.dtype)
 
+    def _borrowed_rule(self, name: str, columns: Mapping[str, Cells]) -> Rule | None:
+        """A multimodal processor may rename its part's mask. That is concatenated if what it covers is."""
+        lengths = [getattr(row, "shape", ())[:1] for row in columns[name].rows] if is_mask(name) else None
+        for owner, rule in self._rules.items() if lengths else ():
+            rows = columns[owner].rows if owner in columns and rule.kind == "join" else []
+            if lengths == [row.shape[:1] if len(getattr(row, "shape", ())) == rule.rank else () for row in rows]:
+                rank = max(getattr(row, "ndim", 0) for row in columns[name].rows)
+                return Rule(rank, left=rule.left, blanks=rule.blanks) if rank else None
+        return None
+
     def _by_rule(self, name: str, cells: Cells, rule: Rule, lacks_axis: bool) -> Any:
         if rule.kind == "unknown":
             raise _refusal(name, "is batched by the processor in a way that cannot be rebuilt from single rows")
@@ -141,12 +150,13 @@ class Collator:
                 return [item.tolist() for item in items]
             widths = {axis: max(item.shape[axis - 1] for item in items) for axis in rule.varying}
             return [
-                torch.from_numpy(join([item[None]], 0, rule.fill, False, cells.dtype, widths)[0, ...]) for item in items
+                torch.from_numpy(pad_and_join([item[None]], 0, rule.fill, False, cells.dtype, widths)[0, ...])
+                for item in items
             ]
         if rule.blanks:
             rows = [np.zeros((1, *[0] * (rule.rank - 1))) if row is None else row for row in rows]
         rows = [row for row in rows if row is not None]
-        return join(rows, rule.axis, rule.fill, rule.left, cells.dtype, self._widths(rule, rows))
+        return pad_and_join(rows, rule.axis, rule.fill, rule.left, cells.dtype, self._widths(rule, rows))
 
     def _widths(self, rule: Rule, rows: Sequence[Any]) -> dict[int, int]:
         axes = rule.varying if rule.is_audio else ()
@@ -163,14 +173,14 @@ class Collator:
                 shapes = [(1, *row.shape)[-len(padded) :] for row in columns[owner].rows if row is not None]
                 if rule.kind == "unknown" or any(shape[1:] != padded[1:] for shape in shapes):
                     ones = [np.ones([shape[axis] for axis in (0, *axes)], dtype) for shape in shapes]
-                    masks[name] = join(ones, 0, 0, rule.left, dtype, {n + 1: padded[a] for n, a in enumerate(axes)})
+                    masks[name] = pad_and_join(
+                        ones, 0, 0, rule.left, dtype, {n + 1: padded[a] for n, a in enumerate(axes)}
+                    )
         return masks
 
     def _dicts(self, rows: Sequence[Mapping[str, Any]], pictures: Cells | None) -> list[dict[str, Any]]:
         """A list of dicts, as detection models take their labels."""
-        labels = [
-            {name: _tensor(v) for name, v in row.items() if v is not None and not isinstance(v, str)} for row in rows
-        ]
+        labels = [{name: _tensor(value) for name, value in row.items() if value is not None} for row in rows]
         if pictures is not None and "images" in self._parts and all("class_labels" in label for label in labels):
             sizes = [tuple(picture.shape[-2:]) for picture in pictures.rows]
             padded = tuple(np.max(sizes, axis=0).tolist())
@@ -182,7 +192,7 @@ class Collator:
 def _follow_padding(label: dict[str, Any], size: tuple[int, ...], padded: tuple[int, ...], processor: Any) -> None:
     """Boxes are fractions of their picture, so they shrink when it is padded."""
     if "masks" in label:
-        masks = join([to_numpy(label["masks"])], 0, 0, False, None, {1: padded[0], 2: padded[1]})
+        masks = pad_and_join([to_numpy(label["masks"])], 0, 0, False, None, {1: padded[0], 2: padded[1]})
         label["masks"] = torch.from_numpy(masks)
     if size == padded:
         return
@@ -194,6 +204,13 @@ def _follow_padding(label: dict[str, Any], size: tuple[int, ...], padded: tuple[
         dtype = torch.float64 if host.image_backend(processor) == "pil" else torch.float32
         ratios = torch.tensor([size[1] / padded[1], size[0] / padded[0]] * 2, dtype=dtype)
         label["boxes"] = (label["boxes"] * ratios).to(label["boxes"].dtype)
+
+
+def _is_numeric(feature: Any) -> bool:
+    """Whether a feature holds numbers and no text, as DETR's labels do and SQuAD's answers do not."""
+    fields = innermost(feature)
+    parts = fields.values() if isinstance(fields, dict) else ()
+    return has_numbers(feature) and not any(is_string(innermost(part)) for part in parts)
 
 
 def _array(value: Any) -> Any:

@@ -23,7 +23,7 @@ _MAP_BATCH_BYTES = 16 << 20
 
 # The stock methods that return a dataset and need no more than to run on plain Python values.
 CARRIED = (
-    *("select", "shuffle", "sort", "shard", "skip", "take", "repeat", "train_test_split", "flatten_indices", "batch"),
+    *("select", "shuffle", "sort", "shard", "skip", "take", "repeat", "train_test_split", "batch"),
     *("add_column", "remove_columns", "select_columns", "rename_column", "rename_columns"),
     *("cast", "cast_column", "class_encode_column", "align_labels_with_mapping"),
 )
@@ -129,6 +129,11 @@ class ProcessedDataset(Dataset):
         result = host.relabel(result, result.features, new_fingerprint or host.fingerprint(result))
         return self._adopt(result, remap.tighten(result, result.features), columns=host.format_columns(self))
 
+    def flatten_indices(self, *args: Any, **kwargs: Any) -> Any:
+        """As `Dataset.flatten_indices`."""
+        options = _bind(Dataset.flatten_indices, *args, **kwargs)
+        return self.map(batched=True, batch_size=self._rows_per_batch(), desc="Flattening the indices", **options)
+
     def flatten(self, *args: Any, **kwargs: Any) -> Any:
         """As `Dataset.flatten`. A compact column is a struct only on disk, and stays in one piece."""
         plain = host.as_class(self, Dataset, type=None)
@@ -150,14 +155,18 @@ class ProcessedDataset(Dataset):
             plain.to_iterable_dataset(num_shards), plain.features, Format(form.type, kwargs=form.kwargs)
         )
 
+    def _rows_per_batch(self) -> int:
+        """Stock's 1,000 rows of large pictures would fill memory, and overflow Arrow's offsets."""
+        row_bytes = self.data.nbytes // max(self.data.num_rows, 1)
+        return int(np.clip(_MAP_BATCH_BYTES // max(row_bytes, 1), 1, 1000))
+
     def _run_adapted(self, method: Any, adapter: Any, options: dict[str, Any], *more: Any) -> Dataset:
         flags = [options[name] for name in ("batched", "with_indices", "with_rank")]
         function = adapter(
             options["function"], self.features, self._form, *flags, _listed(options["input_columns"]), *more
         )
         if not options["batched"]:
-            row_bytes = self.data.nbytes // max(self.data.num_rows, 1)
-            options["batch_size"] = int(np.clip(_MAP_BATCH_BYTES // max(row_bytes, 1), 1, 1000))
+            options["batch_size"] = self._rows_per_batch()
             options.pop("drop_last_batch", None)
         for name in _listed(options["input_columns"]) or ():
             Column(self, name)  # raises for a missing column

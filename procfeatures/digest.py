@@ -181,8 +181,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
             cells.append(cell.cell_contents)
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     if module is not None and _is_installed(module):
-        # A decorator from a library may hold a user's function.
-        yield module, [cell for cell in cells if isinstance(cell, (types.FunctionType, *_ATOMS))]
+        yield module, cells, function.__defaults__  # A library's decorator or factory may hold the user's values.
         return
     names, loaded, imported = _names_in(function.__code__)
     used = [function.__globals__[name] for name in loaded if name in function.__globals__]

@@ -1,5 +1,6 @@
 """The files behind a source's path columns. Each shard records their state, so a changed file costs one shard."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from datasets import Dataset
 
 from .arrays import is_list, storage
 from .calls import Call
-from .chat import SOURCES
+from .chat import SOURCES, paths_in
 from .digest import Unhashable, captured_by, file_version
 from .marks import LISTS
 from .modality import is_string
@@ -22,6 +23,7 @@ from .modality import is_string
 Route = tuple[str, ...]
 
 _PINNED = re.compile(r"hf://[^@]+@[0-9a-f]{40}/")  # a file of one commit on the Hub never changes
+_JSON = "{}"  # ends a route to JSON text, inside which the paths are
 _SAMPLE = 64
 _SCAN = 10_000
 
@@ -78,6 +80,8 @@ def _routes(route: Route, feature: Any, is_media: bool) -> Iterator[tuple[Route,
             yield from _routes((*route, name), field, is_media)
     elif is_string(feature):
         yield route, is_media and (len(route) == 1 or route[-1] in SOURCES)
+    elif type(feature).__name__ == "Json" and is_media:
+        yield (*route, _JSON), True
     elif hasattr(feature, "embed_storage"):  # Image, Audio, Video and the like
         yield (*route, "path"), True
 
@@ -87,7 +91,7 @@ def _strings(table: pa.Table, route: Route) -> Iterator[str]:
         for name in (*route[1:], None):
             while is_list(storage(array).type):
                 array = storage(array).flatten()
-            if name is None:
+            if name in (None, _JSON):
                 break
             fields = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
             array = fields[name]
@@ -95,4 +99,5 @@ def _strings(table: pa.Table, route: Route) -> Iterator[str]:
             for content in fields.keys() & {"bytes", "array"} if name == "path" else ():
                 array = array.filter(fields[content].is_null())
                 break
-        yield from filter(None, array.to_pylist())
+        strings = filter(None, storage(array).to_pylist())
+        yield from paths_in(list(map(json.loads, strings))) if route[-1] == _JSON else strings

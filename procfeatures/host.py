@@ -54,7 +54,7 @@ def as_class(dataset: Dataset, cls: type[T], **settings: Any) -> T:
     shallow = copy.copy(dataset)
     twin.__setstate__(shallow.__dict__)
     if "type" in settings:
-        twin._format_type, twin._format_kwargs = settings["type"], settings.get("kwargs", {})
+        twin._format_type, twin._format_kwargs = settings["type"], {}
     if "columns" in settings:
         twin._format_columns = settings["columns"]
     return twin

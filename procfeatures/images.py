@@ -142,7 +142,7 @@ class Images(Modality):
 class Maps(Modality):
     """Segmentation maps and the like, whose values are classes. They are turned upright and otherwise left alone."""
 
-    names = ("segmentation_maps", "segmentation_map", "segmentation", "annotation", "mask", "label", "labels")
+    names = ("segmentation_maps", "segmentation_map", "segmentation_mask", "annotation", "mask", "label", "labels")
     feature_type = Image
 
     def load(self, value: Any, feature: Any) -> Any:

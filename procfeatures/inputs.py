@@ -18,7 +18,7 @@ from .wrapped import TEXT_ARGUMENTS, Wrapped
 MEDIA: dict[str, Any] = {"images": Images, "audio": Audio, "videos": Videos}
 _MAPS = ("segmentation_maps", "trimaps")
 # Arguments that are data and not options. A column of one of these names goes to it, if the processor takes it.
-_COMPANIONS = (*TEXT_ARGUMENTS[1:], *_MAPS, "annotations", "boxes", "word_labels", "video_metadata")
+_COMPANIONS = (*TEXT_ARGUMENTS[1:], *_MAPS, "annotations", "boxes", "word_labels", "suffix", "video_metadata")
 #: Inputs that may be absent from a row, or make no difference to it.
 OPTIONAL = ("tools", "documents", "video_metadata")
 # Options that hold for a whole call, and so cannot come from a column.
@@ -45,7 +45,9 @@ def wire(features: Features, bare: Wrapped, given: Any, for_function: bool) -> W
 def kinds_used(wiring: Wiring, bare: Wrapped) -> set[str]:
     if "messages" in wiring:
         return set(bare.parts)
-    return {"text" if argument in TEXT_ARGUMENTS else argument for argument in wiring} & set(bare.parts)
+    return {"text" if argument in TEXT_ARGUMENTS else argument.removesuffix("_target") for argument in wiring} & set(
+        bare.parts
+    )
 
 
 def _parse(given: Any, bare: Wrapped, for_function: bool) -> Wiring:
@@ -109,7 +111,11 @@ def _infer_text(features: Features, bare: Wrapped, found: dict[str, str]) -> dic
         if set(usual.values()) <= set(by_lower)
     ]
     options = [a for a in options if not any(set(a.values()) < set(b.values()) for b in options)]
-    tools = {"tools": "tools"} if "tools" in features else {}
+    tools = (
+        {"tools": "tools"}
+        if "tools" in features and "tools" in str(getattr(bare.processor, "chat_template", ""))
+        else {}
+    )
     options += [{"messages": name, **tools} for name in Chat.names if name in features]
     if len(options) == 1:
         return options[0]
@@ -154,7 +160,7 @@ class Inputs:
             return None if self.for_function else text.Text(wrapped)
         if argument == "messages":
             return Chat(wrapped, self.media)
-        return Maps(wrapped) if argument in _MAPS else self.media.get(argument)
+        return Maps(wrapped) if argument in _MAPS else self.media.get(argument.removesuffix("_target"))
 
     @property
     def columns(self) -> list[str]:
@@ -178,7 +184,7 @@ class Inputs:
         for argument, columns in self.wiring.items():
             values = [self.read(table, column) for column in columns]
             if argument in OPTIONAL:
-                values = [without_nulls(values[0])]
+                values = [[without_nulls(value, self.features[columns[0]]) for value in values[0]]]
             elif argument not in MEDIA and any(value is None for value in values[0]):
                 raise BadInput("expected a value, found None", columns[0])
             rows = zip(*values, strict=True)

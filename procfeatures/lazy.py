@@ -101,7 +101,7 @@ class _Format(dict[str, Any]):
     """`concatenate_datasets` would join the tables of nulls. Comparing formats is the one thing it asks of us first."""
 
     def __ne__(self, other: object) -> bool:
-        raise ProcFeaturesError("Lazy datasets cannot be concatenated or interleaved. Do that to their sources.")
+        raise ProcFeaturesError("A lazy dataset cannot be concatenated or interleaved. Do that to the sources.")
 
 
 class LazyDataset(ProcessedDataset):

@@ -31,16 +31,20 @@ _SECONDS_PER_THREAD = 0.15  # what a job must take to be worth one more thread
 _worker = threading.local()
 
 
+def rows_in(ranges: Ranges) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
 def split_ranges(gaps: Ranges, probe: Probe, pieces: int) -> list[tuple[int, int]]:
     """About `pieces` ranges of whole batches, or more if their files would be large."""
-    rows = min(-(-sum(stop - start for start, stop in gaps) // pieces), _SHARD_BYTES / probe.row_bytes)
+    rows = min(-(-rows_in(gaps) // pieces), _SHARD_BYTES / probe.row_bytes)
     size = int(-(-max(rows, 1) // probe.batch_size)) * probe.batch_size
     return [(first, min(first + size, stop)) for start, stop in gaps for first in range(start, stop, size)]
 
 
 def run(job: Job, gaps: Ranges, probe: Probe, progress: Progress, num_proc: int | None) -> None:
     processes = (num_proc or 1) > 1
-    workers = num_proc or _thread_count(job, sum(stop - start for start, stop in gaps) * probe.seconds)
+    workers = num_proc or _thread_count(job, rows_in(gaps) * probe.seconds)
     ranges = split_ranges(gaps, probe, 1 if workers == 1 else 6 * workers)
     if workers == 1:
         return _run_here(job, ranges, progress)
@@ -113,7 +117,6 @@ def _threads(job: Job, board: Any, count: int) -> Executor:
 
 
 def _start_worker(job: Job, board: Any) -> None:
-    torch.set_num_threads(1)
     _worker.job, _worker.board = job, board
 
 
@@ -137,7 +140,7 @@ def _processes(job: Job, board: Any, count: int, context: Any) -> Iterator[Execu
 def _start_process(job: Job | Path, board: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent raises the flag, and workers commit and stop.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    torch.set_num_threads(1)
+    torch.set_num_threads(1)  # for good: the threads that the parent had are not here
     _start_worker(pickle.loads(job.read_bytes()) if isinstance(job, Path) else job, board)
 
 

@@ -23,7 +23,7 @@ class Modality:
     #: The feature type that says that a column is of this kind, whatever its name.
     feature_type: ClassVar[Any] = ()
     #: Whether the strings in such a column name files.
-    reads_files: ClassVar[bool] = True
+    reads_files = True
 
     def __init__(self, wrapped: Wrapped) -> None:
         self.wrapped = wrapped

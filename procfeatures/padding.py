@@ -12,7 +12,7 @@ def round_up(length: int, multiple: int | None) -> int:
     return -(-length // multiple) * multiple if multiple else length
 
 
-def join(
+def pad_and_join(
     arrays: Sequence[Any],
     axis: int,
     fill: Any,
@@ -44,7 +44,7 @@ def join(
 
 
 def pad_vectors(rows: Sequence[np.ndarray], lengths: np.ndarray, width: int, fill: int, left: bool, dtype: Any) -> Any:
-    """`join` for many short vectors, without a Python step for each."""
+    """`pad_and_join` for many short vectors, without a Python step for each."""
     out = np.full((len(rows), width), fill, dtype)
     columns = np.arange(width)
     out[columns >= width - lengths[:, None] if left else columns < lengths[:, None]] = np.concatenate(rows)

@@ -169,9 +169,9 @@ def _check_forgetful(step: Step, target: Target, batch: Batch, before: list[str]
         same = False
     if not same:
         raise ProcFeaturesError(
-            "The function remembers earlier batches: given the same rows again, it returned something else. Batches are "
-            "probed, resumed and spread over workers in any order, so the result would be wrong. Do that part, such as "
-            "numbering rows or removing duplicates, with Dataset.map or filter first."
+            "The function remembers earlier batches: given the same rows again, it returned something else. Batches "
+            "are probed, resumed and spread over workers in any order, so the result would be wrong. Do that part, "
+            "such as numbering rows or removing duplicates, with Dataset.map or filter first."
         )
 
 

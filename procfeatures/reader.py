@@ -17,9 +17,9 @@ from . import host
 from .compact import Packed, is_compact
 from .dtypes import always_fits, checked_cast, held_as
 from .errors import Misfit, ProcFeaturesError
-from .marks import read_dtype
+from .marks import LISTS, read_dtype
 from .shapes import spec_of, unwrap
-from .views import Viewer, has_numbers, tensor_leaf, viewer
+from .views import Viewer, has_numbers, python_viewer, tensor_leaf, viewer
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,13 @@ def _owner(path: str, feature: Any, form: Format) -> Callable[[Any], Any]:
     return lambda view: view and [own(item) for item in view]
 
 
+def _is_plain(feature: Any) -> bool:
+    """Whether a feature needs no decoding. Stock's torch format gives its text as it is, and fails on its dates."""
+    if isinstance(feature, dict):
+        return all(map(_is_plain, feature.values()))
+    return _is_plain(feature.feature) if isinstance(feature, LISTS) else isinstance(feature, Value)
+
+
 def _leaf(feature: Any) -> Any:
     return feature["table"] if is_compact(feature) else tensor_leaf(feature)
 
@@ -116,12 +123,14 @@ class ColumnReader:
         return viewer(array, self.feature, self._stock) if self.ours else self._stock(array, self.feature)
 
     def _stock(self, array: pa.Array, feature: Any) -> Viewer:
-        if self.type != "numpy" and isinstance(feature, Value) and feature.dtype in ("string", "large_string"):
-            return lambda row: array[row].as_py()
+        if self.type != "numpy" and _is_plain(feature):
+            return python_viewer(array, feature)
         formatter = host.formatter(self.type, Features({"_": feature}), self.kwargs)
         return lambda row: formatter.format_row(pa.table({"_": array.slice(row, 1)}))["_"]
 
     def stock_batch(self, array: pa.ChunkedArray) -> Any:
+        if self.type != "numpy" and _is_plain(self.feature):
+            return array.to_pylist()
         formatter = host.formatter(self.type, Features({"_": self.feature}), self.kwargs)
         return formatter.format_batch(pa.table({"_": array}))["_"]
 

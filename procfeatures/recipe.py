@@ -87,6 +87,7 @@ def make_recipes(
         except ProcFeaturesError as error:
             raise error if split is None else ProcFeaturesError(f"Split {split!r}: {error}") from None
         call = FunctionCall(wrapped, reads, function) if function else Call(wrapped, reads)
+        call.check_windows()
         formula = reads.media["images"].formula() if compact and "images" in reads.media else None
         policy = Policy(features[split], stored, read, compact, formula, pads_labels)
         recipes[split] = Recipe(

@@ -63,8 +63,8 @@ def _conform(features: Features, declared: bool, table: pa.Table, position: int)
         rows = convert(table.to_struct_array(), features.type, "row")
     except (ProcFeaturesError, pa.ArrowException, TypeError, AttributeError) as error:
         raise ProcFeaturesError(
-            f"Rows {position} to {position + len(table) - 1} of the stream do not fit {dict(features)}, which its first "
-            f"rows had. Pass features= where the stream is made or mapped. ({cause(error).partition('. ')[0]})"
+            f"Rows {position} to {position + len(table) - 1} of the stream do not fit {dict(features)}, which its "
+            f"first rows had. Pass features= where the stream is made or mapped. ({cause(error).partition('. ')[0]})"
         ) from error
     return pa.Table.from_struct_array(rows)
 

@@ -73,7 +73,8 @@ class Step:
         return rows if self.split is None else f"{rows} of split {self.split!r}"
 
     def refusal(self, positions: np.ndarray | list[int], reason: str) -> ProcFeaturesError:
-        advice = 'Mend or remove the row, or pass on_error="skip".' if len(positions) == 1 else "No row fails alone."
+        mend = "Mend the function or the row" if self.has_function else "Mend or remove the row"
+        advice = f'{mend}, or pass on_error="skip".' if len(positions) == 1 else "No row fails alone."
         return ProcFeaturesError(f"{self.where(positions)}, {reason.rstrip('.')}. {advice}")
 
     def _try(self, table: pa.Table, positions: np.ndarray, target: Target) -> Chunk | Exception:

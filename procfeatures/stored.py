@@ -18,7 +18,7 @@ from .dataset import ProcessedDataset
 from .digest import digest, file_version
 from .errors import ProcFeaturesError, logger
 from .layout import Layout, Target
-from .local import Progress, Ranges, refuse_while_spawning
+from .local import Progress, Ranges, refuse_while_spawning, rows_in
 from .plan import common_targets, probe_splits
 from .probe import Probe
 from .recipe import Recipe
@@ -80,7 +80,7 @@ def _layouts(entries: Mapping[str | None, Entry]) -> dict[str | None, Layout]:
 
 
 def _check_disk(probes: Mapping[str | None, Probe], entries: Mapping[str | None, Entry]) -> None:
-    rows = {split: sum(stop - start for start, stop in entries[split].gaps()) for split in probes}
+    rows = {split: rows_in(entries[split].gaps()) for split in probes}
     folder = next(iter(entries.values())).folder
     free = shutil.disk_usage(folder).free
     if sum(rows[split] * probe.modest_bytes for split, probe in probes.items()) > 1.1 * free:
@@ -97,16 +97,16 @@ def _fill(entry: Entry, probe: Probe, engine: Engine, desc: str) -> None:
     step = replace(step, seed=0) if step.has_function or probe.draws else step
     job = Job(entry.source, step, probe.target, probe.batch_size, entry.folder, entry.files)
     gaps = entry.gaps()
-    left = sum(stop - start for start, stop in gaps)
+    left = rows_in(gaps)
     with (
         keep_random_state(),
         keep_tokenizer_settings(step.call.wrapped.parts.get("text")),
-        one_torch_thread(),
+        one_torch_thread(),  # once for all threads, which would otherwise restore each other's setting
         host.progress_bar(total=entry.rows, initial=entry.rows - left, unit=" examples", desc=desc) as bar,
     ):
         # A retried task may leave shards that overlap, and dropping one of those opens a gap again.
         while gaps:
-            finished = entry.rows - sum(stop - start for start, stop in gaps)
+            finished = entry.rows - rows_in(gaps)
             engine(job, gaps, probe, partial(_show, bar, finished))
             before, gaps = gaps, entry.gaps()
             if gaps == before:

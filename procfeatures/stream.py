@@ -18,7 +18,7 @@ from datasets import Dataset, Features, IterableDataset
 from . import host, remap
 from .marks import mark_changed
 from .reader import Format, Reader
-from .sources import features_of, map_stream
+from .sources import TableFunction, features_of, map_stream
 
 _ROWS_PER_TABLE = 32
 
@@ -86,9 +86,9 @@ class ProcessedStream(IterableDataset):
         added = Dataset.from_dict({name: column})
         return self._reshaped(Features({**self.features, **added.features}), partial(_extended, added.data.table))
 
-    def _reshaped(self, features: Features, change: Callable[..., pa.Table], rows: int = _ROWS_PER_TABLE) -> Any:
+    def _reshaped(self, features: Features, change: TableFunction, rows: int = _ROWS_PER_TABLE) -> Any:
         """For the stock methods that cannot work on tables."""
-        return self._adopt(map_stream(self, self.features, rows, features, partial(partial, change)))
+        return self._adopt(map_stream(self, self.features, rows, features, partial(_always, change)))
 
     def _adopt(self, tables: IterableDataset) -> Any:
         """A stream of tables in this format. Columns that are new get their marks."""
@@ -123,8 +123,13 @@ for _name in CARRIED:
 
 def format_stream(stream: IterableDataset, features: Features, form: Format, skipped: Any = ()) -> ProcessedStream:
     """Any stream, read under `features`, which differ from its own in marks alone."""
-    tables = map_stream(stream, features, _ROWS_PER_TABLE, features, partial(partial, _as_it_is))
+    tables = map_stream(stream, features, _ROWS_PER_TABLE, features, partial(_always, _as_it_is))
     return ProcessedStream.wrap(tables, form, skipped)
+
+
+def _always(function: TableFunction) -> TableFunction:
+    """For a function that needs no setting up before each pass."""
+    return function
 
 
 def _as_it_is(table: pa.Table, position: int) -> pa.Table:

@@ -50,7 +50,8 @@ class Text(Modality):
     def check(self, column: str, feature: Any) -> None:
         if not is_string(innermost(feature)):
             raise ProcFeaturesError(
-                f"Column {column!r} is given as text but holds {feature}. Name a column of strings."
+                f"Column {column!r} is given as text but holds {feature}. Name a column of strings"
+                + (", after dataset.flatten() has made one of each field." if isinstance(feature, dict) else ".")
             )
         if isinstance(feature, LISTS) and not self.takes_words:
             raise ProcFeaturesError(

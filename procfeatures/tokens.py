@@ -7,7 +7,8 @@ import numpy as np
 
 from .dtypes import to_numpy
 from .errors import ProcFeaturesError
-from .padding import join, pad_vectors, round_up
+from .padding import pad_and_join, pad_vectors, round_up
+from .wrapped import parts_of
 
 IGNORED = -100
 # A model that has this token puts it before the labels itself.
@@ -18,10 +19,11 @@ Columns = Mapping[str, tuple[Sequence[Any], Any]]
 
 
 class Tokens:
-    """`padded` names the columns of labels that the tokenizer padded, and `add_mask` says that the rows have no mask."""
+    """`padded` names the labels that the tokenizer padded, and `add_mask` says that the rows have no mask."""
 
-    def __init__(self, tokenizer: Any, multiple: int | None, padded: set[str], add_mask: bool) -> None:
-        self.tokenizer, self.multiple, self.padded = tokenizer, multiple, padded
+    def __init__(self, processor: Any, multiple: int | None, padded: set[str], add_mask: bool) -> None:
+        self.tokenizer = tokenizer = parts_of(processor)["text"]
+        self.processor, self.multiple, self.padded = processor, multiple, padded
         self.add_mask = add_mask and "attention_mask" in tokenizer.model_input_names
         self.start = tokenizer.get_added_vocab().get(_DECODER_START)
 
@@ -36,7 +38,7 @@ class Tokens:
             if lengths is None:
                 continue
             aligned = id_lengths is not None and np.array_equal(lengths, id_lengths)
-            if name.endswith("labels") and rows[0].ndim == 1 and np.dtype(dtype).kind == "i":
+            if name.endswith(("labels", "label_ids")) and rows[0].ndim == 1 and np.dtype(dtype).kind == "i":
                 if not aligned or name in self.padded:
                     rows = [self._as_target(row, name, decoder_only=id_lengths is None) for row in rows]
                     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
@@ -46,14 +48,14 @@ class Tokens:
             elif name.endswith("input_ids"):
                 width = round_up(int(lengths.max()), self.multiple)
                 fill = self._pad_id(name, needed=width > lengths.min())
-            elif (fill := _fill(name, self.tokenizer)) is not None and (aligned or _owner(name) in columns):
+            elif (fill := _fill(name, self.tokenizer)) is not None and (aligned or columns.keys() & _owners(name)):
                 width = round_up(int(lengths.max()), self.multiple)
             else:
                 continue
             if rows[0].ndim == 1:
                 batch[name] = pad_vectors(rows, lengths, width, fill, left, dtype)
             else:
-                batch[name] = join([row[None] for row in rows], 0, fill, left, dtype, {1: width})
+                batch[name] = pad_and_join([row[None] for row in rows], 0, fill, left, dtype, {1: width})
             if name == "input_ids" and self.add_mask and width > lengths.min():
                 ones = [np.ones(len(row), np.int64) for row in rows]
                 batch["attention_mask"] = pad_vectors(ones, lengths, width, 0, left, np.int64)
@@ -83,7 +85,8 @@ class Tokens:
         return row[1:] if decoder_only and len(row) and row[0] == self.start else row
 
     def _pad_id(self, name: str, needed: Any) -> int:
-        pad = self.tokenizer.pad_token_id
+        # InstructBLIP's qformer_input_ids come from its qformer_tokenizer.
+        pad = getattr(self.processor, name.replace("input_ids", "tokenizer"), self.tokenizer).pad_token_id
         if pad is None and needed:
             raise ProcFeaturesError(
                 f"Column {name!r} needs padding, but the tokenizer has no pad token. Give it one, as in "
@@ -105,10 +108,10 @@ def _lengths(rows: Sequence[Any]) -> np.ndarray | None:
         return None  # scalars, or a null row
 
 
-def _owner(name: str) -> str:
-    """The ids that a mask belongs to: "decoder_input_ids" for "decoder_attention_mask"."""
+def _owners(name: str) -> set[str]:
+    """The ids that a mask may belong to: "qformer_input_ids" for "qformer_attention_mask"."""
     prefix, found, _ = name.rpartition("_attention_mask")
-    return f"{prefix}_input_ids" if found else ""
+    return {f"{prefix}_input_ids", *["labels"] * (prefix == "decoder")} if found else set()
 
 
 def _fill(name: str, tokenizer: Any) -> Any:

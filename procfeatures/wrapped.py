@@ -105,7 +105,8 @@ class Wrapped:
         if not self.multimodal:
             (kind,) = self.parts
             first = [] if kind == "text" else [arguments.pop(kind, None)]
-            return self.processor(*first, **arguments, **self.options[kind], return_tensors=tensors)
+            output = self.processor(*first, **arguments, **self.options[kind], return_tensors=tensors)
+            return output if isinstance(output, Mapping) else {self.processor.model_input_names[0]: output}
         return self._target()(**arguments, **self._keywords(), return_tensors=tensors)
 
     def _chat(self, arguments: dict[str, Any]) -> Any:

@@ -15,6 +15,7 @@ import datasets
 import numpy as np
 import PIL.Image
 import pytest
+import torch
 from datasets import Dataset, Image
 from helpers import assert_same, image_dataset, picture, run_python, script, text_dataset
 
@@ -166,6 +167,7 @@ def test_values_that_a_function_captures_are_told_apart():
         np.ones(2, "f4"),
         point(1),
     ]
+    values += [torch.no_grad()(functools.partial(max, n)) for n in (1, 2)]
     values += [re.compile("a"), re.compile("b"), functools.partial(max, 1), functools.partial(max, 2), text_dataset(2)]
     assert len({digest(closure(value)) for value in values}) == len(values)
 

@@ -204,3 +204,15 @@ def test_loader_with_a_sampler_and_accelerate(bert):
     sampler = DistributedSampler(processed, num_replicas=2, rank=1)
     batches = accelerate.Accelerator(cpu=True).prepare(loader(processed, bert, batch_size=4, sampler=sampler))
     assert [row for batch in batches for row in batch["row"].tolist()] == list(sampler)
+
+
+def test_a_mask_that_was_asked_for_in_the_call(wav2vec2):
+    options = {"audio_kwargs": {"return_attention_mask": True}}
+    batch = collated(map_with_processor(speech_dataset([0.25, 0.5]), wav2vec2, processor_kwargs=options), wav2vec2)
+    assert batch["attention_mask"].sum(1).tolist() == [4000, 8000]
+
+
+def test_columns_that_no_model_takes_and_absent_labels_are_left_out(bert):
+    row = {"text": "a", "idx": 7, "answers": {"text": ["a"], "answer_start": [0]}, "label": None}
+    source = Dataset.from_list([row, {**row, "label": 1}]).take(1)
+    assert set(collated(map_with_processor(source, bert), bert)) == set(bert.model_input_names)

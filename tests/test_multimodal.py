@@ -5,7 +5,7 @@ import copy
 import pytest
 import transformers
 from datasets import Dataset, Image, List
-from helpers import assert_rows, assert_same, encoded, image_dataset, picture, speech_dataset, texts
+from helpers import assert_rows, assert_same, clip, encoded, image_dataset, picture, speech_dataset, texts
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor
 
@@ -132,3 +132,51 @@ def test_messages_with_a_tokenizer(smollm, bert):
         map_with_processor(source, smollm, processor_kwargs={"add_generation_promt": True})
     with pytest.raises(ProcFeaturesError, match="no chat template"):
         map_with_processor(source, bert)
+
+
+@pytest.mark.newest
+def test_json_messages_keep_their_nulls_and_their_files_are_watched(vlm, smollm, tmp_path):
+    from datasets import Features, Json
+
+    def as_json(messages):
+        return Dataset.from_dict({"messages": [messages]}, Features(messages=List(Json())))
+
+    smollm.chat_template = "{{ messages[0].tool_calls[0].function.arguments | tojson }}"
+    call = {"type": "function", "function": {"name": "f", "arguments": {"unit": None}}}
+    processed = map_with_processor(as_json([{"role": "assistant", "tool_calls": [call]}]), smollm)
+    assert smollm.decode(processed[0]["input_ids"]) == '{"unit": null}'
+    source = as_json([{"role": "user", "content": [{"type": "image", "path": str(tmp_path / "a.png")}]}])
+    for seed in (0, 1):
+        picture(30, 30, seed).save(tmp_path / "a.png")
+        expected = vlm.image_processor([picture(30, 30, seed)], **PT).pixel_values[0]
+        assert_same(map_with_processor(source, vlm)[0]["pixel_values"], expected)
+
+
+def test_a_function_may_return_one_rows_outputs_as_the_processor_gives_them():
+    processor, source = transformers.Qwen2VLImageProcessor(), image_dataset([(56, 84), (112, 112)])
+    by_function = map_with_processor(source, processor, function=lambda b, p: p(b["image"], **PT))
+    assert_same(list(by_function), list(map_with_processor(source, processor)))
+
+
+def test_windows_that_could_not_be_right_are_refused(t5):
+    options = {"truncation": True, "max_length": 4, "return_overflowing_tokens": True}
+    with pytest.raises(ProcFeaturesError, match="do not correspond"):
+        map_with_processor(Dataset.from_dict({"text": ["a"], "text_target": ["b"]}), t5, processor_kwargs=options)
+    processor = transformers.CLIPProcessor(transformers.CLIPImageProcessor(), t5)
+    source = image_dataset(2).add_column("text", ["one two three four five", "one"])
+    with pytest.raises(ProcFeaturesError, match='padding="max_length"'):
+        map_with_processor(source, processor, processor_kwargs=options, on_error="skip")
+    processed = map_with_processor(source, processor, processor_kwargs={**options, "padding": "max_length"})
+    assert processed[:]["overflow_to_sample_mapping"].tolist() == processed[:]["label"].tolist() == [0, 0, 1]
+    assert_same(processed[1]["pixel_values"], processed[0]["pixel_values"])
+
+
+@pytest.mark.newest
+def test_several_clips_in_a_row(whisper, smollm):
+    smollm.add_special_tokens({"extra_special_tokens": ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]})
+    processor = transformers.Qwen2AudioProcessor(whisper.feature_extractor, smollm)
+    clips, prompts = [[clip(0.5), clip(0.7)], [clip(0.3)]], ["<|AUDIO|> <|AUDIO|>", "<|AUDIO|>"]
+    audio = [[{"array": each, "sampling_rate": 16000} for each in row] for row in clips]
+    processed = map_with_processor(Dataset.from_dict({"audio": audio, "text": prompts}), processor)
+    expected = processor(text=prompts, audio=[*clips[0], *clips[1]], sampling_rate=16000, padding=True, **PT)
+    assert_same(Collator(processed, processor)(list(processed)), dict(expected))

@@ -1,5 +1,6 @@
 """with_format: true dtypes, by every way of reading."""
 
+import datetime
 import pickle
 
 import numpy as np
@@ -283,3 +284,10 @@ def test_saved_data_opens_without_procfeatures(tmp_path, vit):
     for loaded in (load_from_disk(tmp_path / "saved"), Dataset.from_parquet(str(tmp_path / "saved.parquet"))):
         assert loaded.features == processed.features
         assert_same(with_format(loaded)[:], processed[:])
+
+
+def test_dates_read_as_they_are():
+    rows = {"day": [datetime.datetime(2020, 1, 2)], "meta": [{"day": datetime.date(2020, 1, 2), "n": 1}]}
+    data = with_format(Dataset.from_dict(rows))
+    assert data[:] == rows
+    assert data[0] == {name: values[0] for name, values in rows.items()}

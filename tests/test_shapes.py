@@ -341,3 +341,9 @@ def test_a_function_that_remembers_earlier_batches_is_refused(bert):
 def test_max_length_beside_padding_does_not_truncate(bert):
     processed = map_with_processor(text_dataset(), bert, processor_kwargs={"padding": True, "max_length": 5})
     assert_rows(processed, [bert([text], **PT) for text in text_dataset()["text"]])
+
+
+def test_a_renamed_column_keeps_its_dtype(bert):
+    source = Dataset.from_dict({"score": np.float16([0.1, 0.2])})
+    processed = map_with_processor(source, bert, function=lambda batch, _: {"target": batch["score"]})
+    assert processed.features == {"target": Value("float16")}

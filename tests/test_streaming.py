@@ -150,7 +150,9 @@ def test_bad_rows(bert):
 
 
 def test_loader(both, bert):
-    assert_same(next(iter(loader(both[0], bert, batch_size=4))), next(iter(loader(both[1], bert, batch_size=4))))
+    for change in (lambda d: d, lambda d: d.map(lambda row: {"labels": row["input_ids"]})):
+        streamed, stored = (next(iter(loader(change(data), bert, batch_size=4))) for data in both)
+        assert_same(streamed, stored)
 
 
 @pytest.mark.parametrize(
