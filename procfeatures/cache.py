@@ -102,7 +102,7 @@ def _key(recipe: Recipe, paths: Iterable[str]) -> str | None:
     step, policy, wrapped = recipe.step, recipe.policy, recipe.step.call.wrapped
     options: list[Any] = [wrapped.options, wrapped.shared, wrapped.chat, wrapped.stated_rate, step.call.inputs.wiring]
     options += [step.remove_columns, policy.dtypes, policy.casts, policy.compact]
-    function = [getattr(step.call, "function", None), step.has_function and recipe.batch_size]
+    function = [step.call.function, step.has_function and recipe.batch_size]
     try:
         for path in paths:
             check_stampable(path)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import host
 from .batching import Rule, is_mask, learn_rules
 from .calls import ORIGINS
 from .compact import Packed, expanded
+from .detection import collate_dicts
 from .dtypes import to_numpy
 from .errors import ProcFeaturesError
 from .formatting import splits_of
@@ -113,7 +113,8 @@ class Collator:
         if len(present) < len(cells.rows) and rule is None:
             raise _refusal(name, f"is None in row {[r is None for r in cells.rows].index(True)} of this batch")
         if isinstance(present[0], Mapping):
-            return self._dicts(present, columns.get("pixel_values"))
+            pictures = columns["pixel_values"].rows if "pixel_values" in columns and "images" in self._parts else None
+            return collate_dicts(present, pictures, self._parts.get("images"))
         if not all(isinstance(row, (np.ndarray, np.generic, Packed)) for row in present):
             raise _refusal(name, "holds lists of unequal length or with None in them")
         if rule and rule.kind == "shared":
@@ -178,33 +179,6 @@ class Collator:
                     )
         return masks
 
-    def _dicts(self, rows: Sequence[Mapping[str, Any]], pictures: Cells | None) -> list[dict[str, Any]]:
-        """A list of dicts, as detection models take their labels."""
-        labels = [{name: _tensor(value) for name, value in row.items() if value is not None} for row in rows]
-        if pictures is not None and "images" in self._parts and all("class_labels" in label for label in labels):
-            sizes = [tuple(picture.shape[-2:]) for picture in pictures.rows]
-            padded = tuple(np.max(sizes, axis=0).tolist())
-            for label, size in zip(labels, sizes, strict=True):
-                _follow_padding(label, size, padded, self._parts["images"])
-        return labels
-
-
-def _follow_padding(label: dict[str, Any], size: tuple[int, ...], padded: tuple[int, ...], processor: Any) -> None:
-    """Boxes are fractions of their picture, so they shrink when it is padded."""
-    if "masks" in label:
-        masks = pad_and_join([to_numpy(label["masks"])], 0, 0, False, None, {1: padded[0], 2: padded[1]})
-        label["masks"] = torch.from_numpy(masks)
-    if size == padded:
-        return
-    label["size"] = torch.tensor(padded)
-    # Boxes in pixels, as do_convert_annotations=False leaves them, stay where they are.
-    in_fractions = getattr(processor, "do_convert_annotations", True) is not False
-    if "boxes" in label and in_fractions and (label["boxes"] <= 1).all():
-        # Each back end rounds the ratio in its own way.
-        dtype = torch.float64 if host.image_backend(processor) == "pil" else torch.float32
-        ratios = torch.tensor([size[1] / padded[1], size[0] / padded[0]] * 2, dtype=dtype)
-        label["boxes"] = (label["boxes"] * ratios).to(label["boxes"].dtype)
-
 
 def _is_numeric(feature: Any) -> bool:
     """Whether a feature holds numbers and no text, as DETR's labels do and SQuAD's answers do not."""
@@ -220,11 +194,6 @@ def _array(value: Any) -> Any:
     except ValueError:
         return value
     return value if array.dtype == object else array
-
-
-def _tensor(value: Any) -> Any:
-    array = _array(value)
-    return torch.tensor(array) if isinstance(array, np.ndarray) and array.dtype.kind in "biuf" else value
 
 
 def _with_axis(row: Any) -> Any:

@@ -37,7 +37,7 @@ class Files:
     @classmethod
     def behind(cls, source: Dataset, call: Call) -> "Files":
         """A plain call reads its inputs. A function may open any string, alone or under a folder that it captures."""
-        inputs, function = call.inputs, getattr(call, "function", None)
+        inputs, function = call.inputs, call.function
         media = [column for column, modality in inputs.modalities.items() if modality.reads_files]
         folders = ["", *captured_by(function).folders] if function else []
         sample = source[np.linspace(0, len(source) - 1, min(len(source), _SAMPLE)).astype(int).tolist()]

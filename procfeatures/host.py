@@ -251,6 +251,11 @@ def encodes_plainly(tokenizer: Any) -> bool:
     )
 
 
+def warn_if_too_long(tokenizer: Any, ids: list[int], options: Mapping[str, Any]) -> None:
+    """The warning that a tokenizer's own call gives, once, for a text longer than its model takes."""
+    tokenizer._eventual_warn_about_too_long_sequence(ids, options.get("max_length"), options.get("verbose", True))
+
+
 def lasting_state(tokenizer: Any) -> dict[str, Any]:
     """A tokenizer's attributes, less those that calling it changes and those that its Rust tokenizer repeats."""
     state = {name: value for name, value in vars(tokenizer).items() if name not in ("deprecation_warnings", "cache")}

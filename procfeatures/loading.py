@@ -20,7 +20,7 @@ def loader(
 
     Args:
         dataset: One split, processed or not.
-        processor: Needed only if rows differ in shape.
+        processor: Needed where rows are padded or concatenated, and not simply stacked.
         batch_size: The rows in a batch.
         shuffle: Whether to shuffle in each epoch. Shuffle a stream with its own `shuffle` method.
         dataloader_kwargs: Passed on to `DataLoader`. `collate_fn` may be a `Collator` with other settings.

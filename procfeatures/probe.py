@@ -107,7 +107,7 @@ def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> 
     good: list[Batch] = []
     packable: set[str] = set()
     rows, made, draws, first_failure = 0, 0, False, None
-    function = getattr(step.call, "function", None)
+    function = step.call.function
     state, first_run = captured_by(function).digest, None
 
     def until_a_row_is_made() -> Iterator[Batch]:
@@ -142,7 +142,8 @@ def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> 
     _check_inputs_matter(step, good)
     if first_run and (now := captured_by(function)).digest != state and not now.generators:
         _check_forgetful(step, Target(recipe.policy), *first_run)
-    trials = good if draws or step.has_function else [(table[:1], positions[:1]) for table, positions in good[:1]]
+    # A processor that draws from a generator of its own shows that on any one row. A tokenizer has none.
+    trials = good if draws or step.has_function else good[: not step.call.batched]
     return Probe(
         recipe,
         target,

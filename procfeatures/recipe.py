@@ -6,9 +6,10 @@ from typing import Any
 
 from datasets import Dataset, Features
 
-from .calls import Call, FunctionCall
+from .calls import Call
 from .compact import expanded
 from .errors import ProcFeaturesError
+from .function import FunctionCall
 from .inputs import Inputs, kinds_used, wire
 from .layout import Policy
 from .marks import check_paths, leaves, parse_dtypes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from .calls import ORIGINS, Call, FunctionCall, Outputs
+from .calls import ORIGINS, Call, Outputs
 from .errors import Misfit, ProcFeaturesError, cause, is_row_fault
 from .layout import Layout, Target, row_spec
 from .shapes import Axis, Spec, describe, spec_of
@@ -42,7 +42,7 @@ class Step:
 
     @property
     def has_function(self) -> bool:
-        return isinstance(self.call, FunctionCall)
+        return self.call.function is not None
 
     def private(self) -> "Step":
         return replace(self, call=self.call.private())

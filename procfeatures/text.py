@@ -29,6 +29,8 @@ USUAL = (
     {"text": "text_a", "text_pair": "text_b"},
 )
 
+_WORTH_CHECKING = 8  # The fast path tokenizes a batch's first row twice.
+
 # The outputs that are an attribute of the Rust tokenizer's `Encoding`.
 _FIELDS = {
     "input_ids": "ids",
@@ -80,6 +82,7 @@ def tokenize(wrapped: Wrapped, arguments: Mapping[str, list[Any]]) -> dict[str, 
     options = wrapped.options["text"]
     if (
         host.encodes_plainly(wrapped.processor)
+        and len(arguments.get("text", ())) >= _WORTH_CHECKING
         and set(arguments) in ({"text"}, {"text", "text_pair"})
         and not options.get("sanitize_control_tokens")
         and (columns := _tokenize_in_rust(wrapped, arguments))
@@ -103,8 +106,7 @@ def _tokenize_in_rust(wrapped: Wrapped, arguments: Mapping[str, list[Any]]) -> d
     )
     lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
     total, longest = int(lengths.sum()), int(lengths.argmax())
-    if lengths[longest] > tokenizer.model_max_length and not backend.truncation:
-        wrapped({name: values[longest : longest + 1] for name, values in arguments.items()}, tensors=None)  # it warns
+    host.warn_if_too_long(tokenizer, encodings[longest].ids, options)
     spec = Axis(int(lengths[0]) if (lengths == lengths[0]).all() else None, "int64")
     columns = {}
     for name, (expected,) in first.items():

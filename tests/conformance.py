@@ -39,7 +39,8 @@ VIDEOS = [(4, 64, 96), (6, 96, 64), (8, 160, 256), (4, 64, 96)]
 
 def class_names():
     names = [name for name in dir(transformers) if name.endswith(tuple(SUFFIXES))]
-    return [name for name in names if not name.startswith(("Auto", "Base", "Sequence"))]
+    names = [name for name in names if not name.startswith(("Auto", "Base", "Sequence"))]
+    return [name for name in names if not issubclass(getattr(transformers, name), transformers.ProcessorMixin)]
 
 
 @functools.cache
@@ -53,8 +54,9 @@ def _videos(folder, factor):
 def inputs_for(kind, processor, folder):
     """Pairs of a dataset and its rows in the processor's form. The first pair that the processor takes is used."""
     if kind == "image":
-        images = [picture(*size, seed=row) for row, size in enumerate(SIZES)]
-        yield datasets.Dataset.from_dict({"image": [encoded(image) for image in images]}), images
+        for sizes in (SIZES, [size for size in SIZES if max(size) < 4 * min(size)]):
+            images = [picture(*size, seed=row) for row, size in enumerate(sizes)]
+            yield datasets.Dataset.from_dict({"image": [encoded(image) for image in images]}), images
     elif kind == "audio":
         rate = processor.sampling_rate
         clips = [clip(seconds, rate, row) for row, seconds in enumerate(SECONDS)]

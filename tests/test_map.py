@@ -36,14 +36,17 @@ def test_bert(bert, options):
     assert [processed.features[name].feature.dtype for name in ("input_ids", "token_type_ids")] == ["int32", "int8"]
 
 
-@given(st.lists(st.tuples(st.text(max_size=30), st.text(max_size=30)), min_size=1, max_size=8))
-def test_any_pair_of_texts(bert, pairs):
+@given(st.lists(st.tuples(st.text(max_size=30), st.text(max_size=30)), min_size=1, max_size=8), st.sampled_from([1, 8]))
+def test_any_pair_of_texts(bert, pairs, copies):
+    pairs = pairs * copies
     source = Dataset.from_list([{"premise": a, "hypothesis": b, "genre": "x"} for a, b in pairs])
     assert_rows(map_with_processor(source, bert), [bert([a], [b], **PT) for a, b in pairs])
 
 
-def test_gpt2_with_empty_long_and_large_strings(gpt2):
-    rows = ["", "Привет, 世界 🙂", "word " * 600_000, " "]
+@pytest.mark.parametrize("source_bytes", [1000, 1 << 20])
+def test_gpt2_with_empty_long_and_large_strings(gpt2, source_bytes, monkeypatch):
+    monkeypatch.setattr("procfeatures.step._SOURCE_BYTES", source_bytes)
+    rows = ["", "Привет, 世界 🙂", "word " * 3000, " "] * 3
     processed = map_with_processor(Dataset.from_dict({"body": rows}).cast_column("body", Value("large_string")), gpt2)
     assert_same(list(processed["input_ids"]), [torch.tensor(ids, dtype=torch.int64) for ids in gpt2(rows).input_ids])
 

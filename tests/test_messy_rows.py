@@ -244,9 +244,11 @@ def test_a_fault_of_the_machine_is_not_skipped(bert, error):
 
 
 def test_a_row_over_arrows_limit_is_refused_before_it_is_copied(bert):
-    giant = np.broadcast_to(np.uint8(0), (1, arrays.MAX_VALUES + 1))
+    def giant(batch, _):
+        return {"x": np.broadcast_to(np.uint8(0), (1, arrays.MAX_VALUES + 1))}
+
     with pytest.raises(ProcFeaturesError, match=r"Row 0: .*'x'.*2,147,483,648 values are more than"):
-        map_with_processor(column("n", [1]), bert, function=lambda batch, _: {"x": giant})
+        map_with_processor(column("n", [1]), bert, function=giant)
 
 
 @pytest.mark.newest
