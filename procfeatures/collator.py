@@ -21,7 +21,7 @@ from .reader import stack
 from .recipe import check_count
 from .sources import features_of
 from .tokens import Tokens
-from .views import has_numbers
+from .views import Joined, has_numbers
 from .wrapped import parts_of
 
 # Numeric columns that describe a row, and that no model takes.
@@ -42,9 +42,15 @@ class Cells:
         first = next((value for value in values if value is not None), None)
         if first is None or isinstance(first, Mapping):
             return cls(values)
+        bfloat16 = getattr(first, "dtype", None) is torch.bfloat16
+        if set(map(type, values)) == {torch.Tensor} and (ranks := set(map(torch.Tensor.dim, values))) in ({0}, {1}):
+            # Converting each of many small tensors costs more than joining them first.
+            joined = to_numpy(torch.cat(list(values)) if 1 in ranks else torch.stack(list(values)))
+            joined_rows = Joined(joined, list(map(torch.Tensor.numel, values))) if 1 in ranks else list(joined)
+            return cls(joined_rows, joined.dtype, bfloat16)
         rows = [None if value is None else _array(value) for value in values]
         dtypes = {row.dtype for row in rows if isinstance(row, np.ndarray)}
-        return cls(rows, np.result_type(*dtypes) if dtypes else None, getattr(first, "dtype", None) is torch.bfloat16)
+        return cls(rows, np.result_type(*dtypes) if dtypes else None, bfloat16)
 
 
 class Collator:
@@ -115,7 +121,7 @@ class Collator:
         if isinstance(present[0], Mapping):
             pictures = columns["pixel_values"].rows if "pixel_values" in columns and "images" in self._parts else None
             return collate_dicts(present, pictures, self._parts.get("images"))
-        if not all(isinstance(row, (np.ndarray, np.generic, Packed)) for row in present):
+        if not all(issubclass(kind, (np.ndarray, np.generic, Packed)) for kind in set(map(type, present))):
             raise _refusal(name, "holds lists of unequal length or with None in them")
         if rule and rule.kind == "shared":
             if any(row != present[0] for row in present):

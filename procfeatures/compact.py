@@ -30,9 +30,12 @@ class Packed(NamedTuple):
     def unpack(self, out: np.ndarray | None = None) -> np.ndarray:
         out = np.empty(self.shape, self.table.dtype) if out is None else out
         if out.dtype == np.float32 and not np.isnan(self.formula[0, 0]):
-            np.copyto(out, self.codes)
-            np.subtract(out, self.formula[:, 0, None, None], out=out)
-            return np.divide(out, self.formula[:, 1, None, None], out=out)
+            for channel, (shift, scale) in enumerate(self.formula.tolist()):  # A channel at a time stays in the cache.
+                plane = out[..., channel, :, :]
+                np.copyto(plane, self.codes[..., channel, :, :])
+                plane -= shift
+                plane /= scale
+            return out
         for channel, table in enumerate(self.table.astype(out.dtype, copy=False)):
             np.take(table, self.codes[..., channel, :, :], out=out[..., channel, :, :], mode="wrap")
         return out

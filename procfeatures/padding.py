@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .compact import Packed
+from .views import Joined
 
 
 def round_up(length: int, multiple: int | None) -> int:
@@ -43,9 +44,21 @@ def pad_and_join(
     return out
 
 
-def pad_vectors(rows: Sequence[np.ndarray], lengths: np.ndarray, width: int, fill: int, left: bool, dtype: Any) -> Any:
-    """`pad_and_join` for many short vectors, without a Python step for each."""
-    out = np.full((len(rows), width), fill, dtype)
-    columns = np.arange(width)
-    out[columns >= width - lengths[:, None] if left else columns < lengths[:, None]] = np.concatenate(rows)
-    return out
+class Padding:
+    """`pad_and_join` for many short vectors, without a Python step for each. Columns of the same lengths share one."""
+
+    def __init__(self, lengths: Sequence[int], multiple: int | None, left: bool) -> None:
+        width = round_up(max(lengths), multiple)
+        self.is_needed, self.left = width > min(lengths), left
+        columns = np.arange(width, dtype=np.int32)
+        #: Where the values go.
+        self.places = (columns[::-1] if left else columns) < np.array(lengths, np.int32)[:, None]
+
+    def apply(self, rows: Sequence[np.ndarray], fill: Any, dtype: Any) -> np.ndarray:
+        if rows[0].ndim > 1:
+            return pad_and_join([row[None] for row in rows], 0, fill, self.left, dtype, {1: self.places.shape[1]})
+        values = rows.values if isinstance(rows, Joined) else np.concatenate(rows)
+        # Padding with zeros is quicker in the narrow dtype that masks are stored in.
+        out = np.zeros(self.places.shape, values.dtype) if fill == 0 else np.full(self.places.shape, fill, dtype)
+        out[self.places] = values.astype(out.dtype, copy=False)
+        return out.astype(dtype, copy=False)

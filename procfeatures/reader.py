@@ -19,7 +19,7 @@ from .dtypes import always_fits, checked_cast, held_as
 from .errors import Misfit, ProcFeaturesError
 from .marks import LISTS, read_dtype
 from .shapes import spec_of, unwrap
-from .views import Viewer, has_numbers, python_viewer, tensor_leaf, viewer
+from .views import Viewer, gather, has_numbers, python_viewer, tensor_leaf, viewer
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,9 @@ class Numbers:
         self.direct = form.copy and not self.checked
 
     def one(self, view: Any) -> Any:
-        if self.direct and isinstance(view, (np.ndarray, np.generic)):
+        if self.direct and type(view) is np.ndarray:
+            return self.wrap(view.astype(self.dtype))
+        if self.direct and isinstance(view, np.generic):
             return self.wrap(np.array(view, self.dtype))
         if view is None or isinstance(view, list):
             return view and [self.one(item) for item in view]
@@ -156,6 +158,7 @@ class Reader:
         self._size = table.num_rows if indices is None else len(indices)
         self._chunks = [chunk for chunk in table.select(names).to_batches() if len(chunk)]
         self._starts = [0, *accumulate(map(len, self._chunks))]
+        self._edges = np.array(self._starts)
         # For each chunk that has been read: the name, viewer and owner of each column.
         self._resolved: list[Any] = [None] * len(self._chunks)
 
@@ -187,40 +190,35 @@ class Reader:
         return [self.row(operator.index(key)) for key in keys]
 
     def batch(self, positions: np.ndarray) -> dict[str, Any]:
-        places = self._locate(positions)
-        batch = {}
+        views, batch = self.views(positions), {}
         for number, (name, column) in enumerate(self.columns.items()):
-            if column.ours:
-                try:
-                    batch[name] = column.batch([self._resolved[chunk][number][1](at) for chunk, at in places])
-                except Misfit:
-                    for position in positions.tolist():
-                        self.row(position)  # names the row
-                    raise
-            else:
+            if not column.ours:
+                places = zip(*self._locate(positions), strict=True)
                 pieces = [self._chunks[chunk].column(number).slice(at, 1) for chunk, at in places]
                 batch[name] = column.stock_batch(pa.chunked_array(pieces, self._table.schema.field(name).type))
+                continue
+            try:
+                batch[name] = column.batch(list(views[name]))
+            except Misfit:
+                self.rows(positions)  # names the row
+                raise
         return batch
 
-    def views(self, key: Any) -> dict[str, list[Any]]:
-        """For each column that holds numbers, the views of some rows. Nothing is copied."""
-        places = self._locate(np.atleast_1d(positions_of(key, self._size)))
-        rows = [(self._resolved[chunk], at) for chunk, at in places]
+    def views(self, key: Any) -> dict[str, Sequence[Any]]:
+        """For each column that holds numbers, some rows in their stored dtype. They are not the caller's to change."""
+        chunks, rows = self._locate(np.atleast_1d(positions_of(key, self._size)))
+        resolved = [self._resolved[chunk] or self._resolve(chunk) for chunk in chunks]
         return {
-            name: [resolved[number][1](at) for resolved, at in rows]
+            name: gather([each[number][1] for each in resolved], rows)
             for number, (name, column) in enumerate(self.columns.items())
             if column.ours
         }
 
-    def _locate(self, positions: np.ndarray) -> list[tuple[int, int]]:
-        """The chunk of each row, resolved, and the row's number in it."""
-        places = []
-        for at in (positions if self._order is None else self._order[positions]).tolist():
-            chunk = bisect_right(self._starts, at) - 1
-            if self._resolved[chunk] is None:
-                self._resolve(chunk)
-            places.append((chunk, at - self._starts[chunk]))
-        return places
+    def _locate(self, positions: np.ndarray) -> tuple[list[int], list[int]]:
+        """The chunk of each row, and the row's number in it."""
+        at = positions if self._order is None else self._order[positions]
+        chunks = self._edges.searchsorted(at, "right") - 1
+        return chunks.tolist(), (at - self._edges[chunks]).tolist()
 
     def _resolve(self, chunk: int) -> list[tuple[str, Viewer, Any]]:
         arrays = self._chunks[chunk].columns
@@ -238,8 +236,9 @@ def positions_of(key: Any, size: int) -> int | np.ndarray:
     if isinstance(key, bool) or positions.ndim > 1 or (positions.size and positions.dtype.kind not in "iu"):
         raise TypeError(f"A dataset is indexed by a column name, an integer, a slice or integers, not by {key!r}.")
     positions = positions.astype(np.int64)
-    outside = (positions >= size) | (positions < -size)
-    if outside.any():
-        raise IndexError(f"Invalid key: {positions[outside].flat[0]} is out of bounds for size {size}")
-    positions = np.where(positions < 0, positions + size, positions)
+    if positions.size and not 0 <= positions.min() <= positions.max() < size:
+        outside = (positions >= size) | (positions < -size)
+        if outside.any():
+            raise IndexError(f"Invalid key: {positions[outside].flat[0]} is out of bounds for size {size}")
+        positions = positions % size
     return positions if many else int(positions)

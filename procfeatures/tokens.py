@@ -7,7 +7,8 @@ import numpy as np
 
 from .dtypes import to_numpy
 from .errors import ProcFeaturesError
-from .padding import pad_and_join, pad_vectors, round_up
+from .padding import Padding
+from .views import Joined
 from .wrapped import parts_of
 
 IGNORED = -100
@@ -33,32 +34,26 @@ class Tokens:
             return self._collate_choices(columns)
         batch, left = {}, self.tokenizer.padding_side == "left"
         id_lengths = _lengths(columns["input_ids"][0]) if "input_ids" in columns else None
+        id_padding = id_lengths and Padding(id_lengths, self.multiple, left)
         for name, (rows, dtype) in columns.items():
             lengths = id_lengths if name == "input_ids" else _lengths(rows)
-            if lengths is None:
+            if not lengths:
                 continue
-            aligned = id_lengths is not None and np.array_equal(lengths, id_lengths)
+            shared = id_padding if lengths == id_lengths else None
             if name.endswith(("labels", "label_ids")) and rows[0].ndim == 1 and np.dtype(dtype).kind == "i":
-                if not aligned or name in self.padded:
+                if not shared or name in self.padded:
                     rows = [self._as_target(row, name, decoder_only=id_lengths is None) for row in rows]
-                    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+                    lengths = list(map(len, rows))
                 # Labels of one length that do not follow the tokens may be a fixed vector, which must stay as it is.
-                multiple = self.multiple if aligned or np.ptp(lengths) else None
-                width, fill = round_up(int(lengths.max()), multiple), IGNORED
+                padding = shared or Padding(lengths, self.multiple if len(set(lengths)) > 1 else None, left)
+                batch[name] = padding.apply(rows, IGNORED, dtype)
             elif name.endswith("input_ids"):
-                width = round_up(int(lengths.max()), self.multiple)
-                fill = self._pad_id(name, needed=width > lengths.min())
-            elif (fill := _fill(name, self.tokenizer)) is not None and (aligned or columns.keys() & _owners(name)):
-                width = round_up(int(lengths.max()), self.multiple)
-            else:
-                continue
-            if rows[0].ndim == 1:
-                batch[name] = pad_vectors(rows, lengths, width, fill, left, dtype)
-            else:
-                batch[name] = pad_and_join([row[None] for row in rows], 0, fill, left, dtype, {1: width})
-            if name == "input_ids" and self.add_mask and width > lengths.min():
-                ones = [np.ones(len(row), np.int64) for row in rows]
-                batch["attention_mask"] = pad_vectors(ones, lengths, width, 0, left, np.int64)
+                padding = shared or Padding(lengths, self.multiple, left)
+                batch[name] = padding.apply(rows, self._pad_id(name) if padding.is_needed else 0, dtype)
+            elif (fill := _fill(name, self.tokenizer)) is not None and (shared or columns.keys() & _owners(name)):
+                batch[name] = (shared or Padding(lengths, self.multiple, left)).apply(rows, fill, dtype)
+        if self.add_mask and id_padding and id_padding.is_needed:
+            batch["attention_mask"] = id_padding.places.astype(np.int64)
         return batch
 
     def _collate_choices(self, columns: Columns) -> dict[str, np.ndarray]:
@@ -84,15 +79,15 @@ class Tokens:
             row = np.where(pads, np.int64(IGNORED), row)
         return row[1:] if decoder_only and len(row) and row[0] == self.start else row
 
-    def _pad_id(self, name: str, needed: Any) -> int:
+    def _pad_id(self, name: str) -> int:
         # InstructBLIP's qformer_input_ids come from its qformer_tokenizer.
-        pad = getattr(self.processor, name.replace("input_ids", "tokenizer"), self.tokenizer).pad_token_id
-        if pad is None and needed:
+        pad = vars(self.processor).get(name.replace("input_ids", "tokenizer"), self.tokenizer).pad_token_id
+        if pad is None:
             raise ProcFeaturesError(
                 f"Column {name!r} needs padding, but the tokenizer has no pad token. Give it one, as in "
                 "tokenizer.pad_token = tokenizer.eos_token."
             )
-        return pad or 0
+        return int(pad)
 
 
 def _has_choices(row: Any) -> bool:
@@ -101,9 +96,11 @@ def _has_choices(row: Any) -> bool:
     return getattr(row, "ndim", 0) == 2
 
 
-def _lengths(rows: Sequence[Any]) -> np.ndarray | None:
+def _lengths(rows: Sequence[Any]) -> list[int] | None:
+    if isinstance(rows, Joined):
+        return rows.lengths
     try:
-        return np.fromiter(map(len, rows), np.int64, len(rows)) if isinstance(rows[0], np.ndarray) else None
+        return list(map(len, rows)) if isinstance(rows[0], np.ndarray) else None
     except TypeError:
         return None  # scalars, or a null row
 

@@ -1,7 +1,8 @@
 """Zero-copy NumPy views of the rows of one Arrow array. Buffers are resolved once; a row is then arithmetic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,34 @@ from .shapes import spec_of, unwrap
 
 Viewer = Callable[[int], Any]
 OtherViewer = Callable[[pa.Array, Any], Viewer]
+
+
+class Joined(Sequence[np.ndarray]):
+    """Many short vectors end to end. Handling them as one array saves a Python step for each."""
+
+    def __init__(self, values: np.ndarray, lengths: list[int]) -> None:
+        self.values, self.lengths = values, lengths
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, row: Any) -> Any:
+        start = sum(self.lengths[:row])
+        return self.values[start : start + self.lengths[row]]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self.values[start:stop] for start, stop in pairwise(accumulate(self.lengths, initial=0)))
+
+
+def gather(viewers: Sequence[Viewer], rows: Sequence[int]) -> Sequence[Any]:
+    """`viewer(row)` for each pair. Uneven vectors of integers, which is what tokens are, come `Joined`."""
+    try:
+        buffers = [view.integers for view in viewers]  # type: ignore[attr-defined]
+        dtype = buffers[0][0].obj.dtype
+    except (AttributeError, IndexError):
+        return [view(row) for view, row in zip(viewers, rows, strict=True)]
+    pieces = [values[at[row] : at[row + 1]] for (values, at), row in zip(buffers, rows, strict=True)]
+    return Joined(np.frombuffer(b"".join(pieces), dtype), list(map(len, pieces)))
 
 
 def tensor_leaf(feature: Any) -> Any:
@@ -98,6 +127,8 @@ def _tensors(array: pa.Array, declared: tuple[int | None, ...]) -> Viewer:
 
     view = vector if len(declared) == 1 else tensor
     if not irregular.any():
+        if view is vector and pa.types.is_integer(level.type):
+            view.integers = values.data, at  # type: ignore[attr-defined]  # for `gather`
         return view
     as_list = _lists(array, lambda: _or_none(array.values, _tensors(storage(array.values), declared[1:])))
     return lambda row: as_list(row) if irregular[row] else view(row)
