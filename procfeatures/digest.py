@@ -5,6 +5,7 @@ import dis
 import importlib.util
 import os
 import random
+import re
 import site
 import sys
 import sysconfig
@@ -49,18 +50,17 @@ def digest(value: Any) -> str:
 
 @dataclass
 class Captured:
-    """What a function can reach: its hash (None if it has none), its own random generators, and folders' names."""
+    """What a function can reach: a hash of what can be hashed, its own random generators, and folders' names."""
 
-    digest: str | None = None
+    digest: str = ""
     generators: list[Any] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
 
 
 def captured_by(function: Any) -> Captured:
     hasher = _Hasher(found := Captured())
-    with suppress(Exception):
-        hasher.feed(function)
-        found.digest = hasher.hash.hexdigest()
+    hasher.feed(function)
+    found.digest = hasher.hash.hexdigest()
     found.folders = sorted(filter(os.path.isdir, set(found.folders)))
     return found
 
@@ -115,8 +115,9 @@ class _Hasher:
                 self._code[id(value)] = len(self._code), value
             self._open[id(value)] = len(self._open)
             self.hash.update(type(value).__name__.encode() + b"(")
-            for part in self._parts(value):
-                self.feed(part)
+            with suppress(*[Exception] if self._found else []):  # A search goes on past what cannot be hashed.
+                for part in self._parts(value):
+                    self.feed(part)
             self.hash.update(b")")
             del self._open[id(value)]
 
@@ -259,4 +260,14 @@ def _is_installed(module: types.ModuleType) -> bool:
         top = module.__name__.partition(".")[0]
         parent = sys.modules.get(top)
         return top in sys.stdlib_module_names or (parent is not None and parent is not module and _is_installed(parent))
-    return path.startswith(_library_folders()) or "site-packages" in path
+    if path.startswith(_library_folders()) or "site-packages" in path:
+        return True
+    top = module.__name__.partition(".")[0]
+    return any(top in _installed_in(folder) for folder in Path(path).parents[: module.__name__.count(".") + 2])
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """The top-level modules that `pip install --target` put in a folder."""
+    lines = (line for record in folder.glob("*.dist-info/RECORD") for line in record.read_text("utf-8").splitlines())
+    return {re.split(r"[/.,]", line)[0] for line in lines}

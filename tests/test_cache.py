@@ -243,3 +243,14 @@ def test_files_under_a_folder_that_the_function_captures(bert, folder, tmp_path)
     for value in (1, 2):
         (tmp_path / "a.txt").write_text(str(value))
         assert map_with_processor(Dataset.from_dict({"file_name": ["a.txt"]}), bert, function=function)[0]["x"] == value
+
+
+def test_a_library_outside_site_packages_is_hashed_by_its_files(tmp_path, monkeypatch):
+    script(tmp_path, "import threading\nLOCK = threading.Lock()\ndef helper(): return LOCK", "vendored.py")
+    (tmp_path / "vendored-1.dist-info").mkdir()
+    (tmp_path / "vendored-1.dist-info/RECORD").write_text("vendored.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    helper = importlib.import_module("vendored").helper
+    before = digest(helper)
+    script(tmp_path, "def helper(): return 1", "vendored.py")
+    assert digest(helper) != before

@@ -3,6 +3,7 @@
 import logging
 import pickle
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -139,8 +140,10 @@ def test_a_bad_row_is_named_when_it_is_read(bert):
 
 def test_a_functions_own_generators_differ_between_workers_and_epochs(bert):
     python, numpy, tensors = random.Random(0), np.random.default_rng(0), torch.Generator()
+    lock = threading.Lock()  # cannot be hashed, and must not hide the generators
 
     def function(batch, _):
+        assert not lock.locked()
         return {
             "x": [[python.random(), numpy.random(), torch.rand(1, generator=tensors).item()] for _ in batch["text"]]
         }
