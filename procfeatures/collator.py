@@ -14,8 +14,8 @@ from .detection import collate_dicts
 from .dtypes import to_numpy
 from .errors import ProcFeaturesError
 from .formatting import splits_of
-from .marks import PADDED, leaves, role_of
-from .modality import innermost, is_string
+from .marks import PADDED, innermost, leaves, role_of
+from .modality import is_string
 from .padding import pad_and_join, round_up
 from .reader import stack
 from .recipe import check_count

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from datasets import Array2D
 
-from .marks import marked
+from .marks import innermost, marked
 from .shapes import Spec, feature_of, spec_of, tensor_spec, unwrap
 
 # The id of the `formula` field, by which a compact column is known. It is part of the stored format.
@@ -66,10 +66,8 @@ def expanded(features: Any) -> dict[str, Any]:
     for name, feature in result.items():
         if is_compact(feature):
             shape, table = unwrap(spec_of(feature["codes"]))[0], feature["table"]
-            leaf = result[name] = feature_of(tensor_spec(shape, table.dtype))
-            while hasattr(leaf, "feature"):
-                leaf = leaf.feature
-            leaf.id = table.id
+            result[name] = feature_of(tensor_spec(shape, table.dtype))
+            innermost(result[name]).id = table.id
     return result
 
 

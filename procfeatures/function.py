@@ -14,7 +14,7 @@ from .digest import captured_by
 from .dtypes import to_numpy
 from .errors import Misfit
 from .inputs import Inputs
-from .modality import innermost
+from .marks import innermost
 from .shapes import Axis
 from .state import digest_outputs, reseed
 from .views import tensor_leaf

@@ -11,7 +11,8 @@ from .audio import Audio
 from .chat import Chat, without_nulls
 from .errors import BadInput, ProcFeaturesError, cause, is_row_fault
 from .images import Images, Maps
-from .modality import Modality, decoded, innermost, is_string
+from .marks import innermost
+from .modality import Modality, decoded, is_string
 from .video import Videos
 from .wrapped import TEXT_ARGUMENTS, Wrapped
 

@@ -50,6 +50,13 @@ def is_leaf(feature: Any) -> bool:
     return isinstance(feature, (Value, ClassLabel, *ARRAYS)) and feature.dtype in NUMBERS
 
 
+def innermost(feature: Any) -> Any:
+    """What a feature holds under any depth of lists."""
+    while isinstance(feature, LISTS):
+        feature = feature.feature
+    return feature
+
+
 def leaves(feature: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """The numeric leaves of a feature, each with its dotted path, such as "labels.boxes"."""
     if isinstance(feature, dict):

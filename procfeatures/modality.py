@@ -10,7 +10,7 @@ from datasets import Features, Value
 
 from . import host
 from .errors import BadInput
-from .marks import LISTS
+from .marks import LISTS, innermost
 from .views import tensor_leaf, viewer
 from .wrapped import Wrapped
 
@@ -55,12 +55,6 @@ class Modality:
     def samples(self) -> list[Any]:
         """Made-up inputs of different sizes, from which `Collator` learns how the processor forms a batch."""
         return []
-
-
-def innermost(feature: Any) -> Any:
-    while isinstance(feature, LISTS):
-        feature = feature.feature
-    return feature
 
 
 def is_string(feature: Any) -> bool:

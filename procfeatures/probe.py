@@ -142,8 +142,10 @@ def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> 
     _check_inputs_matter(step, good)
     if first_run and (now := captured_by(function)).digest != state and not now.generators:
         _check_forgetful(step, Target(recipe.policy), *first_run)
-    # A processor that draws from a generator of its own shows that on any one row. A tokenizer has none.
-    trials = good if draws or step.has_function else good[: not step.call.batched]
+    trials = good
+    if not (draws or step.has_function):
+        # A processor that draws from a generator of its own shows that on any one row. A tokenizer has none.
+        trials = [] if step.call.batched else good[:1]
     return Probe(
         recipe,
         target,

@@ -17,7 +17,7 @@ from . import host
 from .compact import Packed, is_compact
 from .dtypes import always_fits, checked_cast, held_as
 from .errors import Misfit, ProcFeaturesError
-from .marks import LISTS, read_dtype
+from .marks import innermost, read_dtype
 from .shapes import spec_of, unwrap
 from .views import Viewer, gather, has_numbers, python_viewer, tensor_leaf, viewer
 
@@ -101,9 +101,8 @@ def _owner(path: str, feature: Any, form: Format) -> Callable[[Any], Any]:
 
 def _is_plain(feature: Any) -> bool:
     """Whether a feature needs no decoding. Stock's torch format gives its text as it is, and fails on its dates."""
-    if isinstance(feature, dict):
-        return all(map(_is_plain, feature.values()))
-    return _is_plain(feature.feature) if isinstance(feature, LISTS) else isinstance(feature, Value)
+    feature = innermost(feature)
+    return all(map(_is_plain, feature.values())) if isinstance(feature, dict) else isinstance(feature, Value)
 
 
 def _leaf(feature: Any) -> Any:

@@ -8,8 +8,7 @@ from datasets import ClassLabel, Dataset
 
 from .compact import could_pack, expanded, is_compact
 from .layout import Target, has_batch_axis, row_spec
-from .marks import read_dtype, role_of
-from .modality import innermost
+from .marks import innermost, read_dtype, role_of
 from .probe import Probe
 from .shapes import Spec, shape_text, spec_of, unwrap
 from .views import tensor_leaf

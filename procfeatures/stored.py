@@ -97,12 +97,11 @@ def _fill(entry: Entry, probe: Probe, engine: Engine, desc: str) -> None:
     step = replace(step, seed=0) if step.has_function or probe.draws else step
     job = Job(entry.source, step, probe.target, probe.batch_size, entry.folder, entry.files)
     gaps = entry.gaps()
-    left = rows_in(gaps)
     with (
         keep_random_state(),
         keep_tokenizer_settings(step.call.wrapped.parts.get("text")),
         one_torch_thread(),  # once for all threads, which would otherwise restore each other's setting
-        host.progress_bar(total=entry.rows, initial=entry.rows - left, unit=" examples", desc=desc) as bar,
+        host.progress_bar(total=entry.rows, initial=entry.rows - rows_in(gaps), unit=" examples", desc=desc) as bar,
     ):
         # A retried task may leave shards that overlap, and dropping one of those opens a gap again.
         while gaps:

@@ -10,8 +10,8 @@ import pyarrow as pa
 from . import host
 from .arrays import nest, to_arrow
 from .errors import BadInput, ProcFeaturesError
-from .marks import LISTS
-from .modality import Modality, innermost, is_string
+from .marks import LISTS, innermost
+from .modality import Modality, is_string
 from .shapes import Axis, Spec
 from .wrapped import Wrapped, parameters
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from .arrays import is_list, storage
 from .compact import Packed, is_compact
-from .marks import LISTS, is_leaf, leaves
+from .marks import innermost, is_leaf, leaves
 from .shapes import spec_of, unwrap
 
 Viewer = Callable[[int], Any]
@@ -47,8 +47,7 @@ def gather(viewers: Sequence[Viewer], rows: Sequence[int]) -> Sequence[Any]:
 
 def tensor_leaf(feature: Any) -> Any:
     """The leaf of a feature that is numbers under any depth of lists, or None for any other feature."""
-    while isinstance(feature, LISTS):
-        feature = feature.feature
+    feature = innermost(feature)
     return feature if is_leaf(feature) else None
 
 
