@@ -116,7 +116,8 @@ def _key(recipe: Recipe, paths: Iterable[str]) -> str | None:
 
 @cache
 def _versions() -> list[Any]:
-    own_code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+    package = Path(str(sys.modules["procfeatures"].__file__)).parent
+    own_code = [path.read_text("utf-8") for path in sorted(package.rglob("*.py"))]
     versions: list[Any] = [sys.version_info[:2], digest("".join(own_code))]
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):

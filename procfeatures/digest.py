@@ -28,6 +28,8 @@ from .dtypes import to_numpy
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, type(...), type(NotImplemented))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+# These may be installed in editable mode, and are libraries all the same.
+_HOSTS = ("datasets", "transformers", "procfeatures")
 # What Python and `abc` put in a class by themselves.
 _CLASS_PLUMBING = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "__doc__", "_abc_impl"}
 _CLASS_PLUMBING |= {"__dataclass_fields__", "__dataclass_params__", "__annotations__", "__static_attributes__"}
@@ -247,8 +249,7 @@ def _contents(path: str, version: Any) -> Any:
 def _library_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     folders = {paths["stdlib"], paths["purelib"], paths["platlib"], *site.getsitepackages(), site.getusersitepackages()}
-    # These may be installed in editable mode, and are libraries all the same.
-    hosts = [os.path.dirname(str(sys.modules[name].__file__)) for name in ("datasets", "transformers", __package__)]
+    hosts = [os.path.dirname(str(sys.modules[name].__file__)) for name in _HOSTS]
     return tuple(os.path.join(folder, "") for folder in (*folders, *hosts))
 
 

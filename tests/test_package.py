@@ -15,7 +15,7 @@ from test_docs import examples
 import procfeatures
 
 ROOT = Path(__file__).parent.parent
-MODULES = {path.stem: ast.parse(path.read_text()) for path in (ROOT / "procfeatures").glob("*.py")}
+MODULES = {path.stem: ast.parse(path.read_text()) for path in (ROOT / "procfeatures").rglob("*.py")}
 
 
 def imports(tree):
@@ -37,7 +37,7 @@ def test_imports_point_one_way():
 
 def test_only_the_host_module_reaches_into_datasets_and_transformers():
     private = re.compile(r"\._(data|indices|info|fingerprint|format_\w+|ex_iterable|formatting|tokenizer)\b")
-    for path in (ROOT / "procfeatures").glob("*.py"):
+    for path in (ROOT / "procfeatures").rglob("*.py"):
         inner = [
             n.module for n in imports(MODULES[path.stem]) if re.match(r"(datasets|transformers)\.", n.module or "")
         ]
