@@ -20,7 +20,8 @@ from harness import CORES, Bench, Target, check_equal, folder_bytes, number, spr
 from jobs import IMAGES, ours
 from PIL import Image
 
-from procfeatures import cluster, map_with_processor
+from procfeatures import map_with_processor
+from procfeatures.engines import cluster
 
 LOCAL, RAY, RAY_DATA = "the local engine", '`engine="ray"`', "Ray Data `map_batches`, `write_numpy`"
 

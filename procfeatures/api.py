@@ -7,14 +7,14 @@ from typing import Any
 
 from datasets import IterableDataset
 
-from . import cluster, local
-from .errors import ProcFeaturesError
-from .formatting import like, splits_of
-from .lazy import run_lazy
-from .plan import Plan, make_plan
-from .recipe import check_count, make_recipes
-from .stored import run_stored
-from .streaming import run_streaming
+from procfeatures.engines import cluster, local
+from procfeatures.errors import ProcFeaturesError
+from procfeatures.planning.plan import Plan, make_plan
+from procfeatures.read.formatting import like, splits_of
+from procfeatures.runs.lazy import run_lazy
+from procfeatures.runs.stored import run_stored
+from procfeatures.runs.streaming import run_streaming
+from procfeatures.transform.building import check_count, make_recipes
 
 InputColumns = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 

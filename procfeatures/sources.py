@@ -9,9 +9,9 @@ import PIL.Image
 import pyarrow as pa
 from datasets import Audio, Dataset, Features, Image, IterableDataset, List, Video
 
-from . import host
-from .arrays import convert
-from .errors import ProcFeaturesError, cause
+from procfeatures.columns.arrays import convert
+from procfeatures.compat import host
+from procfeatures.errors import ProcFeaturesError, cause
 
 TableFunction = Callable[[pa.Table, int], pa.Table]
 

@@ -23,7 +23,7 @@ import transformers
 from helpers import MARKED, clip, encoded, picture, same, video_file
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor
-from procfeatures.state import one_torch_thread, seed_all
+from procfeatures.compat.state import one_torch_thread, seed_all
 
 SUFFIXES = {
     "ImageProcessor": "image",
@@ -185,7 +185,7 @@ def check(name, folder):
     again = call(processor, kind, rows[:1])
     random = {key for key, value in again.items() if not equal(value, singles[0][key])}
     try:
-        with mock.patch("procfeatures.probe._ROWS", 2), tempfile.TemporaryDirectory(dir=folder) as cache:
+        with mock.patch("procfeatures.planning.probe._ROWS", 2), tempfile.TemporaryDirectory(dir=folder) as cache:
             processed = map_with_processor(dataset, processor, cache_dir=cache)
     except ProcFeaturesError as error:
         return f"refused: {error}", "refused: no rows"

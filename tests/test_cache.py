@@ -20,8 +20,8 @@ from datasets import Dataset, Image
 from helpers import assert_same, image_dataset, picture, run_python, script, text_dataset
 
 from procfeatures import ProcFeaturesError, map_with_processor
-from procfeatures.digest import digest
-from procfeatures.step import Step
+from procfeatures.hashing.digest import digest
+from procfeatures.transform.pipeline import Step
 
 
 def folder_of(processed):
@@ -108,7 +108,7 @@ def test_a_source_with_a_stale_fingerprint(bert):
 
 def test_library_versions(bert, monkeypatch):
     before = folder_of(map_with_processor(text_dataset(), bert))
-    monkeypatch.setattr("procfeatures.cache._versions", lambda: ["newer"])
+    monkeypatch.setattr("procfeatures.store.cache._versions", lambda: ["newer"])
     assert folder_of(map_with_processor(text_dataset(), bert)) != before
 
 

@@ -14,7 +14,7 @@ from hypothesis.extra import numpy as arrays
 from test_shapes import boxes_dataset, by_function, late, small_detr
 
 from procfeatures import Collator, infer_features, loader, map_with_processor, with_format
-from procfeatures.compact import is_compact, pack
+from procfeatures.columns.compact import is_compact, pack
 
 
 @given(

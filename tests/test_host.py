@@ -8,7 +8,7 @@ import pytest
 import transformers
 from datasets import Array2D, Dataset, Features, IterableDataset, List, Value, concatenate_datasets, load_from_disk
 
-from procfeatures import host
+from procfeatures.compat import host
 
 
 def numbers():

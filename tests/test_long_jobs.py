@@ -15,7 +15,8 @@ import torch
 from datasets import Dataset
 from helpers import assert_same, encoded, environment, image_dataset, picture, run_python, script, text_dataset
 
-from procfeatures import ProcFeaturesError, map_with_processor, shards
+from procfeatures import ProcFeaturesError, map_with_processor
+from procfeatures.store import shards
 
 ROWS = 400
 # Each processed row leaves a line in a log. The arguments are num_proc (0 for none) and, if given, a start method.
@@ -23,7 +24,8 @@ JOB = f"""
     import multiprocessing, os, sys, time
     import numpy as np, torch, transformers
     from datasets import Dataset
-    from procfeatures import map_with_processor, shards
+    from procfeatures import map_with_processor
+    from procfeatures.store import shards
 
     def function(batch, processor):
         shards.COMMIT_SECONDS = 0.05
@@ -142,7 +144,7 @@ def test_threads_give_the_same_rows(vit, t5, monkeypatch):
     options = {"processor_kwargs": {"truncation": True, "max_length": 9, "max_target_length": 4}, "batch_size": 2}
     for source, processor, more in ((image_dataset(40, "JPEG"), vit, {}), (texts, t5, options)):
         expected = map_with_processor(source, processor, num_proc=1, **more)[:]
-        monkeypatch.setattr("procfeatures.local._thread_count", lambda *_: 4)
+        monkeypatch.setattr("procfeatures.engines.local._thread_count", lambda *_: 4)
         threaded = map_with_processor(source, processor, load_from_cache_file=False, **more)
         assert len(threaded.cache_files) > 1
         assert_same(threaded[:], expected)
@@ -152,7 +154,7 @@ def test_a_full_disk_is_an_error_that_loses_no_finished_shard(vit, cache, monkey
     import resource
 
     source = image_dataset(40)
-    monkeypatch.setattr("procfeatures.local._SHARD_BYTES", 4_000_000)
+    monkeypatch.setattr("procfeatures.engines.local._SHARD_BYTES", 4_000_000)
     limits, commit = resource.getrlimit(resource.RLIMIT_FSIZE), shards._Writer.commit
 
     def commit_then_fill_the_disk(writer):

@@ -45,7 +45,7 @@ def test_any_pair_of_texts(bert, pairs, copies):
 
 @pytest.mark.parametrize("source_bytes", [1000, 1 << 20])
 def test_gpt2_with_empty_long_and_large_strings(gpt2, source_bytes, monkeypatch):
-    monkeypatch.setattr("procfeatures.step._SOURCE_BYTES", source_bytes)
+    monkeypatch.setattr("procfeatures.transform.pipeline._SOURCE_BYTES", source_bytes)
     rows = ["", "Привет, 世界 🙂", "word " * 3000, " "] * 3
     processed = map_with_processor(Dataset.from_dict({"body": rows}).cast_column("body", Value("large_string")), gpt2)
     assert_same(list(processed["input_ids"]), [torch.tensor(ids, dtype=torch.int64) for ids in gpt2(rows).input_ids])

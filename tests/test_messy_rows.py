@@ -9,7 +9,8 @@ import transformers
 from datasets import Array3D, Audio, Dataset, DatasetDict, Features, Image, Value
 from helpers import assert_rows, assert_same, clip, encoded, image_dataset, picture, speech_dataset, text_dataset
 
-from procfeatures import ProcFeaturesError, arrays, map_with_processor
+from procfeatures import ProcFeaturesError, map_with_processor
+from procfeatures.columns import arrays
 
 PT = {"return_tensors": "pt"}
 
@@ -95,7 +96,7 @@ def test_jpegs_of_every_encoding_are_decoded_as_pillow_does(vit):
 
 def test_a_decoder_that_differs_from_pillow_is_not_used(vit, monkeypatch):
     monkeypatch.setattr(
-        "procfeatures.images._jpeg_decoder", lambda: lambda _: torch.zeros(3, 40, 56, dtype=torch.uint8)
+        "procfeatures.inputs.images._jpeg_decoder", lambda: lambda _: torch.zeros(3, 40, 56, dtype=torch.uint8)
     )
     source = image_dataset([(40, 56)] * 3, "JPEG")
     assert_rows(map_with_processor(source, vit), [vit([image], **PT) for image in source["image"]])

@@ -10,8 +10,8 @@ from helpers import assert_same, encoded, picture
 from test_reads import READ_AS, dtypes_of, mixed
 
 from procfeatures import with_format
-from procfeatures.dataset import ProcessedDataset
-from procfeatures.lazy import REFUSED, LazyDataset
+from procfeatures.read.dataset import ProcessedDataset
+from procfeatures.runs.lazy import REFUSED, LazyDataset
 
 
 def data():

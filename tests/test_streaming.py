@@ -13,7 +13,8 @@ from test_reads import READ_AS, dtypes_of, mixed
 from test_shapes import boxes_dataset, pack, small_detr
 from torch.utils.data import DataLoader
 
-from procfeatures import ProcFeaturesError, loader, map_with_processor, stream, with_format
+from procfeatures import ProcFeaturesError, loader, map_with_processor, with_format
+from procfeatures.read import stream
 
 WINDOWS = {"truncation": True, "max_length": 10, "return_overflowing_tokens": True}
 

@@ -1,0 +1,1 @@
+"""Rows to a batch, as models expect it."""

@@ -1,0 +1,73 @@
+"""`loader`: a `DataLoader` that copies each batch straight out of the stored buffers."""
+
+from typing import Any
+
+import torch.utils.data
+from datasets import Dataset
+
+from procfeatures.collate.collator import Cells, Collator
+from procfeatures.errors import ProcFeaturesError
+from procfeatures.read.dataset import ProcessedDataset
+from procfeatures.read.formatting import splits_of, with_format
+from procfeatures.read.reader import Reader
+from procfeatures.read.stream import ProcessedStream
+
+
+def loader(
+    dataset: Any, processor: Any = None, *, batch_size: int, shuffle: bool = False, **dataloader_kwargs: Any
+) -> torch.utils.data.DataLoader[Any]:
+    """A `DataLoader` on the fastest path. Its batches are those of `Collator(dataset, processor)`.
+
+    Args:
+        dataset: One split, processed or not.
+        processor: Needed where rows are padded or concatenated, and not simply stacked.
+        batch_size: The rows in a batch.
+        shuffle: Whether to shuffle in each epoch. Shuffle a stream with its own `shuffle` method.
+        dataloader_kwargs: Passed on to `DataLoader`. `collate_fn` may be a `Collator` with other settings.
+    """
+    if None not in splits_of(dataset):
+        raise ProcFeaturesError(f"loader takes one split, such as dataset[{next(iter(dataset))!r}].")
+    if shuffle and not isinstance(dataset, Dataset):
+        raise ProcFeaturesError("A stream cannot be shuffled by its loader. Call dataset.shuffle(seed=...) first.")
+    if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
+        raise ProcFeaturesError("The dataset has a transform, which loader would skip. Use a plain DataLoader.")
+    ours = isinstance(dataset, ProcessedStream) or (isinstance(dataset, ProcessedDataset) and dataset._form)
+    dataset = dataset if ours else with_format(dataset)
+    collate = dataloader_kwargs.pop("collate_fn", None) or Collator(dataset, processor)
+    stored = isinstance(dataset, ProcessedDataset) and isinstance(dataset._reader, Reader)
+    if stored and type(collate) is Collator and not dataset._form.kwargs:
+        dataset, collate = _Rows(dataset), _Gather(collate)
+    return torch.utils.data.DataLoader(dataset, batch_size, shuffle or None, collate_fn=collate, **dataloader_kwargs)
+
+
+class _Rows(torch.utils.data.Dataset[Any]):
+    """A dataset whose batches are views, which `_Gather` copies."""
+
+    def __init__(self, dataset: ProcessedDataset) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def __getitems__(self, indices: list[int]) -> dict[str, Cells]:
+        reader, cells = self.dataset._reader, {}
+        for name, views in reader.views(indices).items():
+            column = reader.columns[name]
+            if column.numbers and not column.numbers.checked:
+                cells[name] = Cells(views, column.numbers.dtype, column.numbers.read_as == "bfloat16")
+            else:
+                cells[name] = Cells.of([column.own(view) for view in views])
+        return cells
+
+
+class _Gather:
+    def __init__(self, collator: Collator) -> None:
+        self.collator = collator
+
+    def __call__(self, batch: Any) -> dict[str, Any]:
+        if not isinstance(batch, dict):
+            return self.collator(batch)  # a wrapper around the dataset fetched single rows
+        return self.collator.collate({name: cells for name, cells in batch.items() if self.collator.takes(name)})

@@ -1,0 +1,64 @@
+"""Padding and joining arrays, with one copy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from procfeatures.columns.compact import Packed
+from procfeatures.columns.views import Joined
+
+
+def round_up(length: int, multiple: int | None) -> int:
+    return -(-length // multiple) * multiple if multiple else length
+
+
+def pad_and_join(
+    arrays: Sequence[Any],
+    axis: int,
+    fill: Any,
+    left: bool,
+    dtype: Any = None,
+    at_least: Mapping[int, int] | None = None,
+) -> np.ndarray:
+    """Concatenate along `axis`, padding every other axis to its longest, or to the length in `at_least`."""
+    shapes = np.array([array.shape for array in arrays])
+    shape = shapes.max(axis=0)
+    for padded, length in (at_least or {}).items():
+        shape[padded] = max(shape[padded], length)
+    shapes[:, axis] = shape[axis]
+    uneven = (shapes != shape).any(axis=1).tolist()
+    shape[axis] = sum(array.shape[axis] for array in arrays)
+    out, start = np.empty(shape, dtype or arrays[0].dtype), 0
+    for array, needs_fill in zip(arrays, uneven, strict=True):
+        place = out[(slice(None),) * axis + (slice(start, start + array.shape[axis]),)]
+        start += array.shape[axis]
+        if needs_fill:
+            place[...] = fill
+            ends = zip(array.shape, place.shape, strict=True)
+            place = place[tuple(slice(full - own, None) if left else slice(own) for own, full in ends)]
+        if isinstance(array, Packed):
+            array.unpack(place)
+        else:
+            place[...] = array
+    return out
+
+
+class Padding:
+    """`pad_and_join` for many short vectors, without a Python step for each. Columns of the same lengths share one."""
+
+    def __init__(self, lengths: Sequence[int], multiple: int | None, left: bool) -> None:
+        width = round_up(max(lengths), multiple)
+        self.is_needed, self.left = width > min(lengths), left
+        columns = np.arange(width, dtype=np.int32)
+        #: Where the values go.
+        self.places = (columns[::-1] if left else columns) < np.array(lengths, np.int32)[:, None]
+
+    def apply(self, rows: Sequence[np.ndarray], fill: Any, dtype: Any) -> np.ndarray:
+        if rows[0].ndim > 1:
+            return pad_and_join([row[None] for row in rows], 0, fill, self.left, dtype, {1: self.places.shape[1]})
+        values = rows.values if isinstance(rows, Joined) else np.concatenate(rows)
+        # Padding with zeros is quicker in the narrow dtype that masks are stored in.
+        out = np.zeros(self.places.shape, values.dtype) if fill == 0 else np.full(self.places.shape, fill, dtype)
+        out[self.places] = values.astype(out.dtype, copy=False)
+        return out.astype(dtype, copy=False)

@@ -1,0 +1,130 @@
+"""Marks: which columns are read in a dtype other than the one they are stored in."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from datasets import Array2D, Array3D, Array4D, Array5D, ClassLabel, Features, LargeList, List, Value
+
+from procfeatures.columns.dtypes import FLOATS, INTEGERS, NUMBERS, dtype_name
+from procfeatures.errors import ProcFeaturesError
+
+ARRAYS = (Array2D, Array3D, Array4D, Array5D)
+LISTS = (List, LargeList)
+
+# A mark is this prefix and a dtype, at the end of a leaf feature's `id`. It is part of the stored format.
+_MARK = "procfeatures:"
+
+#: The id of `labels` that a tokenizer padded to `max_length`, in which a pad token is not a target.
+PADDED = "procfeatures-padded"
+
+# role: (the dtypes it applies to, stored as, read as, column names)
+_ROLES = {
+    "token ids": (INTEGERS, "int32", "int64", ("input_ids", "decoder_input_ids", "position_ids")),
+    "token mask": (
+        INTEGERS,
+        "int8",
+        "int64",
+        ("attention_mask", "decoder_attention_mask", "token_type_ids", "mm_token_type_ids", "special_tokens_mask"),
+    ),
+    "target": (
+        INTEGERS,
+        None,
+        "int64",
+        ("label", "labels", "label_ids", "class_labels", "start_positions", "end_positions"),
+    ),
+    "audio": (FLOATS, None, "float32", ("input_values", "input_features")),
+}
+
+
+def role_of(path: str, dtype: str) -> tuple[str, str, str]:
+    """The role of a column (or "" for none), the dtype to store it in and the dtype to read it in."""
+    for role, (dtypes, stored, read, names) in _ROLES.items():
+        if dtype in dtypes and path.rpartition(".")[2] in names:
+            return role, stored or dtype, read
+    return "", dtype, dtype
+
+
+def is_leaf(feature: Any) -> bool:
+    """Whether a feature directly holds numbers."""
+    return isinstance(feature, (Value, ClassLabel, *ARRAYS)) and feature.dtype in NUMBERS
+
+
+def innermost(feature: Any) -> Any:
+    """What a feature holds under any depth of lists."""
+    while isinstance(feature, LISTS):
+        feature = feature.feature
+    return feature
+
+
+def leaves(feature: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The numeric leaves of a feature, each with its dotted path, such as "labels.boxes"."""
+    if isinstance(feature, dict):
+        for name, field in feature.items():
+            yield from leaves(field, f"{path}.{name}" if path else name)
+    elif isinstance(feature, LISTS):
+        yield from leaves(feature.feature, path)
+    elif is_leaf(feature):
+        yield path, feature
+
+
+def map_leaves(feature: Any, change: Callable[[str, Any], Any], path: str = "") -> Any:
+    """A copy of a feature in which `change(path, leaf)` stands for each numeric leaf."""
+    if isinstance(feature, dict):
+        fields = {name: map_leaves(item, change, f"{path}.{name}" if path else name) for name, item in feature.items()}
+        return type(feature)(fields)
+    if isinstance(feature, LISTS):
+        feature = copy.copy(feature)
+        feature.feature = map_leaves(feature.feature, change, path)
+        return feature
+    return change(path, feature) if is_leaf(feature) else feature
+
+
+def read_dtype(leaf: Any) -> str:
+    """The dtype a leaf is read in."""
+    _, found, dtype = (leaf.id or "").rpartition(_MARK)
+    return dtype if found and dtype in NUMBERS else leaf.dtype
+
+
+def marked(leaf: Any, dtype: str) -> Any:
+    """A copy of `leaf` that reads as `dtype`. An id of the user's own stays in front of the mark."""
+    leaf = copy.copy(leaf)
+    own = (leaf.id or "").partition(_MARK)[0]
+    leaf.id = own + (_MARK + dtype if dtype != leaf.dtype else "") or None
+    return leaf
+
+
+def mark_features(features: Features, casts: Mapping[str, str | None]) -> Features:
+    """Mark by `casts`, and otherwise by role. A leaf that has a mark keeps it."""
+
+    def mark(path: str, leaf: Any) -> Any:
+        if path in casts:
+            return marked(leaf, casts[path] or leaf.dtype)
+        if read_dtype(leaf) != leaf.dtype:
+            return leaf
+        return marked(leaf, role_of(path, leaf.dtype)[2])
+
+    return map_leaves(features, mark)
+
+
+def mark_changed(features: Features, before: Features) -> Features:
+    """Mark the columns that are new or changed. The others stay as they are, even if a cast was removed from them."""
+    changed = Features({name: feature for name, feature in features.items() if feature != before.get(name)})
+    return Features({**features, **mark_features(changed, {})})
+
+
+def parse_dtypes(option: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Check the values of `dtypes=` or `casts=`, and spell them as names."""
+    if not isinstance(given, (Mapping, type(None))):
+        raise ProcFeaturesError(f'{option}= takes a dtype for each column, as in {option}={{"x": "float16"}}.')
+    return {
+        path: None if dtype is None and option == "casts" else dtype_name(dtype, f"{option}[{path!r}]")
+        for path, dtype in (given or {}).items()
+    }
+
+
+def check_paths(option: str, given: Mapping[str, Any], paths: list[str]) -> None:
+    """Refuse a key of `dtypes=` or `casts=` that names no numeric column."""
+    for path in given:
+        if path not in paths:
+            raise ProcFeaturesError(f"{option}= names {path!r}, which is not a numeric column. There are: {paths}.")

@@ -1,0 +1,123 @@
+"""Specs: what is known of a column's shape and dtype, how two of them widen, and the feature that results.
+
+A spec remembers more than a feature can (the length of a list, or which axes of a nested list vary), so joining the
+specs of any grouping of the rows, in any order, ends in the same feature.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from datasets import ClassLabel, List, Value
+
+from procfeatures.columns.dtypes import NUMBERS, held_as
+from procfeatures.columns.marks import ARRAYS, LISTS, map_leaves, marked
+from procfeatures.errors import Misfit
+
+
+class Axis(NamedTuple):
+    """A sequence of items. `length` is None where it varies, and `holes` says that some items are null."""
+
+    length: int | None
+    item: "Spec"
+    holes: bool = False
+
+
+# None where no value has been seen, a dtype name for a scalar, and a dict for a struct.
+Spec: TypeAlias = "str | Axis | dict[str, Spec] | None"
+
+
+def tensor_spec(shape: tuple[int | None, ...], item: Spec) -> Spec:
+    for length in reversed(shape):
+        item = Axis(length, item)
+    return item
+
+
+def unwrap(spec: Spec) -> tuple[tuple[int | None, ...], Spec, bool]:
+    """The shape of the outer axes, what they hold, and whether any has holes."""
+    shape, holes = [], False
+    while isinstance(spec, Axis):
+        shape.append(spec.length)
+        holes |= spec.holes
+        spec = spec.item
+    return tuple(shape), spec, holes
+
+
+def join(a: Spec, b: Spec) -> Spec:
+    """The narrowest spec that both fit."""
+    if a is None or b is None or a == b:
+        return b if a is None else a
+    if isinstance(a, Axis) and isinstance(b, Axis):
+        # An empty vector says nothing against the other's dtype or axes: `torch.tensor([])` is float32 by default.
+        blank_a, blank_b = (axis.length == 0 and not isinstance(axis.item, Axis) for axis in (a, b))
+        item = join(None if blank_a and not blank_b else a.item, None if blank_b and not blank_a else b.item)
+        return Axis(a.length if a.length == b.length else None, item, a.holes or b.holes)
+    if isinstance(a, dict) and isinstance(b, dict):
+        return {name: join(a.get(name), b.get(name)) for name in {**a, **b}}
+    if isinstance(a, str) and isinstance(b, str):
+        if a in NUMBERS and b in NUMBERS:
+            return np.promote_types(held_as(a), held_as(b)).name
+        if {a, b} == {"string", "large_string"}:
+            return "large_string"
+    raise Misfit("rows differ in their number of axes or in their kind of value")
+
+
+def feature_of(spec: Spec) -> Any:
+    """The stock feature for a spec."""
+    if isinstance(spec, dict):
+        return {name: feature_of(field) for name, field in spec.items()}
+    if not isinstance(spec, Axis):
+        return marked(Value(held_as(spec)), spec) if spec else Value("null")
+    shape, item, holes = unwrap(spec)
+    feature = feature_of(item)
+    if item in NUMBERS and 2 <= len(shape) <= 5 and None not in shape[1:] and not holes:
+        return ARRAYS[len(shape) - 2](shape, feature.dtype, id=feature.id)
+    for _ in shape:
+        feature = List(feature)
+    return feature
+
+
+def spec_of(feature: Any) -> Spec:
+    """What a feature tells of its values."""
+    if isinstance(feature, dict):
+        return {name: spec_of(field) for name, field in feature.items()}
+    if isinstance(feature, LISTS):
+        length = getattr(feature, "length", -1)
+        return Axis(length if length >= 0 else None, spec_of(feature.feature))
+    if isinstance(feature, ARRAYS):
+        return tensor_spec(feature.shape, feature.dtype)
+    if isinstance(feature, (Value, ClassLabel)):
+        return None if feature.dtype == "null" else feature.dtype
+    return type(feature).__name__
+
+
+def loosen(feature: Any) -> Any:
+    """The same feature with every `ArrayND` as nested lists, which promise no shape."""
+
+    def nested(_: str, leaf: Any) -> Any:
+        if not isinstance(leaf, ARRAYS):
+            return leaf
+        result = Value(leaf.dtype, id=leaf.id)
+        for _ in leaf.shape:
+            result = List(result)
+        return result
+
+    return map_leaves(feature, nested)
+
+
+def describe(spec: Spec) -> str:
+    """A spec in words, such as "(3, ?, ?) float32"."""
+    shape, item, _ = unwrap(spec)
+    if isinstance(item, dict):
+        item = "{" + ", ".join(f"{name}: {describe(field)}" for name, field in item.items()) + "}"
+    return f"{shape_text(shape)} {item or 'nothing'}" if shape else str(item or "nothing")
+
+
+def shape_text(shape: tuple[int | None, ...]) -> str:
+    return str(shape).replace("None", "?")
+
+
+def from_json(data: Any) -> Spec:
+    """A spec that went through `json.dumps`, which writes an `Axis` as a list."""
+    if isinstance(data, list):
+        return Axis(data[0], from_json(data[1]), data[2])
+    return {name: from_json(field) for name, field in data.items()} if isinstance(data, dict) else data

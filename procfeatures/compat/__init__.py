@@ -1,0 +1,1 @@
+"""Private names and global state of the libraries underneath."""

@@ -1,0 +1,1 @@
+"""Running ranges of rows in parallel."""

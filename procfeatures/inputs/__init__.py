@@ -1,0 +1,1 @@
+"""Columns to the processor's arguments."""

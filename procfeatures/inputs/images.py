@@ -1,0 +1,187 @@
+"""Images: any picture, as people store them, becomes what the same picture would be in clean RGB."""
+
+import io
+from functools import cache
+from typing import Any
+
+import numpy as np
+import PIL.ExifTags
+import PIL.Image
+import PIL.ImageOps
+import torch
+from datasets import Image
+
+from procfeatures.compat import host
+from procfeatures.compat.state import digest_outputs, keep_random_state
+from procfeatures.errors import BadInput
+from procfeatures.inputs.modality import Modality, file_of, open_file
+from procfeatures.inputs.processor import Wrapped
+
+_GREY_MODES = ("1", "L", "LA", "La")
+_DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+_CHANNELS = (1, 2, 3, 4)
+
+
+class Images(Modality):
+    names = ("image", "images", "img", "photo", "picture", "image_path", "image_file")
+    feature_type = Image
+
+    def __init__(self, wrapped: Wrapped, kind: str = "images") -> None:
+        super().__init__(wrapped)
+        self.kind = kind
+        one_channel = np.shape(self._setting("image_mean")) == (1,) or self._setting("num_channels") == 1
+        self.wants_rgb = not one_channel and wrapped.options[kind].get("do_convert_rgb") is not False
+        self.takes_tensors = (
+            not wrapped.multimodal
+            and host.image_backend(wrapped.parts[kind]) == "torchvision"
+            and self._setting("input_data_format") is None
+        )
+        # For each way of encoding a JPEG: whether torchcodec decoded it as Pillow did.
+        self._decodes_alike: dict[Any, bool] = {}
+
+    def _setting(self, name: str) -> Any:
+        return self.wrapped.options[self.kind].get(name, getattr(self.wrapped.parts[self.kind], name, None))
+
+    def load(self, value: Any, feature: Any) -> Any:
+        if isinstance(value, list):
+            raise BadInput("expected an image, found lists of unequal length or with None in them")
+        if isinstance(value, np.ndarray):
+            return self._from_array(self._channels_last(value))
+        image = _open(value)
+        if image.mode in _DEEP_MODES:
+            if not self.wants_rgb:
+                return image
+            image = self._from_array(np.asarray(image)[..., None])
+        if isinstance(image, PIL.Image.Image) and (mode := getattr(feature, "mode", None)):
+            image = image.convert(mode)
+        return self._clean(image) if isinstance(image, PIL.Image.Image) else image
+
+    def load_quickly(self, value: Any, feature: Any) -> Any:
+        """Decodes ordinary JPEGs straight to tensors, once the first of their kind has come out the same both ways."""
+        decode = self.takes_tensors and _jpeg_decoder()
+        if not decode or isinstance(value, (np.ndarray, list)) or getattr(feature, "mode", None):
+            return self.load(value, feature)
+        with open_file(file_of(value)) as file:
+            data = file.read()
+        encoding = _jpeg_encoding(data)
+        if encoding is None or self._decodes_alike.get(encoding) is False:
+            return self.load(data or value, feature)
+        try:
+            tensor = decode(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        except RuntimeError:
+            return self.load(data, feature)  # Pillow has the last word on a damaged file.
+        if encoding not in self._decodes_alike:
+            image = self.load(data, feature)
+            self._decodes_alike[encoding] = self._alike(image, tensor)
+            return image
+        return tensor
+
+    def _alike(self, image: PIL.Image.Image, tensor: torch.Tensor) -> bool:
+        if not np.array_equal(np.asarray(image), tensor.permute(1, 2, 0).numpy()):
+            return False
+        try:
+            with keep_random_state():
+                return len({digest_outputs(self.wrapped({self.kind: [each]})) for each in (image, tensor.clone())}) == 1
+        except Exception:
+            return False  # It needs other inputs too, so nothing is shown.
+
+    def formula(self) -> np.ndarray | None:
+        """A guess at the (shift, scale) of each channel by which the processor turns a byte into a float."""
+        mean, std, factor = map(self._setting, ("image_mean", "image_std", "rescale_factor"))
+        if mean is None or std is None or not factor or np.shape(mean) != np.shape(std):
+            return None
+        return np.array([mean, std], np.float32).reshape(2, -1).T * np.float32(1 / factor)
+
+    def samples(self) -> list[Any]:
+        noise = np.random.default_rng(0).integers(0, 256, (1100, 1400, 3), np.uint8)
+        sizes = (200, 320), (1100, 500), (150, 1400)
+        return [
+            self._clean(PIL.Image.fromarray(noise[:h, :w, 0 if not self.wants_rgb else slice(3)])) for h, w in sizes
+        ]
+
+    def _clean(self, image: PIL.Image.Image) -> PIL.Image.Image:
+        mode = "L" if not self.wants_rgb and (image.mode in _GREY_MODES or _has_grey_palette(image)) else "RGB"
+        if image.has_transparency_data:
+            # On white, as the processors that convert to RGB themselves do it.
+            image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image if image.mode == mode else image.convert(mode)
+
+    def _channels_last(self, array: np.ndarray) -> np.ndarray:
+        if array.ndim == 2 and array.size:
+            return array[..., None]
+        if array.ndim != 3 or not array.size or not {array.shape[0], array.shape[2]} & {*_CHANNELS}:
+            raise BadInput(f"expected an image of shape (height, width) with up to 4 channels, found {array.shape}")
+        if self._setting("input_data_format") is not None:
+            raise BadInput("the axis of the channels is found from each array; remove input_data_format")
+        first = array.shape[2] not in _CHANNELS or (array.shape[0] == 3 and array.shape[2] != 3)
+        return np.moveaxis(array, 0, 2) if first else array
+
+    def _from_array(self, array: np.ndarray) -> Any:
+        """A picture from (height, width, channels) numbers."""
+        if array.dtype.kind == "f":
+            if self._setting("do_rescale"):
+                raise BadInput(
+                    f"expected 8-bit pixels, found floats from {array.min():.4g} to {array.max():.4g}. If they are "
+                    'scaled already, pass processor_kwargs={"do_rescale": False}; otherwise store them as uint8'
+                )
+            array = np.repeat(array, 3, axis=2) if self.wants_rgb and array.shape[2] == 1 else array
+            return np.moveaxis(array, 2, 0).copy()
+        if array.dtype == bool:
+            array = array * 255
+        elif array.dtype.kind == "u" and array.itemsize == 2:
+            array = (array.astype(np.uint32) + 128) // 257
+        if array.min() < 0 or array.max() > 255:
+            raise BadInput(
+                f"expected pixels from 0 to 255, found {array.dtype} from {array.min()} to {array.max()}. "
+                "Scale them to uint8 or uint16"
+            )
+        array = array.astype(np.uint8)
+        return self._clean(PIL.Image.fromarray(array[..., 0] if array.shape[2] == 1 else array))
+
+
+class Maps(Modality):
+    """Segmentation maps and the like, whose values are classes. They are turned upright and otherwise left alone."""
+
+    names = ("segmentation_maps", "segmentation_map", "segmentation_mask", "annotation", "mask", "label", "labels")
+    feature_type = Image
+
+    def load(self, value: Any, feature: Any) -> Any:
+        return value.copy() if isinstance(value, np.ndarray) else _open(value)
+
+
+def _open(value: Any) -> PIL.Image.Image:
+    with open_file(file_of(value)) as file:
+        image = PIL.Image.open(file)
+        image.load()
+        PIL.ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _has_grey_palette(image: PIL.Image.Image) -> bool:
+    return image.mode in ("P", "PA") and not np.ptp(np.reshape(image.getpalette() or [], (-1, 3)), axis=1).any()
+
+
+@cache
+def _jpeg_decoder() -> Any:
+    """None without torchcodec, which is optional."""
+    try:
+        from torchcodec.decoders import decode_jpeg
+    except (ImportError, OSError, RuntimeError):
+        return None
+    return decode_jpeg
+
+
+def _jpeg_encoding(data: bytes) -> Any:
+    """What decides how a whole, upright, baseline colour JPEG is decoded. None for any other file."""
+    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
+        return None
+    image: Any = PIL.Image.open(io.BytesIO(data))
+    upright = image.getexif().get(PIL.ExifTags.Base.Orientation, 1) == 1
+    if (
+        (image.format, image.mode) != ("JPEG", "RGB")
+        or "progressive" in image.info
+        or not upright
+        or min(image.size) < 16
+    ):
+        return None
+    return tuple(image.layer), image.info.get("adobe_transform"), "jfif" in image.info

@@ -1,0 +1,1 @@
+"""Stored, lazy and streamed runs."""

@@ -1,0 +1,1 @@
+"""Shards and the cache on disk."""
