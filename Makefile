@@ -2,14 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
 
-.PHONY: test lint demo bench conformance test-oldest ffmpeg
+.PHONY: test test-quick lint demo bench conformance test-oldest ffmpeg
 
 test: .venv/dev ffmpeg
 	$(BIN)/python -m pytest
 
+test-quick: .venv/dev ffmpeg
+	$(BIN)/python -m pytest -m "not slow"
+
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 demo: .venv/dev
@@ -19,7 +23,7 @@ bench: .venv/bench ffmpeg
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 conformance: .venv/dev ffmpeg
-	$(BIN)/python tests/conformance.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m conformance.processors $(ARGS)
 
 # The floors of pyproject.toml are installed into a folder that goes in front of the environment's own packages.
 test-oldest: $(OLDEST)/done ffmpeg

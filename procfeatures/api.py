@@ -1,44 +1,89 @@
 """The two entry points that process data."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from __future__ import annotations
 
-from datasets import IterableDataset
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypedDict, overload
 
-from procfeatures.engines import cluster, local
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+
+from procfeatures.columns.dtypes import DTypeLike
+from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.planning.plan import Plan, make_plan
-from procfeatures.read.formatting import like, splits_of
+from procfeatures.options import EngineName, Folder, Function, InputColumns, OnError, Options
+from procfeatures.planning.plan import Plan
+from procfeatures.planning.splits import plan_together
+from procfeatures.read.dataset import ProcessedDataset
+from procfeatures.read.stream import ProcessedStream
 from procfeatures.runs.lazy import run_lazy
 from procfeatures.runs.stored import run_stored
 from procfeatures.runs.streaming import run_streaming
-from procfeatures.transform.building import check_count, make_recipes
+from procfeatures.sources import Data, Split, like, splits_of
+from procfeatures.transform.building import make_pipelines
 
-InputColumns = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    # The results are the stock classes with one more attribute, which only a subclass can declare.
+    class _DatasetDict(DatasetDict):
+        skipped: dict[str, Sequence[tuple[int, str]]]
+
+    class _StreamDict(IterableDatasetDict):
+        skipped: dict[str, Sequence[tuple[int, str]]]
 
 
+class _Keywords(TypedDict, total=False):
+    """The options of `map_with_processor`, so that its overloads need not repeat them."""
+
+    inputs: InputColumns | None
+    processor_kwargs: Mapping[str, object] | None
+    function: Function | None
+    remove_columns: str | Sequence[str] | None
+    dtypes: Mapping[str, DTypeLike] | None
+    casts: Mapping[str, DTypeLike | None] | None
+    on_error: OnError
+    compact: bool
+    lazy: bool
+    engine: EngineName
+    batch_size: int | None
+    num_proc: int | None
+    cache_dir: Folder | None
+    load_from_cache_file: bool | None
+    desc: str | None
+
+
+@overload
+def map_with_processor(dataset: Dataset, processor: HFProcessor, **options: Unpack[_Keywords]) -> ProcessedDataset: ...
+@overload
+def map_with_processor(dataset: DatasetDict, processor: HFProcessor, **options: Unpack[_Keywords]) -> _DatasetDict: ...
+@overload
 def map_with_processor(
-    dataset: Any,
-    processor: Any,
+    dataset: IterableDataset, processor: HFProcessor, **options: Unpack[_Keywords]
+) -> ProcessedStream: ...
+@overload
+def map_with_processor(
+    dataset: IterableDatasetDict, processor: HFProcessor, **options: Unpack[_Keywords]
+) -> _StreamDict: ...
+def map_with_processor(
+    dataset: Data,
+    processor: HFProcessor,
     *,
-    inputs: InputColumns = None,
-    processor_kwargs: Mapping[str, Any] | None = None,
-    function: Callable[[Any, Any], Mapping[str, Any]] | None = None,
+    inputs: InputColumns | None = None,
+    processor_kwargs: Mapping[str, object] | None = None,
+    function: Function | None = None,
     remove_columns: str | Sequence[str] | None = None,
-    dtypes: Mapping[str, Any] | None = None,
-    casts: Mapping[str, Any] | None = None,
-    on_error: str = "raise",
+    dtypes: Mapping[str, DTypeLike] | None = None,
+    casts: Mapping[str, DTypeLike | None] | None = None,
+    on_error: OnError = "raise",
     compact: bool = False,
     lazy: bool = False,
-    engine: str = "local",
+    engine: EngineName = "local",
     batch_size: int | None = None,
     num_proc: int | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
+    cache_dir: Folder | None = None,
     load_from_cache_file: bool | None = None,
     desc: str | None = None,
-) -> Any:
+) -> Data:
     """Run a processor over a dataset. Each row of the result equals the processor's output for that row alone.
 
     Args:
@@ -62,50 +107,37 @@ def map_with_processor(
         desc: The label of the progress bar.
     """
     splits = splits_of(dataset)
-    streaming = isinstance(next(iter(splits.values())), IterableDataset)
-    check_count("num_proc", num_proc)
-    if engine not in ("local", "ray"):
-        raise ProcFeaturesError(f'engine must be "local" or "ray", not {engine!r}.')
-    if streaming or lazy:
-        storing = {
-            "compact": compact,
-            "engine": engine != "local",
-            "num_proc": (num_proc or 1) > 1,
-            "cache_dir": cache_dir,
-        }
-        if option := next((option for option, given in storing.items() if given), None):
-            raise ProcFeaturesError(
-                f"{option}= is for stored results, and {'a stream' if streaming else 'lazy=True'} stores nothing. "
-                "Remove it. To process rows in parallel, give the DataLoader workers."
-            )
-    if lazy and not streaming and on_error == "skip":
-        raise ProcFeaturesError(
-            'lazy=True cannot skip rows, because its length is fixed before they are read. Use on_error="skip" on '
-            "dataset.to_iterable_dataset(), or remove the bad rows first."
-        )
-    if engine == "ray" and num_proc is not None:
-        raise ProcFeaturesError('engine="ray" uses the CPUs of the cluster. Remove num_proc.')
-    recipes = make_recipes(
-        splits,
-        processor,
-        inputs,
-        processor_kwargs,
-        function,
-        remove_columns,
-        dtypes,
-        casts,
-        on_error,
-        compact,
-        batch_size,
+    options = Options(
+        inputs=inputs,
+        processor_kwargs=processor_kwargs,
+        function=function,
+        remove_columns=remove_columns,
+        dtypes=dtypes,
+        casts=casts,
+        on_error=on_error,
+        compact=compact,
+        lazy=lazy,
+        engine=engine,
+        batch_size=batch_size,
+        num_proc=num_proc,
+        cache_dir=cache_dir,
+        load_from_cache_file=load_from_cache_file,
+        desc=desc,
     )
-    results: Mapping[str | None, Any]
-    if streaming or lazy:
-        results = run_streaming(recipes) if streaming else run_lazy(recipes)
+    results: Mapping[Split, ProcessedDataset | ProcessedStream]
+    if isinstance(next(iter(splits.values())), IterableDataset):
+        options.check_nothing_is_stored("a stream")
+        results = run_streaming(make_pipelines(splits, processor, options))
+    elif lazy:
+        options.check_nothing_is_stored("lazy=True")
+        if on_error == "skip":
+            raise ProcFeaturesError(
+                'lazy=True cannot skip rows, because its length is fixed before they are read. Use on_error="skip" on '
+                "dataset.to_iterable_dataset(), or remove the bad rows first."
+            )
+        results = run_lazy(make_pipelines(splits, processor, options))
     else:
-        if engine == "ray":
-            cluster.connect()
-        run = cluster.run if engine == "ray" else partial(local.run, num_proc=num_proc)
-        results = run_stored(recipes, run, cache_dir, load_from_cache_file is not False, desc)
+        results = run_stored(make_pipelines(splits, processor, options), options)
     result = like(dataset, results)
     if None not in results:
         result.skipped = {split: processed.skipped for split, processed in results.items()}
@@ -113,16 +145,16 @@ def map_with_processor(
 
 
 def infer_features(
-    dataset: Any,
-    processor: Any,
+    dataset: Data,
+    processor: HFProcessor,
     *,
-    inputs: InputColumns = None,
-    processor_kwargs: Mapping[str, Any] | None = None,
-    function: Callable[[Any, Any], Mapping[str, Any]] | None = None,
+    inputs: InputColumns | None = None,
+    processor_kwargs: Mapping[str, object] | None = None,
+    function: Function | None = None,
     remove_columns: str | Sequence[str] | None = None,
-    dtypes: Mapping[str, Any] | None = None,
-    casts: Mapping[str, Any] | None = None,
-    on_error: str = "raise",
+    dtypes: Mapping[str, DTypeLike] | None = None,
+    casts: Mapping[str, DTypeLike | None] | None = None,
+    on_error: OnError = "raise",
     compact: bool = False,
     batch_size: int | None = None,
 ) -> Plan:
@@ -132,18 +164,15 @@ def infer_features(
     batched `Dataset.map`.
     """
     splits = splits_of(dataset)
-    return make_plan(
-        make_recipes(
-            splits,
-            processor,
-            inputs,
-            processor_kwargs,
-            function,
-            remove_columns,
-            dtypes,
-            casts,
-            on_error,
-            compact,
-            batch_size,
-        )
+    options = Options(
+        inputs=inputs,
+        processor_kwargs=processor_kwargs,
+        function=function,
+        remove_columns=remove_columns,
+        dtypes=dtypes,
+        casts=casts,
+        on_error=on_error,
+        compact=compact,
+        batch_size=batch_size,
     )
+    return plan_together(make_pipelines(splits, processor, options))

@@ -1,41 +1,77 @@
-"""Reading a source as Arrow tables of its features, whatever it yields itself."""
+"""Any dataset as splits, and any split as Arrow tables of its features, whatever it yields itself."""
 
 import io
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import PIL.Image
 import pyarrow as pa
-from datasets import Audio, Dataset, Features, Image, IterableDataset, List, Video
+from datasets import Audio, Dataset, DatasetDict, Features, Image, IterableDataset, IterableDatasetDict, List, Video
 
 from procfeatures.columns.arrays import convert
-from procfeatures.compat import host
+from procfeatures.compat import hf_dataset, hf_stream
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.hf_stream import TableFunction
 from procfeatures.errors import ProcFeaturesError, cause
 
-TableFunction = Callable[[pa.Table, int], pa.Table]
+#: One split.
+Source: TypeAlias = Dataset | IterableDataset
+#: Anything that users pass as `dataset`.
+Data: TypeAlias = Source | DatasetDict | IterableDatasetDict
+#: The name of a split. None for a dataset that came alone.
+Split = str | None
 
 _ROWS_TO_INFER_FROM = 256
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
-def arrow_rows(dataset: Dataset) -> Dataset:
-    """The same rows, read as Arrow tables."""
-    return host.as_class(dataset, Dataset, type="arrow", columns=None)
+def splits_of(dataset: Data) -> dict[Split, Source]:
+    """The splits of a dict of datasets, or a single dataset under the name None."""
+    splits: dict = dict(dataset) if isinstance(dataset, (DatasetDict, IterableDatasetDict)) else {None: dataset}
+    if not splits or not any(all(isinstance(d, kind) for d in splits.values()) for kind in (Dataset, IterableDataset)):
+        raise ProcFeaturesError(
+            "Expected a Dataset, an IterableDataset, or a DatasetDict or IterableDatasetDict of one or more of them; "
+            f"found {type(dataset).__name__}. Make one with datasets.load_dataset or Dataset.from_dict."
+        )
+    return splits
 
 
-def features_of(source: Dataset | IterableDataset) -> Features:
+def like(dataset: Any, splits: Mapping[Split, Source]) -> Any:
+    """The inverse of `splits_of`."""
+    return splits[None] if None in splits else type(dataset)(splits)
+
+
+def arrow_rows(dataset: Source) -> Dataset:
+    """The same rows of a dataset that is not a stream, read as Arrow tables."""
+    assert isinstance(dataset, Dataset)
+    return hf_dataset.as_class(dataset, Dataset, type="arrow", columns=None)
+
+
+def spread(count: int, wanted: int) -> np.ndarray:
+    """Up to `wanted` of the numbers below `count`: the first, the last, and one from each stretch between them.
+
+    Each lies at an uneven place in its stretch, so that no period in the data hides a kind of row.
+    """
+    edges = np.linspace(0, count, min(wanted, count) + 1).astype(int)
+    chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+    chosen[-1:], chosen[:1] = count - 1, 0
+    return chosen
+
+
+def features_of(source: Source) -> Features:
     """For a stream that declares no features, those of its first rows."""
-    if source.features is not None:
+    if isinstance(source, Dataset) or source.features is not None:
         return source.features
-    first = next(host.tables_in(source, _ROWS_TO_INFER_FROM, partial(encode_rows, None)), None)
+    first = next(hf_stream.tables_in(source, _ROWS_TO_INFER_FROM, partial(encode_rows, None)), None)
     return Features() if first is None else Features.from_arrow_schema(first.schema)
 
 
 def tables_in(stream: IterableDataset, features: Features, batch_size: int) -> Iterator[tuple[pa.Table, int]]:
     """Each batch of a stream that has `features`, and the position of its first row."""
     position = 0
-    for table in host.tables_in(stream, batch_size, partial(encode_rows, stream.features)):
+    for table in hf_stream.tables_in(stream, batch_size, partial(encode_rows, stream.features)):
         yield _conform(features, stream.features is not None, table, position), position
         position += len(table)
 
@@ -45,7 +81,7 @@ def map_stream(
 ) -> IterableDataset:
     """A stream in Arrow format. Each pass calls `start()` for a function from tables of `given` to tables of `made`."""
     begin = partial(_begin, partial(_conform, given, stream.features is not None), start)
-    return host.map_tables(stream, batch_size, partial(encode_rows, stream.features), made, begin)
+    return hf_stream.map_tables(stream, batch_size, partial(encode_rows, stream.features), made, begin)
 
 
 def _begin(conform: TableFunction, start: Callable[[], TableFunction]) -> TableFunction:
@@ -58,7 +94,7 @@ def _conform(features: Features, declared: bool, table: pa.Table, position: int)
     if table.schema.equals(pa.schema(features.type)):
         return table
     if declared:
-        return host.cast_table(table, features)
+        return hf_stream.cast_table(table, features)
     try:
         rows = convert(table.to_struct_array(), features.type, "row")
     except (ProcFeaturesError, pa.ArrowException, TypeError, AttributeError) as error:
@@ -69,10 +105,10 @@ def _conform(features: Features, declared: bool, table: pa.Table, position: int)
     return pa.Table.from_struct_array(rows)
 
 
-def encode_rows(features: Features | None, rows: list[Mapping[str, Any]]) -> pa.Table:
+def encode_rows(features: Features | None, rows: list[Mapping[str, object]]) -> pa.Table:
     """Python rows as a table. Without `features`, each column has the type that its values have."""
     arrays, found = [], Features()
-    for name in features or dict.fromkeys(name for row in rows for name in row):
+    for name in features if features else dict.fromkeys(name for row in rows for name in row):
         values = [row.get(name) for row in rows]
         feature = features[name] if features else next(filter(None, map(_media_feature, values)), None)
         column = Dataset.from_dict({name: _undecoded(values)}, None if feature is None else Features({name: feature}))
@@ -81,23 +117,24 @@ def encode_rows(features: Features | None, rows: list[Mapping[str, Any]]) -> pa.
     return pa.Table.from_arrays(arrays, schema=found.arrow_schema)
 
 
-def _media_feature(value: Any) -> Any:
+def _media_feature(value: object) -> Feature | None:
     if isinstance(value, list):
         item = _media_feature(value[0]) if value else None
-        return item and List(item)
+        return None if item is None else List(item)
     if isinstance(value, PIL.Image.Image):
         return Image()
     return {"AudioDecoder": Audio(), "VideoDecoder": Video()}.get(type(value).__name__)
 
 
-def _undecoded(value: Any) -> Any:
+def _undecoded(value: object) -> Any:
     """Decoded media as files again. datasets would save a picture in the format that it came from, JPEG included."""
     if isinstance(value, dict):
         return {name: _undecoded(item) for name, item in value.items()}
     if isinstance(value, list) and not (value and isinstance(value[0], (int, float))):
         return [_undecoded(item) for item in value]
     if not isinstance(value, PIL.Image.Image):
-        return host.file_behind(value) or value
+        encoded = hf_stream.file_behind(value)
+        return encoded if encoded else value
     file = io.BytesIO()
     value.save(file, "PNG" if value.mode in _PNG_MODES else "TIFF", compress_level=0, exif=value.getexif())
     return {"bytes": file.getvalue(), "path": None}

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -11,8 +12,12 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import torch
-from datasets import Audio, ClassLabel, Dataset, Features, Image
+import transformers
+from datasets import Array2D, Audio, ClassLabel, Dataset, Features, Image, List, Value
 
+from procfeatures import map_with_processor
+
+ROOT = Path(__file__).parent.parent
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "unbelievable", "antidisestablishment", "naïve", "東京"]
 MARKED = {"input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "mm_token_type_ids"}
 
@@ -65,6 +70,77 @@ def speech_dataset(durations, rate=16000):
     sentences = [" ".join(["HELLO", "WORLD", "AGAIN"][: 1 + row % 3]) for row in range(len(audio))]
     data = Dataset.from_dict({"sentence": sentences})
     return data.add_column("audio", [Audio().encode_example(each) for each in audio]).cast_column("audio", Audio())
+
+
+UNPROBED = 41  # of 100 rows
+
+
+def late(usual, odd):
+    return [odd if row == UNPROBED else usual for row in range(100)]
+
+
+def by_function(bert, values, **options):
+    source = Dataset.from_dict({"row": range(len(values))})
+    return map_with_processor(source, bert, function=lambda b, _: {"x": [values[i] for i in b["row"]]}, **options)
+
+
+def boxes_dataset(counts=(0, 2, 1)):
+    def objects(count):
+        return [{"bbox": [2.0 + n, 3.0, 20.0, 15.0], "category_id": n, "area": 300.0} for n in range(count)]
+
+    annotations = [{"image_id": row, "annotations": objects(count)} for row, count in enumerate(counts)]
+    sizes = [(48, 64), (80, 40), (50, 50)][: len(counts)]
+    return image_dataset(sizes).remove_columns("label").add_column("annotations", annotations)
+
+
+def small_detr(name="DetrImageProcessor"):
+    return getattr(transformers, name)(size={"shortest_edge": 64, "longest_edge": 100})
+
+
+def pack(batch, tokenizer):
+    ids = [token for row in tokenizer(batch["text"]).input_ids for token in row]
+    return {"input_ids": [ids[start : start + 16] for start in range(0, len(ids) - 15, 16)]}
+
+
+READ_AS = {
+    "precise": "float64",
+    "half": "float16",
+    "bytes": "uint8",
+    "input_ids": "int64",
+    "token_type_ids": "int64",
+    "input_values": "float32",
+    "label": "int64",
+}
+
+
+def mixed(rows=6):
+    features = Features(
+        precise=Value("float64"),
+        half=List(Value("float16")),
+        bytes=Array2D((2, 2), "uint8"),
+        input_ids=List(Value("int32")),
+        token_type_ids=List(Value("int8")),
+        input_values=List(Value("float64")),
+        label=Value("uint8"),
+    )
+    columns = {
+        "precise": [0.1 + row for row in range(rows)],
+        "half": [np.float16([0.5, row]) for row in range(rows)],
+        "bytes": [[[255, row], [0, 1]] for row in range(rows)],
+        "input_ids": [[30001, row] for row in range(rows)],
+        "token_type_ids": [[0, 1]] * rows,
+        "input_values": [[0.25, -0.5]] * rows,
+        "label": list(range(rows)),
+    }
+    return Dataset.from_dict(columns, features=features)
+
+
+def dtypes_of(row):
+    return {name: str(value.dtype).removeprefix("torch.") for name, value in row.items()}
+
+
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def same(found, expected):

@@ -2,22 +2,16 @@
 
 import inspect
 import re
-from pathlib import Path
 
 import pytest
+from helpers import ROOT, examples
 
 import procfeatures
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-pytestmark = pytest.mark.newest
 
-
-def examples(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
+@pytest.mark.newest
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -28,10 +22,19 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     assert [output for output in examples(page, "text") if output not in printed] == [], printed
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "MIGRATION.md"], ids=lambda page: page.name)
+def anchors(page):
+    """The anchors that GitHub makes of a page's headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "MIGRATION.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    links = [(page.parent / path if path else page, anchor) for path, anchor in links]
+    assert [path for path, _ in links if not path.exists()] == []
+    assert [(path.name, anchor) for path, anchor in links if anchor and anchor not in anchors(path)] == []
 
 
 @pytest.mark.parametrize("name", ["map_with_processor", "with_format", "Collator", "loader"])

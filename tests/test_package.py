@@ -6,20 +6,27 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from helpers import run_python, script
-from test_docs import examples
+from helpers import ROOT, examples, run_python, script
 
 import procfeatures
 
-ROOT = Path(__file__).parent.parent
-MODULES = {path.stem: ast.parse(path.read_text()) for path in (ROOT / "procfeatures").rglob("*.py")}
+SOURCES = sorted((ROOT / "procfeatures").rglob("*.py"))
 
 
-def imports(tree):
-    return [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def nodes(path, kind):
+    return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind)]
+
+
+def imported_by(path):
+    """Each module that a file imports from, and each name that it imports, which may be a module too."""
+    found = nodes(path, ast.ImportFrom)
+    return {node.module for node in found} | {f"{node.module}.{name.name}" for node in found for name in node.names}
 
 
 def test_the_public_names():
@@ -28,23 +35,37 @@ def test_the_public_names():
 
 
 def test_imports_point_one_way():
-    graph = {
-        name: {node.module or alias.name for node in imports(tree) if node.level for alias in node.names}
-        for name, tree in MODULES.items()
-    }
-    assert list(graphlib.TopologicalSorter(graph).static_order())[-1] == "__init__"
+    modules = set(map(module_name, SOURCES))
+    graph = {module_name(path): imported_by(path) & modules for path in SOURCES}
+    assert list(graphlib.TopologicalSorter(graph).static_order())[-1] == "procfeatures"
 
 
-def test_only_the_host_module_reaches_into_datasets_and_transformers():
+def test_only_compat_reaches_into_datasets_and_transformers():
     private = re.compile(r"\._(data|indices|info|fingerprint|format_\w+|ex_iterable|formatting|tokenizer)\b")
-    for path in (ROOT / "procfeatures").rglob("*.py"):
-        inner = [
-            n.module for n in imports(MODULES[path.stem]) if re.match(r"(datasets|transformers)\.", n.module or "")
-        ]
-        assert path.stem == "host" or (inner, private.findall(path.read_text())) == ([], []), path.name
+    for path in SOURCES:
+        inner = [n.module for n in nodes(path, ast.ImportFrom) if re.match(r"(datasets|transformers)\.", n.module)]
+        assert path.parent.name == "compat" or (inner, private.findall(path.read_text())) == ([], []), path.name
 
 
-@pytest.mark.newest
+@pytest.mark.parametrize("path", [path for path in SOURCES if path.parent.name != "compat"], ids=module_name)
+def test_no_module_uses_the_underscored_names_of_another(path):
+    own = {node.name for node in nodes(path, (ast.FunctionDef, ast.ClassDef))} | {"_replace", "_asdict"}
+    own |= {node.id for node in nodes(path, ast.Name) if isinstance(node.ctx, ast.Store)}
+    own |= {node.attr for node in nodes(path, ast.Attribute) if isinstance(node.ctx, ast.Store)}
+    used = {node.attr for node in nodes(path, ast.Attribute)} | {name.rpartition(".")[2] for name in imported_by(path)}
+    assert [name for name in used - own if re.match("_[^_]", name)] == []
+
+
+def test_any_is_rare():
+    uses = sum(node.id == "Any" for path in SOURCES for node in nodes(path, ast.Name))
+    assert uses <= 30 / 1000 * sum(len(path.read_text().splitlines()) for path in SOURCES)
+
+
+def test_tests_do_not_import_each_other():
+    assert [name for path in (ROOT / "tests").rglob("*.py") for name in imported_by(path) if "test_" in name] == []
+
+
+@pytest.mark.slow
 def test_importing_changes_nothing(tmp_path):
     code = """
         import sys, datasets, torch
@@ -60,6 +81,7 @@ def test_importing_changes_nothing(tmp_path):
     assert run_python(script(tmp_path, code)).stdout == "[]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_installed_elsewhere_it_runs_the_first_example(way, tmp_path):

@@ -1,173 +1,117 @@
 """How a processor forms a batch of pictures, clips or videos, found by calling it on made-up inputs."""
 
+from __future__ import annotations
+
 import warnings
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import combinations
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from procfeatures.collate.padding import pad_and_join
-from procfeatures.columns.dtypes import to_numpy
+from procfeatures.collate.rules import Rule, is_mask, mask_of, rule_for
+from procfeatures.compat.hf_processor import HFProcessor, Part
 from procfeatures.compat.state import keep_random_state
-from procfeatures.inputs.arguments import MEDIA
-from procfeatures.inputs.processor import Wrapped
+from procfeatures.compat.tensors import to_numpy
+from procfeatures.inputs.parts import parts_of
+from procfeatures.inputs.processor import Processor
+from procfeatures.inputs.wiring import MEDIA
+
+Output = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Rule:
-    """How the processor's outputs for single rows, leading axis included, become its output for a batch."""
-
-    rank: int
-    #: "join" pads and concatenates, "list" gives a list, and "shared" is one value for all rows. Or "unknown".
-    kind: str = "join"
-    axis: int = 0
-    fill: Any = 0
-    left: bool = False
-    #: The axes that differ in length from row to row. Those of audio are padded to `pad_to_multiple_of`.
-    varying: tuple[int, ...] = ()
-    is_audio: bool = False
-    #: Whether a row without this output takes a blank place in the batch, as opposed to none.
-    blanks: bool = False
-    #: For a list: whether its items are plain Python values.
-    plain: bool = False
-    #: For a mask that marks where another output was padded: that output, the axes it covers, and its own dtype.
-    mask_of: tuple[str, tuple[int, ...], str] | None = None
-
-
-def learn_rules(processor: Any, columns: Collection[str]) -> dict[str, Rule]:
+def learn_rules(processor: HFProcessor, columns: Collection[str]) -> dict[str, Rule]:
+    """The rule of every output of the processor's parts, apart from its tokenizer."""
     rules: dict[str, Rule] = {}
-    for kind, part in Wrapped(processor, {}).parts.items():
+    for kind, part in parts_of(processor).items():
         if kind in MEDIA:
             with keep_random_state(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                rules = {**_learn(kind, part, columns), **rules}
+                rules = {**_learn(_Experiment(kind, part, columns)), **rules}
     return rules
 
 
-def is_mask(name: str) -> bool:
-    return name.endswith(("mask", "masks"))
+class _Experiment:
+    """One part, and what it makes of a few inputs of different sizes, each alone."""
 
+    def __init__(self, kind: str, part: Part, columns: Collection[str]) -> None:
+        self.kind, self.part, self._processor = kind, part, Processor(part)
+        kwargs = self._processor.kwargs[kind]
+        if kind == "videos":
+            kwargs["do_sample_frames"] = False
+        if (
+            kind == "audio"
+            and "attention_mask" in columns
+            and "return_attention_mask" in self._processor.accepted(kind)
+        ):
+            kwargs["return_attention_mask"] = True
+        self._takes_maps = "segmentation_maps" in self._processor.arguments()
+        self._samples: list = []
+        self.singles: list[Output] = []
+        for sample in MEDIA[kind](self._processor).samples():
+            if (output := self._call([sample])) is not None:
+                self._samples.append(sample)
+                self.singles.append(output)
 
-def _learn(kind: str, part: Any, columns: Collection[str]) -> dict[str, Rule]:
-    wrapped = Wrapped(part, {})
-    if kind == "videos":
-        wrapped.options[kind]["do_sample_frames"] = False
-    if kind == "audio" and "attention_mask" in columns and "return_attention_mask" in wrapped.accepted(kind):
-        wrapped.options[kind]["return_attention_mask"] = True
-    samples = MEDIA[kind](wrapped).samples()
-    with_maps = "segmentation_maps" in wrapped.arguments()
+    def batches(self) -> list[Output]:
+        """What it makes of all the inputs at once, in each way of asking that works. There is at least one."""
+        outputs = [self._call(self._samples)]
+        if self.kind == "images" and not self._takes_maps:
+            # Given a flat list, some processors see one row of several pictures.
+            outputs.insert(0, self._attempt({"images": [[sample] for sample in self._samples]}))
+        if self.kind == "audio":
+            outputs.append(self._call(self._samples, padding=True))
+        batches = [output for output in outputs if output]
+        return batches if batches else [{}]
 
-    def call(
-        rows: Sequence[Any], nested: bool = False, maps: bool = with_maps, **options: Any
-    ) -> dict[str, Any] | None:
-        arguments = {kind: [[row] if nested and row is not None else [] if nested else row for row in rows], **options}
-        if maps:
-            arguments["segmentation_maps"] = [np.asarray(row.convert("L")) // 128 + 1 for row in rows]
+    def beside_a_row_without_pictures(self) -> Output:
+        output = self._attempt({"images": [self._samples[:1], []]}) if self.kind == "images" and self._samples else None
+        return {} if output is None else output
+
+    def _call(self, rows: Sequence, **kwargs: object) -> Output | None:
+        arguments = {self.kind: list(rows), **kwargs}
+        if self._takes_maps:
+            maps = [np.asarray(row.convert("L")) // 128 + 1 for row in rows]
+            if (output := self._attempt({**arguments, "segmentation_maps": maps})) is not None:
+                return output
+        return self._attempt(arguments)
+
+    def _attempt(self, arguments: dict) -> Output | None:
         try:
-            return dict(wrapped(arguments))
+            return dict(self._processor(arguments))
         except Exception:
-            return call(rows, nested, False, **options) if maps else None
+            return None
 
-    singles = [call([sample]) for sample in samples]
-    rows = [(sample, single) for sample, single in zip(samples, singles, strict=True) if single is not None]
-    samples, outputs = [sample for sample, _ in rows], [single for _, single in rows]
-    tries: list[dict[str, Any]] = [{}]
-    if kind == "images" and not with_maps:
-        tries.insert(0, {"nested": True})  # Given a flat list, some processors see one row of several pictures.
-    if kind == "audio":
-        tries.append({"padding": True})
-    batches = [batch for options in tries if (batch := call(samples, **options))] or [{}]
-    default = Rule(0, left=getattr(part, "padding_side", None) == "left", is_audio=kind == "audio")
+
+def _learn(experiment: _Experiment) -> dict[str, Rule]:
+    singles, batches = experiment.singles, experiment.batches()
+    left = getattr(experiment.part, "padding_side", None) == "left"
+    default = Rule(0, left=left, is_audio=experiment.kind == "audio")
     rules = {}
-    for name in dict.fromkeys(name for output in outputs for name in output):
-        fill = 0 if is_mask(name) else getattr(part, "padding_value", 0) or 0
-        values = [output.get(name) for output in outputs]
-        found = [_rule(name, values, batch.get(name), replace(default, fill=fill)) for batch in batches]
+    for name in dict.fromkeys(name for output in singles for name in output):
+        guess = replace(default, fill=_usual_fill(name, experiment.part))
+        found = [rule_for(name, [single.get(name) for single in singles], batch.get(name), guess) for batch in batches]
         rules[name] = next((rule for rule in found if rule.kind != "unknown"), found[0])
-    sparse = call([*samples[:1], None], nested=True, maps=False) if kind == "images" and samples else None
-    for name, value in (sparse or {}).items():
-        if name in rules and hasattr(value, "shape") and value.ndim and name in outputs[0]:
-            rules[name] = replace(rules[name], blanks=len(value) == len(outputs[0][name]) + 1)
-    for name, value in batches[0].items():
+    _note_blanks(rules, experiment)
+    _note_masks(rules, singles, batches[0], default)
+    return rules
+
+
+def _usual_fill(name: str, part: Part) -> float:
+    fill = getattr(part, "padding_value", None)
+    return 0 if fill is None or is_mask(name) else fill
+
+
+def _note_blanks(rules: dict[str, Rule], experiment: _Experiment) -> None:
+    """Find the outputs in which a row without pictures still takes a place."""
+    for name, value in experiment.beside_a_row_without_pictures().items():
+        if name in experiment.singles[0] and getattr(value, "ndim", 0) > 0:
+            rules[name] = replace(rules[name], blanks=len(value) == len(experiment.singles[0][name]) + 1)
+
+
+def _note_masks(rules: dict[str, Rule], singles: list[Output], batch: Output, default: Rule) -> None:
+    """Find the masks that say where another output was padded. Some appear only in a batch."""
+    for name, value in batch.items():
         if is_mask(name) and hasattr(value, "shape"):
             rule = rules.get(name, replace(default, rank=value.ndim, kind="unknown"))
-            rules[name] = replace(rule, mask_of=_mask_of(to_numpy(value), outputs, rules))
-    return rules
-
-
-def _rule(name: str, singles: list[Any], batch: Any, default: Rule) -> Rule:
-    present = [single for single in singles if single is not None]
-    if isinstance(present[0], (list, tuple)):
-        return _list_rule(present, batch, default, blanks=batch is not None and len(batch) > sum(map(len, present)))
-    arrays = [to_numpy(single) for single in present]
-    rule = replace(default, rank=arrays[0].ndim)
-    if not rule.rank:
-        return replace(rule, kind="shared")
-    if any(array.ndim != rule.rank for array in arrays):
-        return replace(rule, kind="unknown")
-    rule = replace(rule, varying=tuple(a for a in range(1, rule.rank) if len({x.shape[a] for x in arrays}) > 1))
-    if batch is None:
-        return rule
-    if not hasattr(batch, "shape") or batch.ndim != rule.rank:
-        return replace(rule, kind="unknown")
-    batch = to_numpy(batch)
-    if len(present) < len(singles) and len(batch) > sum(map(len, arrays)):
-        blank = np.zeros((1, *arrays[0].shape[1:]), arrays[0].dtype)
-        arrays, rule = [blank if s is None else to_numpy(s) for s in singles], replace(rule, blanks=True)
-    for axis in range(rule.rank):
-        joined = pad_and_join(arrays, axis, rule.fill, rule.left)
-        if joined.shape != batch.shape:
-            continue
-        padded = ~pad_and_join([np.ones(array.shape, bool) for array in arrays], axis, False, rule.left)
-        unchanged = np.array_equal(joined[~padded], batch[~padded])
-        # An extractor that normalises after padding leaves a constant there too, but one that depends on the clip.
-        fill = _fill(batch, padded, rule.varying) if unchanged or not rule.is_audio else None
-        rule = replace(rule, axis=axis, fill=rule.fill if fill is None else fill)
-        # Values that a batch changes are the rows' own, padded. Counts and indices that it changes cannot be.
-        return rule if unchanged or batch.dtype.kind not in "iu" or is_mask(name) else replace(rule, kind="unknown")
-    # Audio frames may be one more or less in a batch than alone.
-    return rule if rule.is_audio and len(batch) == sum(map(len, arrays)) else replace(rule, kind="unknown")
-
-
-def _fill(batch: np.ndarray, padded: np.ndarray, varying: tuple[int, ...]) -> Any:
-    """What the processor pads with: one value, or one for each channel. None if it is neither."""
-    values = batch[padded]
-    if values.size and (values == values[0]).all():
-        return values[0].item()
-    channel = batch.ndim - 3
-    if not values.size or channel < 1 or channel in varying:
-        return None
-    fills = [
-        _fill(batch.take([c], channel), padded.take([c], channel), (channel,)) for c in range(batch.shape[channel])
-    ]
-    return None if None in fills else np.array(fills, batch.dtype).reshape(-1, 1, 1)
-
-
-def _list_rule(singles: list[Any], batch: Any, default: Rule, blanks: bool) -> Rule:
-    items = [item for single in singles for item in single]
-    if not items or not hasattr(items[0], "shape"):
-        depth, first = 1, items[0] if items else None
-        while isinstance(first, (list, tuple)) and first:
-            depth, first = depth + 1, first[0]
-        same = batch is None or blanks or list(batch) == items
-        return replace(default, rank=depth, kind="list" if same and not blanks else "unknown", plain=True)
-    rule = replace(default, rank=items[0].ndim + 1, kind="list")
-    if batch is None or len(batch) != len(items):
-        return rule if batch is None else replace(rule, kind="unknown")
-    pairs = [(to_numpy(item), to_numpy(padded)) for item, padded in zip(items, batch, strict=True)]
-    grown = tuple(a + 1 for a in range(rule.rank - 1) if any(x.shape[a] != y.shape[a] for x, y in pairs))
-    corners = [y.flat[-1].item() for x, y in pairs if x.shape != y.shape and y.size]
-    return replace(rule, varying=grown, fill=corners[0] if corners else 0)
-
-
-def _mask_of(mask: np.ndarray, outputs: list[dict[str, Any]], rules: Mapping[str, Rule]) -> Any:
-    for name, rule in rules.items():
-        if rule.kind != "join" or is_mask(name) or any(name not in output for output in outputs):
-            continue
-        for axes in combinations(range(1, rule.rank), mask.ndim - 1):
-            shapes = [[output[name].shape[axis] for axis in (0, *axes)] for output in outputs]
-            if np.array_equal(pad_and_join([np.ones(shape, bool) for shape in shapes], 0, False, rule.left), mask):
-                return name, axes, mask.dtype.name
-    return None
+            rules[name] = replace(rule, mask_of=mask_of(to_numpy(value), singles, rules))

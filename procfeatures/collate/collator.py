@@ -1,5 +1,7 @@
 """One collator for everything that `map_with_processor` makes."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,22 +9,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from procfeatures.collate.batching import Rule, is_mask, learn_rules
+from procfeatures.collate.batching import learn_rules
 from procfeatures.collate.detection import collate_dicts
 from procfeatures.collate.padding import pad_and_join, round_up
+from procfeatures.collate.rules import Rule, is_mask
 from procfeatures.collate.tokens import Tokens
-from procfeatures.columns.compact import Packed, expanded
-from procfeatures.columns.dtypes import to_numpy
-from procfeatures.columns.marks import PADDED, innermost, leaves, role_of
-from procfeatures.columns.views import Joined, has_numbers
+from procfeatures.columns.compact import CompactRow, expanded
+from procfeatures.columns.marks import PADDED, id_of, innermost, is_string, leaves, role_of
+from procfeatures.columns.views import Joined, has_numbers, stack
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.hf_processor import HFProcessor
+from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.inputs.modality import is_string
-from procfeatures.inputs.processor import parts_of
-from procfeatures.read.formatting import splits_of
-from procfeatures.read.reader import stack
-from procfeatures.sources import features_of
-from procfeatures.transform.building import check_count
-from procfeatures.transform.call import ORIGINS
+from procfeatures.inputs.parts import parts_of
+from procfeatures.options import check_count
+from procfeatures.sources import Data, features_of, splits_of
+from procfeatures.transform.base import ORIGINS
 
 # Numeric columns that describe a row, and that no model takes.
 _BOOKKEEPING = ("offset_mapping", ORIGINS, "length", "id", "idx", "video_metadata", "text_replacement_offsets")
@@ -33,12 +35,12 @@ _RENAMED = {"label": "labels", "label_ids": "labels"}
 class Cells:
     """One column of a batch: an array, a list, a dict or None for each row, and the dtype to hand over."""
 
-    rows: Sequence[Any]
+    rows: Sequence
     dtype: Any = None
     bfloat16: bool = False
 
     @classmethod
-    def of(cls, values: Sequence[Any]) -> "Cells":
+    def of(cls, values: Sequence) -> Cells:
         first = next((value for value in values if value is not None), None)
         if first is None or isinstance(first, Mapping):
             return cls(values)
@@ -64,7 +66,7 @@ class Collator:
         pad_to_multiple_of: Pad tokens and audio to a multiple of this length.
     """
 
-    def __init__(self, dataset: Any, processor: Any, *, pad_to_multiple_of: int | None = None) -> None:
+    def __init__(self, dataset: Data, processor: HFProcessor | None, *, pad_to_multiple_of: int | None = None) -> None:
         check_count("pad_to_multiple_of", pad_to_multiple_of)
         self._features = {
             n: f for split in splits_of(dataset).values() for n, f in expanded(features_of(split)).items()
@@ -72,8 +74,8 @@ class Collator:
         self._left_out = {n for n, f in self._features.items() if n in _BOOKKEEPING or not _is_numeric(f)}
         self._parts = {} if processor is None else parts_of(processor)
         self._tokens = None
-        if "text" in self._parts:
-            padded = {path for path, leaf in leaves(self._features) if (leaf.id or "").startswith(PADDED)}
+        if processor is not None and "text" in self._parts:
+            padded = {path for path, leaf in leaves(self._features) if id_of(leaf).startswith(PADDED)}
             self._tokens = Tokens(processor, pad_to_multiple_of, padded, "attention_mask" not in self._features)
         self._rules = {} if processor is None else learn_rules(processor, self._features)
         self._multiple = pad_to_multiple_of
@@ -113,7 +115,7 @@ class Collator:
 
     def _column(self, name: str, cells: Cells, columns: Mapping[str, Cells]) -> Any:
         present = [row for row in cells.rows if row is not None]
-        rule = self._rules.get(name) or self._borrowed_rule(name, columns)
+        rule = self._rules[name] if name in self._rules else self._borrowed_rule(name, columns)
         if not present:
             return None
         if len(present) < len(cells.rows) and rule is None:
@@ -121,7 +123,7 @@ class Collator:
         if isinstance(present[0], Mapping):
             pictures = columns["pixel_values"].rows if "pixel_values" in columns and "images" in self._parts else None
             return collate_dicts(present, pictures, self._parts.get("images"))
-        if not all(issubclass(kind, (np.ndarray, np.generic, Packed)) for kind in set(map(type, present))):
+        if not all(issubclass(kind, (np.ndarray, np.generic, CompactRow)) for kind in set(map(type, present))):
             raise _refusal(name, "holds lists of unequal length or with None in them")
         if rule and rule.kind == "shared":
             if any(row != present[0] for row in present):
@@ -152,7 +154,7 @@ class Collator:
         rows = [row if row is None or not lacks_axis else _with_axis(row) for row in cells.rows]
         present = [row for row in rows if row is not None]
         if rule.kind == "list":
-            items = [item for row in present for item in (row.unpack() if isinstance(row, Packed) else row)]
+            items = [item for row in present for item in (row.expand() if isinstance(row, CompactRow) else row)]
             if rule.plain:
                 return [item.tolist() for item in items]
             widths = {axis: max(item.shape[axis - 1] for item in items) for axis in rule.varying}
@@ -165,7 +167,7 @@ class Collator:
         rows = [row for row in rows if row is not None]
         return pad_and_join(rows, rule.axis, rule.fill, rule.left, cells.dtype, self._widths(rule, rows))
 
-    def _widths(self, rule: Rule, rows: Sequence[Any]) -> dict[int, int]:
+    def _widths(self, rule: Rule, rows: Sequence) -> dict[int, int]:
         axes = rule.varying if rule.is_audio else ()
         return {axis: round_up(max(row.shape[axis] for row in rows), self._multiple) for axis in axes}
 
@@ -186,7 +188,7 @@ class Collator:
         return masks
 
 
-def _is_numeric(feature: Any) -> bool:
+def _is_numeric(feature: Feature) -> bool:
     """Whether a feature holds numbers and no text, as DETR's labels do and SQuAD's answers do not."""
     fields = innermost(feature)
     parts = fields.values() if isinstance(fields, dict) else ()
@@ -203,7 +205,7 @@ def _array(value: Any) -> Any:
 
 
 def _with_axis(row: Any) -> Any:
-    return row._replace(codes=row.codes[None]) if isinstance(row, Packed) else np.asarray(row)[None]
+    return row._replace(codes=row.codes[None]) if isinstance(row, CompactRow) else np.asarray(row)[None]
 
 
 def _refusal(name: str, problem: str) -> ProcFeaturesError:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from procfeatures.collate.padding import pad_and_join
-from procfeatures.columns.dtypes import to_numpy
-from procfeatures.compat import host
+from procfeatures.compat import hf_processor
+from procfeatures.compat.tensors import to_numpy
 
 
 def collate_dicts(rows: Sequence[Mapping[str, Any]], pictures: Sequence[Any] | None, processor: Any) -> list[Any]:
@@ -41,6 +41,6 @@ def _follow_padding(label: dict[str, Any], size: tuple[int, ...], padded: tuple[
     in_fractions = getattr(processor, "do_convert_annotations", True) is not False
     if "boxes" in label and in_fractions and (label["boxes"] <= 1).all():
         # Each back end rounds the ratio in its own way.
-        dtype = torch.float64 if host.image_backend(processor) == "pil" else torch.float32
+        dtype = torch.float64 if hf_processor.image_backend(processor) == "pil" else torch.float32
         ratios = torch.tensor([size[1] / padded[1], size[0] / padded[0]] * 2, dtype=dtype)
         label["boxes"] = (label["boxes"] * ratios).to(label["boxes"].dtype)

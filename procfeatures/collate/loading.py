@@ -1,21 +1,30 @@
 """`loader`: a `DataLoader` that copies each batch straight out of the stored buffers."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch.utils.data
 from datasets import Dataset
 
 from procfeatures.collate.collator import Cells, Collator
+from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.read.dataset import ProcessedDataset
-from procfeatures.read.formatting import splits_of, with_format
-from procfeatures.read.reader import Reader
+from procfeatures.read.formatting import with_format
 from procfeatures.read.stream import ProcessedStream
+from procfeatures.read.tables import TableReader
+from procfeatures.sources import Source, splits_of
 
 
 def loader(
-    dataset: Any, processor: Any = None, *, batch_size: int, shuffle: bool = False, **dataloader_kwargs: Any
-) -> torch.utils.data.DataLoader[Any]:
+    dataset: Source,
+    processor: HFProcessor | None = None,
+    *,
+    batch_size: int,
+    shuffle: bool = False,
+    **dataloader_kwargs: Any,
+) -> torch.utils.data.DataLoader:
     """A `DataLoader` on the fastest path. Its batches are those of `Collator(dataset, processor)`.
 
     Args:
@@ -31,16 +40,23 @@ def loader(
         raise ProcFeaturesError("A stream cannot be shuffled by its loader. Call dataset.shuffle(seed=...) first.")
     if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
         raise ProcFeaturesError("The dataset has a transform, which loader would skip. Use a plain DataLoader.")
-    ours = isinstance(dataset, ProcessedStream) or (isinstance(dataset, ProcessedDataset) and dataset._form)
-    dataset = dataset if ours else with_format(dataset)
-    collate = dataloader_kwargs.pop("collate_fn", None) or Collator(dataset, processor)
-    stored = isinstance(dataset, ProcessedDataset) and isinstance(dataset._reader, Reader)
-    if stored and type(collate) is Collator and not dataset._form.kwargs:
-        dataset, collate = _Rows(dataset), _Gather(collate)
-    return torch.utils.data.DataLoader(dataset, batch_size, shuffle or None, collate_fn=collate, **dataloader_kwargs)
+    if not isinstance(dataset, ProcessedStream) and not (isinstance(dataset, ProcessedDataset) and dataset.reader):
+        dataset = with_format(dataset)
+    rows: Any = dataset
+    collate = dataloader_kwargs.pop("collate_fn", None)
+    if collate is None:
+        collate = Collator(dataset, processor)
+    if type(collate) is Collator and isinstance(dataset, ProcessedDataset) and _has_views(dataset):
+        rows, collate = _Rows(dataset), _Gather(collate)
+    return torch.utils.data.DataLoader(rows, batch_size, shuffle, collate_fn=collate, **dataloader_kwargs)
 
 
-class _Rows(torch.utils.data.Dataset[Any]):
+def _has_views(dataset: ProcessedDataset) -> bool:
+    form = dataset.tensor_format
+    return isinstance(dataset.reader, TableReader) and form is not None and not form.kwargs
+
+
+class _Rows(torch.utils.data.Dataset):
     """A dataset whose batches are views, which `_Gather` copies."""
 
     def __init__(self, dataset: ProcessedDataset) -> None:
@@ -49,11 +65,12 @@ class _Rows(torch.utils.data.Dataset[Any]):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> dict[str, object]:
         return self.dataset[index]
 
     def __getitems__(self, indices: list[int]) -> dict[str, Cells]:
-        reader, cells = self.dataset._reader, {}
+        reader, cells = self.dataset.reader, {}
+        assert isinstance(reader, TableReader)
         for name, views in reader.views(indices).items():
             column = reader.columns[name]
             if column.numbers and not column.numbers.checked:
@@ -67,7 +84,7 @@ class _Gather:
     def __init__(self, collator: Collator) -> None:
         self.collator = collator
 
-    def __call__(self, batch: Any) -> dict[str, Any]:
+    def __call__(self, batch: dict[str, Cells] | list[dict[str, object]]) -> dict[str, Any]:
         if not isinstance(batch, dict):
             return self.collator(batch)  # a wrapper around the dataset fetched single rows
         return self.collator.collate({name: cells for name, cells in batch.items() if self.collator.takes(name)})

@@ -1,12 +1,15 @@
 """Padding and joining arrays, with one copy."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from procfeatures.columns.compact import Packed
+from procfeatures.columns.compact import CompactRow
 from procfeatures.columns.views import Joined
+
+#: One value, or one for each channel.
+Fill = float | np.ndarray
 
 
 def round_up(length: int, multiple: int | None) -> int:
@@ -14,22 +17,22 @@ def round_up(length: int, multiple: int | None) -> int:
 
 
 def pad_and_join(
-    arrays: Sequence[Any],
+    arrays: Sequence[np.ndarray | CompactRow],
     axis: int,
-    fill: Any,
+    fill: Fill,
     left: bool,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     at_least: Mapping[int, int] | None = None,
 ) -> np.ndarray:
     """Concatenate along `axis`, padding every other axis to its longest, or to the length in `at_least`."""
     shapes = np.array([array.shape for array in arrays])
     shape = shapes.max(axis=0)
-    for padded, length in (at_least or {}).items():
+    for padded, length in at_least.items() if at_least else ():
         shape[padded] = max(shape[padded], length)
     shapes[:, axis] = shape[axis]
     uneven = (shapes != shape).any(axis=1).tolist()
     shape[axis] = sum(array.shape[axis] for array in arrays)
-    out, start = np.empty(shape, dtype or arrays[0].dtype), 0
+    out, start = np.empty(shape, arrays[0].dtype if dtype is None else dtype), 0
     for array, needs_fill in zip(arrays, uneven, strict=True):
         place = out[(slice(None),) * axis + (slice(start, start + array.shape[axis]),)]
         start += array.shape[axis]
@@ -37,8 +40,8 @@ def pad_and_join(
             place[...] = fill
             ends = zip(array.shape, place.shape, strict=True)
             place = place[tuple(slice(full - own, None) if left else slice(own) for own, full in ends)]
-        if isinstance(array, Packed):
-            array.unpack(place)
+        if isinstance(array, CompactRow):
+            array.expand(place)
         else:
             place[...] = array
     return out
@@ -54,7 +57,7 @@ class Padding:
         #: Where the values go.
         self.places = (columns[::-1] if left else columns) < np.array(lengths, np.int32)[:, None]
 
-    def apply(self, rows: Sequence[np.ndarray], fill: Any, dtype: Any) -> np.ndarray:
+    def apply(self, rows: Sequence[np.ndarray], fill: Fill, dtype: DTypeLike) -> np.ndarray:
         if rows[0].ndim > 1:
             return pad_and_join([row[None] for row in rows], 0, fill, self.left, dtype, {1: self.places.shape[1]})
         values = rows.values if isinstance(rows, Joined) else np.concatenate(rows)

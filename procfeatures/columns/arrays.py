@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +12,13 @@ import pyarrow.compute as pc
 import torch
 from datasets import Features, Value
 
-from procfeatures.columns.dtypes import checked_cast, held_as, to_numpy
+from procfeatures.columns.dtypes import checked_cast, held_as
 from procfeatures.columns.shapes import Axis, Spec, join, spec_of, tensor_spec
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import Misfit
+
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 MAX_VALUES = 2**31 - 1  # Arrow's list offsets are int32.
 
@@ -34,11 +38,13 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, (pa.ListType, pa.LargeListType, pa.FixedSizeListType))
 
 
-def arrow_type(feature: Any) -> pa.DataType:
+def arrow_type(feature: Feature) -> pa.DataType:
     return Features({"_": feature}).type[0].type
 
 
-def nest(items: pa.Array, lengths: Any, missing: Any = None) -> pa.Array:
+def nest(
+    items: pa.Array, lengths: Sequence[int] | np.ndarray, missing: Sequence[bool] | np.ndarray | None = None
+) -> pa.Array:
     """Group `items` into lists of the given lengths. Lists flagged in `missing` are null."""
     offsets = np.zeros(len(lengths) + 1, np.int32)
     _check_size(len(items))
@@ -80,7 +86,7 @@ def to_arrow(values: Sequence[Any]) -> tuple[pa.Array, Spec]:
     return nest(items, lengths, missing), Axis(seen.pop() if len(seen) == 1 else None, spec, items.null_count > 0)
 
 
-def spec_in(array: pa.Array | pa.ChunkedArray) -> Spec:
+def spec_in(array: Column) -> Spec:
     """The narrowest spec that fits an array's values, whatever its type declares."""
     if isinstance(array, pa.ChunkedArray):
         return reduce(join, map(spec_in, array.chunks), None)
@@ -96,7 +102,7 @@ def spec_in(array: pa.Array | pa.ChunkedArray) -> Spec:
     return _scalar_spec(array.type)
 
 
-def convert(array: Any, kind: pa.DataType, path: str) -> Any:
+def convert(array: Column, kind: pa.DataType, path: str) -> Column:
     """`array` as type `kind`, which must have the same nesting. Numbers are checked; absent values become null."""
     if array.type == kind:
         return array
@@ -129,7 +135,7 @@ def convert(array: Any, kind: pa.DataType, path: str) -> Any:
     return pa.array(checked_cast(values, np.dtype(kind.to_pandas_dtype()).name, path), mask=missing)
 
 
-def _from_scalars(values: Sequence[Any], kinds: set[type]) -> tuple[pa.Array, Spec]:
+def _from_scalars(values: Sequence[object], kinds: set[type]) -> tuple[pa.Array, Spec]:
     try:
         array = pa.array(values)
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
@@ -137,7 +143,7 @@ def _from_scalars(values: Sequence[Any], kinds: set[type]) -> tuple[pa.Array, Sp
     return array, _scalar_spec(array.type)
 
 
-def _from_dicts(values: Sequence[Any], missing: list[bool]) -> tuple[pa.Array, Spec]:
+def _from_dicts(values: Sequence[Mapping | None], missing: list[bool]) -> tuple[pa.Array, Spec]:
     names = list(dict.fromkeys(name for value in values if value is not None for name in value))
     if not names:
         return pa.nulls(len(values)), None
@@ -148,7 +154,7 @@ def _from_dicts(values: Sequence[Any], missing: list[bool]) -> tuple[pa.Array, S
     return array, {name: spec for name, (_, spec) in fields.items()}
 
 
-def _from_tensors(present: list[Any], missing: list[bool]) -> tuple[pa.Array, Spec]:
+def _from_tensors(present: list[object], missing: list[bool]) -> tuple[pa.Array, Spec]:
     rows = [to_numpy(value) for value in present]
     # An empty vector says nothing of the axes that its neighbours have: `np.array([])` stands for no boxes too.
     model = next((row for row in rows if row.shape != (0,)), rows[0])

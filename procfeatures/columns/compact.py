@@ -1,18 +1,21 @@
 """Lossless one-byte storage of normalised pixels: a code for each value, and a 256-entry table for each channel."""
 
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
-from datasets import Array2D
+from datasets import Array2D, Features
 
-from procfeatures.columns.marks import innermost, marked
+from procfeatures.columns.marks import map_leaves, marked
 from procfeatures.columns.shapes import Spec, feature_of, spec_of, tensor_spec, unwrap
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.hashing.equality import same_bits
 
 # The id of the `formula` field, by which a compact column is known. It is part of the stored format.
 _TAG = "procfeatures-compact-1"
 
 
-class Packed(NamedTuple):
+class CompactRow(NamedTuple):
     """One row. The channels are the third axis from the end, and `table[channel, code]` is a value.
 
     `formula[channel]` is a (shift, scale) for which `(code - shift) / scale` gives that table bit for bit in float32,
@@ -27,7 +30,11 @@ class Packed(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.codes.shape
 
-    def unpack(self, out: np.ndarray | None = None) -> np.ndarray:
+    @property
+    def dtype(self) -> np.dtype:
+        return self.table.dtype
+
+    def expand(self, out: np.ndarray | None = None) -> np.ndarray:
         out = np.empty(self.shape, self.table.dtype) if out is None else out
         if out.dtype == np.float32 and not np.isnan(self.formula[0, 0]):
             for channel, (shift, scale) in enumerate(self.formula.tolist()):  # A channel at a time stays in the cache.
@@ -41,13 +48,13 @@ class Packed(NamedTuple):
         return out
 
 
-def could_pack(spec: Spec) -> bool:
+def could_compact(spec: Spec) -> bool:
     """Whether a column looks like pictures: floats with up to four channels before the last two axes."""
     shape, dtype, holes = unwrap(spec)
     return dtype in ("float16", "float32") and len(shape) >= 3 and shape[-3] in (1, 2, 3, 4) and not holes
 
 
-def compact_feature(spec: Spec, read_as: str) -> dict[str, Any]:
+def compact_feature(spec: Spec, read_as: str) -> dict[str, Feature]:
     shape, dtype, _ = unwrap(spec)
     return {
         "codes": feature_of(tensor_spec(shape, "uint8")),
@@ -56,55 +63,51 @@ def compact_feature(spec: Spec, read_as: str) -> dict[str, Any]:
     }
 
 
-def is_compact(feature: Any) -> bool:
+def is_compact(feature: object) -> TypeGuard[dict]:
     return isinstance(feature, dict) and getattr(feature.get("formula"), "id", None) == _TAG
 
 
-def expanded(features: Any) -> dict[str, Any]:
+def expanded(features: Features) -> Features:
     """The features as a reader sees them, in which a compact column is the floats it stands for."""
-    result = dict(features)
-    for name, feature in result.items():
-        if is_compact(feature):
-            shape, table = unwrap(spec_of(feature["codes"]))[0], feature["table"]
-            result[name] = feature_of(tensor_spec(shape, table.dtype))
-            innermost(result[name]).id = table.id
-    return result
+    return Features({name: _floats(each) if is_compact(each) else each for name, each in features.items()})
 
 
-def pack(row: np.ndarray, formula: np.ndarray | None) -> Packed | None:
+def _floats(compact: dict) -> Feature:
+    shape, table = unwrap(spec_of(compact["codes"]))[0], compact["table"]
+    return map_leaves(feature_of(tensor_spec(shape, table.dtype)), lambda _, leaf: replace(leaf, id=table.id))
+
+
+def to_compact(row: np.ndarray, formula: np.ndarray | None) -> CompactRow | None:
     """`row` as codes that give it back bit for bit, or None if a channel has more than 256 values."""
     channels = row.shape[-3]
     with np.errstate(all="ignore"):
         if formula is not None and len(formula) == channels and row.dtype == np.float32:
             shift, scale = formula[:, :1], formula[:, 1:]
             codes = (row * scale[..., None] + (shift[..., None] + np.float32(0.5))).astype(np.uint8)
-            packed = Packed(codes, (np.arange(256, dtype=np.float32) - shift) / scale, formula)
-            if np.array_equal(_bits(packed.unpack()), _bits(row)):
-                return packed
+            compact = CompactRow(codes, (np.arange(256, dtype=np.float32) - shift) / scale, formula)
+            if same_bits(compact.expand(), row):
+                return compact
         no_formula = np.full((channels, 2), np.nan, np.float32)
-        packed = Packed(np.empty(row.shape, np.uint8), np.zeros((channels, 256), row.dtype), no_formula)
+        compact = CompactRow(np.empty(row.shape, np.uint8), np.zeros((channels, 256), row.dtype), no_formula)
         for channel in range(channels):
-            codes = _tabulate(row[..., channel, :, :], packed.table[channel])
-            if codes is None:
+            plane = _tabulate(row[..., channel, :, :], compact.table[channel])
+            if plane is None:
                 return None
-            packed.codes[..., channel, :, :] = codes
-    return packed
+            compact.codes[..., channel, :, :] = plane
+    return compact
 
 
-def _tabulate(plane: np.ndarray, table: np.ndarray) -> Any:
+def _tabulate(plane: np.ndarray, table: np.ndarray) -> np.ndarray | None:
     """Fill `table` and return the codes. Evenly spaced values need no sorting, so that is tried first."""
     if plane.size:
         low, high = np.float32(plane.min()), np.float32(plane.max())
         codes = ((plane - low) * (255 / (high - low)) + np.float32(0.5)).astype(np.uint8).astype(np.intp)
         table[codes] = plane
-        if np.array_equal(_bits(table[codes]), _bits(plane)):
+        if same_bits(table[codes], plane):
             return codes
-    values = np.unique(_bits(plane))
+    bits = plane.view(f"u{plane.itemsize}")
+    values = np.unique(bits)
     if len(values) > 256:
         return None
     table[: len(values)] = values.view(plane.dtype)
-    return np.searchsorted(values, _bits(plane))
-
-
-def _bits(values: np.ndarray) -> np.ndarray:
-    return values.view(f"u{values.itemsize}")
+    return np.searchsorted(values, bits)

@@ -1,7 +1,5 @@
 """Dtype names, and casts that refuse to lose a value."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -11,8 +9,11 @@ INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uin
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 NUMBERS = ("bool", *INTEGERS, *FLOATS)
 
+#: A dtype as a user may give it: "float16", `np.float16` or `torch.float16`.
+DTypeLike = str | type[np.generic] | np.dtype | torch.dtype
 
-def dtype_name(dtype: Any, option: str) -> str:
+
+def dtype_name(dtype: object, option: str) -> str:
     """The name of a dtype that a user gave as a string, a NumPy dtype or a torch dtype."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
     if name not in NUMBERS:
@@ -23,13 +24,6 @@ def dtype_name(dtype: Any, option: str) -> str:
 def held_as(name: str) -> str:
     """The dtype that holds `name` in NumPy and Arrow, neither of which has bfloat16."""
     return "float32" if name == "bfloat16" else name
-
-
-def to_numpy(value: Any) -> np.ndarray:
-    """A tensor, array or number as an array, sharing memory where it can."""
-    if isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    return np.asarray(value)
 
 
 def always_fits(stored: str, wanted: str) -> bool:

@@ -2,20 +2,26 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 from datasets import Array2D, Array3D, Array4D, Array5D, ClassLabel, Features, LargeList, List, Value
 
-from procfeatures.columns.dtypes import FLOATS, INTEGERS, NUMBERS, dtype_name
+from procfeatures.columns.dtypes import FLOATS, INTEGERS, NUMBERS, DTypeLike, dtype_name
+from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import ProcFeaturesError
 
 ARRAYS = (Array2D, Array3D, Array4D, Array5D)
 LISTS = (List, LargeList)
+#: A feature that directly holds numbers.
+Leaf: TypeAlias = Value | ClassLabel | Array2D | Array3D | Array4D | Array5D
+#: All of a dataset's features, or one of them.
+Tree = TypeVar("Tree", Features, Feature)
+L = TypeVar("L", bound=Leaf)
 
 # A mark is this prefix and a dtype, at the end of a leaf feature's `id`. It is part of the stored format.
 _MARK = "procfeatures:"
 
-#: The id of `labels` that a tokenizer padded to `max_length`, in which a pad token is not a target.
+#: The id of `labels` that a tokenizer padded to `max_length`, in which a pad token carries no loss.
 PADDED = "procfeatures-padded"
 
 # role: (the dtypes it applies to, stored as, read as, column names)
@@ -41,23 +47,27 @@ def role_of(path: str, dtype: str) -> tuple[str, str, str]:
     """The role of a column (or "" for none), the dtype to store it in and the dtype to read it in."""
     for role, (dtypes, stored, read, names) in _ROLES.items():
         if dtype in dtypes and path.rpartition(".")[2] in names:
-            return role, stored or dtype, read
+            return role, dtype if stored is None else stored, read
     return "", dtype, dtype
 
 
-def is_leaf(feature: Any) -> bool:
+def is_leaf(feature: object) -> TypeGuard[Leaf]:
     """Whether a feature directly holds numbers."""
     return isinstance(feature, (Value, ClassLabel, *ARRAYS)) and feature.dtype in NUMBERS
 
 
-def innermost(feature: Any) -> Any:
+def is_string(feature: object) -> bool:
+    return isinstance(feature, Value) and "string" in feature.dtype
+
+
+def innermost(feature: Feature) -> Feature:
     """What a feature holds under any depth of lists."""
     while isinstance(feature, LISTS):
         feature = feature.feature
     return feature
 
 
-def leaves(feature: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(feature: Feature, path: str = "") -> Iterator[tuple[str, Leaf]]:
     """The numeric leaves of a feature, each with its dotted path, such as "labels.boxes"."""
     if isinstance(feature, dict):
         for name, field in feature.items():
@@ -68,7 +78,7 @@ def leaves(feature: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, feature
 
 
-def map_leaves(feature: Any, change: Callable[[str, Any], Any], path: str = "") -> Any:
+def map_leaves(feature: Any, change: Callable[[str, Leaf], Feature], path: str = "") -> Any:
     """A copy of a feature in which `change(path, leaf)` stands for each numeric leaf."""
     if isinstance(feature, dict):
         fields = {name: map_leaves(item, change, f"{path}.{name}" if path else name) for name, item in feature.items()}
@@ -80,26 +90,37 @@ def map_leaves(feature: Any, change: Callable[[str, Any], Any], path: str = "") 
     return change(path, feature) if is_leaf(feature) else feature
 
 
-def read_dtype(leaf: Any) -> str:
+def id_of(leaf: Leaf) -> str:
+    return "" if leaf.id is None else leaf.id
+
+
+def read_dtype(leaf: Leaf) -> str:
     """The dtype a leaf is read in."""
-    _, found, dtype = (leaf.id or "").rpartition(_MARK)
+    _, found, dtype = id_of(leaf).rpartition(_MARK)
     return dtype if found and dtype in NUMBERS else leaf.dtype
 
 
-def marked(leaf: Any, dtype: str) -> Any:
-    """A copy of `leaf` that reads as `dtype`. An id of the user's own stays in front of the mark."""
+def marked(leaf: L, dtype: str | None) -> L:
+    """A copy of `leaf` that reads as `dtype`, or as stored for None. An id of the user's own stays in front."""
     leaf = copy.copy(leaf)
-    own = (leaf.id or "").partition(_MARK)[0]
-    leaf.id = own + (_MARK + dtype if dtype != leaf.dtype else "") or None
+    name = id_of(leaf).partition(_MARK)[0]
+    if dtype is not None and dtype != leaf.dtype:
+        name += _MARK + dtype
+    leaf.id = name if name else None
     return leaf
+
+
+def casts_in(features: Features) -> dict[str, str]:
+    """The dtype that each marked leaf is read in."""
+    return {path: read_dtype(leaf) for path, leaf in leaves(features) if read_dtype(leaf) != leaf.dtype}
 
 
 def mark_features(features: Features, casts: Mapping[str, str | None]) -> Features:
     """Mark by `casts`, and otherwise by role. A leaf that has a mark keeps it."""
 
-    def mark(path: str, leaf: Any) -> Any:
+    def mark(path: str, leaf: Leaf) -> Leaf:
         if path in casts:
-            return marked(leaf, casts[path] or leaf.dtype)
+            return marked(leaf, casts[path])
         if read_dtype(leaf) != leaf.dtype:
             return leaf
         return marked(leaf, role_of(path, leaf.dtype)[2])
@@ -113,17 +134,19 @@ def mark_changed(features: Features, before: Features) -> Features:
     return Features({**features, **mark_features(changed, {})})
 
 
-def parse_dtypes(option: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Check the values of `dtypes=` or `casts=`, and spell them as names."""
-    if not isinstance(given, (Mapping, type(None))):
+def parse_dtypes(option: str, given: Mapping[str, DTypeLike | None] | None) -> dict[str, Any]:
+    """Check the values of `dtypes=` or `casts=`, and spell them as names. Only a cast may be None."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
         raise ProcFeaturesError(f'{option}= takes a dtype for each column, as in {option}={{"x": "float16"}}.')
     return {
         path: None if dtype is None and option == "casts" else dtype_name(dtype, f"{option}[{path!r}]")
-        for path, dtype in (given or {}).items()
+        for path, dtype in given.items()
     }
 
 
-def check_paths(option: str, given: Mapping[str, Any], paths: list[str]) -> None:
+def check_paths(option: str, given: Mapping[str, object], paths: list[str]) -> None:
     """Refuse a key of `dtypes=` or `casts=` that names no numeric column."""
     for path in given:
         if path not in paths:

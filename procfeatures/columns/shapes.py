@@ -10,7 +10,8 @@ import numpy as np
 from datasets import ClassLabel, List, Value
 
 from procfeatures.columns.dtypes import NUMBERS, held_as
-from procfeatures.columns.marks import ARRAYS, LISTS, map_leaves, marked
+from procfeatures.columns.marks import ARRAYS, LISTS, Leaf, Tree, map_leaves, marked
+from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import Misfit
 
 
@@ -44,8 +45,10 @@ def unwrap(spec: Spec) -> tuple[tuple[int | None, ...], Spec, bool]:
 
 def join(a: Spec, b: Spec) -> Spec:
     """The narrowest spec that both fit."""
-    if a is None or b is None or a == b:
-        return b if a is None else a
+    if a is None:
+        return b
+    if b is None or a == b:
+        return a
     if isinstance(a, Axis) and isinstance(b, Axis):
         # An empty vector says nothing against the other's dtype or axes: `torch.tensor([])` is float32 by default.
         blank_a, blank_b = (axis.length == 0 and not isinstance(axis.item, Axis) for axis in (a, b))
@@ -61,22 +64,22 @@ def join(a: Spec, b: Spec) -> Spec:
     raise Misfit("rows differ in their number of axes or in their kind of value")
 
 
-def feature_of(spec: Spec) -> Any:
+def feature_of(spec: Spec) -> Feature:
     """The stock feature for a spec."""
     if isinstance(spec, dict):
         return {name: feature_of(field) for name, field in spec.items()}
     if not isinstance(spec, Axis):
         return marked(Value(held_as(spec)), spec) if spec else Value("null")
     shape, item, holes = unwrap(spec)
+    if isinstance(item, str) and item in NUMBERS and 2 <= len(shape) <= 5 and None not in shape[1:] and not holes:
+        return marked(ARRAYS[len(shape) - 2](shape, held_as(item)), item)
     feature = feature_of(item)
-    if item in NUMBERS and 2 <= len(shape) <= 5 and None not in shape[1:] and not holes:
-        return ARRAYS[len(shape) - 2](shape, feature.dtype, id=feature.id)
     for _ in shape:
         feature = List(feature)
     return feature
 
 
-def spec_of(feature: Any) -> Spec:
+def spec_of(feature: Feature) -> Spec:
     """What a feature tells of its values."""
     if isinstance(feature, dict):
         return {name: spec_of(field) for name, field in feature.items()}
@@ -90,13 +93,13 @@ def spec_of(feature: Any) -> Spec:
     return type(feature).__name__
 
 
-def loosen(feature: Any) -> Any:
+def loosen(feature: Tree) -> Tree:
     """The same feature with every `ArrayND` as nested lists, which promise no shape."""
 
-    def nested(_: str, leaf: Any) -> Any:
+    def nested(_: str, leaf: Leaf) -> Feature:
         if not isinstance(leaf, ARRAYS):
             return leaf
-        result = Value(leaf.dtype, id=leaf.id)
+        result: Feature = Value(leaf.dtype, id=leaf.id)
         for _ in leaf.shape:
             result = List(result)
         return result
@@ -109,7 +112,9 @@ def describe(spec: Spec) -> str:
     shape, item, _ = unwrap(spec)
     if isinstance(item, dict):
         item = "{" + ", ".join(f"{name}: {describe(field)}" for name, field in item.items()) + "}"
-    return f"{shape_text(shape)} {item or 'nothing'}" if shape else str(item or "nothing")
+    elif item is None:
+        item = "nothing"
+    return f"{shape_text(shape)} {item}" if shape else str(item)
 
 
 def shape_text(shape: tuple[int | None, ...]) -> str:

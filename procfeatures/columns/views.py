@@ -3,18 +3,22 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from procfeatures.columns.arrays import is_list, storage
-from procfeatures.columns.compact import Packed, is_compact
-from procfeatures.columns.marks import innermost, is_leaf, leaves
+from procfeatures.columns.compact import CompactRow, is_compact
+from procfeatures.columns.marks import LISTS, Leaf, innermost, is_leaf, leaves
 from procfeatures.columns.shapes import spec_of, unwrap
+from procfeatures.compat.hf_dataset import Feature
 
+#: One row of numbers in its stored dtype. It is not the caller's to change.
+View: TypeAlias = np.ndarray | np.generic | CompactRow
+#: From a row number to a `View`, None, or a list or dict of those.
 Viewer = Callable[[int], Any]
-OtherViewer = Callable[[pa.Array, Any], Viewer]
+OtherViewer = Callable[[pa.Array, Feature], Viewer]
 
 
 class Joined(Sequence[np.ndarray]):
@@ -34,36 +38,58 @@ class Joined(Sequence[np.ndarray]):
         return (self.values[start:stop] for start, stop in pairwise(accumulate(self.lengths, initial=0)))
 
 
-def gather(viewers: Sequence[Viewer], rows: Sequence[int]) -> Sequence[Any]:
+class _IntegerVectors:
+    """The viewer of a column of tokens. `gather` reads its buffers directly."""
+
+    __slots__ = ("bounds", "memory", "values")
+
+    def __init__(self, values: np.ndarray, bounds: memoryview) -> None:
+        self.values, self.memory, self.bounds = values, values.data, bounds
+
+    def __call__(self, row: int) -> np.ndarray:
+        return self.values[self.bounds[row] : self.bounds[row + 1]]
+
+
+def gather(viewers: Sequence[Any], rows: Sequence[int]) -> Sequence[Any]:
     """`viewer(row)` for each pair. Uneven vectors of integers, which is what tokens are, come `Joined`."""
-    try:
-        buffers = [view.integers for view in viewers]  # type: ignore[attr-defined]
-        dtype = buffers[0][0].obj.dtype
-    except (AttributeError, IndexError):
+    if set(map(type, viewers)) != {_IntegerVectors}:
         return [view(row) for view, row in zip(viewers, rows, strict=True)]
-    pieces = [values[at[row] : at[row + 1]] for (values, at), row in zip(buffers, rows, strict=True)]
-    return Joined(np.frombuffer(b"".join(pieces), dtype), list(map(len, pieces)))
+    pieces = [view.memory[view.bounds[row] : view.bounds[row + 1]] for view, row in zip(viewers, rows, strict=True)]
+    return Joined(np.frombuffer(b"".join(pieces), viewers[0].values.dtype), list(map(len, pieces)))
 
 
-def tensor_leaf(feature: Any) -> Any:
+def stack(views: Sequence[Any], dtype: np.dtype) -> np.ndarray:
+    """Rows of one shape as one new array, with one copy."""
+    shape = views[0].shape
+    if isinstance(views[0], CompactRow):
+        out = np.empty((len(views), *shape), dtype)
+        for view, place in zip(views, out, strict=True):
+            view.expand(place)
+        return out
+    if not shape:
+        return np.array(views, dtype)
+    return np.concatenate(views, dtype=dtype, casting="unsafe").reshape(len(views), *shape)
+
+
+def tensor_leaf(feature: Feature) -> Leaf | None:
     """The leaf of a feature that is numbers under any depth of lists, or None for any other feature."""
     feature = innermost(feature)
     return feature if is_leaf(feature) else None
 
 
-def has_numbers(feature: Any) -> bool:
+def has_numbers(feature: Feature) -> bool:
     return next(leaves(feature), None) is not None
 
 
-def python_viewer(array: pa.Array, feature: Any) -> Viewer:
+def python_viewer(array: pa.Array, feature: Feature) -> Viewer:
     return lambda row: array[row].as_py()
 
 
-def viewer(array: pa.Array, feature: Any, other: OtherViewer = python_viewer) -> Viewer:
+def viewer(array: pa.Array, feature: Feature, other: OtherViewer = python_viewer) -> Viewer:
     """A function from a row number to that row.
 
-    Numbers come as read-only arrays, a struct as a dict, a compact row as a `Packed` and a null as None. Lists that do
-    not form an array, being jagged or holding nulls, come as lists. `other` reads whatever holds no numbers.
+    Numbers come as read-only arrays, a struct as a dict, a compact row as a `CompactRow` and a null as None. Lists that
+    do not form an array, being jagged or holding nulls, come as lists. `other` reads whatever holds no numbers.
     """
     if not has_numbers(feature):
         return other(array, feature)
@@ -73,11 +99,12 @@ def viewer(array: pa.Array, feature: Any, other: OtherViewer = python_viewer) ->
         view = _tensors(array, unwrap(spec_of(feature))[0])
     elif isinstance(feature, dict):
         fields = {name: viewer(array.field(name), field, other) for name, field in feature.items()}
-        make = Packed if is_compact(feature) else dict
+        make = CompactRow if is_compact(feature) else dict
 
-        def view(row: int) -> Any:
+        def view(row: int) -> object:
             return make(**{name: field(row) for name, field in fields.items()})
     else:
+        assert isinstance(feature, LISTS)
         view = _lists(array, lambda: viewer(array.values, feature.feature, other))
     return _or_none(array, view)
 
@@ -104,7 +131,7 @@ def _tensors(array: pa.Array, declared: tuple[int | None, ...]) -> Viewer:
     for axis, length in enumerate(declared):
         offsets, counts = _offsets(level), np.diff(bounds)
         starts = offsets[bounds].astype(np.int64)
-        shapes[:, axis] = np.where(counts, np.diff(starts) // np.maximum(counts, 1), length or 0)
+        shapes[:, axis] = np.where(counts, np.diff(starts) // np.maximum(counts, 1), 0 if length is None else length)
         if axis:
             lengths = np.diff(offsets[bounds[0] : bounds[-1] + 1])
             if lengths.size and lengths.min() != lengths.max():
@@ -113,7 +140,7 @@ def _tensors(array: pa.Array, declared: tuple[int | None, ...]) -> Viewer:
         if level.null_count:
             irregular |= _rows_with(level[bounds[0] : bounds[-1]].is_null().to_numpy(zero_copy_only=False), bounds)
 
-    values: Any = _Bits(level) if pa.types.is_boolean(level.type) else _values(level)
+    values = _Bits(level) if pa.types.is_boolean(level.type) else _values(level)
     if rows and isinstance(values, np.ndarray) and not irregular.any() and (shapes == shapes[0]).all():
         return values[bounds[0] : bounds[-1]].reshape(rows, *shapes[0]).__getitem__
     at = bounds.data  # indexing a memoryview gives Python ints, which slice faster than NumPy's
@@ -126,8 +153,8 @@ def _tensors(array: pa.Array, declared: tuple[int | None, ...]) -> Viewer:
 
     view = vector if len(declared) == 1 else tensor
     if not irregular.any():
-        if view is vector and pa.types.is_integer(level.type):
-            view.integers = values.data, at  # type: ignore[attr-defined]  # for `gather`
+        if view is vector and isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+            return _IntegerVectors(values, at)
         return view
     as_list = _lists(array, lambda: _or_none(array.values, _tensors(storage(array.values), declared[1:])))
     return lambda row: as_list(row) if irregular[row] else view(row)
@@ -145,9 +172,14 @@ def _offsets(array: pa.Array) -> np.ndarray:
     return array.offsets.to_numpy() if len(array) else np.zeros(1, np.int32)
 
 
+def _data(array: pa.Array) -> pa.Buffer | bytes:
+    buffer = array.buffers()[1]
+    return b"" if buffer is None else buffer
+
+
 def _values(array: pa.Array) -> np.ndarray:
     dtype = np.dtype(array.type.to_pandas_dtype())
-    values = np.frombuffer(array.buffers()[1] or b"", dtype, array.offset + len(array))[array.offset :]
+    values = np.frombuffer(_data(array), dtype, array.offset + len(array))[array.offset :]
     values.flags.writeable = False
     return values
 
@@ -156,7 +188,7 @@ class _Bits:
     """Arrow packs booleans eight to a byte. They are unpacked a slice at a time, so that memory stays flat."""
 
     def __init__(self, array: pa.Array) -> None:
-        self.bytes, self.offset = np.frombuffer(array.buffers()[1] or b"", np.uint8), array.offset
+        self.bytes, self.offset = np.frombuffer(_data(array), np.uint8), array.offset
 
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop = span.start + self.offset, span.stop + self.offset

@@ -1,22 +1,22 @@
 """Process-wide state that processors touch: seeding it, and leaving it as it was found."""
 
+from __future__ import annotations
+
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
-import PIL.Image
 import torch
-import xxhash
 
-from procfeatures.columns.dtypes import to_numpy
-from procfeatures.compat import host
+from procfeatures.compat.hf_processor import Tokenizer, rust_tokenizer
+
+RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
 
-def random_position() -> Any:
-    """Something that changes whenever one of the global generators is drawn from."""
-    return random.getstate(), digest_outputs([np.random.get_state(), torch.get_rng_state()])
+def random_position() -> tuple[object, ...]:
+    """Values that change whenever one of the global generators is drawn from."""
+    return hash(random.getstate()), np.random.get_state(), torch.get_rng_state()
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def reseed(generator: Any, seed: int) -> None:
+def reseed(generator: RandomGenerator, seed: int) -> None:
     if isinstance(generator, np.random.BitGenerator):
         generator.state = type(generator)(seed).state
     elif isinstance(generator, torch.Generator):
@@ -57,10 +57,10 @@ def one_torch_thread() -> Iterator[None]:
 
 
 @contextmanager
-def keep_tokenizer_settings(tokenizer: Any) -> Iterator[None]:
+def keep_tokenizer_settings(tokenizer: Tokenizer | None) -> Iterator[None]:
     """Calling a tokenizer leaves that call's padding and truncation on it, where `save_pretrained` finds them."""
-    backend = host.rust_tokenizer(tokenizer)
-    if not hasattr(backend, "no_padding"):
+    backend = rust_tokenizer(tokenizer)
+    if tokenizer is None or backend is None:
         yield
         return
     padding, truncation, warned = backend.padding, backend.truncation, dict(tokenizer.deprecation_warnings)
@@ -68,17 +68,10 @@ def keep_tokenizer_settings(tokenizer: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        backend.enable_padding(**padding) if padding else backend.no_padding()
-        backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
+        backend.no_padding()
+        backend.no_truncation()
+        if padding:
+            backend.enable_padding(**padding)
+        if truncation:
+            backend.enable_truncation(**truncation)
         backend.encode_special_tokens, tokenizer.deprecation_warnings = special, warned
-
-
-def digest_outputs(value: Any) -> Any:
-    """Something small and hashable that is equal for bit-equal outputs."""
-    if isinstance(value, Mapping):
-        return tuple((name, digest_outputs(item)) for name, item in value.items())
-    if isinstance(value, (list, tuple)):
-        return tuple(map(digest_outputs, value))
-    if isinstance(value, (np.ndarray, torch.Tensor)):
-        return str(value.dtype), tuple(value.shape), xxhash.xxh3_128_digest(to_numpy(value).tobytes())
-    return (value.mode, value.size, hash(value.tobytes())) if isinstance(value, PIL.Image.Image) else repr(value)

@@ -1,4 +1,4 @@
-"""The local engine: getting the missing shards written by threads or by processes."""
+"""The local engine: getting ranges of rows written by threads or by processes."""
 
 import contextlib
 import multiprocessing
@@ -8,78 +8,39 @@ import signal
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, MutableSequence
 from concurrent.futures import FIRST_EXCEPTION, Executor, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import replace
+from dataclasses import dataclass
+from multiprocessing.context import BaseContext
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 
+from procfeatures.engines.base import Load, Progress, Ranges, Work, split_ranges
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.planning.probe import Probe
-from procfeatures.store.shards import Job
 
-Ranges = Sequence[tuple[int, int]]
-Progress = Callable[[int], None]
-
-_SHARD_BYTES = 1 << 30
-_MOST_THREADS = 8  # Beyond this they mostly wait for the GIL, and each holds a chunk in memory.
-_SECONDS_PER_THREAD = 0.15  # what a job must take to be worth one more thread
+#: The rows done of each range, then a flag that tells workers to stop. It has no lock, which a dying worker could hold.
+Board = MutableSequence[int]
 
 _worker = threading.local()
 
 
-def rows_in(ranges: Ranges) -> int:
-    return sum(stop - start for start, stop in ranges)
+@dataclass(frozen=True)
+class LocalEngine:
+    #: The number of processes. None uses threads.
+    num_proc: int | None
 
-
-def split_ranges(gaps: Ranges, probe: Probe, pieces: int) -> list[tuple[int, int]]:
-    """About `pieces` ranges of whole batches, or more if their files would be large."""
-    rows = min(-(-rows_in(gaps) // pieces), _SHARD_BYTES / probe.row_bytes)
-    size = int(-(-max(rows, 1) // probe.batch_size)) * probe.batch_size
-    return [(first, min(first + size, stop)) for start, stop in gaps for first in range(start, stop, size)]
-
-
-def run(job: Job, gaps: Ranges, probe: Probe, progress: Progress, num_proc: int | None) -> None:
-    processes = (num_proc or 1) > 1
-    workers = num_proc or _thread_count(job, rows_in(gaps) * probe.seconds)
-    ranges = split_ranges(gaps, probe, 1 if workers == 1 else 6 * workers)
-    if workers == 1:
-        return _run_here(job, ranges, progress)
-    context = _context()
-    # The rows done of each range, then a flag that tells workers to stop. No lock, which a dying worker could hold.
-    board: Any = context.RawArray("q", len(ranges) + 1) if processes else [0] * (len(ranges) + 1)
-    workers = min(workers, len(ranges))
-    with _processes(job, board, workers, context) if processes else _threads(job, board, workers) as pool:
-        try:
-            pending: Any = [pool.submit(_write, number, *span) for number, span in enumerate(ranges)]
-            while pending:
-                finished, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
-                for future in finished:
-                    future.result()
-                progress(sum(board[:-1]))
-        except BrokenProcessPool as error:
-            raise ProcFeaturesError(
-                "A worker process died, perhaps killed for lack of memory. Finished shards are kept, and the same call "
-                'resumes from them. A script that spawns workers needs the guard `if __name__ == "__main__":`.'
-            ) from error
-        finally:
-            board[-1] = 1
-            pool.shutdown(cancel_futures=True)
-
-
-def _run_here(job: Job, ranges: Ranges, progress: Progress) -> None:
-    done = 0
-
-    def carry_on(rows: int) -> bool:
-        progress(done + rows)
-        return True
-
-    for start, stop in ranges:
-        job.write(start, stop, carry_on)
-        done += stop - start
+    def run(self, work: Work, load: Load, progress: Progress) -> None:
+        workers = _thread_count(load) if self.num_proc is None else self.num_proc
+        if workers == 1:
+            _run_here(work, split_ranges(load, 1), progress)
+            return
+        ranges = split_ranges(load, 6 * workers)
+        start_pool = _threads if self.num_proc is None else _processes
+        with start_pool(work, len(ranges) + 1, min(workers, len(ranges))) as (pool, board):
+            _run_in(pool, board, ranges, progress)
 
 
 def refuse_while_spawning() -> None:
@@ -88,14 +49,39 @@ def refuse_while_spawning() -> None:
         raise ProcFeaturesError('A script that spawns workers needs the guard `if __name__ == "__main__":`.')
 
 
-def _thread_count(job: Job, seconds: float) -> int:
-    if job.step.seed is not None:
-        return 1  # The generators are global, and a user's function need not be thread-safe.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A Rust tokenizer uses every core by itself. A second thread only overlaps that with the Python around it.
-    most = 2 if job.step.call.batched else _MOST_THREADS
-    has_tokenizer = "text" in job.step.call.wrapped.parts
-    return min(cores, most, 1 + int(seconds / _SECONDS_PER_THREAD / (8 if has_tokenizer else 1)))
+def _thread_count(load: Load) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return 1 if cores is None else min(cores, load.threads)
+
+
+def _run_here(work: Work, ranges: Ranges, progress: Progress) -> None:
+    done = 0
+
+    def carry_on(rows: int) -> bool:
+        progress(done + rows)
+        return True
+
+    for start, stop in ranges:
+        work.write(start, stop, carry_on)
+        done += stop - start
+
+
+def _run_in(pool: Executor, board: Board, ranges: Ranges, progress: Progress) -> None:
+    try:
+        pending = {pool.submit(_write, number, *span) for number, span in enumerate(ranges)}
+        while pending:
+            finished, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
+            for future in finished:
+                future.result()
+            progress(sum(board[:-1]))
+    except BrokenProcessPool as error:
+        raise ProcFeaturesError(
+            "A worker process died, perhaps killed for lack of memory. Finished shards are kept, and the same call "
+            'resumes from them. A script that spawns workers needs the guard `if __name__ == "__main__":`.'
+        ) from error
+    finally:
+        board[-1] = 1
+        pool.shutdown(cancel_futures=True)
 
 
 def _write(number: int, start: int, stop: int) -> None:
@@ -106,42 +92,48 @@ def _write(number: int, start: int, stop: int) -> None:
         return not board[-1]
 
     if carry_on(0):
-        _worker.job.write(start, stop, carry_on)
+        _worker.work.write(start, stop, carry_on)
 
 
-def _threads(job: Job, board: Any, count: int) -> Executor:
-    # A tokenizer keeps each call's settings on itself, so threads cannot share one.
-    shared = "text" not in job.step.call.wrapped.parts
-    jobs = [job, *(job if shared else replace(job, step=job.step.private()) for _ in range(count - 1))]
-    return ThreadPoolExecutor(count, "procfeatures", lambda: _start_worker(jobs.pop(), board))
-
-
-def _start_worker(job: Job, board: Any) -> None:
-    _worker.job, _worker.board = job, board
+def _start_worker(work: Work, board: Board) -> None:
+    _worker.work, _worker.board = work, board
 
 
 @contextlib.contextmanager
-def _processes(job: Job, board: Any, count: int, context: Any) -> Iterator[Executor]:
-    # A spawned worker gets the job through a file: the parent blocks for ever on a full pipe if the worker dies early.
-    parcel = job.folder / f"{uuid.uuid4().hex}.partial"
+def _threads(work: Work, places: int, count: int) -> Iterator[tuple[Executor, Board]]:
+    board, twins = [0] * places, [work, *(work.for_another_thread() for _ in range(count - 1))]
+    yield ThreadPoolExecutor(count, "procfeatures", lambda: _start_worker(twins.pop(), board)), board
+
+
+@contextlib.contextmanager
+def _processes(work: Work, places: int, count: int) -> Iterator[tuple[Executor, Board]]:
+    context = _context()
+    board = cast(Board, context.RawArray("q", places))
+    # A spawned worker gets its work through a file: the parent blocks for ever on a full pipe if the worker dies early.
+    parcel = work.folder / f"{uuid.uuid4().hex}.partial"
     forks = context.get_start_method() == "fork"
     if not forks:
-        parcel.write_bytes(pickle.dumps(job))
+        parcel.write_bytes(pickle.dumps(work))
     before = os.environ.get("TOKENIZERS_PARALLELISM")
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads do not survive a fork either.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The tokenizer's threads do not survive a fork.
     try:
-        yield ProcessPoolExecutor(count, context, _start_process, (job if forks else parcel, board))
+        yield ProcessPoolExecutor(count, context, _start_process, (work if forks else parcel, board)), board
     finally:
         parcel.unlink(missing_ok=True)
-        os.environ.pop("TOKENIZERS_PARALLELISM")
-        os.environ.update({} if before is None else {"TOKENIZERS_PARALLELISM": before})
+        del os.environ["TOKENIZERS_PARALLELISM"]
+        if before is not None:
+            os.environ["TOKENIZERS_PARALLELISM"] = before
 
 
-def _start_process(job: Job | Path, board: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent raises the flag, and workers commit and stop.
+def _start_process(work: Work | Path, board: Board) -> None:
+    # Ctrl-C reaches every process. Only the parent acts on it: it sets the stop flag, and each worker then finishes
+    # its batch and commits its shard.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A parent that is killed cannot set that flag, so a thread watches for its end.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    torch.set_num_threads(1)  # for good: the threads that the parent had are not here
-    _start_worker(pickle.loads(job.read_bytes()) if isinstance(job, Path) else job, board)
+    # A fork does not copy torch's threads, and an operation that waited for them would hang. So never use them here.
+    torch.set_num_threads(1)
+    _start_worker(pickle.loads(work.read_bytes()) if isinstance(work, Path) else work, board)
 
 
 def _exit_with_parent() -> None:
@@ -151,7 +143,7 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _context() -> Any:
+def _context() -> BaseContext:
     """The start method that the user chose, in `multiprocessing` or in the `multiprocess` that datasets uses."""
     modules = [module for name in ("multiprocessing", "multiprocess") if (module := sys.modules.get(name))]
     default = multiprocessing.get_all_start_methods()[0]

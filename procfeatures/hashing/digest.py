@@ -4,7 +4,6 @@ import copyreg
 import dis
 import importlib.util
 import os
-import random
 import re
 import site
 import sys
@@ -23,11 +22,11 @@ import torch
 import xxhash
 from datasets import Dataset
 
-from procfeatures.columns.dtypes import to_numpy
-from procfeatures.compat import host
+from procfeatures.compat import hf_dataset, hf_processor
+from procfeatures.compat.state import RandomGenerator
+from procfeatures.compat.tensors import to_numpy
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, type(...), type(NotImplemented))
-_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 # These may be installed in editable mode, and are libraries all the same.
 _HOSTS = ("datasets", "transformers", "procfeatures")
 # What Python and `abc` put in a class by themselves.
@@ -39,7 +38,7 @@ class Unhashable(Exception):
     pass
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     hasher = _Hasher()
     try:
         hasher.feed(value)
@@ -55,12 +54,13 @@ class Captured:
     """What a function can reach: a hash of what can be hashed, its own random generators, and folders' names."""
 
     digest: str = ""
-    generators: list[Any] = field(default_factory=list)
+    generators: list[RandomGenerator] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
 
 
-def captured_by(function: Any) -> Captured:
-    hasher = _Hasher(found := Captured())
+def captured_by(function: object) -> Captured:
+    found = Captured()
+    hasher = _Hasher(found)
     hasher.feed(function)
     found.digest = hasher.hash.hexdigest()
     found.folders = sorted(filter(os.path.isdir, set(found.folders)))
@@ -97,7 +97,7 @@ class _Hasher:
     def __init__(self, found: Captured | None = None) -> None:
         self.hash, self._found = xxhash.xxh3_128(), found
         self._open: dict[int, int] = {}  # the objects being hashed, by depth, to cut cycles
-        self._code: dict[int, tuple[int, Any]] = {}  # the functions, classes and modules already hashed
+        self._code: dict[int, tuple[int, object]] = {}  # the functions, classes and modules already hashed
 
     def feed(self, value: Any) -> None:
         if self._found:
@@ -117,19 +117,22 @@ class _Hasher:
                 self._code[id(value)] = len(self._code), value
             self._open[id(value)] = len(self._open)
             self.hash.update(type(value).__name__.encode() + b"(")
-            with suppress(*[Exception] if self._found else []):  # A search goes on past what cannot be hashed.
+            try:
                 for part in self._parts(value):
                     self.feed(part)
+            except Exception:
+                if not self._found:  # A search goes on past what cannot be hashed.
+                    raise
             self.hash.update(b")")
             del self._open[id(value)]
 
     def _note(self, found: Captured, value: Any) -> None:
-        if isinstance(value, _GENERATORS):
+        if isinstance(value, RandomGenerator):
             found.generators.append(value)
         items = value if type(value) in (list, tuple) and len(value) < 200 else [value]
         found.folders += [str(item) for item in items if isinstance(item, (str, Path)) and len(str(item)) < 1000]
 
-    def _parts(self, value: Any) -> Iterator[Any]:
+    def _parts(self, value: Any) -> Iterator[object]:
         if type(value) in (list, tuple):
             yield from value
         elif type(value) in (dict, types.MappingProxyType):
@@ -158,28 +161,30 @@ class _Hasher:
         elif isinstance(value, (staticmethod, classmethod)) or hasattr(type(value), "cache_clear"):
             yield value.__wrapped__
         elif any(cls.__name__ == "PreTrainedTokenizerBase" for cls in type(value).__mro__):
-            yield type(value), host.lasting_state(value)
+            yield type(value), hf_processor.lasting_state(value)
         else:
             reducer = copyreg.dispatch_table.get(type(value))
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
             yield type(value)
-            yield from (
-                [reduced] if isinstance(reduced, str) else (list(p) if isinstance(p, Iterator) else p for p in reduced)
-            )
+            for part in [reduced] if isinstance(reduced, str) else reduced:
+                yield list(part) if isinstance(part, Iterator) else part
 
 
-def _dataset_parts(dataset: Dataset) -> Iterator[Any]:
+def _dataset_parts(dataset: Dataset) -> Iterator[object]:
     """Rows in memory are hashed themselves, since stock fingerprints miss an edit to the function that made them."""
-    indices = host.indices(dataset)
+    indices = hf_dataset.indices(dataset)
     yield dataset.features.to_dict(), indices, dataset.format["format_kwargs"].get("transform")
-    for block in host.blocks(dataset):
-        yield (host.fingerprint(dataset), block, file_version(block)) if isinstance(block, str) else digest_table(block)
+    for block in hf_dataset.blocks(dataset):
+        if isinstance(block, str):
+            yield hf_dataset.fingerprint(dataset), block, file_version(block)
+        else:
+            yield digest_table(block)
 
 
-def _function_parts(function: types.FunctionType) -> Iterator[Any]:
+def _function_parts(function: types.FunctionType) -> Iterator[object]:
     yield function.__qualname__, function.__code__
     cells = []
-    for cell in function.__closure__ or ():
+    for cell in () if function.__closure__ is None else function.__closure__:
         with suppress(ValueError):  # a variable that is not yet assigned
             cells.append(cell.cell_contents)
     module = sys.modules.get(function.__globals__.get("__name__", ""))
@@ -208,8 +213,10 @@ def _names_in(code: types.CodeType) -> tuple[list[str], list[str], list[tuple[in
     imported = []
     for at, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
-            level, members = steps[at - 2].argval, steps[at - 1].argval or ()
-            imported += [(level, step.argval), *((level, f"{step.argval}.{m}".lstrip(".")) for m in members)]
+            level, members = steps[at - 2].argval, steps[at - 1].argval
+            imported.append((level, step.argval))
+            if members is not None:
+                imported += [(level, f"{step.argval}.{member}".lstrip(".")) for member in members]
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             more = _names_in(inner)
@@ -217,7 +224,7 @@ def _names_in(code: types.CodeType) -> tuple[list[str], list[str], list[tuple[in
     return names, loaded, imported
 
 
-def _module_parts(module: types.ModuleType) -> Iterator[Any]:
+def _module_parts(module: types.ModuleType) -> Iterator[object]:
     path = vars(module).get("__file__")
     yield module.__name__
     if _is_installed(module):
@@ -227,7 +234,7 @@ def _module_parts(module: types.ModuleType) -> Iterator[Any]:
         yield _contents(path, file_version(path))  # covers what `getattr` reaches
 
 
-def _class_parts(cls: type) -> Iterator[Any]:
+def _class_parts(cls: type) -> Iterator[object]:
     yield cls.__qualname__
     module = sys.modules.get(cls.__module__)
     if module is not None and _is_installed(module):
@@ -241,7 +248,7 @@ def _class_parts(cls: type) -> Iterator[Any]:
 
 
 @cache
-def _contents(path: str, version: Any) -> Any:
+def _contents(path: str, version: tuple[int, ...] | None) -> str | None:
     return xxhash.xxh3_128_hexdigest(Path(path).read_bytes()) if version and path.endswith(".py") else None
 
 
@@ -256,14 +263,14 @@ def _library_folders() -> tuple[str, ...]:
 def _is_installed(module: types.ModuleType) -> bool:
     if module.__name__ == "__main__":
         return False
-    path = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
+    top, path = module.__name__.partition(".")[0], vars(module).get("__file__")
+    if not path:
+        path = next(iter(vars(module).get("__path__", ())), None)
     if path is None:
-        top = module.__name__.partition(".")[0]
         parent = sys.modules.get(top)
         return top in sys.stdlib_module_names or (parent is not None and parent is not module and _is_installed(parent))
     if path.startswith(_library_folders()) or "site-packages" in path:
         return True
-    top = module.__name__.partition(".")[0]
     return any(top in _installed_in(folder) for folder in Path(path).parents[: module.__name__.count(".") + 2])
 
 

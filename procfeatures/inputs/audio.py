@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from datasets import Audio as AudioFeature
 
-from procfeatures.columns.dtypes import to_numpy
 from procfeatures.columns.views import tensor_leaf
+from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.state import keep_random_state
+from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.inputs.modality import Modality, file_of, open_file
-from procfeatures.inputs.processor import Wrapped
+from procfeatures.inputs.processor import Processor
 
 _MOST_CHANNELS = 8
 
@@ -19,18 +20,18 @@ class Audio(Modality):
     names = ("audio", "audios", "speech", "waveform", "audio_path", "audio_file")
     feature_type = AudioFeature
 
-    def __init__(self, wrapped: Wrapped) -> None:
-        super().__init__(wrapped)
-        self.rate: Any = wrapped.options["audio"].get("sampling_rate")
-        self.may_cut = wrapped.options["audio"].get("truncation") not in (None, False, "do_not_truncate")
+    def __init__(self, processor: Processor) -> None:
+        super().__init__(processor)
+        #: 0 for a processor that takes any rate.
+        self.rate: int = processor.kwargs["audio"].get("sampling_rate", 0)
+        self.may_cut = processor.kwargs["audio"].get("truncation") not in (None, False, "do_not_truncate")
         # The longest clip known to be heard to its end, and whether the next longer one is known not to be.
         self._heard, self._is_limit = 0, False
 
-    def check(self, column: str, feature: Any) -> None:
-        bare = tensor_leaf(feature) or (
-            isinstance(feature, dict) and "array" in feature and "sampling_rate" not in feature
-        )
-        stated = self.wrapped.stated_rate
+    def check(self, column: str, feature: Feature) -> None:
+        lacks_rate = isinstance(feature, dict) and "array" in feature and "sampling_rate" not in feature
+        bare = lacks_rate or tensor_leaf(feature) is not None
+        stated = self.processor.stated_rate
         if bare and stated is None and self.rate:
             raise ProcFeaturesError(
                 f"Column {column!r} holds bare arrays, whose sampling rate is unknown. State it, as in "
@@ -39,35 +40,37 @@ class Audio(Modality):
         if not bare and stated not in (None, self.rate):
             raise ProcFeaturesError(
                 f"processor_kwargs has sampling_rate={stated}, but column {column!r} knows its own rate and is "
-                f"resampled to {self.wrapped.name}'s {self.rate}. Remove the option."
+                f"resampled to {self.processor.name}'s {self.rate}. Remove the option."
             )
 
-    def load(self, value: Any, feature: Any) -> np.ndarray:
+    def load(self, value: object, feature: Feature | None) -> np.ndarray:
         if isinstance(value, dict) and value.get("array") is not None:
-            clip = self._from_array(value["array"], value.get("sampling_rate", self.wrapped.stated_rate))
+            clip = self._from_array(value["array"], value.get("sampling_rate", self.processor.stated_rate))
         elif isinstance(value, (np.ndarray, list)):
-            clip = self._from_array(value, self.wrapped.stated_rate)
+            clip = self._from_array(value, self.processor.stated_rate)
         else:
             with open_file(file_of(value)) as file:
                 clip = self._decode({"bytes": file.read(), "path": None}, getattr(feature, "stream_index", None))
         if not clip.size or not np.isfinite(clip).all():
             raise BadInput("expected a clip, found " + ("NaN or infinite samples" if clip.size else "no samples"))
         if not self.may_cut and self.rate and (limit := self._limit_below(len(clip))):
-            consent = '{"audio_kwargs": {"truncation": True}}' if self.wrapped.multimodal else '{"truncation": True}'
+            consent = '{"audio_kwargs": {"truncation": True}}' if self.processor.multimodal else '{"truncation": True}'
             raise BadInput(
-                f"the clip is {len(clip) / self.rate:.2f} s long, and {self.wrapped.name} would cut it to "
+                f"the clip is {len(clip) / self.rate:.2f} s long, and {self.processor.name} would cut it to "
                 f"{limit / self.rate:.2f} s. Split long clips first, or let them through with "
                 f"processor_kwargs={consent}"
             )
         return clip
 
-    def samples(self) -> list[Any]:
-        return [_noise(round((self.rate or 16000) * seconds)) for seconds in (0.61, 1.37)]
+    def samples(self) -> list[np.ndarray]:
+        rate = self.rate if self.rate else 16000
+        return [_noise(round(rate * seconds)) for seconds in (0.61, 1.37)]
 
-    def _decode(self, encoded: dict[str, Any], stream_index: int | None = None) -> np.ndarray:
-        return AudioFeature(sampling_rate=self.rate, stream_index=stream_index).decode_example(encoded)["array"]
+    def _decode(self, encoded: dict[str, object], stream_index: int | None = None) -> np.ndarray:
+        feature = AudioFeature(sampling_rate=self.rate if self.rate else None, stream_index=stream_index)
+        return feature.decode_example(encoded)["array"]
 
-    def _from_array(self, array: Any, rate: Any) -> np.ndarray:
+    def _from_array(self, array: np.ndarray | list, rate: Any) -> np.ndarray:
         if isinstance(array, list) or array.ndim > 2:
             raise BadInput("expected samples or (channels, samples), found lists that do not form such an array")
         if array.dtype.kind != "f":
@@ -94,7 +97,7 @@ class Audio(Modality):
                 if self._hears(high):
                     self._heard = max(self._heard, high)  # Another thread may have got further.
                     continue
-                low = low or self.rate // 10
+                low = low if low else self.rate // 10
                 if not self._hears(low):  # NaN does not pass through this processor, so nothing can be learnt.
                     self.may_cut = True
                     return None
@@ -114,11 +117,11 @@ class Audio(Modality):
         return self._shows_nan(tail) and self._shows_nan(head)
 
     def _shows_nan(self, clip: np.ndarray) -> bool:
-        wrapped = self.wrapped
-        token = getattr(wrapped.processor, "audio_token", None)
+        processor = self.processor
+        token = getattr(processor.original, "audio_token", None)
         calls = (
-            lambda: wrapped({"audio": [clip], **({"text": [str(token)]} if token else {})}),
-            lambda: wrapped.parts["audio"]([clip], **wrapped.options["audio"], return_tensors="pt"),
+            lambda: processor({"audio": [clip], **({"text": [str(token)]} if token else {})}),
+            lambda: processor.parts["audio"]([clip], **processor.kwargs["audio"], return_tensors="pt"),
         )
         for call in calls:
             try:

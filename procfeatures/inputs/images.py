@@ -1,6 +1,7 @@
 """Images: any picture, as people store them, becomes what the same picture would be in clean RGB."""
 
 import io
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
@@ -11,38 +12,43 @@ import PIL.ImageOps
 import torch
 from datasets import Image
 
-from procfeatures.compat import host
-from procfeatures.compat.state import digest_outputs, keep_random_state
+from procfeatures.compat import hf_processor
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.state import keep_random_state
 from procfeatures.errors import BadInput
+from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.modality import Modality, file_of, open_file
-from procfeatures.inputs.processor import Wrapped
+from procfeatures.inputs.processor import Processor
 
 _GREY_MODES = ("1", "L", "LA", "La")
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _CHANNELS = (1, 2, 3, 4)
+
+#: A picture in the form that a processor expects. Only floats stay an array.
+Picture = PIL.Image.Image | np.ndarray
 
 
 class Images(Modality):
     names = ("image", "images", "img", "photo", "picture", "image_path", "image_file")
     feature_type = Image
 
-    def __init__(self, wrapped: Wrapped, kind: str = "images") -> None:
-        super().__init__(wrapped)
+    def __init__(self, processor: Processor, kind: str = "images") -> None:
+        super().__init__(processor)
         self.kind = kind
         one_channel = np.shape(self._setting("image_mean")) == (1,) or self._setting("num_channels") == 1
-        self.wants_rgb = not one_channel and wrapped.options[kind].get("do_convert_rgb") is not False
+        self.wants_rgb = not one_channel and processor.kwargs[kind].get("do_convert_rgb") is not False
         self.takes_tensors = (
-            not wrapped.multimodal
-            and host.image_backend(wrapped.parts[kind]) == "torchvision"
+            not processor.multimodal
+            and hf_processor.image_backend(processor.parts[kind]) == "torchvision"
             and self._setting("input_data_format") is None
         )
         # For each way of encoding a JPEG: whether torchcodec decoded it as Pillow did.
-        self._decodes_alike: dict[Any, bool] = {}
+        self._decodes_alike: dict[Hashable, bool] = {}
 
     def _setting(self, name: str) -> Any:
-        return self.wrapped.options[self.kind].get(name, getattr(self.wrapped.parts[self.kind], name, None))
+        return self.processor.kwargs[self.kind].get(name, getattr(self.processor.parts[self.kind], name, None))
 
-    def load(self, value: Any, feature: Any) -> Any:
+    def load(self, value: object, feature: Feature | None) -> Picture:
         if isinstance(value, list):
             raise BadInput("expected an image, found lists of unequal length or with None in them")
         if isinstance(value, np.ndarray):
@@ -51,21 +57,24 @@ class Images(Modality):
         if image.mode in _DEEP_MODES:
             if not self.wants_rgb:
                 return image
-            image = self._from_array(np.asarray(image)[..., None])
-        if isinstance(image, PIL.Image.Image) and (mode := getattr(feature, "mode", None)):
+            shallow = self._from_array(np.asarray(image)[..., None])
+            if isinstance(shallow, np.ndarray):
+                return shallow
+            image = shallow
+        if mode := getattr(feature, "mode", None):
             image = image.convert(mode)
-        return self._clean(image) if isinstance(image, PIL.Image.Image) else image
+        return self._clean(image)
 
-    def load_quickly(self, value: Any, feature: Any) -> Any:
+    def load_quickly(self, value: object, feature: Feature) -> Picture | torch.Tensor:
         """Decodes ordinary JPEGs straight to tensors, once the first of their kind has come out the same both ways."""
-        decode = self.takes_tensors and _jpeg_decoder()
-        if not decode or isinstance(value, (np.ndarray, list)) or getattr(feature, "mode", None):
+        decode = _jpeg_decoder() if self.takes_tensors else None
+        if decode is None or isinstance(value, (np.ndarray, list)) or getattr(feature, "mode", None):
             return self.load(value, feature)
         with open_file(file_of(value)) as file:
             data = file.read()
         encoding = _jpeg_encoding(data)
         if encoding is None or self._decodes_alike.get(encoding) is False:
-            return self.load(data or value, feature)
+            return self.load(data if data else value, feature)
         try:
             tensor = decode(torch.frombuffer(bytearray(data), dtype=torch.uint8))
         except RuntimeError:
@@ -76,12 +85,12 @@ class Images(Modality):
             return image
         return tensor
 
-    def _alike(self, image: PIL.Image.Image, tensor: torch.Tensor) -> bool:
+    def _alike(self, image: Picture, tensor: torch.Tensor) -> bool:
         if not np.array_equal(np.asarray(image), tensor.permute(1, 2, 0).numpy()):
             return False
         try:
             with keep_random_state():
-                return len({digest_outputs(self.wrapped({self.kind: [each]})) for each in (image, tensor.clone())}) == 1
+                return same_bits(self.processor({self.kind: [image]}), self.processor({self.kind: [tensor.clone()]}))
         except Exception:
             return False  # It needs other inputs too, so nothing is shown.
 
@@ -92,7 +101,7 @@ class Images(Modality):
             return None
         return np.array([mean, std], np.float32).reshape(2, -1).T * np.float32(1 / factor)
 
-    def samples(self) -> list[Any]:
+    def samples(self) -> list[PIL.Image.Image]:
         noise = np.random.default_rng(0).integers(0, 256, (1100, 1400, 3), np.uint8)
         sizes = (200, 320), (1100, 500), (150, 1400)
         return [
@@ -116,7 +125,7 @@ class Images(Modality):
         first = array.shape[2] not in _CHANNELS or (array.shape[0] == 3 and array.shape[2] != 3)
         return np.moveaxis(array, 0, 2) if first else array
 
-    def _from_array(self, array: np.ndarray) -> Any:
+    def _from_array(self, array: np.ndarray) -> Picture:
         """A picture from (height, width, channels) numbers."""
         if array.dtype.kind == "f":
             if self._setting("do_rescale"):
@@ -145,11 +154,11 @@ class Maps(Modality):
     names = ("segmentation_maps", "segmentation_map", "segmentation_mask", "annotation", "mask", "label", "labels")
     feature_type = Image
 
-    def load(self, value: Any, feature: Any) -> Any:
+    def load(self, value: object, feature: Feature | None) -> Picture:
         return value.copy() if isinstance(value, np.ndarray) else _open(value)
 
 
-def _open(value: Any) -> PIL.Image.Image:
+def _open(value: object) -> PIL.Image.Image:
     with open_file(file_of(value)) as file:
         image = PIL.Image.open(file)
         image.load()
@@ -158,11 +167,14 @@ def _open(value: Any) -> PIL.Image.Image:
 
 
 def _has_grey_palette(image: PIL.Image.Image) -> bool:
-    return image.mode in ("P", "PA") and not np.ptp(np.reshape(image.getpalette() or [], (-1, 3)), axis=1).any()
+    if image.mode not in ("P", "PA"):
+        return False
+    palette = image.getpalette()
+    return palette is None or not np.ptp(np.reshape(palette, (-1, 3)), axis=1).any()
 
 
 @cache
-def _jpeg_decoder() -> Any:
+def _jpeg_decoder() -> Callable | None:
     """None without torchcodec, which is optional."""
     try:
         from torchcodec.decoders import decode_jpeg
@@ -171,7 +183,7 @@ def _jpeg_decoder() -> Any:
     return decode_jpeg
 
 
-def _jpeg_encoding(data: bytes) -> Any:
+def _jpeg_encoding(data: bytes) -> Hashable:
     """What decides how a whole, upright, baseline colour JPEG is decoded. None for any other file."""
     if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
         return None

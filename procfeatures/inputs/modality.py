@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import IO, Any, ClassVar
 
 import pyarrow as pa
-from datasets import Features, Value
+from datasets import Features
 
 from procfeatures.columns.marks import LISTS, innermost
 from procfeatures.columns.views import tensor_leaf, viewer
-from procfeatures.compat import host
+from procfeatures.compat.hf_dataset import Feature, xopen
 from procfeatures.errors import BadInput
-from procfeatures.inputs.processor import Wrapped
+from procfeatures.inputs.processor import Processor
 
 
 class Modality:
@@ -21,54 +21,52 @@ class Modality:
     #: The usual names of such a column.
     names: ClassVar[tuple[str, ...]] = ()
     #: The feature type that says that a column is of this kind, whatever its name.
-    feature_type: ClassVar[Any] = ()
+    feature_type: ClassVar[type | tuple[()]] = ()
     #: Whether the strings in such a column name files.
     reads_files = True
 
-    def __init__(self, wrapped: Wrapped) -> None:
-        self.wrapped = wrapped
+    def __init__(self, processor: Processor) -> None:
+        self.processor = processor
 
     @classmethod
-    def holds(cls, feature: Any) -> bool:
+    def holds(cls, feature: Feature) -> bool:
         return isinstance(innermost(feature), cls.feature_type)
 
-    def check(self, column: str, feature: Any) -> None:
+    def check(self, column: str, feature: Feature) -> None:
         """Refuse a column of which no row could be used."""
 
-    def is_many(self, feature: Any) -> bool:
+    def is_many(self, feature: Feature) -> bool:
         """Whether each row of such a column is a list of inputs."""
         return isinstance(feature, LISTS) and tensor_leaf(feature) is None
 
-    def load(self, value: Any, feature: Any) -> Any:
+    def load(self, value: Any, feature: Feature | None) -> object:
         """One input in the processor's form. `value` is not None, and is as `cells` gives it."""
         raise NotImplementedError
 
-    def load_quickly(self, value: Any, feature: Any) -> Any:
+    def load_quickly(self, value: Any, feature: Feature) -> object:
         """As `load`, for when only the processor sees the result, which may then be in any form it treats alike."""
         return self.load(value, feature)
 
-    def cells(self, column: pa.ChunkedArray, feature: Any) -> Iterator[Any]:
+    def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:
         """A column's values, undecoded, with numbers as read-only arrays."""
         for chunk in column.chunks:
             yield from map(viewer(chunk, feature), range(len(chunk)))
 
-    def samples(self) -> list[Any]:
+    def samples(self) -> list:
         """Made-up inputs of different sizes, from which `Collator` learns how the processor forms a batch."""
         return []
 
 
-def is_string(feature: Any) -> bool:
-    return isinstance(feature, Value) and "string" in feature.dtype
-
-
-def decoded(column: pa.ChunkedArray, feature: Any) -> list[Any]:
+def decoded(column: pa.ChunkedArray, feature: Feature) -> list:
     """A column's values as an unformatted `Dataset` gives them."""
     return Features({"_": feature}).decode_column(column.to_pylist(), "_")
 
 
-def file_of(value: Any) -> bytes | str:
+def file_of(value: object) -> bytes | str:
     """The bytes or path behind a path, bytes, or a {"bytes", "path"} dict."""
-    source = (value.get("bytes") or value.get("path")) if isinstance(value, dict) else value
+    source = value
+    if isinstance(value, dict):
+        source = value["bytes"] if value.get("bytes") else value.get("path")
     if not source or not isinstance(source, (str, bytes)):
         raise BadInput(f"expected a path, bytes or an array, found {value!r:.80}")
     return source
@@ -79,4 +77,4 @@ def open_file(source: bytes | str) -> IO[bytes]:
         return io.BytesIO(source)
     if "://" not in source and not os.path.exists(source):
         raise BadInput(f"there is no file {source!r:.200} (the working directory is {os.getcwd()!r})")
-    return host.xopen(source, "rb")
+    return xopen(source, "rb")

@@ -1,8 +1,7 @@
-"""The plan: the probe's guess, which can be printed and handed to a plain `map`."""
+"""What a few rows showed. A plan can be printed, and handed to a plain `map`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,58 +9,81 @@ import pyarrow as pa
 import torch
 from datasets import Features
 
-from procfeatures.columns.compact import expanded
-from procfeatures.columns.schema import Layout, Target, casts_in
-from procfeatures.compat import host
+from procfeatures.columns.compact import expanded, is_compact
+from procfeatures.columns.marks import casts_in
+from procfeatures.compat import hf_dataset
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.planning import report
-from procfeatures.planning.probe import Probe, probe
 from procfeatures.sources import encode_rows
-from procfeatures.transform.building import Recipe, check_dtype_options
-from procfeatures.transform.call import ORIGINS
-from procfeatures.transform.pipeline import Step, concatenated
+from procfeatures.transform.base import ORIGINS
+from procfeatures.transform.pipeline import Pipeline, concatenated
+
+RANDOM = "The outputs are random, so a stored map freezes one draw for every epoch. Pass lazy=True for fresh draws."
+
+_WORTH_COMPACTING = 1e9
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Plan:
-    """What processing will produce. `infer_features` makes one."""
+    """What processing will produce. `infer_features` makes one. Sizes and times are for one source row."""
 
-    _step: Step
-    _target: Target
-    _batch_size: int
-    _summary: report.Summary
+    #: The pipeline that was probed, with the schema and the batch size that the probe found.
+    pipeline: Pipeline
+    #: The length of the source. None for a stream.
+    source_rows: int | None
+    #: How many source rows were probed, and how many rows were made of them.
+    rows: int
+    made: int
+    column_bytes: Mapping[str, float]
+    #: The size of a row with the largest quarter of the probe left out, so that one giant does not skew it.
+    modest_bytes: float
+    seconds: float
+    #: Whether the global random generators were used, and whether the same rows came out differently twice.
+    draws: bool
+    random: bool
+    #: Columns that `compact=True` would shrink.
+    compactable: frozenset[str]
 
     # Tells `ProcessedDataset.map` to leave the batch unconverted.
     reads_arrow = True
 
     @property
     def features(self) -> Features:
-        return self._target.features.copy()
+        return self.pipeline.schema.features.copy()
 
     @property
     def casts(self) -> dict[str, str]:
         """The dtype that each marked column is read in."""
-        return casts_in(expanded(self._target.features))
+        return casts_in(expanded(self.pipeline.schema.features))
 
     @property
     def remove_columns(self) -> list[str]:
         """The source columns that are not passed through."""
-        layout = self._target.layout
-        return [name for name in self._target.policy.source if name in layout.dropped or name not in layout.kept]
+        schema = self.pipeline.schema
+        return [name for name in schema.source if name in schema.dropped or name not in schema.kept]
 
-    def __call__(self, batch: Any, indices: Sequence[int] | int | None = None) -> Any:
+    @property
+    def row_bytes(self) -> float:
+        return max(sum(self.column_bytes.values()), 1)
+
+    def __call__(self, batch: Mapping[str, list] | pa.Table, indices: Sequence[int] | int | None = None) -> Any:
         """Process a batch of `Dataset.map`. A row that does not fit the plan's features is an error."""
-        table = host.table_behind(batch)
-        as_python = table is None
-        table = self._encode(batch) if table is None else table
-        if indices is None and ORIGINS in self._target.features:
+        pipeline, schema = replace(self.pipeline, in_batch=indices is None), self.pipeline.schema
+        behind = hf_dataset.table_behind(batch)
+        table = self._encode(batch) if behind is None else behind
+        if indices is None and ORIGINS in schema.features:
             raise ProcFeaturesError(f"{ORIGINS} needs each row's index. Pass with_indices=True to map.")
         positions = np.arange(len(table)) if indices is None else np.atleast_1d(indices)
-        step = replace(self._step, split=None, in_batch=indices is None)
-        result = concatenated(step.run_all(table, positions, self._target, self._batch_size), self._target)
-        return result.to_pydict() if as_python else result
+        result = concatenated(pipeline.run_all(table, positions, schema, pipeline.batch_size), schema)
+        return result.to_pydict() if behind is None else result
 
-    def _encode(self, batch: Mapping[str, Any]) -> pa.Table:
+    def __repr__(self) -> str:
+        return report.as_text(self._report())
+
+    def _repr_html_(self) -> str:
+        return report.as_html(self._report())
+
+    def _encode(self, batch: Mapping[str, list]) -> pa.Table:
         if not all(isinstance(values, list) for values in batch.values()) or any(
             isinstance(value, (np.ndarray, torch.Tensor)) for values in batch.values() for value in values[:1]
         ):
@@ -69,39 +91,28 @@ class Plan:
                 "A plan takes unformatted batches: call dataset.with_format(None).map(plan, batched=True, ...)."
             )
         rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
-        return encode_rows(self._target.policy.source, list(rows))
+        return encode_rows(self.pipeline.schema.source, list(rows))
 
-    def __repr__(self) -> str:
-        return report.as_text(self._summary)
-
-    def _repr_html_(self) -> str:
-        return report.as_html(self._summary)
-
-
-def probe_splits(recipes: Mapping[str | None, Recipe], brief: bool = False) -> dict[str | None, Probe]:
-    """The probes of the splits that have rows."""
-    return {split: found for split, recipe in recipes.items() if (found := probe(recipe, brief))}
-
-
-def common_targets(recipes: Mapping[str | None, Recipe], layouts: Sequence[Layout]) -> dict[str | None, Target]:
-    """For each split, a target whose outputs fit the rows of all splits."""
-    if not layouts:
-        raise ProcFeaturesError(
-            "The dataset has no rows, so there is nothing to infer its features from. Check the filter or selection "
-            "that made it."
+    def _report(self) -> report.Report:
+        schema, count = self.pipeline.schema, 1 if self.source_rows is None else self.source_rows
+        sizes = {name: count * self.column_bytes.get(name, 0) for name in schema.features}
+        return report.Report(
+            self.pipeline.transform.title(), report.describe_columns(schema, sizes), self._notes(sizes)
         )
-    layout = reduce(Layout.join, layouts)
-    targets = {}
-    for split, recipe in recipes.items():
-        unseen = frozenset(recipe.policy.source) - layout.dropped - set(layout.outputs)
-        targets[split] = Target(recipe.policy, layout.join(Layout(kept=unseen)))
-    check_dtype_options(next(iter(recipes.values())).policy, [target.features for target in targets.values()])
-    return targets
 
-
-def make_plan(recipes: Mapping[str | None, Recipe]) -> Plan:
-    probes = probe_splits(recipes)
-    targets = common_targets(recipes, [found.target.layout for found in probes.values()])
-    split, first = next(iter(probes.items()))
-    step = replace(first.recipe.step.private(), fixed=True)
-    return Plan(step, targets[split], first.batch_size, report.summarise(targets[split], list(probes.values())))
+    def _notes(self, sizes: Mapping[str, float]) -> list[str]:
+        schema, total, count = self.pipeline.schema, report.size_text(sum(sizes.values())), self.source_rows
+        if count is None:
+            notes = [f"About {total} a row, judged from the first {self.rows:,}."]
+        else:
+            notes = [f"About {total} on disk for {count:,} rows, judged from {min(self.rows, count):,} of them."]
+        if dropped := [name for name in schema.source if name not in schema.features]:
+            notes.append(f"Dropped: {', '.join(dropped)}.")
+        saved = 0.74 * sum(sizes[name] for name in self.compactable)
+        if count is not None and saved > _WORTH_COMPACTING:
+            notes.append(f"compact=True would store the same values in about {report.size_text(saved)} less.")
+        if schema.compact and not any(map(is_compact, schema.features.values())):
+            notes.append("compact=True saves nothing here: no column is pictures with at most 256 values a channel.")
+        if count is not None and self.random:
+            notes.append(RANDOM)
+        return notes

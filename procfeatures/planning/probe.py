@@ -1,173 +1,172 @@
 """The probe: processing a few rows from across a split, to guess its features and the size of the job."""
 
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, islice
 
 import numpy as np
-import pyarrow as pa
 from datasets import Dataset
 
-from procfeatures.columns.compact import could_pack, pack
-from procfeatures.columns.schema import Target, row_spec
+from procfeatures.columns.compact import could_compact, to_compact
+from procfeatures.columns.schema import Schema, row_spec
 from procfeatures.columns.views import viewer
 from procfeatures.compat.state import keep_random_state, keep_tokenizer_settings, random_position, seed_all
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.hashing.digest import captured_by, digest_table
-from procfeatures.sources import arrow_rows, tables_in
-from procfeatures.store.shards import CHUNK_BYTES
-from procfeatures.transform.building import Recipe
-from procfeatures.transform.pipeline import Chunk, Step
+from procfeatures.hashing.equality import same_bits
+from procfeatures.planning.plan import Plan
+from procfeatures.planning.sampling import Batch, sample
+from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
 
-_ROWS = 16
-_TEXT_ROWS = 256
-_STREAM_ROWS = 64  # more, because a stream cannot widen its features later
-_RANDOM_TRIALS = 8
-# A plain call's batch is kept to about this much output and time.
-_BATCH_BYTES, _BATCH_SECONDS = CHUNK_BYTES, 1.0
-
-Batch = tuple[pa.Table, np.ndarray]
+# So many batches, and so many rows of each, are processed again to see whether they come out the same.
+_RETRIED = 8
+# A batch that may have any size is kept to about this much time, and to `CHUNK_BYTES` of output.
+_BATCH_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Probe:
-    """What the probe found. Sizes and times are per source row."""
+class _Trial:
+    """One batch, processed once."""
 
-    recipe: Recipe
-    target: Target
-    #: How many source rows were read, and how many rows were made of them.
-    rows: int
+    batch: Batch
+    #: The sizes of the columns in each table that it made, and how many source rows that took.
+    tables: list[tuple[dict[str, int], int]]
     made: int
-    column_bytes: Mapping[str, float]
-    #: The size of a row with the largest quarter of the probe left out, so that one giant does not skew it.
-    modest_bytes: float
-    seconds: float
-    #: Whether the global random generators were used, and whether the same rows came out differently twice.
+    skipped: list[tuple[int, str]]
+    seconds_a_row: float
+    #: Whether it drew from the global random generators.
     draws: bool
-    random: bool
-    #: Columns that `compact=True` would shrink.
-    packable: frozenset[str]
-
-    @property
-    def row_bytes(self) -> float:
-        return max(sum(self.column_bytes.values()), 1)
-
-    @property
-    def batch_size(self) -> int:
-        if self.recipe.step.has_function:
-            return self.recipe.batch_size
-        most = 1 if self.draws else min(_BATCH_BYTES / self.row_bytes, _BATCH_SECONDS / max(self.seconds, 1e-9))
-        return max(1, min(self.recipe.batch_size, int(most)))
+    #: The schema after this batch and all before it.
+    schema: Schema
+    compactable: frozenset[str]
 
 
-def probe(recipe: Recipe, brief: bool = False) -> Probe | None:
-    """None for a split without rows. A stored run mends a wrong guess as it goes, so a `brief` probe does for it."""
-    tokenizer = recipe.step.call.wrapped.parts.get("text")
-    with keep_random_state(), keep_tokenizer_settings(tokenizer):
-        sample, rest = _from_dataset(recipe, brief) if isinstance(recipe.source, Dataset) else _from_stream(recipe)
-        return _measure(recipe, sample, rest)
+def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
+    """Process a sample of the split and say what it showed. The result is None if the split has no rows.
 
-
-def _from_dataset(recipe: Recipe, brief: bool) -> tuple[Iterable[Batch], Iterable[Batch]]:
-    source, step = arrow_rows(recipe.source), recipe.step
-    size = recipe.batch_size if step.has_function else 1
-    count = -(-len(source) // size)
-    together = step.call.batched and not step.has_function
-    wanted = int(np.clip(count // 16, _ROWS, _TEXT_ROWS)) if together else max(2, _ROWS // size)
-    if brief and not (together or step.has_function):
-        wanted = min(wanted, max(4, count // 128))
-    # One from each stretch of the split, at an uneven place so that no period in the data hides a kind of row.
-    edges = np.linspace(0, count, min(wanted, count) + 1).astype(int)
-    chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-    chosen[-1:], chosen[:1] = count - 1, 0
-
-    def batch(number: int) -> Batch:
-        positions = np.arange(number * size, min((number + 1) * size, len(source)))
-        return source[positions[0] : positions[-1] + 1], positions
-
-    sample = [(source[chosen.tolist()], chosen)] if together and count else map(batch, chosen)
-    return sample, map(batch, range(count))
-
-
-def _from_stream(recipe: Recipe) -> tuple[Iterable[Batch], Iterable[Batch]]:
-    size = recipe.batch_size
-    if not recipe.step.has_function:
-        size = min(size, _TEXT_ROWS) if recipe.step.call.batched else 1
-    tables = tables_in(recipe.source, recipe.policy.source, size)
-    rest = ((table, np.arange(first, first + len(table))) for table, first in tables)
-    return islice(rest, -(-_STREAM_ROWS // size)), rest
-
-
-def _measure(recipe: Recipe, sample: Iterable[Batch], rest: Iterable[Batch]) -> Probe | None:
-    step, target = replace(recipe.step, seed=0), Target(recipe.policy)
-    column_bytes: dict[str, float] = defaultdict(float)
-    sizes, times = [], []
-    good: list[Batch] = []
-    packable: set[str] = set()
-    rows, made, draws, first_failure = 0, 0, False, None
-    function = step.call.function
-    state, first_run = captured_by(function).digest, None
-
-    def until_a_row_is_made() -> Iterator[Batch]:
-        for batch in rest if not made else ():
-            yield batch
-            if made:
-                return
-
-    for table, positions in chain(sample, until_a_row_is_made()):
-        seed_all(int(positions[0]))
-        before, started = random_position(), time.perf_counter()
-        chunks = list(step.run(table, positions, target))
-        times.append((time.perf_counter() - started) / len(table))
-        draws |= random_position() != before
-        target, rows = chunks[-1].target, rows + len(table)
-        first_run = first_run or ((table, positions), function and _digests(chunks))
-        first_failure = first_failure or next(chain.from_iterable(chunk.skipped for chunk in chunks), None)
-        for chunk in chunks:
-            if chunk.table is not None:
-                made += len(chunk.table)
-                sizes.append(chunk.table.nbytes / chunk.consumed)
-                for name in chunk.table.column_names:
-                    column_bytes[name] += chunk.table[name].nbytes
-                packable = _packable(chunk.table, chunk.target) if len(sizes) == 1 else packable
-        if len(good) < _RANDOM_TRIALS and not any(chunk.skipped for chunk in chunks):
-            good.append((table[:_RANDOM_TRIALS], positions[:_RANDOM_TRIALS]))
-    if not sizes:
-        if first_failure is None:
+    `brief` takes fewer rows. That is enough for a stored run, which widens its features if a later row needs it.
+    """
+    with keep_random_state(), keep_tokenizer_settings(pipeline.transform.processor.tokenizer):
+        seeded, remembered = replace(pipeline, seed=0), pipeline.transform.captured().digest
+        trials, first_chunks = _run_trials(seeded, *sample(pipeline, brief))
+        if not any(trial.tables for trial in trials):
+            _check_not_all_failed(pipeline, trials)
             return None
-        position, reason = first_failure
-        raise ProcFeaturesError(f"Every row failed, so none is skipped. {step.where([position])}, {reason}.")
-    _check_inputs_matter(step, good)
-    if first_run and (now := captured_by(function)).digest != state and not now.generators:
-        _check_forgetful(step, Target(recipe.policy), *first_run)
-    trials = good
-    if not (draws or step.has_function):
-        # A processor that draws from a generator of its own shows that on any one row. A tokenizer has none.
-        trials = [] if step.call.batched else good[:1]
-    return Probe(
-        recipe,
-        target,
-        rows,
-        made,
-        {name: size / rows for name, size in column_bytes.items()},
-        min(float(np.mean(sorted(sizes)[: len(sizes) - len(sizes) // 4])), sum(column_bytes.values()) / rows),
-        float(np.median(times)),
-        draws,
-        any(_is_random(step, batch, target) for batch in trials),
-        frozenset(packable),
+        good = [trial.batch for trial in trials if not trial.skipped][:_RETRIED]
+        good = [(table[:_RETRIED], positions[:_RETRIED]) for table, positions in good]
+        _check_inputs_matter(pipeline, good)
+        now = pipeline.transform.captured()
+        if now.digest != remembered and not now.generators:
+            _check_forgetful(seeded, trials[0].batch, first_chunks)
+        return _plan(pipeline, trials, _is_random(pipeline, good, trials))
+
+
+def _run_trials(pipeline: Pipeline, chosen: Iterable[Batch], rest: Iterable[Batch]) -> tuple[list[_Trial], list[Chunk]]:
+    """Process `chosen`, and then as much of `rest` as it takes to make one row. Only the first output is kept."""
+    trials: list[_Trial] = []
+    first_chunks: list[Chunk] = []
+
+    def batches() -> Iterator[Batch]:
+        yield from chosen
+        others = iter(rest)
+        while not any(trial.made for trial in reversed(trials)) and (batch := next(others, None)):
+            yield batch
+
+    for batch in batches():
+        trial, chunks = _run_trial(pipeline, batch, trials[-1] if trials else None)
+        if not trials:
+            first_chunks = chunks
+        trials.append(trial)
+    return trials, first_chunks
+
+
+def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tuple[_Trial, list[Chunk]]:
+    table, positions = batch
+    seed_all(int(positions[0]))  # as the pipeline will, so that only a draw changes the position
+    before, started = random_position(), time.perf_counter()
+    chunks = list(pipeline.run(table, positions, pipeline.schema if previous is None else previous.schema))
+    seconds = time.perf_counter() - started
+    tables = [(chunk.table, chunk.consumed) for chunk in chunks if chunk.table is not None]
+    trial = _Trial(
+        batch,
+        [({name: made[name].nbytes for name in made.column_names}, consumed) for made, consumed in tables],
+        made=sum(len(made) for made, _ in tables),
+        skipped=[row for chunk in chunks for row in chunk.skipped],
+        seconds_a_row=seconds / len(table),
+        draws=not same_bits(random_position(), before),
+        schema=chunks[-1].schema,
+        compactable=previous.compactable if previous and previous.made else _compactable(chunks),
+    )
+    return trial, chunks
+
+
+def _plan(pipeline: Pipeline, trials: list[_Trial], random: bool) -> Plan:
+    rows = sum(len(trial.batch[0]) for trial in trials)
+    tables = [table for trial in trials for table in trial.tables]
+    totals: Counter[str] = Counter()
+    for sizes, _ in tables:
+        totals.update(sizes)
+    row_bytes = totals.total() / rows
+    ascending = sorted(sum(sizes.values()) / consumed for sizes, consumed in tables)
+    seconds = float(np.median([trial.seconds_a_row for trial in trials]))
+    draws = any(trial.draws for trial in trials)
+    return Plan(
+        replace(pipeline, schema=trials[-1].schema, batch_size=_batch_size(pipeline, draws, row_bytes, seconds)),
+        source_rows=len(pipeline.source) if isinstance(pipeline.source, Dataset) else None,
+        rows=rows,
+        made=sum(trial.made for trial in trials),
+        column_bytes={name: total / rows for name, total in totals.items()},
+        modest_bytes=min(float(np.mean(ascending[: len(ascending) - len(ascending) // 4])), row_bytes),
+        seconds=seconds,
+        draws=draws,
+        random=random,
+        compactable=trials[-1].compactable,
     )
 
 
-def _digests(chunks: Iterable[Chunk]) -> list[str]:
-    return [digest_table(chunk.table) for chunk in chunks if chunk.table]
+def _batch_size(pipeline: Pipeline, draws: bool, row_bytes: float, seconds: float) -> int:
+    if not pipeline.transform.row_wise:
+        return pipeline.batch_size
+    if draws:
+        return 1  # Each batch is seeded, so a row's draws would depend on the rows before it.
+    most = min(CHUNK_BYTES / max(row_bytes, 1), _BATCH_SECONDS / max(seconds, 1e-9))
+    return max(1, min(pipeline.batch_size, int(most)))
 
 
-def _check_forgetful(step: Step, target: Target, batch: Batch, before: list[str] | None) -> None:
+def _compactable(chunks: list[Chunk]) -> frozenset[str]:
+    """The columns that `compact=True` would shrink, judged by one row."""
+    for chunk in chunks:
+        if chunk.table and not chunk.schema.compact:
+            pictures = [name for name, spec in chunk.schema.outputs.items() if could_compact(row_spec(spec))]
+            rows = {name: viewer(chunk.table[name].chunk(0), chunk.schema.features[name])(0) for name in pictures}
+            return frozenset(name for name, row in rows.items() if row is not None and to_compact(row, None))
+    return frozenset()
+
+
+def _check_not_all_failed(pipeline: Pipeline, trials: list[_Trial]) -> None:
+    for trial in trials:
+        for position, reason in trial.skipped:
+            raise ProcFeaturesError(f"Every row failed, so none is skipped. {pipeline.where([position])}, {reason}.")
+
+
+def _check_inputs_matter(pipeline: Pipeline, good: list[Batch]) -> None:
+    """Refuse an input that made no difference to any row."""
+    transform = pipeline.transform
+    ignored = set(transform.inputs.wiring) if good else set()
+    for table, _ in good:
+        if ignored:
+            ignored &= transform.ignored(table)
+    if ignored:
+        raise ProcFeaturesError(
+            f"{transform.processor.name} ignores the input {min(ignored)!r}: its outputs are the same without it. "
+            "Leave it out of inputs=, or pass the column under an argument that the processor acts on."
+        )
+
+
+def _check_forgetful(pipeline: Pipeline, batch: Batch, before: list[Chunk]) -> None:
     """Refuse a function whose outputs depend on what it has seen. One that only counts or caches is fine."""
     try:
-        same = _digests(step.run(*batch, target)) == before
+        same = _same_rows(pipeline.run(*batch, pipeline.schema), before)
     except ProcFeaturesError:
         same = False
     if not same:
@@ -178,30 +177,20 @@ def _check_forgetful(step: Step, target: Target, batch: Batch, before: list[str]
         )
 
 
-def _is_random(step: Step, batch: Batch, target: Target) -> bool:
-    try:
-        runs = [replace(step, seed=seed).run(*batch, target) for seed in (1 << 40, (1 << 41) + 12345)]
-        first, second = (_digests(run) for run in runs)
-    except ProcFeaturesError:
-        return False  # A function may need its whole batch.
-    return first != second
+def _is_random(pipeline: Pipeline, good: list[Batch], trials: list[_Trial]) -> bool:
+    """Whether any batch comes out differently under two seeds."""
+    if pipeline.transform.row_wise and not any(trial.draws for trial in trials):
+        # A processor that draws from a generator of its own shows that on any one row. A tokenizer has none.
+        good = [] if pipeline.transform.vectorised else good[:1]
+    for batch in good:
+        runs = [replace(pipeline, seed=seed).run(*batch, trials[-1].schema) for seed in (1 << 40, (1 << 41) + 12345)]
+        try:
+            if not _same_rows(*runs):
+                return True
+        except ProcFeaturesError:
+            continue  # A function may need its whole batch.
+    return False
 
 
-def _check_inputs_matter(step: Step, good: list[Batch]) -> None:
-    """Refuse an input that made no difference to any row."""
-    ignored = set(step.call.inputs.wiring) if good else set()
-    for table, _ in good:
-        ignored = ignored and ignored & step.call.ignored(table)
-    if ignored:
-        raise ProcFeaturesError(
-            f"{step.call.wrapped.name} ignores the input {min(ignored)!r}: its outputs are the same without it. Leave "
-            "it out of inputs=, or pass the column under an argument that the processor acts on."
-        )
-
-
-def _packable(table: pa.Table, target: Target) -> set[str]:
-    if target.policy.compact or not len(table):
-        return set()
-    pictures = [name for name, spec in target.layout.outputs.items() if could_pack(row_spec(spec))]
-    rows = {name: viewer(table[name].chunk(0), target.features[name])(0) for name in pictures}
-    return {name for name, row in rows.items() if row is not None and pack(row, None)}
+def _same_rows(first: Iterable[Chunk], second: Iterable[Chunk]) -> bool:
+    return same_bits(*([chunk.table for chunk in chunks if chunk.table] for chunks in (first, second)))

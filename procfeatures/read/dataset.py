@@ -3,22 +3,27 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from datasets import Column, Dataset, DatasetDict, Features, concatenate_datasets
+from datasets import Column, Dataset, DatasetDict, Features, IterableDataset, concatenate_datasets
 
 from procfeatures.columns.compact import is_compact
 from procfeatures.columns.dtypes import FLOATS, INTEGERS
 from procfeatures.columns.marks import leaves, mark_changed, read_dtype
-from procfeatures.compat import host
+from procfeatures.compat import hf_dataset
+from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.digest import digest
 from procfeatures.read import remap
-from procfeatures.read.reader import Format, Reader
+from procfeatures.read.reader import Format, Key, Reader
 from procfeatures.read.stream import format_stream
+from procfeatures.read.tables import TableReader
 
 TENSOR_FORMATS = ("torch", "numpy")
+
+P = TypeVar("P", bound="ProcessedDataset")
+Columns = str | Sequence[str] | None
 
 _MAP_BATCH_BYTES = 16 << 20
 
@@ -38,86 +43,103 @@ class ProcessedDataset(Dataset):
     _copy = True
 
     # What a dataset made from this one inherits.
-    _INHERITED: tuple[str, ...] = ("skipped", "_copy")
+    INHERITED: tuple[str, ...] = ("skipped", "_copy")
 
     @classmethod
-    def wrap(cls, dataset: Dataset, features: Features, parent: Any = None, copy: Any = None, **format: Any) -> Any:
+    def wrap(
+        cls: type[P],
+        dataset: Dataset,
+        features: Features,
+        parent: Dataset | None = None,
+        copy: bool | None = None,
+        **format: Any,
+    ) -> P:
         """`dataset` under `features`, which may differ from its own in marks and declared shapes."""
         if features != dataset.features:
-            dataset = host.relabel(dataset, features, digest([host.fingerprint(dataset), features.to_dict()]))
-        result = host.as_class(dataset, type(parent) if isinstance(parent, cls) else cls)
-        result.__dict__.update({name: getattr(parent, name) for name in getattr(parent, "_INHERITED", ())})
-        result._copy = result._copy if copy is None else copy
+            dataset = hf_dataset.relabel(
+                dataset, features, digest([hf_dataset.fingerprint(dataset), features.to_dict()])
+            )
+        result = hf_dataset.as_class(dataset, type(parent) if isinstance(parent, cls) else cls)
+        if isinstance(parent, ProcessedDataset):
+            result.__dict__.update({name: getattr(parent, name) for name in parent.INHERITED})
+        if copy is not None:
+            result._copy = copy
         result.set_format(**format)
         return result
 
     @property
-    def _form(self) -> Format | None:
+    def tensor_format(self) -> Format | None:
+        """None unless the dataset reads as torch or NumPy."""
         format = self.format
         if format["type"] not in TENSOR_FORMATS:
             return None
         kwargs = {name: value for name, value in format["format_kwargs"].items() if (name, value) != ("dtype", None)}
         copy = self._copy or format["type"] == "torch"
-        return Format(format["type"], host.format_columns(self), format["output_all_columns"], kwargs, copy)
+        return Format(format["type"], hf_dataset.format_columns(self), format["output_all_columns"], kwargs, copy)
 
     @cached_property
-    def _reader(self) -> Any:
-        form = self._form
-        return form and Reader(self.data.table, self.features, form, host.indices(self))
+    def reader(self) -> Reader | None:
+        """None in a format that stock code reads."""
+        form = self.tensor_format
+        return None if form is None else TableReader(self.data.table, self.features, form, hf_dataset.indices(self))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_reader"}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in self.__dict__.items() if name != "reader"}
 
-    def __getitem__(self, key: Any) -> Any:
-        reader = self._reader
+    def __getitem__(self, key: Key | str) -> Any:
+        reader = self.reader
         if reader is None:
             return super().__getitem__(key)
         if type(key) is int:
             return reader.row(key)
         return _Column(self, key) if isinstance(key, str) else reader.read(key)
 
-    def __getitems__(self, keys: list[int]) -> list[Any]:
-        return super().__getitems__(keys) if self._reader is None else self._reader.rows(keys)
+    def __getitems__(self, keys: list[int]) -> list[Row]:
+        return super().__getitems__(keys) if self.reader is None else self.reader.rows(keys)
 
-    def __iter__(self) -> Iterator[Any]:
-        return super().__iter__() if self._reader is None else map(self._reader.row, range(len(self)))
+    def __iter__(self) -> Iterator[Row]:
+        return super().__iter__() if self.reader is None else map(self.reader.row, range(len(self)))
 
-    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
-        if self._reader is None:
+    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Row]:
+        if self.reader is None:
             return super().iter(batch_size, drop_last_batch)
         stop = len(self) - len(self) % batch_size if drop_last_batch else len(self)
         return (self[start : start + batch_size] for start in range(0, stop, batch_size))
 
     def set_format(
-        self, type: str | None = None, columns: Any = None, output_all_columns: bool = False, **format_kwargs: Any
+        self,
+        type: str | None = None,
+        columns: list | None = None,
+        output_all_columns: bool = False,
+        **format_kwargs: Any,
     ) -> None:
         format_kwargs.update(format_kwargs.pop("format_kwargs", {}))
-        if host.format_name(type) in TENSOR_FORMATS and format_kwargs.get("dtype") is None:
+        if hf_dataset.format_name(type) in TENSOR_FORMATS and format_kwargs.get("dtype") is None:
             format_kwargs.pop("dtype", None)
             format_kwargs.update(_stock_settings(self.features))
         super().set_format(type, columns, output_all_columns, **format_kwargs)
-        self.__dict__.pop("_reader", None)
+        self.__dict__.pop("reader", None)
 
-    def map(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+    def map(self, function: Callable | None = None, *args: object, **kwargs: object) -> "ProcessedDataset":
         """As `Dataset.map`. The function sees true dtypes, and columns that it leaves alone stay as they are."""
         options = _bind(Dataset.map, function, *args, **kwargs)
-        if function is None or self._form is None or hasattr(function, "reads_arrow"):
-            format = {"type": None} if self._form else {}
-            result = host.as_class(self, Dataset, **format).map(**options)
+        if function is None or self.tensor_format is None or hasattr(function, "reads_arrow"):
+            format = {"type": None} if self.tensor_format else {}
+            result = hf_dataset.as_class(self, Dataset, **format).map(**options)
         else:
-            result = self._run_adapted(Dataset.map, remap.Map, options, _listed(options["remove_columns"]) or ())
+            result = self._run_adapted(Dataset.map, remap.Map, options, _listed(options["remove_columns"]))
         if function is None or options["features"] is not None:
             return self._adopt(result)
         return self._adopt(result, remap.tighten(result, self.features))
 
-    def filter(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+    def filter(self, function: Callable | None = None, *args: object, **kwargs: object) -> "ProcessedDataset":
         """As `Dataset.filter`. The function sees true dtypes."""
         options = _bind(Dataset.filter, function, *args, **kwargs)
-        if function is None or self._form is None:
-            return self._adopt(host.as_class(self, Dataset).filter(**options))
+        if function is None or self.tensor_format is None:
+            return self._adopt(hf_dataset.as_class(self, Dataset).filter(**options))
         return self._adopt(self._run_adapted(Dataset.filter, remap.Filter, options))
 
-    def add_item(self, item: dict[str, Any], new_fingerprint: str | None = None) -> Any:
+    def add_item(self, item: Row, new_fingerprint: str | None = None) -> "ProcessedDataset":
         """As `Dataset.add_item`. The item may hold tensors, such as a row of this dataset."""
         features = self.features
         ours = {name: remap.encode(name, [item[name]], features[name]) for name in item if name in features}
@@ -126,32 +148,34 @@ class ProcessedDataset(Dataset):
             {**{name: [value] for name, value in item.items()}, **{n: c[0] for n, c in ours.items()}}
         )
         row = row.cast(Features({name: features.get(name, feature) for name, feature in row.features.items()}))
-        result = concatenate_datasets([host.as_class(self, Dataset, type=None), row], split=self.split)
-        result = host.relabel(result, result.features, new_fingerprint or host.fingerprint(result))
-        return self._adopt(result, remap.tighten(result, result.features), columns=host.format_columns(self))
+        result = concatenate_datasets([hf_dataset.as_class(self, Dataset, type=None), row], split=self.split)
+        if new_fingerprint is not None:
+            result = hf_dataset.relabel(result, result.features, new_fingerprint)
+        return self._adopt(result, remap.tighten(result, result.features), columns=hf_dataset.format_columns(self))
 
-    def flatten_indices(self, *args: Any, **kwargs: Any) -> Any:
+    def flatten_indices(self, *args: object, **kwargs: object) -> "ProcessedDataset":
         """As `Dataset.flatten_indices`."""
         options = _bind(Dataset.flatten_indices, *args, **kwargs)
         return self.map(batched=True, batch_size=self._rows_per_batch(), desc="Flattening the indices", **options)
 
-    def flatten(self, *args: Any, **kwargs: Any) -> Any:
+    def flatten(self, *args: object, **kwargs: object) -> "ProcessedDataset":
         """As `Dataset.flatten`. A compact column is a struct only on disk, and stays in one piece."""
-        plain = host.as_class(self, Dataset, type=None)
+        plain = hf_dataset.as_class(self, Dataset, type=None)
         compact = [name for name, feature in self.features.items() if is_compact(feature)]
         if not compact:
             return self._adopt(plain.flatten(*args, **kwargs))
         parts = [plain.remove_columns(compact).flatten(*args, **kwargs), plain.select_columns(compact)]
-        return self._adopt(concatenate_datasets(parts, axis=1), columns=host.format_columns(self))
+        return self._adopt(concatenate_datasets(parts, axis=1), columns=hf_dataset.format_columns(self))
 
-    def to_iterable_dataset(self, num_shards: int | None = 1) -> Any:
+    def to_iterable_dataset(self, num_shards: int | None = 1) -> IterableDataset:
         """As `Dataset.to_iterable_dataset`. The stream reads the same dtypes."""
-        form = self._form
+        form = self.tensor_format
         if form is None:
-            return host.as_class(self, Dataset).to_iterable_dataset(num_shards)
+            return hf_dataset.as_class(self, Dataset).to_iterable_dataset(num_shards)
         if form.output_all_columns and form.columns is not None:
             raise ProcFeaturesError("A stream formats all of its columns. Set output_all_columns=False first.")
-        plain = host.as_class(self, Dataset, type=None, columns=None).select_columns(form.columns or self.column_names)
+        plain = hf_dataset.as_class(self, Dataset, type=None, columns=None)
+        plain = plain.select_columns(form.columns if form.columns else self.column_names)
         return format_stream(
             plain.to_iterable_dataset(num_shards), plain.features, Format(form.type, kwargs=form.kwargs)
         )
@@ -161,33 +185,44 @@ class ProcessedDataset(Dataset):
         row_bytes = self.data.nbytes // max(self.data.num_rows, 1)
         return int(np.clip(_MAP_BATCH_BYTES // max(row_bytes, 1), 1, 1000))
 
-    def _run_adapted(self, method: Any, adapter: Any, options: dict[str, Any], *more: Any) -> Dataset:
-        flags = [options[name] for name in ("batched", "with_indices", "with_rank")]
-        function = adapter(
-            options["function"], self.features, self._form, *flags, _listed(options["input_columns"]), *more
-        )
-        if not options["batched"]:
+    def _run_adapted(
+        self,
+        method: Callable[..., Dataset],
+        adapter: type[remap.Adapter],
+        options: dict[str, Any],
+        removed: Sequence[str] = (),
+    ) -> Dataset:
+        form, inputs = self.tensor_format, options["input_columns"]
+        assert form is not None
+        batched, with_indices, with_rank = options["batched"], options["with_indices"], options["with_rank"]
+        columns = None if inputs is None else _listed(inputs)
+        function = adapter(options["function"], self.features, form, batched, with_indices, with_rank, columns, removed)
+        if not batched:
             options["batch_size"] = self._rows_per_batch()
             options.pop("drop_last_batch", None)
-        for name in _listed(options["input_columns"]) or ():
+        for name in _listed(inputs):
             Column(self, name)  # raises for a missing column
         options.update(function=function.runner(), batched=True, with_indices=True, with_rank=True, input_columns=None)
-        return method(host.as_class(self, Dataset, type="arrow"), **options)
+        return method(hf_dataset.as_class(self, Dataset, type="arrow"), **options)
 
-    def _adopt(self, result: Any, features: Features | None = None, **format: Any) -> Any:
+    def _adopt(self, result: Dataset, features: Features | None = None, **format: object) -> "ProcessedDataset":
         """What a stock method returned, as this class and in this format. Columns that are new get their marks."""
-        if isinstance(result, DatasetDict):
-            return DatasetDict({name: self._adopt(split) for name, split in result.items()})
-        format = {**self.format, "columns": host.format_columns(self) and host.format_columns(result), **format}
-        return self.wrap(result, mark_changed(features or result.features, self.features), self, **format)
+        columns = hf_dataset.format_columns(self)
+        if columns:
+            columns = hf_dataset.format_columns(result)
+        features = mark_changed(result.features if features is None else features, self.features)
+        return self.wrap(result, features, self, **{**self.format, "columns": columns, **format})
 
 
-def _carried(name: str) -> Callable[..., Any]:
+def _carried(name: str) -> Callable[..., Dataset | DatasetDict]:
     stock = getattr(Dataset, name)
 
     @wraps(stock)
-    def method(self: ProcessedDataset, *args: Any, **kwargs: Any) -> Any:
-        return self._adopt(stock(host.as_class(self, Dataset, type=None), *args, **kwargs))
+    def method(self: ProcessedDataset, *args: object, **kwargs: object) -> Dataset | DatasetDict:
+        result = stock(hf_dataset.as_class(self, Dataset, type=None), *args, **kwargs)
+        if isinstance(result, DatasetDict):
+            return DatasetDict({name: self._adopt(split) for name, split in result.items()})
+        return self._adopt(result)
 
     return method
 
@@ -201,19 +236,20 @@ class _Column(Column):
 
     def __init__(self, source: ProcessedDataset, name: str) -> None:
         super().__init__(source, name)
-        self._reader = source._reader.only(name)
+        assert source.reader is not None
+        self._reader = source.reader.only(name)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Key | str) -> Any:
         return super().__getitem__(key) if isinstance(key, str) else self._reader.read(key)[self.column_name]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return (self._reader.row(row)[self.column_name] for row in range(len(self)))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.source, self.column_name)
 
 
-def _stock_settings(features: Features) -> dict[str, Any]:
+def _stock_settings(features: Features) -> dict[str, None]:
     """The format settings under which a plain `Dataset` comes closest to our dtypes, and loses no value.
 
     They matter where this class cannot follow: after `load_from_disk` and `concatenate_datasets`.
@@ -225,11 +261,13 @@ def _stock_settings(features: Features) -> dict[str, Any]:
     return {"dtype": None} if (as_stored and unlike_legacy) or {"float64", "uint64"} & {*unlike_legacy} else {}
 
 
-def _bind(method: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+def _bind(method: Callable, *args: object, **kwargs: object) -> dict[str, Any]:
     bound = inspect.signature(method).bind(None, *args, **kwargs)
     bound.apply_defaults()
     return {name: value for name, value in bound.arguments.items() if name != "self"}
 
 
-def _listed(columns: Any) -> Any:
-    return [columns] if isinstance(columns, str) else columns
+def _listed(columns: Columns) -> list[str]:
+    if columns is None:
+        return []
+    return [columns] if isinstance(columns, str) else list(columns)

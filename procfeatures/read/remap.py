@@ -14,71 +14,75 @@ import pyarrow as pa
 import torch
 from datasets import ClassLabel, Dataset, Features
 
-from procfeatures.columns.arrays import Unstorable, arrow_type, convert, spec_in, to_arrow
-from procfeatures.columns.compact import is_compact, pack
-from procfeatures.columns.dtypes import to_numpy
+from procfeatures.columns.arrays import Column, Unstorable, arrow_type, convert, spec_in, to_arrow
+from procfeatures.columns.compact import is_compact, to_compact
 from procfeatures.columns.marks import ARRAYS, leaves, map_leaves, read_dtype
-from procfeatures.columns.shapes import feature_of, join, loosen, spec_of, unwrap
+from procfeatures.columns.shapes import Spec, feature_of, join, loosen, spec_of, unwrap
 from procfeatures.columns.views import has_numbers, tensor_leaf
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.hf_stream import Row
+from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import Misfit, ProcFeaturesError
-from procfeatures.read.reader import Format, Reader
+from procfeatures.hashing.equality import same_bits
+from procfeatures.read.reader import Format
+from procfeatures.read.tables import TableReader
 
 
 @dataclass
-class _Adapter:
-    function: Callable[..., Any]
+class Adapter:
+    function: Callable
     features: Features
     form: Format
     batched: bool
     with_indices: bool
     with_rank: bool
     input_columns: Sequence[str] | None
+    remove_columns: Sequence[str] = ()
 
-    def runner(self) -> Callable[..., Any]:
+    def runner(self) -> Callable:
         """What to hand to stock, with `batched`, `with_indices` and, where it has one, `with_rank` on."""
         return self._run_async if inspect.iscoroutinefunction(self.function) else self._run
 
-    def _run(self, table: pa.Table, indices: list[int], rank: int | None = None, /, **kwargs: Any) -> Any:
+    def _run(self, table: pa.Table, indices: list[int], rank: int | None = None, /, **kwargs: object) -> object:
         before, calls = self._calls(table, indices, rank)
         return self._finish(table, before, [self.function(*call, **kwargs) for call in calls])
 
-    async def _run_async(self, table: pa.Table, indices: list[int], rank: int | None = None, /, **kwargs: Any) -> Any:
+    async def _run_async(
+        self, table: pa.Table, indices: list[int], rank: int | None = None, /, **kwargs: object
+    ) -> object:
         before, calls = self._calls(table, indices, rank)
         return self._finish(table, before, await asyncio.gather(*(self.function(*call, **kwargs) for call in calls)))
 
-    def _calls(self, table: pa.Table, indices: list[int], rank: int | None) -> tuple[Any, list[list[Any]]]:
-        reader = Reader(table, self.features, Format(self.form.type, self.input_columns, kwargs=self.form.kwargs))
+    def _calls(self, table: pa.Table, indices: list[int], rank: int | None) -> tuple[list[Row], list[list[object]]]:
+        reader = TableReader(table, self.features, Format(self.form.type, self.input_columns, kwargs=self.form.kwargs))
         rows = [reader.read(slice(None))] if self.batched else [reader.row(row) for row in range(len(table))]
-        calls = [
-            [
-                *([row] if self.input_columns is None else [row[name] for name in self.input_columns]),
-                *[index] * self.with_indices,
-                *[rank] * self.with_rank,
-            ]
-            for row, index in zip(rows, [indices] if self.batched else indices, strict=True)
-        ]
+        calls = []
+        for row, index in zip(rows, [indices] if self.batched else indices, strict=True):
+            call: list[object] = [row] if self.input_columns is None else [row[name] for name in self.input_columns]
+            if self.with_indices:
+                call.append(index)
+            if self.with_rank:
+                call.append(rank)
+            calls.append(call)
         return self._remember(rows), calls
 
-    def _remember(self, rows: list[Any]) -> Any:
-        return None
+    def _remember(self, rows: list[Row]) -> list[Row]:
+        return []
 
-    def _finish(self, table: pa.Table, before: Any, results: list[Any]) -> Any:
+    def _finish(self, table: pa.Table, before: list[Row], results: list) -> object:
         raise NotImplementedError
 
 
-class Filter(_Adapter):
-    def _finish(self, table: pa.Table, before: Any, results: list[Any]) -> Any:
+class Filter(Adapter):
+    def _finish(self, table: pa.Table, before: list[Row], results: list) -> object:
         return [bool(keep) for keep in (results[0] if self.batched else results)]
 
 
-@dataclass
-class Map(_Adapter):
-    remove_columns: Sequence[str]
-
-    def _remember(self, rows: list[Any]) -> Any:
+class Map(Adapter):
+    def _remember(self, rows: list[Row]) -> list[Row]:
         return _snapshot(rows)
 
-    def _finish(self, table: pa.Table, before: Any, results: list[Any]) -> Any:
+    def _finish(self, table: pa.Table, before: list[Row], results: list) -> object:
         if all(result is None for result in results):
             return None
         if isinstance(results[0], pa.Table):
@@ -89,7 +93,7 @@ class Map(_Adapter):
         columns = {name: (table[name], self.features[name]) for name in kept}
         for name in dict.fromkeys(name for result in results for name in result):
             values = [result.get(name, row.get(name)) for result, row in zip(results, before, strict=True)]
-            if name in before[0] and _same(values, [row[name] for row in before]):
+            if name in before[0] and same_bits(values, [row[name] for row in before]):
                 columns[name] = table[name], self.features[name]
             else:
                 columns[name] = encode(name, list(values[0]) if self.batched else values, self.features.get(name))
@@ -97,14 +101,14 @@ class Map(_Adapter):
         return pa.Table.from_arrays([array for array, _ in columns.values()], schema=schema)
 
 
-def encode(name: str, values: list[Any], old: Any) -> tuple[Any, Any]:
+def encode(name: str, values: list, old: Feature | None) -> tuple[Column, Feature]:
     """A column and its feature. Values of the dtype that the old column was read in are stored as it was."""
     if is_compact(old):
         rows = [to_numpy(value) for value in values]
         if all(row.dtype == old["table"].dtype and row.ndim == len(unwrap(spec_of(old["codes"]))[0]) for row in rows):
-            packed = [pack(row, None) for row in rows]
-            if None not in packed:
-                return convert(to_arrow([row and row._asdict() for row in packed])[0], arrow_type(old), name), old
+            compact = [each._asdict() for row in rows if (each := to_compact(row, None))]
+            if len(compact) == len(rows):
+                return convert(to_arrow(compact)[0], arrow_type(old), name), old
     try:
         array, spec = to_arrow(values)
     except Unstorable:
@@ -121,7 +125,7 @@ def encode(name: str, values: list[Any], old: Any) -> tuple[Any, Any]:
 def tighten(dataset: Dataset, old: Features) -> Features:
     """Features under which every column has the shape it declares, and new tensor columns declare theirs."""
 
-    def fit(feature: Any, found: Any, is_new: bool) -> Any:
+    def fit(feature: Feature, found: Spec, is_new: bool) -> Feature:
         if isinstance(feature, dict) and isinstance(found, dict):
             return {name: fit(field, found.get(name), is_new) for name, field in feature.items()}
         leaf = tensor_leaf(feature)
@@ -141,13 +145,13 @@ def tighten(dataset: Dataset, old: Features) -> Features:
     return features
 
 
-def _covers(found: Any, feature: Any) -> bool:
+def _covers(found: Spec, feature: Feature) -> bool:
     """Whether to keep a declared shape: the values fit it, or are too few to tell their dtype."""
     declared = spec_of(feature)
     return join(found, declared) == declared or unwrap(found)[1] is None
 
 
-def _as_read(feature: Any) -> Any:
+def _as_read(feature: Feature) -> object:
     """The nesting of a feature and the dtypes it is read in, without lengths."""
     if isinstance(feature, dict):
         return {name: _as_read(field) for name, field in feature.items()}
@@ -155,7 +159,7 @@ def _as_read(feature: Any) -> Any:
     return feature if leaf is None else (len(unwrap(spec_of(feature))[0]), read_dtype(leaf))
 
 
-def _snapshot(value: Any) -> Any:
+def _snapshot(value: object) -> Any:
     if isinstance(value, dict):
         return {name: _snapshot(item) for name, item in value.items()}
     if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object):
@@ -163,19 +167,3 @@ def _snapshot(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
     return value.copy() if isinstance(value, np.ndarray) else value
-
-
-def _same(value: Any, snapshot: Any) -> bool:
-    if isinstance(snapshot, dict):
-        keys = snapshot.keys()
-        return isinstance(value, dict) and value.keys() == keys and all(_same(value[k], snapshot[k]) for k in keys)
-    if isinstance(snapshot, list):
-        return (
-            isinstance(value, (list, np.ndarray)) and len(value) == len(snapshot) and all(map(_same, value, snapshot))
-        )
-    if type(value) is not type(snapshot):
-        return False
-    if isinstance(value, (np.ndarray, np.generic, torch.Tensor)):
-        alike = (value.dtype, value.shape) == (snapshot.dtype, snapshot.shape)
-        return alike and to_numpy(value).tobytes() == to_numpy(snapshot).tobytes()
-    return value is snapshot or value == snapshot

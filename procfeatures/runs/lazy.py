@@ -1,27 +1,27 @@
 """A lazy run: rows are processed on every read, and nothing is stored."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, Features
+from datasets import Dataset, DatasetDict, Features
 
 from procfeatures.columns.arrays import convert
-from procfeatures.columns.schema import Target
 from procfeatures.columns.shapes import loosen
-from procfeatures.compat import host
+from procfeatures.compat import hf_dataset
+from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.digest import digest
-from procfeatures.planning.plan import common_targets, probe_splits
+from procfeatures.planning.splits import plan_splits, planned
 from procfeatures.read.dataset import ProcessedDataset
-from procfeatures.read.reader import Format, Reader, positions_of
-from procfeatures.sources import arrow_rows
-from procfeatures.transform.building import Recipe
-from procfeatures.transform.call import ORIGINS
-from procfeatures.transform.pipeline import Step, unplanned
+from procfeatures.read.reader import Format, Key, Reader, positions_of
+from procfeatures.read.tables import TableReader
+from procfeatures.sources import Split, arrow_rows
+from procfeatures.transform.base import ORIGINS
+from procfeatures.transform.pipeline import Pipeline, unplanned
 
 # What needs stored values, and so cannot be done to a lazy dataset.
 REFUSED = (
@@ -32,76 +32,14 @@ REFUSED = (
 )
 
 
-@dataclass(frozen=True)
-class _Maker:
-    """Makes the processed rows at any positions of the source."""
-
-    source: Dataset
-    step: Step
-    target: Target
-    batch_size: int
-
-    def table(self, positions: np.ndarray, names: list[str]) -> pa.Table:
-        """The named columns. They are nested lists, because no shape is stored and so none needs to hold."""
-        schema = self.schema
-        table = self.source[positions.tolist()]
-        tables = [table] if self.target.layout.outputs.keys().isdisjoint(names) else self._process(table, positions)
-        columns = [[convert(part[name], schema.field(name).type, name) for name in names] for part in tables]
-        parts = [pa.table(arrays, names) for arrays in columns]
-        return pa.concat_tables(parts) if parts else schema.empty_table().select(names)
-
-    @cached_property
-    def schema(self) -> pa.Schema:
-        return loosen(self.target.features).arrow_schema
-
-    def _process(self, table: pa.Table, positions: np.ndarray) -> Iterable[pa.Table]:
-        done = 0
-        for chunk in self.step.run_all(table, positions, self.target, self.batch_size):
-            where = self.step.where(positions[done : done + chunk.consumed])
-            if chunk.table is None or len(chunk.table) != chunk.consumed:
-                raise _changes_rows(f"{where}: the function")
-            if chunk.target is not self.target and loosen(chunk.target.features) != loosen(self.target.features):
-                raise ProcFeaturesError(
-                    f"{where}: {unplanned(self.target, chunk.target, chunk.target.layout.outputs)}."
-                )
-            done += chunk.consumed
-            yield chunk.table
-
-
-class _LazyReader:
-    """The part of `Reader` that a dataset uses. `names` maps the dataset's columns to the maker's."""
-
-    def __init__(self, maker: _Maker, names: Mapping[str, str], features: Features, form: Format, indices: Any) -> None:
-        self._maker, self._features, self._form, self._order = maker, features, form, indices
-        self._all = names
-        self._names = {
-            n: o for n, o in names.items() if form.columns is None or form.output_all_columns or n in form.columns
-        }
-
-    def only(self, name: str) -> "_LazyReader":
-        form = replace(self._form, output_all_columns=True)
-        return _LazyReader(self._maker, {name: self._all[name]}, self._features, form, self._order)
-
-    def read(self, key: Any) -> dict[str, Any]:
-        positions = positions_of(key, len(self._order))
-        return self._made(np.atleast_1d(positions)).read(0 if isinstance(positions, int) else slice(None))
-
-    row = read
-
-    def rows(self, keys: Iterable[int]) -> list[dict[str, Any]]:
-        positions = np.atleast_1d(positions_of(keys, len(self._order)))
-        return self._made(positions).rows(range(len(positions)))
-
-    def _made(self, positions: np.ndarray) -> Reader:
-        table = self._maker.table(self._order[positions], list(self._names.values()))
-        return Reader(table.rename_columns(list(self._names)), self._features, self._form)
-
-
-class _Format(dict[str, Any]):
-    """`concatenate_datasets` would join the tables of nulls. Comparing formats is the one thing it asks of us first."""
-
-    def __ne__(self, other: object) -> bool:
-        raise ProcFeaturesError("A lazy dataset cannot be concatenated or interleaved. Do that to the sources.")
+def run_lazy(pipelines: Mapping[Split, Pipeline]) -> dict[Split, "LazyDataset"]:
+    plans = plan_splits(pipelines)
+    pipelines = planned(pipelines, plans)
+    if any(plan.made != plan.rows for plan in plans.values()):
+        raise _changes_rows("This call")
+    if any(ORIGINS in pipeline.schema.features for pipeline in pipelines.values()):
+        raise _changes_rows("This call")
+    return {split: LazyDataset.of(pipeline) for split, pipeline in pipelines.items()}
 
 
 class LazyDataset(ProcessedDataset):
@@ -112,42 +50,120 @@ class LazyDataset(ProcessedDataset):
     """
 
     is_lazy = True
-    _maker: _Maker
+    INHERITED = (*ProcessedDataset.INHERITED, "_pipeline", "_names")
+    _pipeline: Pipeline
+    #: For each column, its name in the pipeline's output.
     _names: Mapping[str, str]
-    _INHERITED = (*ProcessedDataset._INHERITED, "_maker", "_names")
+
+    @classmethod
+    def of(cls, pipeline: Pipeline) -> "LazyDataset":
+        source, schema = arrow_rows(pipeline.source), pipeline.schema
+        info = source.info.copy()
+        info.features = schema.features.copy()
+        nulls = pa.Table.from_arrays([pa.nulls(len(source), field.type) for field in schema.arrow], schema=schema.arrow)
+        mapping = pa.table({"indices": np.arange(len(source), dtype=np.uint64)})
+        fingerprint = digest(["lazy", hf_dataset.fingerprint(source), schema.features.to_dict()])
+        lazy = cls.wrap(Dataset(nulls, info, source.split, mapping, fingerprint), schema.features, type="torch")
+        lazy._pipeline, lazy._names = replace(pipeline.private(), source=source), {n: n for n in schema.features}
+        return lazy
 
     @property
-    def format(self) -> dict[str, Any]:
-        return _Format(super().format)
+    def format(self) -> dict[str, object]:
+        return _Uncomparable(super().format)
 
     @cached_property
-    def _reader(self) -> Any:
+    def reader(self) -> Reader:
         names = {name: self._names[name] for name in self.column_names}
-        indices = host.indices(self)
-        assert self._form is not None
-        return _LazyReader(self._maker, names, self.features, self._form, np.arange(0) if indices is None else indices)
+        indices, form = hf_dataset.indices(self), self.tensor_format
+        assert form is not None
+        return _LazyReader(self._pipeline, names, self.features, form, np.arange(0) if indices is None else indices)
 
     def set_format(self, type: str | None = None, *args: Any, **kwargs: Any) -> None:
-        if host.format_name(type) not in ("torch", "numpy"):
+        if hf_dataset.format_name(type) not in ("torch", "numpy"):
             raise ProcFeaturesError(f'A lazy dataset reads as "torch" or "numpy", not as {type!r}.')
         super().set_format(type, *args, **kwargs)
 
-    def rename_column(self, original_column_name: str, new_column_name: str, new_fingerprint: Any = None) -> Any:
+    def rename_column(
+        self, original_column_name: str, new_column_name: str, new_fingerprint: str | None = None
+    ) -> "LazyDataset":
         return self.rename_columns({original_column_name: new_column_name}, new_fingerprint)
 
-    def rename_columns(self, column_mapping: dict[str, str], new_fingerprint: Any = None) -> Any:
+    def rename_columns(self, column_mapping: dict[str, str], new_fingerprint: str | None = None) -> "LazyDataset":
         result = super().rename_columns(column_mapping, new_fingerprint=new_fingerprint)
         result._names = {column_mapping.get(name, name): self._names[name] for name in self.column_names}
         return result
 
-    def train_test_split(self, *args: Any, stratify_by_column: str | None = None, **kwargs: Any) -> Any:
+    def train_test_split(self, *args: object, stratify_by_column: str | None = None, **kwargs: object) -> DatasetDict:
         if stratify_by_column is not None:
             _refusal("train_test_split with stratify_by_column")(self)
         return super().train_test_split(*args, **kwargs)
 
 
-def _refusal(name: str) -> Callable[..., Any]:
-    def method(self: LazyDataset, *args: Any, **kwargs: Any) -> Any:
+@dataclass(frozen=True)
+class _LazyReader:
+    """`names` maps the dataset's columns to the pipeline's, and `order` its rows to the source's."""
+
+    pipeline: Pipeline
+    names: Mapping[str, str]
+    features: Features
+    form: Format
+    order: np.ndarray
+
+    def only(self, name: str) -> "_LazyReader":
+        return replace(self, names={name: self.names[name]}, form=replace(self.form, output_all_columns=True))
+
+    def row(self, index: int) -> Row:
+        return self.read(index)
+
+    def rows(self, keys: Iterable[int]) -> list[Row]:
+        positions = np.atleast_1d(positions_of(keys, len(self.order)))
+        return self._made(positions).rows(range(len(positions)))
+
+    def read(self, key: Key) -> Row:
+        positions = positions_of(key, len(self.order))
+        return self._made(np.atleast_1d(positions)).read(0 if isinstance(positions, int) else slice(None))
+
+    @cached_property
+    def _arrow(self) -> pa.Schema:
+        """Columns are nested lists here, because no shape is stored and so none needs to hold."""
+        return loosen(self.pipeline.schema.features).arrow_schema
+
+    def _made(self, positions: np.ndarray) -> TableReader:
+        names = {name: made for name, made in self.names.items() if self.form.includes(name)}
+        types = [self._arrow.field(made).type for made in names.values()]
+        parts = []
+        for table in self._tables(self.order[positions], names.values()):
+            arrays = [convert(table[made], kind, made) for made, kind in zip(names.values(), types, strict=True)]
+            parts.append(pa.table(arrays, list(names)))
+        whole = pa.concat_tables(parts) if parts else pa.schema(zip(names, types, strict=True)).empty_table()
+        return TableReader(whole, self.features, self.form)
+
+    def _tables(self, positions: np.ndarray, wanted: Iterable[str]) -> Iterator[pa.Table]:
+        pipeline, schema = self.pipeline, self.pipeline.schema
+        table = pipeline.source[positions.tolist()]
+        if schema.outputs.keys().isdisjoint(wanted):
+            yield table
+            return
+        done = 0
+        for chunk in pipeline.run_all(table, positions, schema, pipeline.batch_size):
+            where = pipeline.where(positions[done : done + chunk.consumed])
+            if chunk.table is None or len(chunk.table) != chunk.consumed:
+                raise _changes_rows(f"{where}: the function")
+            if chunk.schema is not schema and loosen(chunk.schema.features) != loosen(schema.features):
+                raise ProcFeaturesError(f"{where}: {unplanned(schema, chunk.schema, chunk.schema.outputs)}.")
+            done += chunk.consumed
+            yield chunk.table
+
+
+class _Uncomparable(dict[str, object]):
+    """`concatenate_datasets` would join the tables of nulls. Comparing formats is the one thing it asks of us first."""
+
+    def __ne__(self, other: object) -> bool:
+        raise ProcFeaturesError("A lazy dataset cannot be concatenated or interleaved. Do that to the sources.")
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def method(self: LazyDataset, *args: object, **kwargs: object) -> NoReturn:
         raise ProcFeaturesError(
             f"A lazy dataset stores no values, which {name} needs. Do it to the source before map_with_processor, or "
             "leave out lazy=True."
@@ -165,28 +181,3 @@ def _changes_rows(what: str) -> ProcFeaturesError:
         f"{what} changes the number of rows, and a lazy dataset has one row for each source row. Leave out lazy=True, "
         "or process dataset.to_iterable_dataset()."
     )
-
-
-def run_lazy(recipes: Mapping[str | None, Recipe]) -> dict[str | None, LazyDataset]:
-    probes = probe_splits(recipes)
-    targets = common_targets(recipes, [probe.target.layout for probe in probes.values()])
-    if any(probe.made != probe.rows for probe in probes.values()) or any(
-        ORIGINS in t.features for t in targets.values()
-    ):
-        raise _changes_rows("This call")
-    results = {}
-    for split, recipe in recipes.items():
-        features, rows = targets[split].features, len(recipe.source)
-        batch_size = probes[split].batch_size if split in probes else recipe.batch_size
-        maker = _Maker(arrow_rows(recipe.source), recipe.step.private(), targets[split], batch_size)
-        info = recipe.source.info.copy()
-        info.features = features.copy()
-        nulls = pa.Table.from_arrays(
-            [pa.nulls(rows, field.type) for field in targets[split].schema], schema=targets[split].schema
-        )
-        mapping = pa.table({"indices": np.arange(rows, dtype=np.uint64)})
-        fingerprint = digest(["lazy", host.fingerprint(recipe.source), features.to_dict()])
-        lazy = LazyDataset.wrap(Dataset(nulls, info, recipe.source.split, mapping, fingerprint), features, type="torch")
-        lazy._maker, lazy._names = maker, {name: name for name in features}
-        results[split] = lazy
-    return results

@@ -1,112 +1,113 @@
 """A stored run: find the missing shards, have an engine write them, and open them as a dataset."""
 
-import os
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial, reduce
-from typing import Any
 
 from datasets import Dataset
 
-from procfeatures.columns.schema import Layout, Target
-from procfeatures.compat import host
+from procfeatures.columns.schema import Schema
+from procfeatures.compat import hf_dataset
 from procfeatures.compat.state import keep_random_state, keep_tokenizer_settings, one_torch_thread
-from procfeatures.engines.local import Progress, Ranges, refuse_while_spawning, rows_in
+from procfeatures.engines.base import Engine, Load, rows_in
+from procfeatures.engines.cluster import RayEngine
+from procfeatures.engines.local import LocalEngine, refuse_while_spawning
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.hashing.digest import digest, file_version
-from procfeatures.planning.plan import common_targets, probe_splits
-from procfeatures.planning.probe import Probe
-from procfeatures.planning.report import RANDOM, size_text
+from procfeatures.options import Options
+from procfeatures.planning.plan import RANDOM, Plan
+from procfeatures.planning.report import size_text
+from procfeatures.planning.splits import common_schemas, plan_splits
 from procfeatures.read.dataset import ProcessedDataset
-from procfeatures.store.cache import Entry
-from procfeatures.store.shards import Job, Shard
-from procfeatures.transform.building import Recipe
-from procfeatures.transform.pipeline import Step
-
-Engine = Callable[[Job, Ranges, Probe, Progress], None]
+from procfeatures.sources import Split
+from procfeatures.store.cache import CacheEntry
+from procfeatures.transform.pipeline import Pipeline
 
 
-def run_stored(
-    recipes: Mapping[str | None, Recipe],
-    engine: Engine,
-    cache_dir: str | os.PathLike[str] | None,
-    reuse: bool,
-    desc: str | None,
-) -> dict[str | None, ProcessedDataset]:
+def run_stored(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Split, ProcessedDataset]:
+    engine: Engine = RayEngine() if options.engine == "ray" else LocalEngine(options.num_proc)
     refuse_while_spawning()
     began = time.time()
-    entries = {split: Entry(recipe, cache_dir) for split, recipe in recipes.items()}
+    entries = {split: CacheEntry.open(pipeline, options.cache_dir) for split, pipeline in pipelines.items()}
     with ExitStack() as locks:
+        # Equal splits share a folder. Every process locks folders in the same order, so none waits in a circle.
         for _, entry in sorted({entry.folder: entry for entry in entries.values()}.items()):
-            locks.enter_context(entry.held(reuse, began))
-        for split, entry in entries.items():
-            _check_no_skips(entry, recipes[split].step)
-        probes = probe_splits({split: recipes[split] for split, entry in entries.items() if entry.gaps()}, brief=True)
-        if probes:
-            guessed = [probe.target.layout for probe in probes.values()]
-            common_targets(recipes, [*guessed, *_layouts(entries).values()])  # checks the options before the work
-            _check_disk(probes, entries)
-            if any(probe.random for probe in probes.values()):
-                logger.warning(RANDOM)
-        for split, probe in probes.items():
-            _fill(entries[split], probe, engine, desc or "Processing" + (f" {split}" if split else ""))
-        layouts = _layouts(entries)
-        targets = common_targets(recipes, list(layouts.values()))
-        results = {}
-        for split, recipe in recipes.items():
-            shards = entries[split].conformed(Target(recipe.policy, layouts.get(split, Layout())), targets[split])
-            results[split] = _open(shards, recipe.source, targets[split])
-    if probes and (whole := sorted(reduce(Layout.join, layouts.values()).whole)):
+            locks.enter_context(entry.held(options.load_from_cache_file is not False, began))
+        for entry in entries.values():
+            _check_no_skips(entry)
+        plans = plan_splits({split: pipelines[split] for split, entry in entries.items() if entry.gaps()}, brief=True)
+        if plans:
+            _check_before_the_work(pipelines, plans, entries)
+        for split, plan in plans.items():
+            _fill(entries[split], plan, engine, _label(options, split))
+        schemas = common_schemas(pipelines, _finished_schemas(entries))
+        results = {split: _open(entry, schemas[split]) for split, entry in entries.items()}
+    if plans and (whole := sorted(next(iter(schemas.values())).whole)):
         logger.warning("%s is stored whole and not compact: a row has over 256 values in a channel.", ", ".join(whole))
-    _warn_of_skips(results, recipes)
+    _warn_of_skips(results, entries)
     return results
 
 
-def _check_no_skips(entry: Entry, step: Step) -> None:
+def _check_no_skips(entry: CacheEntry) -> None:
     """An earlier call with on_error="skip" may have met the bad row at which this one must stop."""
-    for shard in () if step.skip else entry.shards():
+    if entry.pipeline.skip:
+        return
+    for shard in entry.shards():
         for row, reason in shard.skipped:
-            raise step.refusal([row], reason)
+            raise entry.pipeline.refusal([row], reason)
 
 
-def _layouts(entries: Mapping[str | None, Entry]) -> dict[str | None, Layout]:
-    """What the finished rows of each split turned out to be."""
-    found = {split: [shard.layout for shard in entry.shards()] for split, entry in entries.items()}
-    return {split: reduce(Layout.join, layouts) for split, layouts in found.items() if layouts}
+def _finished_schemas(entries: Mapping[Split, CacheEntry]) -> list[Schema]:
+    return [schema for entry in entries.values() if (schema := entry.schema())]
 
 
-def _check_disk(probes: Mapping[str | None, Probe], entries: Mapping[str | None, Entry]) -> None:
-    rows = {split: rows_in(entries[split].gaps()) for split in probes}
+def _check_before_the_work(
+    pipelines: Mapping[Split, Pipeline], plans: Mapping[Split, Plan], entries: Mapping[Split, CacheEntry]
+) -> None:
+    common_schemas(pipelines, [*(plan.pipeline.schema for plan in plans.values()), *_finished_schemas(entries)])
+    rows = {split: rows_in(entries[split].gaps()) for split in plans}
     folder = next(iter(entries.values())).folder
     free = shutil.disk_usage(folder).free
-    if sum(rows[split] * probe.modest_bytes for split, probe in probes.items()) > 1.1 * free:
-        needed = sum(rows[split] * probe.row_bytes for split, probe in probes.items())
+    if sum(rows[split] * plan.modest_bytes for split, plan in plans.items()) > 1.1 * free:
+        needed = sum(rows[split] * plan.row_bytes for split, plan in plans.items())
         raise ProcFeaturesError(
             f"The result needs about {size_text(needed)}, and {folder.parent} has {size_text(free)} free. Pass a "
             'cache_dir with more room, compact=True (a quarter of the size, for pictures), dtypes={"column": '
             '"float16"} (half), or lazy=True (nothing is stored).'
         )
+    if any(plan.random for plan in plans.values()):
+        logger.warning(RANDOM)
 
 
-def _fill(entry: Entry, probe: Probe, engine: Engine, desc: str) -> None:
-    step = probe.recipe.step
-    step = replace(step, seed=0) if step.has_function or probe.draws else step
-    job = Job(entry.source, step, probe.target, probe.batch_size, entry.folder, entry.files)
-    gaps = entry.gaps()
+def _label(options: Options, split: Split) -> str:
+    if options.desc:
+        return options.desc
+    return f"Processing {split}" if split else "Processing"
+
+
+def _fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str) -> None:
+    transform = plan.pipeline.transform
+    seeded = plan.draws or not transform.row_wise
+    work = replace(entry, pipeline=replace(plan.pipeline, source=entry.rows, seed=0 if seeded else None))
+    total, gaps = len(entry.rows), entry.gaps()
+
+    def show(rows: int) -> None:
+        bar.update(total - rows_in(gaps) + rows - bar.n)
+
     with (
         keep_random_state(),
-        keep_tokenizer_settings(step.call.wrapped.parts.get("text")),
+        keep_tokenizer_settings(transform.processor.tokenizer),
         one_torch_thread(),  # once for all threads, which would otherwise restore each other's setting
-        host.progress_bar(total=entry.rows, initial=entry.rows - rows_in(gaps), unit=" examples", desc=desc) as bar,
+        hf_dataset.progress_bar(total=total, initial=total - rows_in(gaps), unit=" examples", desc=label) as bar,
     ):
         # A retried task may leave shards that overlap, and dropping one of those opens a gap again.
         while gaps:
-            finished = entry.rows - rows_in(gaps)
-            engine(job, gaps, probe, partial(_show, bar, finished))
+            seconds = rows_in(gaps) * plan.seconds
+            threads = 1 if seeded else transform.threads(seconds)  # The seeded generators are global.
+            engine.run(work, Load(gaps, plan.pipeline.batch_size, plan.row_bytes, seconds, threads), show)
             before, gaps = gaps, entry.gaps()
             if gaps == before:
                 raise ProcFeaturesError(
@@ -114,28 +115,25 @@ def _fill(entry: Entry, probe: Probe, engine: Engine, desc: str) -> None:
                 )
 
 
-def _show(bar: Any, finished: int, rows: int) -> None:
-    bar.update(finished + rows - bar.n)
-
-
-def _open(shards: list[Shard], source: Dataset, target: Target) -> ProcessedDataset:
-    info = source.info.copy()
-    info.features = target.features.copy()
-    table = host.open_files((str(shard.path) for shard in shards), target.schema)
+def _open(entry: CacheEntry, schema: Schema) -> ProcessedDataset:
+    shards, info = entry.conformed(schema), entry.rows.info.copy()
+    info.features = schema.features.copy()
+    table = hf_dataset.open_files((str(shard.path) for shard in shards), schema.arrow)
     # Later stock maps are cached by this, so it must change when the shards are made again.
-    fingerprint = digest([[(str(s.path), file_version(s.path)) for s in shards], target.features.to_dict()])
-    result = ProcessedDataset.wrap(Dataset(table, info, source.split, None, fingerprint), target.features, type="torch")
+    fingerprint = digest([[(str(s.path), file_version(s.path)) for s in shards], schema.features.to_dict()])
+    stock = Dataset(table, info, entry.rows.split, None, fingerprint)
+    result = ProcessedDataset.wrap(stock, schema.features, type="torch")
     result.skipped = [row for shard in shards for row in shard.skipped]
     return result
 
 
-def _warn_of_skips(results: Mapping[str | None, ProcessedDataset], recipes: Mapping[str | None, Recipe]) -> None:
+def _warn_of_skips(results: Mapping[Split, ProcessedDataset], entries: Mapping[Split, CacheEntry]) -> None:
     skipped = [(split, *row) for split, result in results.items() for row in result.skipped]
     if skipped:
         split, row, reason = skipped[0]
-        total = sum(len(recipe.source) for recipe in recipes.values())
+        total = sum(len(entry.rows) for entry in entries.values())
         warnings.warn(
             f"Skipped {len(skipped)} of {total} rows; the result's .skipped lists them. The first: "
-            f"{recipes[split].step.where([row])}, {reason}.",
+            f"{entries[split].pipeline.where([row])}, {reason}.",
             stacklevel=4,
         )

@@ -1,46 +1,44 @@
 """A streaming run: rows are processed as they are iterated over."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
+from datasets import IterableDataset
 
-from procfeatures.columns.schema import Target
+from procfeatures.compat.hf_stream import TableFunction
 from procfeatures.errors import logger
-from procfeatures.planning.plan import common_targets, probe_splits
+from procfeatures.planning.splits import plan_splits, planned
 from procfeatures.read.reader import Format
 from procfeatures.read.stream import ProcessedStream
-from procfeatures.sources import map_stream
-from procfeatures.transform.building import Recipe
-from procfeatures.transform.pipeline import Step, concatenated
+from procfeatures.sources import Split, map_stream
+from procfeatures.transform.pipeline import Pipeline, Skip, concatenated
 
 
-def run_streaming(recipes: Mapping[str | None, Recipe]) -> dict[str | None, ProcessedStream]:
-    probes = probe_splits(recipes)
-    targets = common_targets(recipes, [probe.target.layout for probe in probes.values()])
-    results = {}
-    for split, recipe in recipes.items():
-        batch_size = probes[split].batch_size if split in probes else recipe.batch_size
-        skipped: list[tuple[int, str]] = []
-        start = partial(_start, replace(recipe.step.private(), fixed=True), targets[split], skipped)
-        tables = map_stream(recipe.source, recipe.policy.source, batch_size, targets[split].features, start)
-        results[split] = ProcessedStream.wrap(tables, Format(), skipped)
-    return results
+def run_streaming(pipelines: Mapping[Split, Pipeline]) -> dict[Split, ProcessedStream]:
+    return {split: _stream(pipeline) for split, pipeline in planned(pipelines, plan_splits(pipelines)).items()}
 
 
-def _start(step: Step, target: Target, skipped: list[tuple[int, str]]) -> Callable[[pa.Table, int], pa.Table]:
+def _stream(pipeline: Pipeline) -> ProcessedStream:
+    assert isinstance(pipeline.source, IterableDataset)
+    skipped: list[Skip] = []
+    start, schema = partial(_start, pipeline.detached(), skipped), pipeline.schema
+    tables = map_stream(pipeline.source, schema.source, pipeline.batch_size, schema.features, start)
+    return ProcessedStream.wrap(tables, Format(), skipped)
+
+
+def _start(pipeline: Pipeline, skipped: list[Skip]) -> TableFunction:
     """Begin one pass. A shuffled stream reads its shards in threads, so each pass has a processor of its own."""
-    step, seen = step.private(), set(skipped)
+    pipeline, schema, seen = pipeline.private(), pipeline.schema, set(skipped)
 
     def process(table: pa.Table, first: int) -> pa.Table:
-        nonlocal target
-        chunks = list(step.run(table, np.arange(first, first + len(table)), target))
-        target = chunks[-1].target
+        nonlocal schema
+        chunks = list(pipeline.run(table, np.arange(first, first + len(table)), schema))
+        schema = chunks[-1].schema
         for row in (row for chunk in chunks for row in chunk.skipped if row not in seen):
-            logger.warning("Skipped: %s, %s.", step.where([row[0]]), row[1])
+            logger.warning("Skipped: %s, %s.", pipeline.where([row[0]]), row[1])
             skipped.append(row)
-        return concatenated(chunks, target)
+        return concatenated(chunks, schema)
 
     return process

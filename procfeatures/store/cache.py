@@ -1,4 +1,4 @@
-"""A cache entry: the folder that holds one split's shards, named by a hash of all that they depend on."""
+"""A cache entry: the folder that holds one split's finished ranges, named by a hash of all that they depend on."""
 
 import atexit
 import math
@@ -6,59 +6,82 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import datasets
+import numpy as np
 from filelock import FileLock, Timeout
 
-from procfeatures.columns.schema import Target
+from procfeatures.columns.schema import Schema
+from procfeatures.engines import base as engines
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.hashing.digest import Unhashable, digest, file_version
+from procfeatures.options import Folder
 from procfeatures.sources import arrow_rows
 from procfeatures.store.files import Files, check_stampable, stamp
-from procfeatures.store.shards import Shard
-from procfeatures.transform.building import Recipe
+from procfeatures.store.shards import Shard, ShardWriter
+from procfeatures.transform.pipeline import Chunk, Pipeline
 
 _LIBRARIES = ("transformers", "tokenizers", "datasets", "torch", "torchvision", "torchcodec", "numpy", "pillow")
+_ROWS_CHECKED = 16
 
 
-class Entry:
-    def __init__(self, recipe: Recipe, cache_dir: str | os.PathLike[str] | None) -> None:
-        self.rows, self.source = len(recipe.source), arrow_rows(recipe.source)
-        self.files = Files.behind(self.source, recipe.step.call)
-        root = Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser().absolute() / "procfeatures"
-        key = _key(recipe, self.files.scan(self.source, 0, self.rows))
+@dataclass(frozen=True)
+class CacheEntry:
+    """A pipeline and the folder of its shards. It is the `Work` that an engine runs."""
+
+    pipeline: Pipeline
+    #: The pipeline's source, read as Arrow tables.
+    rows: datasets.Dataset
+    files: Files
+    folder: Path
+
+    @classmethod
+    def open(cls, pipeline: Pipeline, cache_dir: Folder | None) -> "CacheEntry":
+        rows = arrow_rows(pipeline.source)
+        files = Files.behind(rows, pipeline.transform)
+        root = Path(cache_dir if cache_dir else datasets.config.HF_DATASETS_CACHE).expanduser().absolute()
+        root /= "procfeatures"
+        key = _key(pipeline, files.scan(rows, 0, len(rows)))
         try:
-            if key or cache_dir:
-                (root / (key or "")).mkdir(parents=True, exist_ok=True)
-            self.folder = root / key if key else _temporary_folder(root if cache_dir else None)
+            if key is None:
+                folder = _temporary_folder(root if cache_dir else None)
+            else:
+                folder = root / key
+                folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ProcFeaturesError(f"Cannot write in {root}: {error}. Pass a cache_dir that is writable.") from error
+        return cls(pipeline, rows, files, folder)
 
     @contextmanager
-    def held(self, reuse: bool, since: float) -> Iterator[None]:
-        """Keep other processes out. Shards whose files have changed are forgotten.
+    def held(self, reuse: bool, began: float) -> Iterator[None]:
+        """Lock the entry against other processes, and delete the shards that this call must not use.
 
-        Unless `reuse`, so are all the others, except those that a process we waited for has made `since` we began.
+        Those are the shards whose source files have changed, and all shards if `reuse` is false. There is one
+        exception to that. When several processes make the same call, the first makes the shards while the others
+        wait. What it has made since this call `began` is as fresh as was asked for, and is kept.
         """
         lock = FileLock(self.folder / "lock")
         try:
             lock.acquire(timeout=0)
-            since = math.inf
+            fresh_from = math.inf
         except Timeout:
             logger.warning("Waiting for another process that is making the same dataset in %s.", self.folder)
             lock.acquire()
+            fresh_from = began
         try:
-            for path in [] if reuse else self.folder.glob("*.arrow"):
-                if path.name.startswith(("rows-", "like-")) and path.stat().st_mtime < since:
-                    path.unlink()
+            if not reuse:
+                for path in self.folder.glob("*.arrow"):
+                    if path.name.startswith(("rows-", "like-")) and path.stat().st_mtime < fresh_from:
+                        path.unlink()
             for shard in self.shards():
-                if shard.stamp != sum(map(stamp, self.files.scan(self.source, shard.start, shard.stop))):
+                if shard.stamp != sum(map(stamp, self.files.scan(self.rows, shard.start, shard.stop))):
                     shard.path.unlink()
             yield
         finally:
@@ -77,36 +100,79 @@ class Entry:
 
     def gaps(self) -> list[tuple[int, int]]:
         """The ranges of rows that no shard covers."""
-        edges = [0, *(edge for shard in self.shards() for edge in (shard.start, shard.stop)), self.rows]
+        edges = [0, *(edge for shard in self.shards() for edge in (shard.start, shard.stop)), len(self.rows)]
         return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
 
-    def conformed(self, own: Target, common: Target) -> list[Shard]:
+    def schema(self) -> Schema | None:
+        """The schema that fits all finished rows. None if there are none."""
+        shards, schema = self.shards(), self.pipeline.schema.blank()
+        for shard in shards:
+            schema = schema.widened(schema.from_json(shard.seen))
+        return schema if shards else None
+
+    def conformed(self, common: Schema) -> list[Shard]:
         """Shards that can be relabelled as `common`.
 
-        A shard that is behind its own split's layout is replaced. What only other splits require goes in a file beside
+        A shard that is behind its own split's schema is replaced. What only other splits require goes in a file beside
         it, so that the entry does not depend on the company that the split was processed in.
         """
+        own = self.schema()
+        if own is None:
+            return []
         shards = [shard if shard.fits(own) else shard.rewrite(own, shard.path) for shard in self.shards()]
         for number, shard in enumerate(shards):
             if not shard.fits(common):
-                name = digest([common.layout.to_json(), shard.path.name, file_version(shard.path)])
-                path = self.folder / f"like-{name}.arrow"
-                shards[number] = Shard.read(path) or shard.rewrite(common, path)
+                path = (
+                    self.folder / f"like-{digest([common.to_json(), shard.path.name, file_version(shard.path)])}.arrow"
+                )
+                earlier = Shard.read(path)
+                shards[number] = shard.rewrite(common, path) if earlier is None else earlier
         return shards
 
+    def write(self, start: int, stop: int, carry_on: Callable[[int], bool]) -> None:
+        with ShardWriter(self.folder, start, self.pipeline.schema) as writer:
+            for chunk, files in self._chunks(start, stop, writer):
+                if chunk.schema is not writer.schema and chunk.schema.features != writer.schema.features:
+                    writer.commit()
+                writer.add(chunk, files)
+                if time.monotonic() - writer.began > engines.COMMIT_SECONDS:
+                    writer.commit()
+                if not carry_on(writer.stop - start):
+                    break
+            writer.commit()
 
-def _key(recipe: Recipe, paths: Iterable[str]) -> str | None:
-    """`on_error` is no part of it, so that a job stopped by a bad row can go on with "skip"."""
+    def for_another_thread(self) -> "CacheEntry":
+        # A tokenizer keeps each call's settings on itself, so threads cannot share one.
+        if self.pipeline.transform.processor.tokenizer is None:
+            return self
+        return replace(self, pipeline=self.pipeline.private())
+
+    def source_files(self) -> list[str]:
+        media = filter(os.path.exists, self.files.scan(self.rows, 0, min(len(self.rows), _ROWS_CHECKED)))
+        return [*{file["filename"] for file in self.rows.cache_files}, *media]
+
+    def _chunks(self, start: int, stop: int, writer: ShardWriter) -> Iterator[tuple[Chunk, int]]:
+        """Each chunk of a range, and the stamp of the files behind it."""
+        for first in range(start, stop, self.pipeline.batch_size):
+            last = min(first + self.pipeline.batch_size, stop)
+            try:
+                table = self.rows[first:last]
+                stamps = {path: stamp(path) for path in self.files.paths(table)}
+                for chunk in self.pipeline.run(table, np.arange(first, last), writer.schema):
+                    yield chunk, sum(stamps[path] for path in self.files.paths(table[: chunk.consumed]))
+                    table = table[chunk.consumed :]
+            except (Exception, KeyboardInterrupt):
+                writer.commit()  # A bad row or Ctrl-C loses none of the rows before it.
+                raise
+
+
+def _key(pipeline: Pipeline, paths: Iterable[str]) -> str | None:
     if not datasets.is_caching_enabled():
         return None
-    step, policy, wrapped = recipe.step, recipe.policy, recipe.step.call.wrapped
-    options: list[Any] = [wrapped.options, wrapped.shared, wrapped.chat, wrapped.stated_rate, step.call.inputs.wiring]
-    options += [step.remove_columns, policy.dtypes, policy.casts, policy.compact]
-    function = [step.call.function, step.has_function and recipe.batch_size]
     try:
         for path in paths:
             check_stampable(path)
-        return digest([recipe.source, wrapped.processor, options, function, _versions()])
+        return digest([pipeline.cache_key(), _versions()])
     except Unhashable as error:
         logger.warning(
             "The result is not cached and cannot be resumed, because its inputs cannot be hashed: %s.", error
@@ -115,10 +181,10 @@ def _key(recipe: Recipe, paths: Iterable[str]) -> str | None:
 
 
 @cache
-def _versions() -> list[Any]:
+def _versions() -> list[object]:
     package = Path(str(sys.modules["procfeatures"].__file__)).parent
     own_code = [path.read_text("utf-8") for path in sorted(package.rglob("*.py"))]
-    versions: list[Any] = [sys.version_info[:2], digest("".join(own_code))]
+    versions: list[object] = [sys.version_info[:2], digest("".join(own_code))]
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions.append((name, metadata.version(name)))
@@ -126,6 +192,8 @@ def _versions() -> list[Any]:
 
 
 def _temporary_folder(root: Path | None) -> Path:
+    if root is not None:
+        root.mkdir(parents=True, exist_ok=True)
     folder, owner = tempfile.mkdtemp(prefix="procfeatures-", dir=root), os.getpid()
 
     @atexit.register

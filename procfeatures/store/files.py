@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +12,11 @@ import xxhash
 from datasets import Dataset
 
 from procfeatures.columns.arrays import is_list, storage
-from procfeatures.columns.marks import LISTS
-from procfeatures.hashing.digest import Unhashable, captured_by, file_version
+from procfeatures.columns.marks import LISTS, is_string
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.hashing.digest import Unhashable, file_version
 from procfeatures.inputs.chat import SOURCES, paths_in
-from procfeatures.inputs.modality import is_string
-from procfeatures.transform.call import Call
+from procfeatures.transform.base import Transform
 
 # A column's name, then the fields that lead to strings in it.
 Route = tuple[str, ...]
@@ -35,14 +34,13 @@ class Files:
     routes: tuple[tuple[Route, str], ...] = ()
 
     @classmethod
-    def behind(cls, source: Dataset, call: Call) -> "Files":
-        """A plain call reads its inputs. A function may open any string, alone or under a folder that it captures."""
-        inputs, function = call.inputs, call.function
+    def behind(cls, source: Dataset, transform: Transform) -> "Files":
+        """The media inputs are sure to name files. Any other string does if a sample finds one in some folder."""
+        inputs, (columns, folders) = transform.inputs, transform.file_sources()
         media = [column for column, modality in inputs.modalities.items() if modality.reads_files]
-        folders = ["", *captured_by(function).folders] if function else []
         sample = source[np.linspace(0, len(source) - 1, min(len(source), _SAMPLE)).astype(int).tolist()]
         routes = []
-        for name in inputs.features if function else inputs.columns:
+        for name in columns:
             for route, certain in _routes((name,), inputs.features[name], name in media):
                 for folder in [""] if certain else folders:
                     if certain or any(os.path.isfile(os.path.join(folder, s)) for s in _strings(sample, route)):
@@ -71,7 +69,7 @@ def _outermost(path: str) -> str:
     return path.rpartition("::")[2].removeprefix("file://")  # as in zip://inner.jpg::/data/archive.zip
 
 
-def _routes(route: Route, feature: Any, is_media: bool) -> Iterator[tuple[Route, bool]]:
+def _routes(route: Route, feature: Feature, is_media: bool) -> Iterator[tuple[Route, bool]]:
     """The way to each string in a feature, and whether it is sure to be a path."""
     if isinstance(feature, LISTS):
         yield from _routes(route, feature.feature, is_media)

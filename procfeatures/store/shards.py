@@ -9,28 +9,22 @@ import os
 import struct
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from datasets import Dataset
 
 from procfeatures.columns.arrays import arrow_type
-from procfeatures.columns.schema import Layout, Target
+from procfeatures.columns.fitting import fit
+from procfeatures.columns.schema import Schema
 from procfeatures.columns.shapes import loosen
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.store.files import Files, stamp
-from procfeatures.transform.pipeline import Chunk, Step
+from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Skip
 
 _FOOTER = struct.Struct("<Q12s")
 _MAGIC = b"procfeatures"
-CHUNK_BYTES = 8 << 20
-#: A worker commits what it has this often, which bounds what a kill can lose.
-COMMIT_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -38,8 +32,9 @@ class Shard:
     path: Path
     start: int
     stop: int
-    layout: Layout
-    skipped: tuple[tuple[int, str], ...]
+    #: What its rows turned out to be, from `Schema.to_json`.
+    seen: list
+    skipped: tuple[Skip, ...]
     #: The state of the files behind its rows, just before they were read.
     stamp: int
 
@@ -64,92 +59,55 @@ class Shard:
             return None
         skipped = tuple((row, reason) for row, reason in trailer["skipped"])
         start, stop = trailer["rows"]
-        return cls(path, start, stop, Layout.from_json(trailer["layout"]), skipped, trailer["stamp"])
+        return cls(path, start, stop, trailer["seen"], skipped, trailer["stamp"])
 
-    def fits(self, target: Target) -> bool:
-        """Whether the file can be read as `target` by relabelling alone."""
-        own = Target(target.policy, self.layout).features
+    def fits(self, schema: Schema) -> bool:
+        """Whether the file can be read as `schema` by relabelling alone."""
+        own = schema.from_json(self.seen).features
         return all(
             name in own and (own[name] == feature or arrow_type(loosen(own[name])) == arrow_type(loosen(feature)))
-            for name, feature in target.features.items()
+            for name, feature in schema.features.items()
         )
 
-    def rewrite(self, target: Target, path: Path) -> "Shard":
-        """Write the same rows as `target`, without calling the processor."""
-        with _Writer(path.parent, self.start, target) as writer, pa.memory_map(str(self.path)) as file:
+    def rewrite(self, schema: Schema, path: Path) -> "Shard":
+        """Write the same rows as `schema`, without calling the processor."""
+        own = schema.from_json(self.seen)
+        with ShardWriter(path.parent, self.start, schema) as writer, pa.memory_map(str(self.path)) as file:
             for batch in pa.ipc.open_stream(file):
                 arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-                writer.add(Chunk(*target.fit(arrays, self.layout, len(batch)), 0))
-            writer.add(Chunk(None, writer.target, self.stop - self.start, self.skipped), self.stamp)
+                writer.add(Chunk(*fit(arrays, own, len(batch), schema), 0))
+            writer.add(Chunk(None, writer.schema, self.stop - self.start, self.skipped), self.stamp)
             writer.commit(path)
-        return replace(self, path=path, layout=writer.target.layout)
+        return replace(self, path=path, seen=json.loads(json.dumps(writer.schema.to_json())))
 
 
-@dataclass(frozen=True)
-class Job:
-    """All that a worker needs. `source` reads as Arrow tables, and `target` is the probe's guess."""
-
-    source: Dataset
-    step: Step
-    target: Target
-    batch_size: int
-    folder: Path
-    files: Files
-
-    def write(self, start: int, stop: int, carry_on: Callable[[int], bool] = lambda rows: True) -> None:
-        """Write shards for a range of rows. `carry_on(rows done)` is asked after each batch."""
-        with _Writer(self.folder, start, self.target) as writer:
-            for chunk, files in self._chunks(start, stop, writer):
-                if chunk.target is not writer.target and chunk.target.features != writer.target.features:
-                    writer.commit()
-                writer.add(chunk, files)
-                if time.monotonic() - writer.began > COMMIT_SECONDS:
-                    writer.commit()
-                if not carry_on(writer.stop - start):
-                    break
-            writer.commit()
-
-    def _chunks(self, start: int, stop: int, writer: "_Writer") -> Iterator[tuple[Chunk, int]]:
-        for first in range(start, stop, self.batch_size):
-            last = min(first + self.batch_size, stop)
-            try:
-                table = self.source[first:last]
-                stamps = {path: stamp(path) for path in self.files.paths(table)}
-                for chunk in self.step.run(table, np.arange(first, last), writer.target):
-                    yield chunk, sum(stamps[path] for path in self.files.paths(table[: chunk.consumed]))
-                    table = table[chunk.consumed :]
-            except (Exception, KeyboardInterrupt):
-                writer.commit()  # A bad row or Ctrl-C loses none of the rows before it.
-                raise
-
-
-class _Writer:
+class ShardWriter:
     """Writes consecutive chunks of one schema to a temporary file, until `commit` makes a shard of them."""
 
-    def __init__(self, folder: Path, start: int, target: Target) -> None:
-        self.folder, self.target, self.stop = folder, target, start
+    def __init__(self, folder: Path, start: int, schema: Schema) -> None:
+        self.folder, self.schema, self.stop = folder, schema, start
         self._reset()
 
     def _reset(self) -> None:
         self.start, self.began = self.stop, time.monotonic()
         self._temporary = self.folder / f"{uuid.uuid4().hex}.partial"
-        self._file: Any = None
-        self._stream: Any = None
+        self._file: pa.OSFile = None
+        self._stream: pa.RecordBatchStreamWriter = None
         self._pending: list[pa.Table] = []
         self._pending_bytes = self._stamp = 0
-        self._skipped: list[tuple[int, str]] = []
+        self._skipped: list[Skip] = []
 
-    def __enter__(self) -> "_Writer":
+    def __enter__(self) -> "ShardWriter":
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         if self._file is not None:
             with suppress(OSError):
                 self._file.close()
             self._temporary.unlink(missing_ok=True)
 
     def add(self, chunk: Chunk, stamp: int = 0) -> None:
-        self.target, self.stop = chunk.target, self.stop + chunk.consumed
+        self.schema, self.stop = chunk.schema, self.stop + chunk.consumed
         self._skipped += chunk.skipped
         self._stamp += stamp
         if chunk.table:
@@ -160,8 +118,10 @@ class _Writer:
             self._pending_bytes += size
 
     def commit(self, path: Path | None = None) -> None:
+        if path is None:
+            path = self.folder / f"rows-{self.start:012}-{self.stop:012}.arrow"
         if self.stop > self.start:
-            self._write(lambda: self._finish(path or self.folder / f"rows-{self.start:012}-{self.stop:012}.arrow"))
+            self._write(lambda: self._finish(path))
         self._reset()
 
     def _write(self, action: Callable[[], None]) -> None:
@@ -176,9 +136,9 @@ class _Writer:
     def _flush(self) -> None:
         if self._file is None:
             self._file = pa.OSFile(str(self._temporary), "wb")
-            self._stream = pa.ipc.new_stream(self._file, self.target.schema)
+            self._stream = pa.ipc.new_stream(self._file, self.schema.arrow)
         if self._pending:
-            table = pa.concat_tables(self._pending).select(self.target.schema.names)
+            table = pa.concat_tables(self._pending).select(self.schema.arrow.names)
             self._stream.write_table(table.combine_chunks())
         self._pending, self._pending_bytes = [], 0
 
@@ -186,7 +146,7 @@ class _Writer:
         self._flush()
         self._stream.close()
         record = {"rows": [self.start, self.stop], "bytes": self._file.tell(), "stamp": self._stamp}
-        trailer = json.dumps({**record, "layout": self.target.layout.to_json(), "skipped": self._skipped})
+        trailer = json.dumps({**record, "seen": self.schema.to_json(), "skipped": self._skipped})
         self._file.write(trailer.encode() + _FOOTER.pack(len(trailer), _MAGIC))
         self._file.close()
         os.replace(self._temporary, path)

@@ -1,86 +1,104 @@
 """The plain call: from rows to the processor's outputs for each row alone."""
 
-import copy
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from __future__ import annotations
+
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import pyarrow as pa
+from datasets import Features
 
-from procfeatures.columns.arrays import to_arrow
-from procfeatures.columns.shapes import Axis, Spec
-from procfeatures.compat.state import digest_outputs
-from procfeatures.errors import BadInput, Misfit, ProcFeaturesError
-from procfeatures.inputs import text
-from procfeatures.inputs.arguments import MEDIA, OPTIONAL, Inputs
+from procfeatures.columns.shapes import Axis
+from procfeatures.compat.hf_processor import HFProcessor
+from procfeatures.errors import BadInput, ProcFeaturesError, cause
+from procfeatures.hashing.digest import Captured
+from procfeatures.hashing.equality import same_bits
+from procfeatures.inputs.arguments import OPTIONAL, Inputs
 from procfeatures.inputs.chat import place_media
-from procfeatures.inputs.processor import Wrapped
+from procfeatures.inputs.processor import Processor
+from procfeatures.inputs.wiring import MEDIA, Wiring, infer_wiring, kinds_used, parse_wiring
+from procfeatures.options import Options
+from procfeatures.transform.base import ORIGINS, TEXT_BATCH, Outputs, Portable, length_of, single_row_outputs
+from procfeatures.transform.tokenizing import tokenize
 
-#: For each output row, the row that it came from.
-ORIGINS = "overflow_to_sample_mapping"
-
-
-@dataclass
-class Outputs:
-    """What a call made of some rows.
-
-    Each spec starts with the processor's leading axis. Where that is 1 it is the batch axis, and the array lacks it.
-    """
-
-    columns: dict[str, tuple[pa.Array, Spec]]
-    #: For each output row, the input row that it came from. None if they are the input rows, or if nothing says.
-    origins: np.ndarray | None = None
-    #: Source columns that were consumed, and those that were returned as they came.
-    read: set[str] = field(default_factory=set)
-    returned: set[str] = field(default_factory=set)
+_MOST_THREADS = 8  # Beyond this they mostly wait for the GIL, and each holds a chunk in memory.
+_SECONDS_PER_THREAD = 0.15  # what a job must take to be worth one more thread
 
 
-class Call:
+class ProcessorCall(Portable):
     """The processor called on each row alone. A tokenizer gets whole batches, which makes no difference to it."""
 
-    #: The user's function, where there is one.
-    function: Any = None
+    row_wise = True
+    remedy = "Mend or remove the row"
 
-    def __init__(self, wrapped: Wrapped, inputs: Inputs) -> None:
-        self.wrapped, self.inputs = wrapped, inputs
-        self.batched = set(wrapped.parts) == {"text"} and not wrapped.multimodal and "messages" not in inputs.wiring
+    @staticmethod
+    def wire(original: HFProcessor, features: Features, options: Options) -> tuple[Processor, Wiring]:
+        """Settle what all splits share."""
+        bare = Processor(original)
+        wiring = infer_wiring(features, bare) if options.inputs is None else parse_wiring(options.inputs, bare)
+        if not wiring:
+            raise ProcFeaturesError("inputs= is empty. Name a column, or leave it out to have it inferred.")
+        processor = Processor(original, options.processor_kwargs, kinds_used(wiring, bare), "messages" in wiring)
+        _check_windows(processor, wiring)
+        return processor, wiring
 
-    def check_windows(self) -> None:
-        """Refuse the ways of asking for overflowing tokens in which windows would not come out whole and aligned."""
-        options = self.wrapped.options.get("text", {})
-        if not options.get("return_overflowing_tokens"):
-            return
-        if {"text", "text_target"} <= self.inputs.wiring.keys():
-            raise ProcFeaturesError(
-                "With return_overflowing_tokens, a tokenizer cuts text and text_target into windows that do not "
-                "correspond. Tokenize the targets separately in a function=."
-            )
-        if not self.batched and options.get("padding") != "max_length":
-            raise ProcFeaturesError(
-                f'{self.wrapped.name} returns overflowing tokens here only with padding="max_length". Add that option.'
-            )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Lambdas, and classes defined in a notebook, must reach spawned workers.
-        return _rebuild, (type(self), cloudpickle.dumps(vars(self)))
-
-    def private(self) -> "Call":
-        """A twin with a processor of its own, which another thread may use and later changes do not reach."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin.wrapped, twin.inputs = copy.deepcopy((self.wrapped, self.inputs))
-        return twin
+    def __init__(self, processor: Processor, wiring: Wiring, features: Features, options: Options) -> None:
+        self.processor, self.inputs = processor, Inputs(features, processor, wiring)
+        self.batch_size = TEXT_BATCH if options.batch_size is None else options.batch_size
+        self.vectorised = _takes_batches(processor, wiring)
 
     def __call__(self, table: pa.Table) -> Outputs:
         arguments = self.inputs.arguments(table)
-        if self.batched:
-            columns = text.tokenize(self.wrapped, arguments)
-            origins = columns.pop(ORIGINS)[0].to_numpy() if ORIGINS in columns else None
-            return Outputs({n: (a, Axis(1, s)) for n, (a, s) in columns.items()}, origins, set(self.inputs.columns))
+        outputs = self._together(arguments) if self.vectorised else self._one_by_one(arguments, len(table))
+        outputs.read = set(self.inputs.columns)
+        return outputs
+
+    def title(self) -> str:
+        inputs = [f"{argument}={' + '.join(map(repr, columns))}" for argument, columns in self.inputs.wiring.items()]
+        return f"{self.processor.name}({', '.join(inputs)})"
+
+    def explain(self, error: Exception) -> str:
+        return f"column {' and '.join(map(repr, self.inputs.columns))}: {cause(error)}"
+
+    def cache_key(self) -> list[object]:
+        return [self.processor.cache_key(), self.inputs.wiring]
+
+    def threads(self, seconds: float) -> int:
+        # A Rust tokenizer uses every core by itself. A second thread only overlaps that with the Python around it.
+        most = 2 if self.vectorised else _MOST_THREADS
+        # Each thread needs a tokenizer of its own, and copying one is slow.
+        each = _SECONDS_PER_THREAD if self.processor.tokenizer is None else 8 * _SECONDS_PER_THREAD
+        return min(most, 1 + int(seconds / each))
+
+    def captured(self) -> Captured:
+        return Captured()
+
+    def file_sources(self) -> tuple[list[str], list[str]]:
+        return self.inputs.columns, []
+
+    def ignored(self, table: pa.Table) -> set[str]:
+        wiring = self.inputs.wiring
+        if len(wiring) == 1 or self.vectorised or "messages" in wiring:
+            return set()
+
+        def outcome(without: str | None) -> object:
+            row = {name: values[0] for name, values in self.inputs.arguments(table[:1]).items() if name != without}
+            try:
+                return self._one(row)
+            except Exception as error:
+                return error  # which equals no other outcome
+
+        whole = outcome(None)
+        return {name for name in wiring if name not in OPTIONAL and same_bits(outcome(name), whole)}
+
+    def _together(self, arguments: dict[str, list]) -> Outputs:
+        columns = tokenize(self.processor, arguments)
+        origins = columns.pop(ORIGINS)[0].to_numpy() if ORIGINS in columns else None
+        return Outputs({name: (array, Axis(1, spec)) for name, (array, spec) in columns.items()}, origins)
+
+    def _one_by_one(self, arguments: dict[str, list], count: int) -> Outputs:
         rows, origins, windowed = [], [], False
-        for number in range(len(table)):
+        for number in range(count):
             output = self._one({name: values[number] for name, values in arguments.items()})
             windowed |= ORIGINS in output
             windows = _windows(output)
@@ -88,24 +106,9 @@ class Call:
             origins += [number] * len(windows)
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: single_row_outputs(name, [row.get(name) for row in rows]) for name in names}
-        return Outputs(columns, np.array(origins) if windowed else None, set(self.inputs.columns))
+        return Outputs(columns, np.array(origins) if windowed else None)
 
-    def ignored(self, table: pa.Table) -> set[str]:
-        """The arguments without which the first row of `table` comes out the same."""
-        if len(self.inputs.wiring) == 1 or self.batched or "messages" in self.inputs.wiring:
-            return set()
-
-        def outcome(without: str | None) -> Any:
-            row = {name: values[0] for name, values in self.inputs.arguments(table[:1]).items() if name != without}
-            try:
-                return digest_outputs(self._one(row))
-            except Exception:
-                return without
-
-        whole = outcome(None)
-        return {name for name in self.inputs.wiring if name not in OPTIONAL and outcome(name) == whole}
-
-    def _one(self, row: dict[str, Any]) -> dict[str, Any]:
+    def _one(self, row: dict[str, object]) -> dict[str, object]:
         if "messages" in row:
             row = place_media(row)
         absent = [n for n, v in row.items() if v is None or (n in MEDIA and isinstance(v, list) and not v)]
@@ -117,21 +120,30 @@ class Call:
             for name, value in row.items()
             if name not in absent
         }
-        return dict(self.wrapped(batch))
+        return dict(self.processor(batch))
 
 
-def _rebuild(cls: type, state: bytes) -> Any:
-    call: Any = object.__new__(cls)
-    vars(call).update(cloudpickle.loads(state))
-    return call
+def _takes_batches(processor: Processor, wiring: Wiring) -> bool:
+    return processor.is_tokenizer and "messages" not in wiring
 
 
-def length_of(value: Any) -> int | None:
-    is_sequence = isinstance(value, Sequence) and not isinstance(value, (str, bytes))
-    return len(value) if is_sequence or int(getattr(value, "ndim", 0)) else None
+def _check_windows(processor: Processor, wiring: Wiring) -> None:
+    """Refuse the ways of asking for overflowing tokens in which windows would not come out whole and aligned."""
+    kwargs = processor.kwargs.get("text", {})
+    if not kwargs.get("return_overflowing_tokens"):
+        return
+    if {"text", "text_target"} <= wiring.keys():
+        raise ProcFeaturesError(
+            "With return_overflowing_tokens, a tokenizer cuts text and text_target into windows that do not "
+            "correspond. Tokenize the targets separately in a function=."
+        )
+    if not _takes_batches(processor, wiring) and kwargs.get("padding") != "max_length":
+        raise ProcFeaturesError(
+            f'{processor.name} returns overflowing tokens here only with padding="max_length". Add that option.'
+        )
 
 
-def _windows(output: dict[str, Any]) -> list[dict[str, Any]]:
+def _windows(output: dict[str, Any]) -> list[dict[str, object]]:
     """One output for each window of an overflowing text, or the output itself."""
     if ORIGINS not in output:
         return [output]
@@ -140,19 +152,3 @@ def _windows(output: dict[str, Any]) -> list[dict[str, Any]]:
         {name: value[at : at + 1] if length_of(value) == count else value for name, value in output.items()}
         for at in range(count)
     ]
-
-
-def single_row_outputs(name: str, values: list[Any]) -> tuple[pa.Array, Spec]:
-    """One output of several single-row calls. A scalar counts as a batch of one."""
-    values = [[value] if value is not None and length_of(value) is None else value for value in values]
-    if any(value is not None and len(value) != 1 for value in values):
-        return encode_output(name, values)
-    array, spec = encode_output(name, [None if value is None else value[0] for value in values])
-    return array, Axis(1, spec)
-
-
-def encode_output(name: str, values: list[Any]) -> tuple[pa.Array, Spec]:
-    try:
-        return to_arrow(values)
-    except Misfit as error:
-        raise Misfit(f"the output {name!r} cannot be stored: {error}") from None

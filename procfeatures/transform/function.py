@@ -1,58 +1,95 @@
 """`function=`: the batch that a user's function sees, and what becomes of its results."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MutableMapping
 
 import numpy as np
 import pyarrow as pa
 import torch.utils.data
-from datasets import Audio, Video
+from datasets import Audio, Features, Video
 
 from procfeatures.columns.arrays import spec_in, storage
-from procfeatures.columns.dtypes import to_numpy
 from procfeatures.columns.marks import innermost
 from procfeatures.columns.shapes import Axis
 from procfeatures.columns.views import tensor_leaf
-from procfeatures.compat.state import digest_outputs, reseed
-from procfeatures.errors import Misfit
-from procfeatures.hashing.digest import captured_by
+from procfeatures.compat.hf_processor import HFProcessor
+from procfeatures.compat.state import reseed
+from procfeatures.compat.tensors import to_numpy
+from procfeatures.errors import Misfit, ProcFeaturesError, cause
+from procfeatures.hashing.digest import Captured, captured_by
+from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.arguments import Inputs
-from procfeatures.inputs.processor import Wrapped
-from procfeatures.transform.call import ORIGINS, Call, Outputs, encode_output, length_of, single_row_outputs
+from procfeatures.inputs.processor import Processor
+from procfeatures.inputs.wiring import Wiring, infer_media, parse_wiring
+from procfeatures.options import Options
+from procfeatures.transform.base import (
+    ORIGINS,
+    TEXT_BATCH,
+    Outputs,
+    Portable,
+    encode_output,
+    length_of,
+    single_row_outputs,
+)
+
+# The processor_kwargs that bear on how inputs are prepared, which is all that they can do beside a function.
+_PREPARING = {"sampling_rate", "truncation", "do_rescale", "do_convert_rgb"}
 
 
-class FunctionCall(Call):
+class FunctionCall(Portable):
     """`function(batch, processor)`."""
 
-    def __init__(self, wrapped: Wrapped, inputs: Inputs, function: Callable[..., Any]) -> None:
-        super().__init__(wrapped, inputs)
-        self.function = function
-        self._worker_seed: int | None = None
+    row_wise = False
+    vectorised = False
+    remedy = "Mend the function or the row"
 
-    def ignored(self, table: pa.Table) -> set[str]:
-        return set()
+    @staticmethod
+    def wire(original: HFProcessor, features: Features, options: Options) -> tuple[Processor, Wiring]:
+        """Settle what all splits share. A function picks its own text, so only media are inferred."""
+        bare = Processor(original)
+        wiring = infer_media(features, bare) if options.inputs is None else parse_wiring(options.inputs, bare)
+        processor = Processor(original, options.processor_kwargs, chat="messages" in wiring)
+        unused = set(processor.shared_kwargs)
+        for kind, kwargs in processor.kwargs.items():
+            unused |= set(kwargs) if kind == "text" else set(kwargs) - _PREPARING
+        if unused:
+            raise ProcFeaturesError(
+                f"processor_kwargs has {sorted(unused)}, but a function calls the processor itself. Pass them in that "
+                "call."
+            )
+        return processor, wiring
+
+    def __init__(self, processor: Processor, wiring: Wiring, features: Features, options: Options) -> None:
+        assert options.function is not None
+        self.function = options.function
+        self.processor, self.inputs = processor, Inputs(features, processor, wiring, check_text=False)
+        # A processor given several pictures or clips pads them to each other, so a function gets those one at a time.
+        usual = TEXT_BATCH if set(processor.parts) == {"text"} else 1
+        self.batch_size = usual if options.batch_size is None else options.batch_size
+        self._worker_seed: int | None = None
 
     def __call__(self, table: pa.Table) -> Outputs:
         self._reseed_in_a_new_worker()
         batch = _Batch(self.inputs, table)
-        result = self.function(batch, self.wrapped.processor)
+        result = self.function(batch, self.processor.original)
         if not isinstance(result, Mapping):
             raise Misfit(f"the function must return a dict of columns, and returned {type(result).__name__}")
         outputs = Outputs({}, read=set(batch.handed))
         if result is batch:
             outputs.read |= set(table.column_names) - set(batch)
-        returned = dict(batch.values_so_far if result is batch else result)
-        # One row's outputs of unequal length are that row's, as in a plain call: two pictures beside one text.
-        one_row = len(table) == 1 and not self.batched and len(set(map(length_of, returned.values()))) > 1
+        returned: dict = dict(batch.values_so_far if result is batch else result)
+        as_one_row = len(table) == 1 and self._is_one_row(returned)
         for name, values in returned.items():
             source = batch.unchanged_column(values)
             if source == name:
                 outputs.read.remove(name)
                 # As in `Dataset.map`, remove_columns applies to a batch that is handed back, but not to a new dict.
-                outputs.returned |= set() if result is batch else {name}
+                if result is not batch:
+                    outputs.returned.add(name)
             elif source and tensor_leaf(self.inputs.features[source]):  # renamed, so it keeps its dtype
                 outputs.columns[name] = storage(table[source].combine_chunks()), Axis(1, spec_in(table[source]))
-            elif one_row and ORIGINS not in returned:
+            elif as_one_row:
                 outputs.columns[name] = single_row_outputs(name, [values])
             elif length_of(values) is None:
                 raise Misfit(f"the function must return a list or array of rows for {name!r}, not {values!r:.80}")
@@ -63,26 +100,53 @@ class FunctionCall(Call):
                 outputs.columns[name] = array, Axis(1, spec)
         return outputs
 
+    def title(self) -> str:
+        return f"function(batch, {self.processor.name})"
+
+    def explain(self, error: Exception) -> str:
+        return f"the function failed: {cause(error)}"
+
+    def cache_key(self) -> list[object]:
+        return [self.processor.cache_key(), self.inputs.wiring, self.function, self.batch_size]
+
+    def threads(self, seconds: float) -> int:
+        return 1  # It need not be thread-safe.
+
+    def captured(self) -> Captured:
+        return captured_by(self.function)
+
+    def file_sources(self) -> tuple[list[str], list[str]]:
+        return list(self.inputs.features), ["", *self.captured().folders]
+
+    def ignored(self, table: pa.Table) -> set[str]:
+        return set()
+
+    def _is_one_row(self, returned: Mapping[str, object]) -> bool:
+        """One row's outputs of unequal length are that row's, as in a plain call: two pictures beside one text."""
+        if ORIGINS in returned or (self.processor.is_tokenizer and "messages" not in self.inputs.wiring):
+            return False
+        return len(set(map(length_of, returned.values()))) > 1
+
     def _reseed_in_a_new_worker(self) -> None:
         """A `DataLoader` seeds the global generators. The function's own would repeat in every worker and epoch."""
         worker = torch.utils.data.get_worker_info()
         if worker and worker.seed != self._worker_seed:
             self._worker_seed = worker.seed
-            for number, generator in enumerate(captured_by(self.function).generators):
+            for number, generator in enumerate(self.captured().generators):
                 reseed(generator, hash((worker.seed, number)) % 2**63)
 
 
-class _Batch(MutableMapping[str, Any]):
+class _Batch(MutableMapping[str, object]):
     """What a function sees: columns as lists, each prepared when it is first read."""
 
     def __init__(self, inputs: Inputs, table: pa.Table) -> None:
         self._inputs, self._table = inputs, table
         self._names = dict.fromkeys(table.column_names)
-        self.values_so_far: dict[str, Any] = {}
+        self.values_so_far: dict[str, object] = {}
         #: For each column that was read: the list that was handed out, and its items at that time.
-        self.handed: dict[str, tuple[list[Any], list[Any]]] = {}
+        self.handed: dict[str, tuple[list, list]] = {}
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         if name not in self._names:
             raise KeyError(f"{name!r}; the columns are {list(self._names)}")
         if name not in self.values_so_far:
@@ -90,7 +154,7 @@ class _Batch(MutableMapping[str, Any]):
             self.handed[name] = values, list(values)
         return self.values_so_far[name]
 
-    def __setitem__(self, name: str, values: Any) -> None:
+    def __setitem__(self, name: str, values: object) -> None:
         self._names[name], self.values_so_far[name] = None, values
 
     def __delitem__(self, name: str) -> None:
@@ -109,14 +173,14 @@ class _Batch(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return f"<batch of {len(self._table)} rows with the columns {list(self._names)}>"
 
-    def copy(self) -> dict[str, Any]:
+    def copy(self) -> dict[str, object]:
         return dict(self)
 
-    def unchanged_column(self, values: Any) -> str | None:
+    def unchanged_column(self, values: list) -> str | None:
         """The source column that `values` is, if the function gave one back as it got it."""
         name = next((name for name, (handed, _) in self.handed.items() if handed is values), None)
         if name is None or list(map(id, values)) != list(map(id, self.handed[name][1])):
             return None
         if name not in self._inputs.modalities and isinstance(innermost(self._inputs.features[name]), (Audio, Video)):
             return name  # Decoders cannot be edited.
-        return name if digest_outputs(values) == digest_outputs(self._inputs.read(self._table, name)) else None
+        return name if same_bits(values, self._inputs.read(self._table, name)) else None

@@ -185,7 +185,7 @@ def check(name, folder):
     again = call(processor, kind, rows[:1])
     random = {key for key, value in again.items() if not equal(value, singles[0][key])}
     try:
-        with mock.patch("procfeatures.planning.probe._ROWS", 2), tempfile.TemporaryDirectory(dir=folder) as cache:
+        with mock.patch("procfeatures.planning.sampling._ROWS", 2), tempfile.TemporaryDirectory(dir=folder) as cache:
             processed = map_with_processor(dataset, processor, cache_dir=cache)
     except ProcFeaturesError as error:
         return f"refused: {error}", "refused: no rows"

@@ -1,13 +1,12 @@
 """`Collator` and `loader`."""
 
 import accelerate
-import conformance
 import pytest
 import torch
 import transformers
+from conformance import processors
 from datasets import Dataset, DatasetDict
-from helpers import assert_same, image_dataset, speech_dataset, text_dataset, texts
-from test_shapes import boxes_dataset, small_detr
+from helpers import assert_same, boxes_dataset, image_dataset, small_detr, speech_dataset, text_dataset, texts
 from torch.utils.data import DataLoader, DistributedSampler
 
 from procfeatures import Collator, ProcFeaturesError, loader, map_with_processor
@@ -150,7 +149,7 @@ def test_instance_masks_follow_the_padding():
     ],
 )
 def test_conformance_of_each_kind(name, tmp_path):
-    assert conformance.check(name, tmp_path) == ("equal", "equal")
+    assert processors.check(name, tmp_path) == ("equal", "equal")
 
 
 @pytest.mark.parametrize(

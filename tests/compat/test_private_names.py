@@ -1,4 +1,4 @@
-"""What procfeatures/host.py relies on. A failure here means that datasets or transformers changed underneath it."""
+"""What procfeatures/compat relies on. A failure here means that datasets or transformers changed underneath it."""
 
 import inspect
 import pickle
@@ -8,7 +8,7 @@ import pytest
 import transformers
 from datasets import Array2D, Dataset, Features, IterableDataset, List, Value, concatenate_datasets, load_from_disk
 
-from procfeatures.compat import host
+from procfeatures.compat import hf_dataset, hf_processor, hf_stream
 
 
 def numbers():
@@ -16,31 +16,31 @@ def numbers():
 
 
 def test_the_row_mapping():
-    assert host.indices(numbers()) is None
-    assert host.indices(numbers().select([2, 0, 1]).skip(1)).tolist() == [0, 1]
+    assert hf_dataset.indices(numbers()) is None
+    assert hf_dataset.indices(numbers().select([2, 0, 1]).skip(1)).tolist() == [0, 1]
 
 
 def test_the_format_attributes():
     source = numbers().with_format("torch", columns=["x"])
-    twin = host.as_class(source, Dataset, type="arrow", columns=None)
-    assert (host.format_columns(source), host.format_columns(twin)) == (["x"], None)
+    twin = hf_dataset.as_class(source, Dataset, type="arrow", columns=None)
+    assert (hf_dataset.format_columns(source), hf_dataset.format_columns(twin)) == (["x"], None)
     assert isinstance(twin[0], pa.Table)
-    assert (host.fingerprint(twin), source.format["type"]) == (host.fingerprint(source), "torch")
-    assert (host.format_name("pt"), host.format_name("np")) == ("torch", "numpy")
+    assert (hf_dataset.fingerprint(twin), source.format["type"]) == (hf_dataset.fingerprint(source), "torch")
+    assert (hf_dataset.format_name("pt"), hf_dataset.format_name("np")) == ("torch", "numpy")
 
 
 def test_relabelling_copies_nothing_and_pickles_by_path(tmp_path):
     Dataset.from_dict({"x": [[[1] * 10_000]]}, Features(x=Array2D((1, 10_000), "int64"))).save_to_disk(tmp_path / "d")
     source, before = load_from_disk(tmp_path / "d"), pa.total_allocated_bytes()
-    nested = host.relabel(source, Features(x=List(List(Value("int64")))), "other")
+    nested = hf_dataset.relabel(source, Features(x=List(List(Value("int64")))), "other")
     assert pa.total_allocated_bytes() - before < 10_000
     assert len(pickle.dumps(nested)) < 10_000
-    assert [type(block) for block in host.blocks(concatenate_datasets([nested, numbers()]))] == [str, pa.Table]
+    assert [type(block) for block in hf_dataset.blocks(concatenate_datasets([nested, numbers()]))] == [str, pa.Table]
 
 
 def test_map_hands_over_its_table():
     seen = []
-    numbers().map(lambda batch: seen.append(host.table_behind(batch)), batched=True)
+    numbers().map(lambda batch: seen.append(hf_dataset.table_behind(batch)), batched=True)
     assert seen[0].equals(numbers().data.table)
 
 
@@ -50,10 +50,10 @@ def test_the_stream_constructor():
 
 
 def test_a_stream_stage_has_all_that_a_stock_one_must():
-    base = host._BaseExamplesIterable
+    base = hf_stream._BaseExamplesIterable
     required = [name for name, member in vars(base).items() if "NotImplementedError" in _source(member)]
     assert "shard_data_sources" in required
-    for stage in (host._Encoded, host._Mapped, host._Rows):
+    for stage in (hf_stream._Encoded, hf_stream._Mapped, hf_stream._Rows):
         assert [name for name in required if getattr(stage, name) is getattr(base, name)] == []
 
 
@@ -63,10 +63,10 @@ def _source(member):
 
 
 def test_a_call_leaves_its_settings_on_the_rust_tokenizer(bert):
-    before = host.lasting_state(bert)
+    before = hf_processor.lasting_state(bert)
     bert(["a"], truncation=True, max_length=5)
-    assert host.rust_tokenizer(bert).truncation["max_length"] == 5
-    assert host.lasting_state(bert) == before
+    assert hf_processor.rust_tokenizer(bert).truncation["max_length"] == 5
+    assert hf_processor.lasting_state(bert) == before
     assert '"vocab"' in before["_tokenizer"]
 
 
@@ -75,22 +75,22 @@ def test_a_tokenizer_with_its_own_call_is_not_bypassed(bert):
         def __call__(self, text, **options):
             return super().__call__([each.upper() for each in text], **options)
 
-    assert host.encodes_plainly(bert)
+    assert hf_processor.encodes_plainly(bert)
     bert.__class__ = Shouting
-    assert not host.encodes_plainly(bert)
+    assert not hf_processor.encodes_plainly(bert)
 
 
-def test_declared_options(whisper, smolvlm):
-    routes, declared = host.declared_options(smolvlm)
+def test_declared_kwargs(whisper, smolvlm):
+    routes, declared = hf_processor.declared_kwargs(smolvlm)
     assert routes
     assert "truncation" in declared["text_kwargs"].__annotations__
-    assert host.declared_options(whisper) == (False, {})
+    assert hf_processor.declared_kwargs(whisper) == (False, {})
 
 
 @pytest.mark.newest
 def test_image_processors():
-    assert "do_resize" in host.part_options(transformers.ViTImageProcessor())
+    assert "do_resize" in hf_processor.part_kwargs(transformers.ViTImageProcessor())
     backends = [
-        host.image_backend(cls()) for cls in (transformers.ViTImageProcessor, transformers.ViTImageProcessorPil)
+        hf_processor.image_backend(cls()) for cls in (transformers.ViTImageProcessor, transformers.ViTImageProcessorPil)
     ]
     assert backends == ["torchvision", "pil"]

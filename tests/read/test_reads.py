@@ -20,50 +20,13 @@ from datasets import (
     concatenate_datasets,
     load_from_disk,
 )
-from helpers import assert_same, encoded, picture, run_python, script
+from helpers import READ_AS, assert_same, dtypes_of, encoded, mixed, picture, run_python, script
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from torch.utils.data import DataLoader
 
 from procfeatures import ProcFeaturesError, map_with_processor, with_format
-
-READ_AS = {
-    "precise": "float64",
-    "half": "float16",
-    "bytes": "uint8",
-    "input_ids": "int64",
-    "token_type_ids": "int64",
-    "input_values": "float32",
-    "label": "int64",
-}
-
-
-def mixed(rows=6):
-    features = Features(
-        precise=Value("float64"),
-        half=List(Value("float16")),
-        bytes=Array2D((2, 2), "uint8"),
-        input_ids=List(Value("int32")),
-        token_type_ids=List(Value("int8")),
-        input_values=List(Value("float64")),
-        label=Value("uint8"),
-    )
-    columns = {
-        "precise": [0.1 + row for row in range(rows)],
-        "half": [np.float16([0.5, row]) for row in range(rows)],
-        "bytes": [[[255, row], [0, 1]] for row in range(rows)],
-        "input_ids": [[30001, row] for row in range(rows)],
-        "token_type_ids": [[0, 1]] * rows,
-        "input_values": [[0.25, -0.5]] * rows,
-        "label": list(range(rows)),
-    }
-    return Dataset.from_dict(columns, features=features)
-
-
-def dtypes_of(row):
-    return {name: str(value.dtype).removeprefix("torch.") for name, value in row.items()}
-
 
 WAYS = {
     "row": lambda d: d[1],

@@ -7,14 +7,13 @@ import pytest
 import torch
 import transformers
 from datasets import Array3D, Dataset, DatasetDict, load_from_disk
-from helpers import assert_same, image_dataset
+from helpers import assert_same, boxes_dataset, by_function, image_dataset, late, small_detr
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from test_shapes import boxes_dataset, by_function, late, small_detr
 
 from procfeatures import Collator, infer_features, loader, map_with_processor, with_format
-from procfeatures.columns.compact import is_compact, pack
+from procfeatures.columns.compact import is_compact, to_compact
 
 
 @given(
@@ -25,7 +24,7 @@ from procfeatures.columns.compact import is_compact, pack
 )
 def test_any_floats_come_back_bit_for_bit(row, guess):
     formula = np.full((row.shape[1], 2), 127.5, "f4") if guess else None
-    assert_same(pack(row, formula).unpack(), row)
+    assert_same(to_compact(row, formula).expand(), row)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +66,7 @@ def test_later_maps(vit, change):
     compact = map_with_processor(image_dataset(3), vit, compact=True)
     mapped = compact.map(lambda row: {"pixel_values": change(row["pixel_values"]), "mean": row["pixel_values"].mean()})
     assert_same(list(mapped["pixel_values"]), [change(row) for row in compact["pixel_values"]])
+    assert_same(list(mapped["mean"]), [row.mean() for row in compact["pixel_values"]])
 
 
 def test_a_late_row_that_does_not_fit_makes_the_column_whole(bert, caplog):

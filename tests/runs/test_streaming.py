@@ -8,9 +8,18 @@ import pytest
 import transformers
 from datasets import ClassLabel, Dataset, IterableDataset, IterableDatasetDict, interleave_datasets, load_dataset
 from datasets.distributed import split_dataset_by_node
-from helpers import assert_same, image_dataset, speech_dataset, text_dataset
-from test_reads import READ_AS, dtypes_of, mixed
-from test_shapes import boxes_dataset, pack, small_detr
+from helpers import (
+    READ_AS,
+    assert_same,
+    boxes_dataset,
+    dtypes_of,
+    image_dataset,
+    mixed,
+    pack,
+    small_detr,
+    speech_dataset,
+    text_dataset,
+)
 from torch.utils.data import DataLoader
 
 from procfeatures import ProcFeaturesError, loader, map_with_processor, with_format

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Array2D, ClassLabel, Dataset, DatasetDict, Features, Image, List, Value
-from helpers import assert_same, encoded, picture
-from test_reads import READ_AS, dtypes_of, mixed
+from helpers import READ_AS, assert_same, dtypes_of, encoded, mixed, picture
 
 from procfeatures import with_format
 from procfeatures.read.dataset import ProcessedDataset

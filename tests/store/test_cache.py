@@ -9,6 +9,7 @@ import shutil
 import sys
 import threading
 from collections import namedtuple
+from importlib import metadata
 from pathlib import Path
 
 import datasets
@@ -19,9 +20,11 @@ import torch
 from datasets import Dataset, Image
 from helpers import assert_same, image_dataset, picture, run_python, script, text_dataset
 
+import procfeatures
 from procfeatures import ProcFeaturesError, map_with_processor
 from procfeatures.hashing.digest import digest
-from procfeatures.transform.pipeline import Step
+from procfeatures.store import cache as store
+from procfeatures.transform.pipeline import Pipeline
 
 
 def folder_of(processed):
@@ -29,7 +32,7 @@ def folder_of(processed):
 
 
 def refuse_to_process(monkeypatch):
-    monkeypatch.setattr(Step, "run", lambda *_: pytest.fail("rows were processed again"))
+    monkeypatch.setattr(Pipeline, "run", lambda *_: pytest.fail("rows were processed again"))
 
 
 def test_a_second_call_processes_nothing(bert, monkeypatch, cache):
@@ -41,12 +44,16 @@ def test_a_second_call_processes_nothing(bert, monkeypatch, cache):
     assert folder_of(second).startswith(str(cache))
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 def test_a_new_process_finds_the_same_entries(tmp_path):
     code = """
         import os, re, transformers as t
         from helpers import *
-        from procfeatures import map_with_processor
+        from procfeatures.store import cache as store
+import procfeatures
+from importlib import metadata
+from procfeatures import map_with_processor
         STOP, PATTERN = {"the", "a", "fox"}, re.compile("o+")
         class Clean:
             def __call__(self, text):
@@ -106,10 +113,34 @@ def test_a_source_with_a_stale_fingerprint(bert):
     assert map_with_processor(one, bert)[0]["input_ids"][1] != map_with_processor(two, bert)[0]["input_ids"][1]
 
 
-def test_library_versions(bert, monkeypatch):
-    before = folder_of(map_with_processor(text_dataset(), bert))
-    monkeypatch.setattr("procfeatures.store.cache._versions", lambda: ["newer"])
-    assert folder_of(map_with_processor(text_dataset(), bert)) != before
+@pytest.fixture
+def folder_now(bert):
+    """The folder of one call, with the versions read afresh."""
+
+    def find():
+        store._versions.cache_clear()
+        return folder_of(map_with_processor(text_dataset(), bert))
+
+    yield find
+    store._versions.cache_clear()
+
+
+@pytest.mark.parametrize("library", ["transformers", "tokenizers", "datasets", "torch", "numpy", "pillow"])
+def test_library_versions(folder_now, monkeypatch, library):
+    before, version = folder_now(), metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "99" if name == library else version(name))
+    assert folder_now() != before
+
+
+@pytest.mark.parametrize("module", ["api.py", "inputs/images.py"])
+def test_an_edit_to_our_own_code(folder_now, monkeypatch, tmp_path, module):
+    before = folder_now()
+    package = shutil.copytree(Path(procfeatures.__file__).parent, tmp_path / "procfeatures")
+    monkeypatch.setattr(procfeatures, "__file__", str(package / "__init__.py"))
+    assert folder_now() == before
+    with open(package / module, "a") as file:
+        file.write("EDITED = True\n")
+    assert folder_now() != before
 
 
 @pytest.mark.parametrize(

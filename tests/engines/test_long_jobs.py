@@ -25,14 +25,19 @@ JOB = f"""
     import numpy as np, torch, transformers
     from datasets import Dataset
     from procfeatures import map_with_processor
-    from procfeatures.store import shards
+    from procfeatures.engines import base
 
     def function(batch, processor):
-        shards.COMMIT_SECONDS = 0.05
+        base.COMMIT_SECONDS = 0.05
         (row,) = batch["row"]
         with open("log", "a") as log:
             log.write(f"{{row}} {{os.getpid()}}\\n")
         time.sleep(0.005)
+        if os.environ.get("MEET") and multiprocessing.parent_process():  # or the first to start could do all the rows
+            deadline = time.monotonic() + 60
+            while len({{line.split()[1] for line in open("log")}}) < 3 and time.monotonic() < deadline:
+                time.sleep(0.01)
+            del os.environ["MEET"]
         if row == 301 and os.environ.get("DIE"):
             os._exit(1)
         return {{"x": [np.full((2, 2 + (row == 203)), row)], "sum": [torch.ones(256, 256).exp().sum()]}}
@@ -48,8 +53,6 @@ JOB = f"""
         assert [x.tolist() for x in done["x"]] == [[[row] * (2 + (row == 203))] * 2 for row in range({ROWS})]
 """
 PROBE_CALLS = 16 + 2 * 8
-
-slow = pytest.mark.newest
 
 
 def start(path, *arguments):
@@ -78,7 +81,7 @@ def finished_rows(cache):
     return sum(shard.stop - shard.start for shard in map(shards.Shard.read, cache.rglob("rows-*.arrow")))
 
 
-@slow
+@pytest.mark.slow
 def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache):
     job, moments = script(tmp_path, JOB), random.Random(0)
     for how, num_proc, whole_group in (signal.SIGKILL, 0, True), (signal.SIGINT, 2, True), (signal.SIGKILL, 3, False):
@@ -95,7 +98,7 @@ def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache)
     assert not list(cache.rglob("*.partial"))
 
 
-@slow
+@pytest.mark.slow
 def test_processes_that_race_do_the_work_once(tmp_path):
     job = script(tmp_path, JOB)
     racers = [start(job, 0) for _ in range(2)]
@@ -104,19 +107,21 @@ def test_processes_that_race_do_the_work_once(tmp_path):
     assert len(logged(tmp_path)) == PROBE_CALLS + ROWS
 
 
-@slow
+@pytest.mark.slow
 def test_spawned_workers(tmp_path):
-    run_python(script(tmp_path, JOB), 2, "spawn")
-    assert len({pid for _, pid in logged(tmp_path)}) > 1
+    run_python(script(tmp_path, JOB), 2, "spawn", MEET="1")
+    probe, work = logged(tmp_path)[:PROBE_CALLS], logged(tmp_path)[PROBE_CALLS:]
+    assert sorted(row for row, _ in work) == list(range(ROWS))
+    assert len({pid for _, pid in work} - {pid for _, pid in probe}) == 2
 
 
-@slow
+@pytest.mark.slow
 def test_a_script_without_the_main_guard_is_an_error_and_not_a_wait(tmp_path):
     unguarded = JOB.replace('__name__ == "__main__"', "True").replace("sys.argv[2])", "sys.argv[2], force=True)")
     assert "needs the guard" in run_python(script(tmp_path, unguarded), 2, "spawn", check=False).stderr.splitlines()[-1]
 
 
-@slow
+@pytest.mark.slow
 def test_a_worker_that_dies_is_an_error_and_its_finished_work_is_kept(tmp_path, cache):
     assert "A worker process died" in run_python(script(tmp_path, JOB), 2, check=False, DIE="1").stderr
     assert 0 < finished_rows(cache) < ROWS
@@ -154,8 +159,8 @@ def test_a_full_disk_is_an_error_that_loses_no_finished_shard(vit, cache, monkey
     import resource
 
     source = image_dataset(40)
-    monkeypatch.setattr("procfeatures.engines.local._SHARD_BYTES", 4_000_000)
-    limits, commit = resource.getrlimit(resource.RLIMIT_FSIZE), shards._Writer.commit
+    monkeypatch.setattr("procfeatures.engines.base._SHARD_BYTES", 4_000_000)
+    limits, commit = resource.getrlimit(resource.RLIMIT_FSIZE), shards.ShardWriter.commit
 
     def commit_then_fill_the_disk(writer):
         commit(writer)
@@ -163,7 +168,7 @@ def test_a_full_disk_is_an_error_that_loses_no_finished_shard(vit, cache, monkey
 
     try:
         with monkeypatch.context() as patch, pytest.raises(ProcFeaturesError, match=r"Could not write rows.*resume"):
-            patch.setattr(shards._Writer, "commit", commit_then_fill_the_disk)
+            patch.setattr(shards.ShardWriter, "commit", commit_then_fill_the_disk)
             map_with_processor(source, vit, on_error="skip", num_proc=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

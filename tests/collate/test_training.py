@@ -6,8 +6,7 @@ import pytest
 import torch
 import transformers as tf
 from datasets import Dataset
-from helpers import image_dataset, speech_dataset, text_dataset, texts
-from test_shapes import boxes_dataset, small_detr
+from helpers import boxes_dataset, image_dataset, small_detr, speech_dataset, text_dataset, texts
 
 from procfeatures import Collator, map_with_processor
 

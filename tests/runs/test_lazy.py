@@ -10,8 +10,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset, DatasetDict, concatenate_datasets, interleave_datasets
-from helpers import assert_same, image_dataset, speech_dataset, text_dataset
-from test_shapes import boxes_dataset, late, small_detr
+from helpers import assert_same, boxes_dataset, image_dataset, late, small_detr, speech_dataset, text_dataset
 from torch.utils.data import DataLoader
 
 from procfeatures import Collator, ProcFeaturesError, infer_features, loader, map_with_processor, with_format

@@ -9,11 +9,17 @@ import torch
 import transformers
 from datasets import Array2D, Array3D, Array4D, ClassLabel, Dataset, DatasetDict, Image, List, Value
 from helpers import (
+    UNPROBED,
     assert_rows,
     assert_same,
+    boxes_dataset,
+    by_function,
     encoded,
     image_dataset,
+    late,
+    pack,
     picture,
+    small_detr,
     text_dataset,
     texts,
     unbatched,
@@ -23,16 +29,6 @@ from helpers import (
 from procfeatures import ProcFeaturesError, infer_features, map_with_processor
 
 PT = {"return_tensors": "pt"}
-UNPROBED = 41  # of 100 rows
-
-
-def late(usual, odd):
-    return [odd if row == UNPROBED else usual for row in range(100)]
-
-
-def by_function(bert, values, **options):
-    source = Dataset.from_dict({"row": range(len(values))})
-    return map_with_processor(source, bert, function=lambda b, _: {"x": [values[i] for i in b["row"]]}, **options)
 
 
 def test_a_late_shape_widens_without_processing_any_row_twice(monkeypatch):
@@ -77,19 +73,6 @@ def test_features_do_not_depend_on_the_probe_or_the_batch_size(bert, usual, odd,
 def test_rows_that_cannot_share_a_column(bert, odd, batch_size):
     with pytest.raises(ProcFeaturesError, match=rf"Row {UNPROBED}: .*'x'"):
         by_function(bert, late(np.ones(2), odd), batch_size=batch_size, on_error="skip")
-
-
-def boxes_dataset(counts=(0, 2, 1)):
-    def objects(count):
-        return [{"bbox": [2.0 + n, 3.0, 20.0, 15.0], "category_id": n, "area": 300.0} for n in range(count)]
-
-    annotations = [{"image_id": row, "annotations": objects(count)} for row, count in enumerate(counts)]
-    sizes = [(48, 64), (80, 40), (50, 50)][: len(counts)]
-    return image_dataset(sizes).remove_columns("label").add_column("annotations", annotations)
-
-
-def small_detr(name="DetrImageProcessor"):
-    return getattr(transformers, name)(size={"shortest_edge": 64, "longest_edge": 100})
 
 
 def test_detr():
@@ -214,11 +197,6 @@ def test_label_alignment_with_word_ids(bert):
     assert processed.column_names == ["id", "input_ids", "token_type_ids", "attention_mask", "labels"]
     assert processed[1]["labels"].tolist() == [-100, 3, -100]
     assert processed.features["input_ids"].feature.dtype == "int32"
-
-
-def pack(batch, tokenizer):
-    ids = [token for row in tokenizer(batch["text"]).input_ids for token in row]
-    return {"input_ids": [ids[start : start + 16] for start in range(0, len(ids) - 15, 16)]}
 
 
 @pytest.mark.parametrize("num_proc", [None, 2])

@@ -1,0 +1,86 @@
+"""The private and undocumented names of `datasets.Dataset` that we use. A test pins each one."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, Features
+from datasets.features.features import FeatureType as Feature
+from datasets.formatting import Formatter, get_format_type_from_alias, get_formatter
+from datasets.formatting.formatting import LazyDict
+from datasets.table import ConcatenationTable, MemoryMappedTable, Table, concat_tables
+from datasets.utils import tqdm as progress_bar
+from datasets.utils.file_utils import xopen
+
+__all__ = ["Feature", "progress_bar", "xopen"]
+
+D = TypeVar("D", bound=Dataset)
+
+
+def format_name(type: str | None) -> str | None:
+    """The full name of a format: "torch" for "pt", and so on."""
+    return get_format_type_from_alias(type)
+
+
+def formatter(type: str | None, features: Features, kwargs: Mapping[str, object]) -> Formatter:
+    return get_formatter(type, features=features, **kwargs)
+
+
+def format_columns(dataset: Dataset) -> list[str] | None:
+    """The columns that the format was limited to. `Dataset.format` cannot tell "all" from a list of all."""
+    return dataset._format_columns
+
+
+def fingerprint(dataset: Dataset) -> str:
+    return dataset._fingerprint
+
+
+def indices(dataset: Dataset) -> np.ndarray | None:
+    """For a shuffled or selected dataset, the table's row behind each row."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
+
+
+def as_class(dataset: Dataset, cls: type[D], **settings: Any) -> D:
+    """A twin of `dataset` that shares its data and fingerprint, as another class and with another `type` of format."""
+    twin = object.__new__(cls)
+    shallow = copy.copy(dataset)
+    twin.__setstate__(shallow.__dict__)
+    if "type" in settings:
+        twin._format_type, twin._format_kwargs = settings["type"], {}
+    if "columns" in settings:
+        twin._format_columns = settings["columns"]
+    return twin
+
+
+def relabel(dataset: Dataset, features: Features, fingerprint: str) -> Dataset:
+    """The same rows, unformatted, under features with the same physical layout. Nothing is copied."""
+    info = dataset.info.copy()
+    info.features = features
+    table = dataset.data.cast(features.arrow_schema)
+    return Dataset(table, info=info, split=dataset.split, indices_table=dataset._indices, fingerprint=fingerprint)
+
+
+def open_files(paths: Iterable[str], schema: pa.Schema) -> Table | pa.Table:
+    """Arrow stream files as one memory-mapped table of `schema`, which pickles by path."""
+    tables = [MemoryMappedTable.from_file(path) for path in paths]
+    if not tables:
+        return schema.empty_table()
+    return concat_tables([each if each.schema == schema else each.select(schema.names).cast(schema) for each in tables])
+
+
+def blocks(dataset: Dataset) -> Iterator[str | pa.Table]:
+    """The pieces of a dataset's table: a path for each file, and a table for each piece in memory."""
+    data = dataset.data
+    grid = data.blocks if isinstance(data, ConcatenationTable) else [[data]]
+    for block in chain.from_iterable(grid):
+        yield block.path if isinstance(block, MemoryMappedTable) else block.table
+
+
+def table_behind(batch: object) -> pa.Table | None:
+    """The rows that `Dataset.map` handed to a function, if they have not been converted to Python objects."""
+    if isinstance(batch, LazyDict):
+        return batch.pa_table
+    return batch if isinstance(batch, pa.Table) else None

@@ -1,0 +1,86 @@
+"""The private and undocumented names of transformers' processors that we use. A test pins each one.
+
+transformers is imported for type checkers only, because importing it takes seconds.
+"""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    import tokenizers
+    from transformers import FeatureExtractionMixin, ImageProcessingMixin, PreTrainedTokenizerBase, ProcessorMixin
+
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
+#: A tokenizer, an image or video processor, or a feature extractor.
+Part: TypeAlias = "PreTrainedTokenizerBase | ImageProcessingMixin | FeatureExtractionMixin"
+#: What users pass as `processor`: one part, or a multimodal processor that holds several.
+HFProcessor: TypeAlias = "Part | ProcessorMixin"
+
+
+def rust_tokenizer(tokenizer: object) -> tokenizers.Tokenizer | None:
+    """The `tokenizers.Tokenizer` behind a tokenizer, if there is one."""
+    backend = getattr(tokenizer, "__dict__", {}).get("_tokenizer")
+    return backend if hasattr(backend, "no_padding") else None
+
+
+def encodes_plainly(tokenizer: Tokenizer) -> bool:
+    """Whether calling a tokenizer does nothing to a text except hand it to the Rust tokenizer."""
+    cls = type(tokenizer)
+    hooks = ("__call__", "_encode_plus", "_batch_encode_plus", "_convert_encoding", "_call_one")
+    return rust_tokenizer(tokenizer) is not None and all(
+        getattr(cls, hook).__module__.startswith("transformers.tokenization_utils")
+        for hook in hooks
+        if hasattr(cls, hook)
+    )
+
+
+def warn_if_too_long(tokenizer: Tokenizer, ids: list[int], max_length: int | None, verbose: bool) -> None:
+    """The warning that a tokenizer's own call gives, once, for a text longer than its model takes."""
+    tokenizer._eventual_warn_about_too_long_sequence(ids, max_length, verbose)
+
+
+def lasting_state(tokenizer: Tokenizer) -> dict[str, object]:
+    """A tokenizer's attributes, less those that calling it changes and those that its Rust tokenizer repeats."""
+    state = {name: value for name, value in vars(tokenizer).items() if name not in ("deprecation_warnings", "cache")}
+    backend = rust_tokenizer(tokenizer)
+    if backend is not None:
+        # What comes before "added_tokens" is the padding and truncation of the latest call.
+        settings, found, lasting = backend.to_str().partition('"added_tokens"')
+        state.update(_tokenizer=lasting if found else settings, _vocab=None, _merges=None)
+    return state
+
+
+def declared_kwargs(processor: Any) -> tuple[bool, dict[str, object]]:
+    """Whether a multimodal processor routes `text_kwargs` and the like itself, and the keywords it declares."""
+    # It does if its call uses `_merge_kwargs`, or goes on to the base class's call, which does.
+    if not {"_merge_kwargs", "__call__"} & set(inspect.unwrap(type(processor).__call__).__code__.co_names):
+        return False, {}
+    last = list(inspect.signature(processor.__call__).parameters.values())[-1]
+    declared: dict[str, object] = {}
+    for kwargs in (*typing.get_args(last.annotation), getattr(processor, "valid_processor_kwargs", None)):
+        declared.update(getattr(kwargs, "__annotations__", {}))
+    return True, declared
+
+
+def part_kwargs(part: Part) -> set[str]:
+    """The keywords that an image or video processor declares."""
+    return set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ()))
+
+
+def image_backend(part: Part) -> str | None:
+    """The library that an image processor computes with: "torchvision" or "pil"."""
+    return getattr(part, "backend", "torchvision" if type(part).__name__.endswith("Fast") else "pil")
+
+
+def chat_kwargs(processor: Tokenizer | ProcessorMixin, kwargs: Mapping[str, object]) -> dict[str, object]:
+    """Keywords for the processor's own call, in the form in which `apply_chat_template` passes them on."""
+    parameters = inspect.signature(processor.apply_chat_template).parameters
+    holder = next((name for name in ("processor_kwargs", "tokenizer_kwargs") if name in parameters), None)
+    if holder is None:
+        return dict(kwargs)
+    direct = {name: value for name, value in kwargs.items() if name in parameters}
+    return {**direct, holder: {name: value for name, value in kwargs.items() if name not in direct}}

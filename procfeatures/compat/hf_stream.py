@@ -1,0 +1,175 @@
+"""The private and undocumented names of `datasets.IterableDataset` that we use. A test pins each one.
+
+A stream is a chain of stages. Ours pass Arrow tables along, and the last one turns them into rows.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from datasets import Features, IterableDataset
+from datasets.iterable_dataset import FormattingConfig, RebatchedArrowExamplesIterable, _BaseExamplesIterable
+from datasets.table import cast_table_to_features
+
+S = TypeVar("S", bound=IterableDataset)
+Key = int | str
+Row = dict[str, Any]
+#: Makes a table of Python rows.
+Encode = Callable[[list[Mapping[str, object]]], pa.Table]
+#: Makes a table of a table and the position of its first row.
+TableFunction = Callable[[pa.Table, int], pa.Table]
+#: Given a table, returns a function from a row number to that row.
+RowReader = Callable[[pa.Table], Callable[[int], Row]]
+
+
+class _Stage(_BaseExamplesIterable):
+    """A stage that leaves sharding and shuffling to the stage before it. `apply` is what each kind does to its rows."""
+
+    is_typed = True
+
+    def __init__(self, ex_iterable: Any, features: Features | None, apply: Any) -> None:
+        super().__init__()
+        self.ex_iterable, self._features, self.apply = ex_iterable, features, apply
+
+    @property
+    def features(self) -> Features | None:
+        return self._features
+
+    @property
+    def num_shards(self) -> int:
+        return self.ex_iterable.num_shards
+
+    def _over(self, ex_iterable: _BaseExamplesIterable) -> "_Stage":
+        return type(self)(ex_iterable, self._features, self.apply)
+
+    def shuffle_data_sources(self, *args: object, **kwargs: object) -> "_Stage":
+        return self._over(self.ex_iterable.shuffle_data_sources(*args, **kwargs))
+
+    def shard_data_sources(self, *args: object, **kwargs: object) -> "_Stage":
+        return self._over(self.ex_iterable.shard_data_sources(*args, **kwargs))
+
+    def reshard_data_sources(self) -> "_Stage":
+        return self._over(self.ex_iterable.reshard_data_sources())
+
+
+class _Tables(_Stage):
+    """A stage that yields tables."""
+
+    @property
+    def iter_arrow(self) -> Callable[[], Iterator[tuple[Key, pa.Table]]]:
+        return self._iter_arrow
+
+    def _iter_arrow(self) -> Iterator[tuple[Key, pa.Table]]:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[tuple[Key, Row]]:
+        for key, table in RebatchedArrowExamplesIterable(self, 1).iter_arrow():
+            yield key, table.to_pylist()[0]
+
+
+class _Encoded(_Tables):
+    """Tables from a stage that yields Python objects. `apply` is the number of rows in each, and an `Encode`."""
+
+    def _init_state_dict(self) -> dict:
+        self._state_dict = state = self.ex_iterable._init_state_dict()
+        return state
+
+    def _iter_arrow(self) -> Iterator[tuple[Key, pa.Table]]:
+        examples, (batch_size, encode) = iter(self.ex_iterable), self.apply
+        while rows := list(islice(examples, batch_size)):
+            yield rows[0][0], encode([row for _, row in rows])
+
+
+class _Mapped(_Tables):
+    """`apply()` gives the `TableFunction` for one pass."""
+
+    def _init_state_dict(self) -> dict:
+        self._state_dict = {"source": self.ex_iterable._init_state_dict(), "position": 0}
+        return self._state_dict
+
+    def _iter_arrow(self) -> Iterator[tuple[Key, pa.Table]]:
+        state = self._state_dict if isinstance(self._state_dict, dict) else {"position": 0}
+        function = self.apply()
+        for key, table in self.ex_iterable.iter_arrow():
+            result = function(table, state["position"])
+            state["position"] += len(table)
+            yield key, result
+
+
+class _Rows(_Stage):
+    """The rows of a stage's tables. `apply` is a `RowReader`.
+
+    It offers no tables itself, so later stock stages pass its rows on untouched.
+    """
+
+    def _init_state_dict(self) -> dict:
+        self._state_dict = {"source": self.ex_iterable._init_state_dict(), "before": None, "taken": 0}
+        return self._state_dict
+
+    def __iter__(self) -> Iterator[tuple[Key, Row]]:
+        state = self._state_dict if isinstance(self._state_dict, dict) else self._init_state_dict()
+        if state["before"]:
+            self.ex_iterable.load_state_dict(state["before"])
+        state["before"] = self.ex_iterable.state_dict()
+        for key, table in self.ex_iterable.iter_arrow():
+            read = self.apply(table)
+            for row in range(state["taken"], len(table)):
+                state["taken"] = row + 1
+                yield f"{key}_{row}", read(row)
+            state["before"], state["taken"] = self.ex_iterable.state_dict(), 0
+
+
+def _restage(stream: IterableDataset, stage: _BaseExamplesIterable, format: str | None, cls: type[S]) -> S:
+    info = stream.info.copy()
+    info.features = stage.features
+    formatting = FormattingConfig(format) if format else None
+    return cls(stage, info, stream.split, formatting, copy.deepcopy(stream._distributed), stream._token_per_repo_id)
+
+
+def _batched(stream: IterableDataset, batch_size: int, encode: Encode) -> RebatchedArrowExamplesIterable | _Encoded:
+    stage = stream._ex_iterable
+    if isinstance(stage, _Rows):
+        stage = stage.ex_iterable
+    if stage.iter_arrow:
+        return RebatchedArrowExamplesIterable(stage, batch_size)
+    return _Encoded(stage, stream.features, (batch_size, encode))
+
+
+def tables_in(stream: IterableDataset, batch_size: int, encode: Encode) -> Iterator[pa.Table]:
+    """A stream's rows as tables, before any cast that is pending."""
+    stage = _batched(stream, batch_size, encode)
+    stage._init_state_dict()
+    return (table for _, table in stage.iter_arrow())
+
+
+def map_tables(
+    stream: IterableDataset, batch_size: int, encode: Encode, features: Features, start: Callable[[], TableFunction]
+) -> IterableDataset:
+    """A stream in Arrow format. Each pass calls `start()` for the function to apply."""
+    stage = _Mapped(_batched(stream, batch_size, encode), features, start)
+    return _restage(stream, stage, "arrow", IterableDataset)
+
+
+def cast_table(table: pa.Table, features: Features) -> pa.Table:
+    """The cast that a stream makes of its tables."""
+    for name in features.keys() - set(table.column_names):
+        table = table.append_column(name, pa.nulls(len(table)))
+    return cast_table_to_features(table, features)
+
+
+def file_behind(decoder: object) -> dict[str, bytes | str | None] | None:
+    """The {"bytes", "path"} that an `Audio` or `Video` feature decoded."""
+    return getattr(decoder, "_hf_encoded", None)
+
+
+def rows_of(tables: IterableDataset, read: RowReader, cls: type[S]) -> S:
+    """An unformatted stream of the rows of `tables`, as `read(table)(row)` gives them."""
+    return _restage(tables, _Rows(tables._ex_iterable, tables.features, read), None, cls)
+
+
+def tables_of(rows: IterableDataset) -> IterableDataset:
+    """The inverse of `rows_of`."""
+    stage: Any = rows._ex_iterable
+    return _restage(rows, stage.ex_iterable, "arrow", IterableDataset)

@@ -1,0 +1,14 @@
+"""Where torch and NumPy differ."""
+
+import numpy as np
+import torch
+
+#: What a read hands to the caller for one numeric leaf.
+Array = np.ndarray | torch.Tensor
+
+
+def to_numpy(value: object) -> np.ndarray:
+    """A tensor, array or number as an array, sharing memory where it can. NumPy has no bfloat16, so that is widened."""
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return np.asarray(value)

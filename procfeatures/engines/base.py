@@ -1,0 +1,60 @@
+"""What an engine is, and what it may ask of the work that it runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+Ranges = Sequence[tuple[int, int]]
+#: Is told how many of a load's rows are done.
+Progress = Callable[[int], None]
+
+_SHARD_BYTES = 1 << 30
+#: A worker commits what it has this often, which bounds what a kill can lose.
+COMMIT_SECONDS = 30.0
+
+
+class Work(Protocol):
+    """Rows that can be written a range at a time, in any order and by any worker. It can be pickled."""
+
+    @property
+    def folder(self) -> Path:
+        """Where they are written. An engine may leave files named `*.partial` there."""
+
+    def write(self, start: int, stop: int, carry_on: Callable[[int], bool]) -> None:
+        """Write a range of rows. `carry_on(rows done)` is asked after each batch."""
+
+    def for_another_thread(self) -> "Work":
+        """The same work, safe to run beside this."""
+
+    def source_files(self) -> list[str]:
+        """Some of the files that a worker must be able to read."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """The rows that are still to be written, and what they are expected to cost."""
+
+    gaps: Ranges
+    batch_size: int
+    row_bytes: float
+    #: The time that they would take on one thread.
+    seconds: float
+    #: How many threads are safe and worth starting, however many cores there are.
+    threads: int
+
+
+class Engine(Protocol):
+    def run(self, work: Work, load: Load, progress: Progress) -> None:
+        """Have every gap written, or raise."""
+
+
+def rows_in(ranges: Ranges) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
+def split_ranges(load: Load, pieces: int) -> list[tuple[int, int]]:
+    """About `pieces` ranges of whole batches, or more if their files would be large."""
+    rows = min(-(-rows_in(load.gaps) // pieces), _SHARD_BYTES / load.row_bytes)
+    size = int(-(-max(rows, 1) // load.batch_size)) * load.batch_size
+    return [(first, min(first + size, stop)) for start, stop in load.gaps for first in range(start, stop, size)]

@@ -1,0 +1,79 @@
+"""Planning several splits, whose outputs get the same features."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from procfeatures.columns.compact import expanded
+from procfeatures.columns.marks import check_paths, leaves
+from procfeatures.columns.schema import Schema
+from procfeatures.errors import ProcFeaturesError
+from procfeatures.planning.plan import Plan
+from procfeatures.planning.probe import probe
+from procfeatures.sources import Split
+from procfeatures.transform.pipeline import Pipeline
+
+
+def plan_splits(pipelines: Mapping[Split, Pipeline], brief: bool = False) -> dict[Split, Plan]:
+    """The plans of the splits that have rows."""
+    return {split: plan for split, pipeline in pipelines.items() if (plan := probe(pipeline, brief))}
+
+
+def common_schemas(pipelines: Mapping[Split, Pipeline], seen: Sequence[Schema]) -> dict[Split, Schema]:
+    """For each split, a schema that fits the rows of all the schemas in `seen`."""
+    if not seen:
+        raise ProcFeaturesError(
+            "The dataset has no rows, so there is nothing to infer its features from. Check the filter or selection "
+            "that made it."
+        )
+    schemas = {}
+    for split, pipeline in pipelines.items():
+        schema = pipeline.schema.blank()
+        for other in seen:
+            schema = schema.widened(other)
+        # A column that only this split has, and of which no row was seen, is passed through.
+        unseen = frozenset(schema.source) - schema.dropped - set(schema.outputs)
+        schemas[split] = replace(schema, kept=schema.kept | unseen)
+    _check_dtype_options(list(schemas.values()))
+    return schemas
+
+
+def planned(pipelines: Mapping[Split, Pipeline], plans: Mapping[Split, Plan]) -> dict[Split, Pipeline]:
+    """Every split's pipeline, with the common schema and with its plan's batch size where it has a plan."""
+    schemas = common_schemas(pipelines, [plan.pipeline.schema for plan in plans.values()])
+    return {
+        split: replace(plans[split].pipeline if split in plans else pipeline, schema=schemas[split])
+        for split, pipeline in pipelines.items()
+    }
+
+
+def plan_together(pipelines: Mapping[Split, Pipeline]) -> Plan:
+    """One plan for all splits. It processes rows as the first does, and its sizes are those of all."""
+    by_split = plan_splits(pipelines)
+    pipeline = planned(pipelines, by_split)[next(iter(by_split), next(iter(pipelines)))]
+    plans = list(by_split.values())
+    lengths = [plan.source_rows for plan in plans if plan.source_rows is not None]
+
+    def mean(values: Iterable[float]) -> float:
+        return float(np.average(list(values), weights=lengths if lengths else None))
+
+    return Plan(
+        replace(pipeline.detached(), split=None),
+        source_rows=sum(lengths) if lengths else None,
+        rows=sum(plan.rows for plan in plans),
+        made=sum(plan.made for plan in plans),
+        column_bytes={name: mean(p.column_bytes.get(name, 0) for p in plans) for name in pipeline.schema.features},
+        modest_bytes=mean(plan.modest_bytes for plan in plans),
+        seconds=0,  # A time differs from run to run, and `Dataset.map` finds its cache by a hash of the plan.
+        draws=any(plan.draws for plan in plans),
+        random=any(plan.random for plan in plans),
+        compactable=frozenset.intersection(*(plan.compactable for plan in plans)),
+    )
+
+
+def _check_dtype_options(schemas: list[Schema]) -> None:
+    """Refuse a key of `dtypes=` or `casts=` that no split has."""
+    paths = list(dict.fromkeys(path for schema in schemas for path, _ in leaves(expanded(schema.features))))
+    check_paths("dtypes", schemas[0].dtypes, paths)
+    check_paths("casts", schemas[0].casts, paths)

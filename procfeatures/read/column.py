@@ -1,0 +1,128 @@
+"""Turning the views of one column into torch tensors or NumPy arrays that the caller owns, in their true dtypes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from datasets import Features, Value
+
+from procfeatures.columns.compact import CompactRow, is_compact
+from procfeatures.columns.dtypes import always_fits, checked_cast, held_as
+from procfeatures.columns.marks import LISTS, Leaf, innermost, read_dtype
+from procfeatures.columns.shapes import spec_of, unwrap
+from procfeatures.columns.views import View, Viewer, has_numbers, python_viewer, stack, tensor_leaf, viewer
+from procfeatures.compat import hf_dataset
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.tensors import Array
+from procfeatures.read.reader import Format
+
+
+class Numbers:
+    """Turns the views of one numeric leaf into what the caller owns."""
+
+    def __init__(self, path: str, leaf: Leaf, form: Format) -> None:
+        self.path, self.read_as = path, read_dtype(leaf)
+        self.dtype = np.dtype(held_as(self.read_as))
+        self.checked = not always_fits(leaf.dtype, self.read_as)
+        self.wrap = _wrapper(form, self.read_as)
+        self.direct = form.copy and not self.checked
+
+    def one(self, view: View | list | None) -> Array | list | None:
+        if self.direct and type(view) is np.ndarray:
+            return self.wrap(view.astype(self.dtype))
+        if self.direct and isinstance(view, np.generic):
+            return self.wrap(np.array(view, self.dtype))
+        if view is None:
+            return None
+        if isinstance(view, list):
+            return [self.one(item) for item in view]
+        view = view.expand() if isinstance(view, CompactRow) else view
+        if self.checked:
+            return self.wrap(checked_cast(np.asarray(view), self.read_as, self.path))
+        return self.wrap(np.asarray(view, self.dtype))
+
+    def stacked(self, views: list) -> Array | None:
+        """The rows as one tensor, or None if they do not form one."""
+        shapes = {getattr(view, "shape", None) for view in views}
+        if len(shapes) != 1 or None in shapes:
+            return None
+        if self.checked:
+            views = [view.expand() if isinstance(view, CompactRow) else view for view in views]
+            return self.wrap(checked_cast(stack(views, views[0].dtype), self.read_as, self.path))
+        return self.wrap(stack(views, self.dtype))
+
+
+def _wrapper(form: Format, dtype: str) -> Callable[[np.ndarray], Array]:
+    if form.type == "numpy":
+        return lambda array: (np.asarray(array, **form.kwargs) if form.kwargs else array)[()]
+    kwargs = {"dtype": torch.bfloat16, **form.kwargs} if dtype == "bfloat16" else form.kwargs
+    return partial(torch.tensor, **kwargs) if kwargs else torch.from_numpy
+
+
+def _owner(path: str, feature: Feature, form: Format) -> Callable[[Any], object]:
+    """A function from the view of a row to the caller's copy of it."""
+    if (leaf := _leaf(feature)) is not None:
+        return Numbers(path, leaf, form).one
+    if not has_numbers(feature):
+        return _as_it_is
+    if isinstance(feature, dict):
+        fields = {name: _owner(f"{path}.{name}", item, form) for name, item in feature.items()}
+        return lambda view: None if view is None else {name: own(view[name]) for name, own in fields.items()}
+    assert isinstance(feature, LISTS)
+    own = _owner(path, feature.feature, form)
+    return lambda view: None if view is None else [own(item) for item in view]
+
+
+def _as_it_is(view: object) -> object:
+    return view
+
+
+def _is_plain(feature: Feature) -> bool:
+    """Whether a feature needs no decoding. Stock's torch format gives its text as it is, and fails on its dates."""
+    feature = innermost(feature)
+    return all(map(_is_plain, feature.values())) if isinstance(feature, dict) else isinstance(feature, Value)
+
+
+def _leaf(feature: Feature) -> Leaf | None:
+    return feature["table"] if is_compact(feature) else tensor_leaf(feature)
+
+
+class ColumnReader:
+    """Reads one column. `type` is None for a column that the format leaves as Python objects."""
+
+    def __init__(self, name: str, feature: Feature, form: Format, type: str | None) -> None:
+        self.name, self.feature, self.type = name, feature, type
+        self.ours = type is not None and has_numbers(feature)
+        self.kwargs = form.kwargs if type else {}
+        self.own = _owner(name, feature, form) if self.ours else _as_it_is
+        leaf = _leaf(feature) if self.ours else None
+        self.numbers = None if leaf is None else Numbers(name, leaf, form)
+
+    def viewer(self, array: pa.Array) -> Viewer:
+        return viewer(array, self.feature, self._stock) if self.ours else self._stock(array, self.feature)
+
+    def _stock(self, array: pa.Array, feature: Feature) -> Viewer:
+        if self.type != "numpy" and _is_plain(feature):
+            return python_viewer(array, feature)
+        formatter = hf_dataset.formatter(self.type, Features({"_": feature}), self.kwargs)
+        return lambda row: formatter.format_row(pa.table({"_": array.slice(row, 1)}))["_"]
+
+    def stock_batch(self, array: pa.ChunkedArray) -> object:
+        if self.type != "numpy" and _is_plain(self.feature):
+            return array.to_pylist()
+        formatter = hf_dataset.formatter(self.type, Features({"_": self.feature}), self.kwargs)
+        return formatter.format_batch(pa.table({"_": array}))["_"]
+
+    def batch(self, views: list) -> Array | list:
+        if self.numbers and not views:
+            shape = unwrap(spec_of(self.feature["codes"] if is_compact(self.feature) else self.feature))[0]
+            return self.numbers.wrap(
+                np.empty((0, *(0 if length is None else length for length in shape)), self.numbers.dtype)
+            )
+        if self.numbers and (stacked := self.numbers.stacked(views)) is not None:
+            return stacked
+        rows = [self.own(view) for view in views]
+        return np.fromiter(rows, object, len(rows)) if self.type == "numpy" else rows

@@ -1,0 +1,113 @@
+"""What a transform is: source rows in, output columns out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import cloudpickle
+import numpy as np
+import pyarrow as pa
+
+from procfeatures.columns.arrays import to_arrow
+from procfeatures.columns.shapes import Axis, Spec
+from procfeatures.errors import Misfit
+from procfeatures.hashing.digest import Captured
+from procfeatures.inputs.arguments import Inputs
+from procfeatures.inputs.processor import Processor
+
+#: The column that gives, for each output row, the row that it came from.
+ORIGINS = "overflow_to_sample_mapping"
+#: The rows that a tokenizer gets at once, unless the user says otherwise.
+TEXT_BATCH = 1000
+
+
+@dataclass
+class Outputs:
+    """What a transform made of some rows.
+
+    Each spec starts with the processor's leading axis. Where that is 1 it is the batch axis, and the array lacks it.
+    """
+
+    columns: dict[str, tuple[pa.Array, Spec]]
+    #: For each output row, the input row that it came from. None if they are the input rows, or if nothing says.
+    origins: np.ndarray | None = None
+    #: Source columns that were consumed, and those that were returned as they came.
+    read: set[str] = field(default_factory=set)
+    returned: set[str] = field(default_factory=set)
+
+
+class Transform(Protocol):
+    """There are two: `ProcessorCall` and `FunctionCall`."""
+
+    processor: Processor
+    inputs: Inputs
+    #: The most rows in one call.
+    batch_size: int
+    #: Whether a row's outputs depend on that row alone. If not, batches keep their exact bounds, and are seeded.
+    row_wise: bool
+    #: Whether many rows take little longer than one.
+    vectorised: bool
+    #: What to tell the user to do about a bad row.
+    remedy: str
+
+    def __call__(self, table: pa.Table) -> Outputs: ...
+
+    def title(self) -> str:
+        """The call, as the plan shows it."""
+
+    def explain(self, error: Exception) -> str:
+        """A failure in words, where the error itself names no column."""
+
+    def cache_key(self) -> list[object]:
+        """All that the outputs depend on, apart from the rows."""
+
+    def threads(self, seconds: float) -> int:
+        """How many threads are safe and worth starting for a job that takes this long on one."""
+
+    def captured(self) -> Captured:
+        """What the user's own code holds."""
+
+    def file_sources(self) -> tuple[list[str], list[str]]:
+        """The columns that it may read, and the folders in which it may look for files that their strings name."""
+
+    def ignored(self, table: pa.Table) -> set[str]:
+        """The arguments without which the first row of `table` comes out the same."""
+
+
+class Portable:
+    """Pickles with cloudpickle, so that lambdas, and classes defined in a notebook, reach spawned workers."""
+
+    def __copy__(self) -> "Portable":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
+
+
+def length_of(value: object) -> int | None:
+    """The length of a list, array or tensor. None for a scalar or a string."""
+    if isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
+        return len(value)
+    shape = getattr(value, "shape", ())
+    return shape[0] if shape else None
+
+
+def single_row_outputs(name: str, values: list) -> tuple[pa.Array, Spec]:
+    """One output of several single-row calls. A scalar counts as a batch of one."""
+    values = [[value] if value is not None and length_of(value) is None else value for value in values]
+    if any(value is not None and len(value) != 1 for value in values):
+        return encode_output(name, values)
+    array, spec = encode_output(name, [None if value is None else value[0] for value in values])
+    return array, Axis(1, spec)
+
+
+def encode_output(name: str, values: list) -> tuple[pa.Array, Spec]:
+    try:
+        return to_arrow(values)
+    except Misfit as error:
+        raise Misfit(f"the output {name!r} cannot be stored: {error}") from None

@@ -1,0 +1,68 @@
+"""Tokenizing whole batches of text."""
+
+from collections.abc import Mapping
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from procfeatures.columns.arrays import nest, to_arrow
+from procfeatures.columns.shapes import Axis, Spec
+from procfeatures.compat import hf_processor
+from procfeatures.inputs.processor import Processor
+
+Columns = dict[str, tuple[pa.Array, Spec]]
+
+_WORTH_CHECKING = 8  # The fast path tokenizes a batch's first row twice.
+
+# The outputs that are an attribute of the Rust tokenizer's `Encoding`.
+_FIELDS = {
+    "input_ids": "ids",
+    "token_type_ids": "type_ids",
+    "attention_mask": "attention_mask",
+    "special_tokens_mask": "special_tokens_mask",
+}
+
+
+def tokenize(processor: Processor, arguments: Mapping[str, list]) -> Columns:
+    """A tokenizer's outputs for a batch. Nothing pads to the longest row, so no row depends on another."""
+    if (
+        hf_processor.encodes_plainly(processor.original)
+        and len(arguments.get("text", ())) >= _WORTH_CHECKING
+        and set(arguments) in ({"text"}, {"text", "text_pair"})
+        and not processor.kwargs["text"].get("sanitize_control_tokens")
+        and (columns := _tokenize_in_rust(processor, arguments))
+    ):
+        return columns
+    return {name: to_arrow(values) for name, values in processor(arguments, tensors=None).items()}
+
+
+def _tokenize_in_rust(processor: Processor, arguments: Mapping[str, list]) -> Columns | None:
+    """Skips the offsets and most of the Python lists. Returns None unless it matches the tokenizer's own call."""
+    kwargs, tokenizer = processor.kwargs["text"], processor.original
+    # This call also leaves its truncation and padding set on the Rust tokenizer.
+    first = processor({name: values[:1] for name, values in arguments.items()}, tensors=None)
+    backend, pairs = hf_processor.rust_tokenizer(tokenizer), "text_pair" in arguments
+    if backend is None or not set(first) <= set(_FIELDS):
+        return None
+    encodings = backend.encode_batch_fast(
+        list(zip(arguments["text"], arguments["text_pair"], strict=True)) if pairs else arguments["text"],
+        add_special_tokens=kwargs.get("add_special_tokens", True),
+        is_pretokenized=kwargs.get("is_split_into_words", False),
+    )
+    lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
+    total, longest = int(lengths.sum()), encodings[int(lengths.argmax())]
+    hf_processor.warn_if_too_long(tokenizer, longest.ids, kwargs.get("max_length"), kwargs.get("verbose", True))
+    spec = Axis(int(lengths[0]) if (lengths == lengths[0]).all() else None, "int64")
+    columns: Columns = {}
+    for name, (expected,) in first.items():
+        if name == "attention_mask" and not backend.padding:
+            values = np.ones(total, np.int64)
+        elif name == "token_type_ids" and not (pairs or backend.padding or any(longest.type_ids)):
+            values = np.zeros(total, np.int64)  # Every single text goes through one template.
+        else:
+            values = np.fromiter(chain.from_iterable(getattr(e, _FIELDS[name]) for e in encodings), np.int64, total)
+        if values[: lengths[0]].tolist() != expected:
+            return None
+        columns[name] = nest(pa.array(values), lengths), spec
+    return columns
