@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import fresh
-from harness import OURS, Bench, Target, check_equal, drain, folder_bytes, judge, number, random_order, read_rows, timed
+from harness import OURS, Bench, Goal, check_equal, drain, folder_bytes, judge, number, random_order, read_rows, timed
 from jobs import IMAGES, sampled_values
 from stores import BATCH, STORES, open_ours, our_loader
 
 from procfeatures import map_with_processor
 
 WHOLE, COMPACT = "float32", "`compact=True`"
-HALF_THE_SPEED = [Target(COMPACT, WHOLE, at_most=2)]
+HALF_THE_SPEED = [Goal(COMPACT, WHOLE, at_most=2)]
 
 
 def images(bench: Bench) -> None:
@@ -27,7 +27,7 @@ def images(bench: Bench) -> None:
         sizes = {name: [folder_bytes(folder) / 1e6] for name, folder in folders.items()}
         column = {name: number(size) for name, (size,) in sizes.items()}
         bench.report(f"Map {count:,} {IMAGES.noun}", seconds, columns={"MB on disk": column})
-        judge("Ratio of sizes", sizes, [Target(WHOLE, COMPACT, at_least=3.8)])
+        judge("Ratio of sizes", sizes, [Goal(WHOLE, COMPACT, at_least=3.8)])
 
         batches = STORES[OURS].batches
         seconds, columns = fresh.cold_epochs(bench, {name: (batches, folders[name], twins[name]) for name in folders})

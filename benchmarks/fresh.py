@@ -69,7 +69,7 @@ def _anonymous(pid: int) -> int:
 
 def judge_memory(megabytes: dict[str, Sequence[float]]) -> None:
     table(
-        ["Extra memory", "MB", "Target", "Met"],
+        ["Extra memory", "MB", "Goal", "Met"],
         (
             [name, spread(values), f"under {MEMORY_LIMIT_MB}", "yes" if max(values) < MEMORY_LIMIT_MB else "**no**"]
             for name, values in megabytes.items()

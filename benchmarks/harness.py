@@ -22,7 +22,7 @@ Samples = Mapping[str, Sequence[float]]
 
 
 @dataclass(frozen=True)
-class Target:
+class Goal:
     """A bound on one contender's figure divided by another's. A `headline` also puts it in the chart."""
 
     top: str
@@ -77,11 +77,11 @@ class Bench:
         self,
         title: str,
         seconds: Samples,
-        targets: Sequence[Target] = (),
+        goals: Sequence[Goal] = (),
         rows: int | None = None,
         columns: Mapping[str, Mapping[str, str]] | None = None,
     ) -> None:
-        """Print the times, per row if `rows` is given, with their ratio to the first contender's. Then the targets."""
+        """Print the times, per row if `rows` is given, with their ratio to the first contender's. Then the goals."""
         first, columns = next(iter(seconds)), columns or {}
         unit, scale = ("µs a row", 1e6 / rows) if rows else ("Seconds", 1.0)
         print(f"### {title}\n")
@@ -97,9 +97,9 @@ class Bench:
                 for name, values in seconds.items()
             ),
         )
-        judge("Ratio of times", seconds, targets)
+        judge("Ratio of times", seconds, goals)
         with open(self.folder / "headlines.jsonl", "a") as file:
-            file.writelines(json.dumps([*t.headline, t.speedups(seconds)]) + "\n" for t in targets if t.headline)
+            file.writelines(json.dumps([*t.headline, t.speedups(seconds)]) + "\n" for t in goals if t.headline)
 
     def headlines(self) -> list[tuple[str, str, list[float]]]:
         """The work, the rival and our speed relative to it in each round, from every suite so far."""
@@ -152,9 +152,9 @@ def spread(values: Sequence[float]) -> str:
     return number(median(values)) + (f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else "")
 
 
-def judge(heading: str, samples: Samples, targets: Sequence[Target]) -> None:
-    if targets:
-        table([heading, "Measured", "Target", "Met"], (target.row(samples) for target in targets))
+def judge(heading: str, samples: Samples, goals: Sequence[Goal]) -> None:
+    if goals:
+        table([heading, "Measured", "Goal", "Met"], (goal.row(samples) for goal in goals))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

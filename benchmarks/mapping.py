@@ -5,45 +5,45 @@ from pathlib import Path
 from typing import Any
 
 import fresh
-from harness import OURS, Bench, Target, check_equal, number, timed
+from harness import OURS, Bench, Goal, check_equal, number, timed
 from jobs import AUDIO, IMAGES, STOCK, TEXT, TUNED, Job, Way, sampled_values
 
 
 def images(bench: Bench) -> None:
     rows = bench.size(1000, 40)
     work = f"Map {rows:,} {IMAGES.noun}"
-    seconds = _race(bench, IMAGES, rows)
+    seconds = _race(bench, IMAGES, rows, rounds=15)
     memory = {name: _extra_memory(bench, IMAGES, way, rows) for name, way in IMAGES.ways.items()}
-    targets = [
-        Target(STOCK, OURS, at_least=7, headline=(work, "stock map")),
-        Target(TUNED, OURS, at_least=1.4, headline=(work, "hand-tuned map")),
+    goals = [
+        Goal(STOCK, OURS, at_least=7, headline=(work, "stock map")),
+        Goal(TUNED, OURS, at_least=1.4, headline=(work, "hand-tuned map")),
     ]
     column = {name: number(megabytes) for name, megabytes in memory.items()}
-    bench.report(work, seconds, targets, columns={"Extra MB per process": column})
+    bench.report(work, seconds, goals, columns={"Extra MB per process": column})
     fresh.judge_memory({OURS: [memory[OURS]]})
 
 
 def text(bench: Bench) -> None:
     rows = bench.size(100_000, 500)
     work = f"Map {rows:,} {TEXT.noun}"
-    bench.report(work, _race(bench, TEXT, rows), [Target(STOCK, OURS, at_least=1.4, headline=(work, "stock map"))])
+    bench.report(work, _race(bench, TEXT, rows), [Goal(STOCK, OURS, at_least=1.4, headline=(work, "stock map"))])
 
 
 def audio(bench: Bench) -> None:
     rows = bench.size(500, 12)
     work = f"Map {rows:,} {AUDIO.noun}"
-    target = Target(TUNED, OURS, at_least=1.2, headline=(work, "hand-tuned map"))
-    bench.report(work, _race(bench, AUDIO, rows, names=(OURS, TUNED)), [target])
+    goal = Goal(TUNED, OURS, at_least=1.2, headline=(work, "hand-tuned map"))
+    bench.report(work, _race(bench, AUDIO, rows, names=(OURS, TUNED)), [goal])
 
 
 def small_jobs(bench: Bench) -> None:
     rows = bench.size(100, 10)
     for job in (IMAGES, TEXT, AUDIO):
-        seconds = _race(bench, job, rows, names=(OURS, STOCK), rounds=5)
-        bench.report(f"Map {rows} {job.noun}", seconds, [Target(STOCK, OURS, at_least=1)])
+        seconds = _race(bench, job, rows, names=(OURS, STOCK), rounds=11)
+        bench.report(f"Map {rows} {job.noun}", seconds, [Goal(STOCK, OURS, at_least=1)])
 
 
-def _race(bench: Bench, job: Job, rows: int, names: tuple[str, ...] = (), rounds: int = 3) -> dict[str, list[float]]:
+def _race(bench: Bench, job: Job, rows: int, names: tuple[str, ...] = (), rounds: int = 7) -> dict[str, list[float]]:
     source, names = job.source(bench.folder, rows), names or tuple(job.ways)
     for name in names:  # a first call imports modules
         with bench.scratch() as folder:

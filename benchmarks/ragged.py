@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Array2D, Dataset, Features, List, Value, load_from_disk
-from harness import OURS, Bench, Target, check_equal, drain, random_order, read_rows, timed
+from harness import OURS, Bench, Goal, check_equal, drain, random_order, read_rows, timed
 from jobs import STOCK, TEXT
 from stores import BATCH
 from torch.utils.data import DataLoader
@@ -39,11 +39,11 @@ def text_epoch(bench: Bench) -> None:
         }
         check_equal({name: [b[key].numpy() for b in batches for key in sorted(b)] for name, batches in loaders.items()})
         seconds = bench.interleave(loaders, lambda name: timed(drain, loaders[name])[0], rounds=5)
-    targets = [
-        Target(stock, gathered, at_least=50, headline=("Shuffled, padded text epoch", "stock lists")),
-        Target(stock, collated, at_least=8),
+    goals = [
+        Goal(stock, gathered, at_least=50, headline=("Shuffled, padded text epoch", "stock lists")),
+        Goal(stock, collated, at_least=8),
     ]
-    bench.report(f"A shuffled, padded epoch of {count:,} paragraphs in batches of {BATCH}", seconds, targets, count)
+    bench.report(f"A shuffled, padded epoch of {count:,} paragraphs in batches of {BATCH}", seconds, goals, count)
 
 
 def rows(bench: Bench) -> None:

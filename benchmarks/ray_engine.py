@@ -16,7 +16,7 @@ import numpy as np
 import ray
 import xxhash
 from datasets import Dataset
-from harness import CORES, Bench, Target, check_equal, folder_bytes, number, spread, table, timed
+from harness import CORES, Bench, Goal, check_equal, folder_bytes, number, spread, table, timed
 from jobs import IMAGES, ours
 from PIL import Image
 
@@ -62,7 +62,7 @@ def _race(bench: Bench, rows: int) -> None:
 
     seconds = bench.interleave(ways, trial, rounds=2)
     check_equal(values)
-    bench.report(f"Map {rows:,} {IMAGES.noun}, once Ray has started", seconds, [Target(RAY, LOCAL, at_most=1.3)])
+    bench.report(f"Map {rows:,} {IMAGES.noun}, once Ray has started", seconds, [Goal(RAY, LOCAL, at_most=1.3)])
     rate = rows / median(seconds[RAY]) / CORES
     figures = [rate, sizes[RAY] / rows / 1e3, rate * sizes[RAY] / rows / 1e6]
     table(["", "Images a second a core", "kB an image", "MB written a second a core"], [[RAY, *map(number, figures)]])

@@ -7,7 +7,7 @@ from typing import Any
 import fresh
 import numpy as np
 import stores
-from harness import CORES, OURS, Bench, Target, check_equal, drain, random_order, read_rows, timed
+from harness import CORES, OURS, Bench, Goal, check_equal, drain, random_order, read_rows, timed
 from stores import ARRAY3D, BATCH, PEERS, RAM, STORES, pair
 
 LOADER, PLAIN = f"{OURS} `loader`", f"{OURS}, plain `DataLoader`"
@@ -17,23 +17,23 @@ SHUFFLED, SELECTED = f"{OURS} after `shuffle`", f"{OURS} after `select`"
 def rows(bench: Bench) -> None:
     work = "Read one uint8 image"
     rivals = {"LitData": "LitData", ARRAY3D: "stock Array3D"}
-    targets = [
-        Target(OURS, RAM, at_most=3, headline=(work, "TensorDataset in RAM")),
-        Target(SHUFFLED, RAM, at_most=4),
-        Target(SELECTED, RAM, at_most=4),
-        *(Target(name, OURS, at_least=1, headline=(work, rivals[name]) if name in rivals else None) for name in PEERS),
+    goals = [
+        Goal(OURS, RAM, at_most=3, headline=(work, "TensorDataset in RAM")),
+        Goal(SHUFFLED, RAM, at_most=4),
+        Goal(SELECTED, RAM, at_most=4),
+        *(Goal(name, OURS, at_least=1, headline=(work, rivals[name]) if name in rivals else None) for name in PEERS),
     ]
-    _rows(bench, "uint8", targets)
+    _rows(bench, "uint8", goals)
 
 
 def epochs(bench: Bench) -> None:
     work = "Shuffled image epoch"
-    targets = [
-        Target(LOADER, RAM, at_most=1, headline=(work, "TensorDataset in RAM")),
-        Target(PLAIN, RAM, at_most=1.8),
-        Target(ARRAY3D, LOADER, at_least=1, headline=(work, "stock Array3D")),
+    goals = [
+        Goal(LOADER, RAM, at_most=1, headline=(work, "TensorDataset in RAM")),
+        Goal(PLAIN, RAM, at_most=1.8),
+        Goal(ARRAY3D, LOADER, at_least=1, headline=(work, "stock Array3D")),
     ]
-    _epochs(bench, "uint8", targets)
+    _epochs(bench, "uint8", goals)
 
 
 def float32(bench: Bench) -> None:
@@ -68,7 +68,7 @@ def _written(bench: Bench, dtype: str) -> tuple[int, dict[str, Path]]:
     return count, {name: store.folder(bench.folder, count, dtype) for name, store in STORES.items()}
 
 
-def _rows(bench: Bench, dtype: str, targets: list[Target], rounds: int = 15) -> None:
+def _rows(bench: Bench, dtype: str, goals: list[Goal], rounds: int = 15) -> None:
     count, folders = _written(bench, dtype)
     opened = {name: store.open(folders[name]) for name, store in STORES.items()}
     ours = opened[OURS]
@@ -77,10 +77,10 @@ def _rows(bench: Bench, dtype: str, targets: list[Target], rounds: int = 15) -> 
     for name, dataset in opened.items():
         _check_epoch(name, (dataset[index] for index in order), pixels)
     seconds = bench.interleave(opened, lambda name: timed(read_rows, opened[name], order)[0], rounds)
-    bench.report(f"One row of {count:,} {dtype} images with labels, in random order", seconds, targets, rows=count)
+    bench.report(f"One row of {count:,} {dtype} images with labels, in random order", seconds, goals, rows=count)
 
 
-def _epochs(bench: Bench, dtype: str, targets: list[Target], rounds: int = 15, **options: Any) -> None:
+def _epochs(bench: Bench, dtype: str, goals: list[Goal], rounds: int = 15, **options: Any) -> None:
     count, folders = _written(bench, dtype)
     loaders = {name: store.batches(folders[name], **options) for name, store in STORES.items()}
     plain = stores.plain_loader(stores.open_ours(folders[OURS]), **options)
@@ -90,7 +90,7 @@ def _epochs(bench: Bench, dtype: str, targets: list[Target], rounds: int = 15, *
         _check_epoch(name, batches, pixels)
     seconds = bench.interleave(loaders, lambda name: timed(drain, loaders[name])[0], rounds)
     title = f"A shuffled epoch of {count:,} {dtype} images in batches of {BATCH}"
-    bench.report(title + (f", {CORES} persistent workers" if options else ""), seconds, targets, rows=count)
+    bench.report(title + (f", {CORES} persistent workers" if options else ""), seconds, goals, rows=count)
 
 
 def _check_epoch(name: str, batches: Any, pixels: np.ndarray) -> None:

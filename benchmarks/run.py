@@ -68,7 +68,7 @@ def main() -> None:
 
 
 def launch(suite: str, bench: Bench) -> bool:
-    """Run one suite, and say whether it ended well. A missed target is a result, and not a failure."""
+    """Run one suite, and say whether it ended well. A missed goal is a result, and not a failure."""
     here = Path(__file__).absolute()
     command = [sys.executable, str(here), suite, "--inside", str(bench.folder)]
     command += ["--quick"] * bench.quick + ["--rounds", str(bench.fixed_rounds)] * bool(bench.fixed_rounds)

@@ -6,7 +6,7 @@ from typing import Any
 
 import fresh
 import psutil
-from harness import Bench, Target, folder_bytes, judge, spread, table, timed
+from harness import Bench, Goal, folder_bytes, judge, spread, table, timed
 from jobs import IMAGES, TEXT, Job, ours
 
 LINEAR = 12  # ten times the time, and a fifth more for noise
@@ -33,10 +33,10 @@ def _scale(bench: Bench, job: Job, least: int, rounds: int) -> None:
     headings = list(results[small][0])
     print(f"### Map {job.noun}\n")
     table(["", *headings], ([name, *(spread(column(heading)[name]) for heading in headings)] for name in sizes))
-    judge("Ratio of times", column("Seconds"), [Target(large, small, at_most=LINEAR)])
+    judge("Ratio of times", column("Seconds"), [Goal(large, small, at_most=LINEAR)])
     fresh.judge_memory(column("Extra MB"))
     table(
-        ["Reopen and read a row", "Seconds", "Target", "Met"],
+        ["Reopen and read a row", "Seconds", "Goal", "Met"],
         (
             [name, spread(values), "under 1", "yes" if max(values) < 1 else "**no**"]
             for name, values in column("Seconds to reopen").items()
