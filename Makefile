@@ -26,8 +26,10 @@ conformance: .venv/dev ffmpeg
 	PYTHONPATH=tests $(BIN)/python -m conformance.processors $(ARGS)
 
 # The floors of pyproject.toml are installed into a folder that goes in front of the environment's own packages.
+# Ray's test takes a minute, and asks nothing of those two libraries that the others do not.
 test-oldest: $(OLDEST)/done ffmpeg
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -m "not newest"
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -m "not newest" \
+		--ignore tests/engines/test_ray.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

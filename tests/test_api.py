@@ -36,6 +36,7 @@ def test_bert(bert, options):
     assert [processed.features[name].feature.dtype for name in ("input_ids", "token_type_ids")] == ["int32", "int8"]
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.text(max_size=30), st.text(max_size=30)), min_size=1, max_size=8), st.sampled_from([1, 8]))
 def test_any_pair_of_texts(bert, pairs, copies):
     pairs = pairs * copies

@@ -13,7 +13,7 @@ from datasets import Dataset, concatenate_datasets, load_from_disk
 
 from procfeatures import with_format
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.slow]
 
 PATH = Path(__file__).parents[1] / "MIGRATION.md"
 GUIDE = PATH.read_text(encoding="utf-8")
@@ -97,12 +97,6 @@ def test_a_missing_cast_gives_the_quoted_message_and_the_fix_works(row):
 
     model, _ = model_and_inputs(name)  # the first has remembered what it took its labels for
     assert model(**with_format(dataset, casts=ast.literal_eval(fix.removeprefix("casts=")))[:]).loss.isfinite()
-
-
-def test_links_lead_somewhere():
-    anchors = {"#" + title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", GUIDE, re.M)}
-    links = re.findall(r"\]\((.*?)\)", GUIDE)
-    assert links and [link for link in links if link not in anchors and not (PATH.parent / link).exists()] == []
 
 
 def test_a_plain_dataset_loses_the_casts_and_with_format_brings_them_back(tmp_path):

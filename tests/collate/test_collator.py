@@ -139,6 +139,7 @@ def test_instance_masks_follow_the_padding():
     assert_same(collated(map_with_processor(source, processor), processor), dict(expected))
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize(
     "name",
@@ -183,7 +184,7 @@ def test_loader_without_a_processor(bert, vit):
     [
         {"shuffle": True, "pin_memory": True},
         {"num_workers": 2, "multiprocessing_context": "fork"},
-        pytest.param({"num_workers": 1, "multiprocessing_context": "spawn"}, marks=pytest.mark.newest),
+        pytest.param({"num_workers": 1, "multiprocessing_context": "spawn"}, marks=pytest.mark.slow),
     ],
 )
 def test_loader_is_a_real_dataloader(bert, options):

@@ -16,7 +16,7 @@ SEQ2SEQ = {
     **{"encoder_attention_heads": 2, "decoder_attention_heads": 2},
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory'")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:'pin_memory'")]
 
 
 @pytest.fixture

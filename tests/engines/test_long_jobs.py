@@ -32,7 +32,8 @@ JOB = f"""
         (row,) = batch["row"]
         with open("log", "a") as log:
             log.write(f"{{row}} {{os.getpid()}}\\n")
-        time.sleep(0.005)
+        is_due = len(open("log").readlines()) > int(os.environ.get("KILLED_AT", 10**6))
+        time.sleep(0.5 if is_due else 0.005)  # so that a late kill does not find the job finished
         if os.environ.get("MEET") and multiprocessing.parent_process():  # or the first to start could do all the rows
             deadline = time.monotonic() + 60
             while len({{line.split()[1] for line in open("log")}}) < 3 and time.monotonic() < deadline:
@@ -55,9 +56,11 @@ JOB = f"""
 PROBE_CALLS = 16 + 2 * 8
 
 
-def start(path, *arguments):
+def start(path, *arguments, **variables):
     command = [sys.executable, str(path), *map(str, arguments)]
-    return subprocess.Popen(command, cwd=path.parent, env=environment(), stderr=subprocess.PIPE, start_new_session=True)
+    return subprocess.Popen(
+        command, cwd=path.parent, env=environment(**variables), stderr=subprocess.PIPE, start_new_session=True
+    )
 
 
 def logged(folder):
@@ -86,7 +89,7 @@ def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache)
     job, moments = script(tmp_path, JOB), random.Random(0)
     for how, num_proc, whole_group in (signal.SIGKILL, 0, True), (signal.SIGINT, 2, True), (signal.SIGKILL, 3, False):
         before, lines = finished_rows(cache), len(logged(tmp_path)) + PROBE_CALLS + moments.randrange(60, 90)
-        process = start(job, num_proc)
+        process = start(job, num_proc, KILLED_AT=str(lines))
         wait_until(lambda lines=lines: len(logged(tmp_path)) >= lines)
         (os.killpg if whole_group else os.kill)(process.pid, how)
         process.communicate(timeout=60)
@@ -143,6 +146,7 @@ def test_forked_workers_do_not_wait_for_the_parents_threads(vit, bert):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 def test_threads_give_the_same_rows(vit, t5, monkeypatch):
     texts = text_dataset(300).add_column("text_target", text_dataset(300, 1)[:]["text"])

@@ -27,7 +27,7 @@ def loopback_only():
     return []
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 def test_a_two_node_cluster():
     # Without these settings a starting Ray queries cloud metadata addresses and looks for an outward address.
     with tempfile.TemporaryDirectory() as home:

@@ -105,6 +105,7 @@ def test_any_column_reads_back_through_any_chunks_and_mapping(rows, data):
     assert_same(list(read.with_format("torch")[:]["x"]), as_tensors)
 
 
+@pytest.mark.slow
 @given(tensor_columns(), st.integers(1, 4))
 def test_any_column_is_stored_as_it_was_returned(bert, rows, batch_size):
     source = Dataset.from_dict({"row": range(len(rows))})
@@ -197,7 +198,7 @@ def test_a_mask_is_not_taken_for_indices():
         with_format(mixed())[[True, False]]
 
 
-@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.newest)])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers(context):
     data = with_format(mixed()).shuffle(seed=0)
     data[0]
@@ -232,6 +233,7 @@ def test_marking_a_twin_makes_it_concatenate():
     assert len(concatenate_datasets([with_format(mixed()), with_format(mixed(2))])) == 8
 
 
+@pytest.mark.slow
 def test_saved_data_opens_without_procfeatures(tmp_path, vit):
     source = mixed(3).add_column("image", [encoded(picture(20, 20))] * 3)
     processed = map_with_processor(source, vit, casts={"bytes": "int16"})

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from procfeatures import Collator, ProcFeaturesError, infer_features, loader, map_with_processor, with_format
 
 
+@pytest.mark.slow
 def test_rows_dtypes_and_features_are_those_of_a_stored_result(bert, vit, whisper, cache, tmp_path):
     detr = small_detr()
     for source, processor in (
@@ -58,7 +59,7 @@ def test_methods_that_pick_rows_or_columns(bert, change):
 
 def test_a_kept_column_is_read_without_processing(vit):
     lazy = map_with_processor(image_dataset(4), vit, lazy=True)
-    lazy._maker.step.call.wrapped.processor = None
+    lazy._pipeline.transform.processor.original = None
     assert lazy["label"][:].tolist() == [0, 1, 0, 1]
 
 

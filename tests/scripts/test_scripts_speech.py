@@ -10,7 +10,7 @@ from datasets import Audio, load_dataset
 from scripts_support import TINY, UsageError, run, save, script, stock_losses, write_lines
 from transformers import AutoProcessor, EvalPrediction, pipeline
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.slow]
 
 RATE = 22050
 SECONDS = [0.05, 0.5, 0.6, 0.7, 31, 0.8, 0.9, 1.0, 0.55, 0.65]

@@ -17,7 +17,7 @@ from datasets import ClassLabel, Dataset
 from scripts_support import SCRIPTS, STEPS, TINY, UsageError, flags, run, save, script, stock_losses, write_lines
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding, pipeline
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.slow]
 
 TEXTS = ["NA", "null", "007", "1.50", 'she said "no", twice', "café\nau lait", *("so " * n + "good" for n in range(10))]
 ROWS = [{"text": text, "label": number % 2} for number, text in enumerate(TEXTS)]

@@ -13,7 +13,7 @@ from torchvision.transforms import RandomHorizontalFlip, RandomResizedCrop
 from torchvision.transforms.functional import crop
 from transformers import AutoImageProcessor, EvalPrediction, default_data_collator, pipeline
 
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.slow]
 
 CLASSES = ["cat", "dog", "eel"]
 

@@ -50,10 +50,7 @@ def test_a_new_process_finds_the_same_entries(tmp_path):
     code = """
         import os, re, transformers as t
         from helpers import *
-        from procfeatures.store import cache as store
-import procfeatures
-from importlib import metadata
-from procfeatures import map_with_processor
+        from procfeatures import map_with_processor
         STOP, PATTERN = {"the", "a", "fox"}, re.compile("o+")
         class Clean:
             def __call__(self, text):
