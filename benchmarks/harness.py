@@ -102,7 +102,7 @@ class Bench:
             file.writelines(json.dumps([*t.headline, t.speedups(seconds)]) + "\n" for t in goals if t.headline)
 
     def headlines(self) -> list[tuple[str, str, list[float]]]:
-        """The work, the rival and our speed relative to it in each round, from every suite so far."""
+        """The work, the rival and our speed relative to it as `ratios` gives it, from every suite so far."""
         path = self.folder / "headlines.jsonl"
         return [tuple(json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
 
@@ -141,7 +141,9 @@ def folder_bytes(folder: Path) -> int:
 
 
 def ratios(top: Sequence[float], bottom: Sequence[float]) -> list[float]:
-    return [a / b for a, b in zip(top, bottom, strict=True)]
+    """The lowest ratio in any round, the quotient of the medians, and the highest."""
+    rounds = [a / b for a, b in zip(top, bottom, strict=True)]
+    return [min(rounds), median(top) / median(bottom), max(rounds)] if len(rounds) > 1 else rounds
 
 
 def number(value: float) -> str:

@@ -54,7 +54,7 @@ def main() -> None:
     if os.getloadavg()[0] > CORES / 2:
         print("The machine is busy. Torch's threads then wait for each other, which ruins timings.", file=sys.stderr)
     print(machine())
-    print("Figures are medians, with the lowest and highest in brackets. Ratios are taken within each round.")
+    print("Figures are medians, with the lowest and highest in brackets. A ratio is that of two medians.")
     print("This is a quick run: its figures mean nothing.\n" if args.quick else "", flush=True)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=args.folder) as folder:
         bench = Bench(Path(folder).absolute(), args.quick, args.rounds)
