@@ -1,11 +1,15 @@
 """The stored format, spelt out without the library's help. Users' saved data needs these to pass unchanged."""
 
+import json
+
 import numpy as np
+import pytest
 import torch
-from datasets import Array2D, Array3D, Dataset, Features, List, Value, load_from_disk
+from columns import format_1_calls
+from datasets import Array2D, Array3D, Dataset, Features, List, Value, concatenate_datasets, load_from_disk
 from helpers import assert_same
 
-from procfeatures import Collator, with_format
+from procfeatures import Collator, map_with_processor, with_format
 
 
 def saved(folder, columns, features):
@@ -38,3 +42,15 @@ def test_compact_columns(tmp_path):
         {"codes": [[[0, 3]]], "table": [np.arange(256) ** 2], "formula": [[np.nan, np.nan]]},
     ]
     assert saved(tmp_path, {"x": rows}, {"x": feature})[:]["x"].tolist() == [[[[-0.5, 1.0]]], [[[0.0, 9.0]]]]
+
+
+@pytest.mark.newest
+def test_data_of_format_1_reads_and_collates_as_it_did_and_joins_new_data():
+    expected, calls = json.loads((format_1_calls.FOLDER / "read.json").read_text()), format_1_calls.calls()
+    assert list(calls) == list(expected)
+    for name, (source, processor, options) in calls.items():
+        old = with_format(load_from_disk(format_1_calls.FOLDER / name))
+        assert format_1_calls.read(old, processor) == expected[name]
+        joined = with_format(concatenate_datasets([old, map_with_processor(source, processor, **options)]))
+        assert len(joined) == 2 * len(old)
+        assert format_1_calls.as_json(Collator(joined, processor)(list(old))) == expected[name]["batch"]
