@@ -24,6 +24,7 @@ Data: TypeAlias = Source | DatasetDict | IterableDatasetDict
 Split = str | None
 
 _ROWS_TO_INFER_FROM = 256
+_SAMPLED_ROWS = 64
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
@@ -74,6 +75,15 @@ def tables_in(stream: IterableDataset, features: Features, batch_size: int) -> I
     for table in hf_stream.tables_in(stream, batch_size, partial(encode_rows, stream.features)):
         yield _conform(features, stream.features is not None, table, position), position
         position += len(table)
+
+
+def source_rows(source: Source, features: Features, columns: list[str]) -> list[dict[str, Any]]:
+    """Some columns of a few rows, undecoded: from across a dataset, or from the start of a stream."""
+    if isinstance(source, IterableDataset):
+        table = next(tables_in(source, features, _SAMPLED_ROWS), (None,))[0]
+    else:
+        table = arrow_rows(source)[spread(len(source), _SAMPLED_ROWS).tolist()] if len(source) else None
+    return [] if table is None else table.select(columns).to_pylist()
 
 
 def map_stream(

@@ -7,11 +7,13 @@ from typing import Any
 import torch.utils.data
 from datasets import Dataset
 
-from procfeatures.collate.collator import Cells, Collator
+from procfeatures.collate.cells import Cells
+from procfeatures.collate.collator import Collator
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.read.formatting import with_format
+from procfeatures.read.sample import has_transform
 from procfeatures.read.stream import ProcessedStream
 from procfeatures.read.tables import TableReader
 from procfeatures.sources import Source, splits_of
@@ -21,7 +23,7 @@ def loader(
     dataset: Source,
     processor: HFProcessor | None = None,
     *,
-    batch_size: int,
+    batch_size: int | None = None,
     shuffle: bool = False,
     **dataloader_kwargs: Any,
 ) -> torch.utils.data.DataLoader:
@@ -30,15 +32,17 @@ def loader(
     Args:
         dataset: One split, processed or not.
         processor: Needed where rows are padded or concatenated, and not simply stacked.
-        batch_size: The rows in a batch.
+        batch_size: The rows in a batch. Leave it out only to pass a `batch_sampler`.
         shuffle: Whether to shuffle in each epoch. Shuffle a stream with its own `shuffle` method.
         dataloader_kwargs: Passed on to `DataLoader`. `collate_fn` may be a `Collator` with other settings.
     """
     if None not in splits_of(dataset):
         raise ProcFeaturesError(f"loader takes one split, such as dataset[{next(iter(dataset))!r}].")
+    if (batch_size is None) == (dataloader_kwargs.get("batch_sampler") is None):
+        raise ProcFeaturesError("loader takes either batch_size= or batch_sampler=. Pass one of them.")
     if shuffle and not isinstance(dataset, Dataset):
         raise ProcFeaturesError("A stream cannot be shuffled by its loader. Call dataset.shuffle(seed=...) first.")
-    if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
+    if has_transform(dataset):
         raise ProcFeaturesError("The dataset has a transform, which loader would skip. Use a plain DataLoader.")
     if not isinstance(dataset, ProcessedStream) and not (isinstance(dataset, ProcessedDataset) and dataset.reader):
         dataset = with_format(dataset)
@@ -48,7 +52,8 @@ def loader(
         collate = Collator(dataset, processor)
     if type(collate) is Collator and isinstance(dataset, ProcessedDataset) and _has_views(dataset):
         rows, collate = _Rows(dataset), _Gather(collate)
-    return torch.utils.data.DataLoader(rows, batch_size, shuffle, collate_fn=collate, **dataloader_kwargs)
+    size = 1 if batch_size is None else batch_size  # `DataLoader`'s default, which a batch sampler needs
+    return torch.utils.data.DataLoader(rows, size, shuffle, collate_fn=collate, **dataloader_kwargs)
 
 
 def _has_views(dataset: ProcessedDataset) -> bool:

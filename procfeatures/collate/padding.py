@@ -50,18 +50,25 @@ def pad_and_join(
 class Padding:
     """`pad_and_join` for many short vectors, without a Python step for each. Columns of the same lengths share one."""
 
-    def __init__(self, lengths: Sequence[int], multiple: int | None, left: bool) -> None:
-        width = round_up(max(lengths), multiple)
-        self.is_needed, self.left = width > min(lengths), left
-        columns = np.arange(width, dtype=np.int32)
+    def __init__(self, lengths: list[int], multiple: int | None, left: bool) -> None:
+        self.lengths, self.width, self.left = lengths, round_up(max(lengths), multiple), left
+        self.is_needed = self.width > min(lengths)
+        columns = np.arange(self.width, dtype=np.int32)
         #: Where the values go.
         self.places = (columns[::-1] if left else columns) < np.array(lengths, np.int32)[:, None]
 
     def apply(self, rows: Sequence[np.ndarray], fill: Fill, dtype: DTypeLike) -> np.ndarray:
         if rows[0].ndim > 1:
-            return pad_and_join([row[None] for row in rows], 0, fill, self.left, dtype, {1: self.places.shape[1]})
+            return self._apply_to_arrays(rows, fill, dtype)
         values = rows.values if isinstance(rows, Joined) else np.concatenate(rows)
         # Padding with zeros is quicker in the narrow dtype that masks are stored in.
         out = np.zeros(self.places.shape, values.dtype) if fill == 0 else np.full(self.places.shape, fill, dtype)
         out[self.places] = values.astype(out.dtype, copy=False)
         return out.astype(dtype, copy=False)
+
+    def _apply_to_arrays(self, rows: Sequence[np.ndarray], fill: Fill, dtype: DTypeLike) -> np.ndarray:
+        """Only the first axis follows `left`. The others, such as Mllama's pictures, are padded at their end."""
+        values = pad_and_join(rows, 0, fill, False, dtype)
+        out = np.full((*self.places.shape, *values.shape[1:]), fill, dtype)
+        out[self.places] = values
+        return out

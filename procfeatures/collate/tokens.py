@@ -1,113 +1,157 @@
-"""Collating token columns as the tokenizer's own batch call would, with -100 in the padding of labels."""
+"""Padding one text's ids, and the columns that go with them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from procfeatures.collate.padding import Padding
-from procfeatures.columns.views import Joined
-from procfeatures.compat.hf_processor import HFProcessor, Tokenizer
+from procfeatures.collate.cells import Cells, check_arrays, refusal
+from procfeatures.collate.documents import as_documents, restarts
+from procfeatures.collate.models import ModelFacts
+from procfeatures.collate.padding import Padding, pad_and_join
+from procfeatures.collate.vocabulary import Vocabulary
+from procfeatures.columns.roles import DECODER, IGNORED, MAIN, Group, Kind, Role
+from procfeatures.columns.views import stack
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.inputs.parts import parts_of
 
-IGNORED = -100
-# A model that has this token puts it before the labels itself.
-_DECODER_START = "<|startoftranscript|>"
-
-# For each column, its rows and the dtype to hand them over in.
-Columns = Mapping[str, tuple[Sequence, Any]]
+_LABELS = (Kind.TOKEN_LABELS, Kind.NEXT_TOKENS)
 
 
+@dataclass(frozen=True)
 class Tokens:
-    """`padded` names the labels that the tokenizer padded, and `add_mask` says that the rows have no mask."""
+    """How one group of columns is padded. `collate/styles.py` settles it."""
 
-    def __init__(self, processor: HFProcessor, multiple: int | None, padded: set[str], add_mask: bool) -> None:
-        self.tokenizer = tokenizer = parts_of(processor)["text"]
-        self.processor, self.multiple, self.padded = processor, multiple, padded
-        self.add_mask = add_mask and "attention_mask" in tokenizer.model_input_names
-        self.start = tokenizer.get_added_vocab().get(_DECODER_START)
+    group: Group
+    vocabulary: Vocabulary
+    multiple: int | None
+    model: ModelFacts | None
+    left: bool
+    #: Whether to add `position_ids`, without which a model would count the padding on the left.
+    adds_positions: bool
+    #: Whether a missing `attention_mask` may be added, and whether also to a batch without padding.
+    takes_mask: bool
+    always_masks: bool
+    #: Whether its rows are known to hold several documents, and what is wrong with such rows, if anything.
+    has_documents: bool
+    documents_fault: str | None
 
-    def collate(self, columns: Columns) -> dict[str, np.ndarray]:
-        """The token columns among `columns`, padded."""
-        if "input_ids" in columns and _has_choices(columns["input_ids"][0][0]):
-            return self._collate_choices(columns)
-        id_lengths = _lengths(columns["input_ids"][0]) if "input_ids" in columns else None
-        id_padding = self._padding(id_lengths, self.multiple) if id_lengths else None
-        batch = {}
-        for name, (rows, dtype) in columns.items():
-            lengths = id_lengths if name == "input_ids" else _lengths(rows)
-            if not lengths:
-                continue
-            shared = id_padding if lengths == id_lengths else None
-            if name.endswith(("labels", "label_ids")) and rows[0].ndim == 1 and np.dtype(dtype).kind == "i":
-                batch[name] = self._labels(name, rows, dtype, shared, decoder_only=id_lengths is None)
-            elif (array := self._beside(name, columns, lengths, shared)) is not None:
-                batch[name] = array
-        if self.add_mask and id_padding and id_padding.is_needed:
-            batch["attention_mask"] = id_padding.places.astype(np.int64)
-        return batch
+    def collate(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, object]:
+        ids = columns[self.group.ids]
+        if _has_choices(ids.rows[0]):
+            return self._collate_choices(columns, roles)
+        padding = Padding(ids.lengths(self.group.ids), self.multiple, self.left)
+        batch = {name: self._pad(name, cells, roles[name], padding) for name, cells in columns.items()}
+        real = self._real(batch, padding)
+        for name in columns:
+            if roles[name].kind in _LABELS:
+                _ignore_padding(batch[name], real, roles[name].kind)
+        positions = batch.get(self.group.column("position_ids"))
+        if positions is not None and positions.ndim == 2:
+            starts = restarts(positions, real)
+            if self.has_documents or starts.any():
+                return self._as_documents(batch, roles, real, starts)
+        if self.takes_mask and self._mask not in batch and (self.always_masks or not real.all()):
+            batch[self._mask] = real.astype(np.int64)
+        if self.adds_positions and positions is None:
+            batch[self.group.column("position_ids")] = np.maximum(real.cumsum(1, np.int64) - 1, 0)
+        return dict(batch)
 
-    def _padding(self, lengths: Sequence[int], multiple: int | None) -> Padding:
-        return Padding(lengths, multiple, self.tokenizer.padding_side == "left")
+    @property
+    def _mask(self) -> str:
+        return self.group.column("attention_mask")
 
-    def _labels(
-        self, name: str, rows: Sequence, dtype: np.dtype, shared: Padding | None, decoder_only: bool
-    ) -> np.ndarray:
-        if shared is None or name in self.padded:
-            rows = [self._as_labels(row, name, decoder_only) for row in rows]
-        if shared is not None:
-            return shared.apply(rows, IGNORED, dtype)
-        lengths = list(map(len, rows))
-        # Labels of one length that do not follow the tokens may be a fixed vector, which must stay as it is.
-        return self._padding(lengths, self.multiple if len(set(lengths)) > 1 else None).apply(rows, IGNORED, dtype)
+    def _pad(self, name: str, cells: Cells, role: Role, padding: Padding) -> np.ndarray:
+        if role.kind is Kind.TOKEN_INDEX:
+            return _moved_indices(name, cells, padding)
+        if role.kind is Kind.POSITIONS and getattr(cells.rows[0], "ndim", 1) > 1:
+            return self._positions_by_axis(name, cells, role, padding)
+        lengths = cells.lengths(name)
+        if lengths != padding.lengths:
+            row = next(row for row, length in enumerate(lengths) if length != padding.lengths[row])
+            raise refusal(
+                name,
+                f"should have a value for each token, and row {row} of this batch has {lengths[row]} for the "
+                f"{padding.lengths[row]} in {self.group.ids!r}",
+            )
+        if role.kind is Kind.ATTENTION and cells.rows[0].ndim == 2:  # from each token to each other
+            sizes = {1: padding.width, 2: padding.width}
+            return pad_and_join([row[None] for row in cells.rows], 0, 0, padding.left, cells.dtype, sizes)
+        if role.kind in _LABELS:
+            return padding.apply(cells.rows, IGNORED, np.float32 if cells.dtype.kind == "f" else np.int64)
+        if role.kind is Kind.IDS and padding.is_needed:
+            return padding.apply(cells.rows, self._pad_id(), cells.dtype)
+        return padding.apply(cells.rows, np.array(role.fill), cells.dtype)
 
-    def _beside(self, name: str, columns: Columns, lengths: list[int], shared: Padding | None) -> np.ndarray | None:
-        """Ids, or a column that runs alongside some. None for any other column."""
-        rows, dtype = columns[name]
-        padding = self._padding(lengths, self.multiple) if shared is None else shared
-        if name.endswith("input_ids"):
-            return padding.apply(rows, self._pad_id(name) if padding.is_needed else 0, dtype)
-        fill = _fill(name, self.tokenizer)
-        if fill is None or not (shared or columns.keys() & _owners(name)):
-            return None
-        return padding.apply(rows, fill, dtype)
+    def _positions_by_axis(self, name: str, cells: Cells, role: Role, padding: Padding) -> np.ndarray:
+        """Qwen's models take a position for each of several axes, and those come before the batch's axis."""
+        check_arrays(name, cells.rows)
+        rows = [row.reshape(-1, row.shape[-1]) for row in cells.rows]
+        axes = [Cells([row[axis] for row in rows], cells.dtype) for axis in range(len(rows[0]))]
+        return np.stack([self._pad(name, axis, role, padding) for axis in axes])
 
-    def _collate_choices(self, columns: Columns) -> dict[str, np.ndarray]:
+    def _real(self, batch: Mapping[str, np.ndarray], padding: Padding) -> np.ndarray:
+        """The places that are not padding, be it from this batch or stored with the row."""
+        if self._mask in batch:
+            return batch[self._mask] != 0 if batch[self._mask].ndim == 2 else padding.places
+        if self.group == DECODER or self.vocabulary.pad is None:  # T5's decoder starts with the pad token.
+            return padding.places
+        return padding.places & ~self.vocabulary.padded(batch[self.group.ids])
+
+    def _as_documents(
+        self, batch: dict[str, np.ndarray], roles: Mapping[str, Role], real: np.ndarray, starts: np.ndarray
+    ) -> dict[str, object]:
+        if self.documents_fault:
+            raise ProcFeaturesError(self.documents_fault)
+        positions = batch[self.group.column("position_ids")]
+        positions[~real] = 0  # Each place of padding is a document of its own.
+        batch.pop(self._mask, None)
+        for name in batch:
+            if roles[name].kind is Kind.NEXT_TOKENS:
+                batch[name][starts] = IGNORED
+        return {**batch, **(as_documents(positions, self.model) if self.group == MAIN else {})}
+
+    def _collate_choices(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, object]:
         """Rows of several sequences each, as in multiple choice, are padded as one batch of all the sequences."""
-        counts = {len(row) for row in columns["input_ids"][0]}
+        rows = columns[self.group.ids].rows
+        counts = set(map(len, rows))
         if len(counts) > 1:
             raise ProcFeaturesError(
-                f"Cannot collate column 'input_ids': its rows hold {sorted(counts)} sequences. Give each as many."
+                f"Cannot collate column {self.group.ids!r}: its rows hold {sorted(counts)} sequences. Give each as "
+                "many."
             )
-        flat = {
-            name: ([to_numpy(sequence) for row in rows for sequence in row], np.int64 if dtype is None else dtype)
-            for name, (rows, dtype) in columns.items()
-            if all(_has_choices(row) and len(row) in counts for row in rows)
-        }
-        size = len(columns["input_ids"][0])
-        return {name: array.reshape(size, -1, *array.shape[1:]) for name, array in self.collate(flat).items()}
+        batch = self.collate({name: _flattened(cells) for name, cells in columns.items()}, roles)
+        arrays = {name: array for name, array in batch.items() if isinstance(array, np.ndarray)}
+        return {name: array.reshape(len(rows), -1, *array.shape[1:]) for name, array in arrays.items()}
 
-    def _as_labels(self, row: np.ndarray, name: str, decoder_only: bool) -> np.ndarray:
-        if name in self.padded:
-            pads = row == self.tokenizer.pad_token_id
-            if self.tokenizer.pad_token_id == self.tokenizer.eos_token_id:
-                pads[1:] &= pads[:-1]  # The first after the text is its end token.
-            row = np.where(pads, np.int64(IGNORED), row)
-        return row[1:] if decoder_only and len(row) and row[0] == self.start else row
-
-    def _pad_id(self, name: str) -> int:
-        # InstructBLIP's qformer_input_ids come from its qformer_tokenizer.
-        pad = vars(self.processor).get(name.replace("input_ids", "tokenizer"), self.tokenizer).pad_token_id
-        if pad is None:
+    def _pad_id(self) -> int:
+        if self.vocabulary.tokenizer is None:
+            raise refusal(self.group.ids, "has rows of different lengths, and no processor was given to pad it")
+        if self.vocabulary.pad is None:
             raise ProcFeaturesError(
-                f"Column {name!r} needs padding, but the tokenizer has no pad token. Give it one, as in "
+                f"Column {self.group.ids!r} needs padding, but the tokenizer has no pad token. Give it one, as in "
                 "tokenizer.pad_token = tokenizer.eos_token."
             )
-        return int(pad)
+        return self.vocabulary.pad
+
+
+def _ignore_padding(labels: np.ndarray, real: np.ndarray, kind: Kind) -> None:
+    labels[~real] = IGNORED
+    if kind is Kind.NEXT_TOKENS:
+        labels[:, 1:][~real[:, :-1]] = IGNORED  # Alone, nothing predicts a row's first token. Here the padding would.
+
+
+def _moved_indices(name: str, cells: Cells, padding: Padding) -> np.ndarray:
+    """Indices of the same tokens in the padded rows. One past its row's end, which a model ignores, stays past it."""
+    check_arrays(name, cells.rows)
+    if len({row.shape for row in cells.rows}) > 1:
+        raise refusal(name, "has another number of indices in each row")
+    indices = stack(list(cells.rows), np.dtype(np.int64))
+    lengths = np.reshape(padding.lengths, (-1, *[1] * (indices.ndim - 1)))
+    moved = indices + (padding.width - lengths)
+    return np.where(indices >= (0 if padding.left else lengths), moved, indices)
 
 
 def _has_choices(row: object) -> bool:
@@ -116,27 +160,6 @@ def _has_choices(row: object) -> bool:
     return getattr(row, "ndim", 0) == 2
 
 
-def _lengths(rows: Sequence) -> list[int] | None:
-    if isinstance(rows, Joined):
-        return rows.lengths
-    try:
-        return list(map(len, rows)) if isinstance(rows[0], np.ndarray) else None
-    except TypeError:
-        return None  # scalars, or a null row
-
-
-def _owners(name: str) -> set[str]:
-    """The ids that a mask may belong to: "qformer_input_ids" for "qformer_attention_mask"."""
-    prefix, found, _ = name.rpartition("_attention_mask")
-    return {f"{prefix}_input_ids", *["labels"] * (prefix == "decoder")} if found else set()
-
-
-def _fill(name: str, tokenizer: Tokenizer) -> Any:
-    """The padding of a column that runs alongside the ids. None if the name does not say."""
-    if name == "special_tokens_mask":
-        return 1
-    if name == "token_type_ids":
-        return tokenizer.pad_token_type_id
-    if name == "bbox":
-        return getattr(tokenizer, "pad_token_box", 0)
-    return 0 if name.endswith(("mask", "masks", "token_type_ids")) or name == "position_ids" else None
+def _flattened(cells: Cells) -> Cells:
+    flat = Cells.of([to_numpy(choice) for row in cells.rows for choice in row])
+    return flat if cells.dtype is None else Cells(flat.rows, cells.dtype)

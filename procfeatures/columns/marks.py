@@ -6,7 +6,8 @@ from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 from datasets import Array2D, Array3D, Array4D, Array5D, ClassLabel, Features, LargeList, List, Value
 
-from procfeatures.columns.dtypes import FLOATS, INTEGERS, NUMBERS, DTypeLike, dtype_name
+from procfeatures.columns.dtypes import NUMBERS, DTypeLike, dtype_name
+from procfeatures.columns.roles import dtypes_of
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import ProcFeaturesError
 
@@ -21,34 +22,8 @@ L = TypeVar("L", bound=Leaf)
 # A mark is this prefix and a dtype, at the end of a leaf feature's `id`. It is part of the stored format.
 _MARK = "procfeatures:"
 
-#: The id of `labels` that a tokenizer padded to `max_length`, in which a pad token carries no loss.
+#: The id of `labels` from a call that padded to `max_length`, which suggests that they are a text.
 PADDED = "procfeatures-padded"
-
-# role: (the dtypes it applies to, stored as, read as, column names)
-_ROLES = {
-    "token ids": (INTEGERS, "int32", "int64", ("input_ids", "decoder_input_ids", "position_ids")),
-    "token mask": (
-        INTEGERS,
-        "int8",
-        "int64",
-        ("attention_mask", "decoder_attention_mask", "token_type_ids", "mm_token_type_ids", "special_tokens_mask"),
-    ),
-    "target": (
-        INTEGERS,
-        None,
-        "int64",
-        ("label", "labels", "label_ids", "class_labels", "start_positions", "end_positions"),
-    ),
-    "audio": (FLOATS, None, "float32", ("input_values", "input_features")),
-}
-
-
-def role_of(path: str, dtype: str) -> tuple[str, str, str]:
-    """The role of a column (or "" for none), the dtype to store it in and the dtype to read it in."""
-    for role, (dtypes, stored, read, names) in _ROLES.items():
-        if dtype in dtypes and path.rpartition(".")[2] in names:
-            return role, dtype if stored is None else stored, read
-    return "", dtype, dtype
 
 
 def is_leaf(feature: object) -> TypeGuard[Leaf]:
@@ -123,7 +98,7 @@ def mark_features(features: Features, casts: Mapping[str, str | None]) -> Featur
             return marked(leaf, casts[path])
         if read_dtype(leaf) != leaf.dtype:
             return leaf
-        return marked(leaf, role_of(path, leaf.dtype)[2])
+        return marked(leaf, dtypes_of(path, leaf.dtype).read)
 
     return map_leaves(features, mark)
 

@@ -12,7 +12,8 @@ from datasets import ClassLabel, Features, List
 from procfeatures.columns import shapes
 from procfeatures.columns.compact import compact_feature, could_compact
 from procfeatures.columns.dtypes import NUMBERS
-from procfeatures.columns.marks import PADDED, Leaf, leaves, map_leaves, mark_features, read_dtype, role_of
+from procfeatures.columns.marks import PADDED, Leaf, leaves, map_leaves, mark_features, read_dtype
+from procfeatures.columns.roles import dtypes_of
 from procfeatures.columns.shapes import Axis, Spec, describe, feature_of, spec_of
 from procfeatures.errors import Misfit, ProcFeaturesError
 
@@ -72,7 +73,7 @@ class Schema:
             return {name: self.stored(f"{path}.{name}", item) for name, item in spec.items()}
         if spec is None or spec not in NUMBERS:
             return spec
-        return self.dtypes.get(path, role_of(path, spec)[1])
+        return self.dtypes.get(path, dtypes_of(path, spec).stored)
 
     @cached_property
     def features(self) -> Features:

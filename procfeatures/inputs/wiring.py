@@ -36,7 +36,7 @@ def parse_wiring(given: object, processor: Processor) -> Wiring:
         raise ProcFeaturesError(f"inputs= takes a column name, a list or a dict, not {given!r}.")
     known = processor.arguments() - _SETTINGS
     if "text" in processor.parts:
-        known |= {"messages", "tools", "documents"}
+        known |= {"messages", "tools", "documents", "word_labels"}
     for argument, columns in wiring.items():
         if argument not in known or (argument in TEXT_ARGUMENTS and "text" not in processor.parts):
             usable = [name for name in (*processor.parts, "messages", *_COMPANIONS) if name in known]

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from datasets import ClassLabel
 
 from procfeatures.columns.compact import could_compact, expanded, is_compact
-from procfeatures.columns.marks import innermost, read_dtype, role_of
+from procfeatures.columns.marks import innermost, read_dtype
+from procfeatures.columns.roles import dtypes_of
 from procfeatures.columns.schema import Schema, has_batch_axis, row_spec
 from procfeatures.columns.shapes import Spec, shape_text, spec_of, unwrap
 from procfeatures.columns.views import tensor_leaf
@@ -51,7 +52,7 @@ def _describe(path: str, feature: Feature, spec: Spec, schema: Schema) -> Iterat
         shape = (None,)  # The feature of a vector declares no length.
     stored, read = _dtypes(feature, item)
     compact = is_compact(schema.features.get(path))
-    role = role_of(path, stored)[0]
+    role = dtypes_of(path, stored).why
     reasons = {
         "passed through": not is_output,
         "class names kept": isinstance(innermost(feature), ClassLabel),

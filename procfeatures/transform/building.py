@@ -21,7 +21,8 @@ from procfeatures.transform.pipeline import Pipeline
 def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, options: Options) -> dict[Split, Pipeline]:
     features = {split: _source_features(source, options) for split, source in splits.items()}
     kind = ProcessorCall if options.function is None else FunctionCall
-    processor, wiring = kind.wire(original, next(iter(features.values())), options)
+    first = next(iter(splits))
+    processor, wiring = kind.wire(original, splits[first], features[first], options)
     pipelines = {}
     for split, source in splits.items():
         try:

@@ -10,6 +10,7 @@ from procfeatures.columns.arrays import nest, to_arrow
 from procfeatures.columns.shapes import Axis, Spec
 from procfeatures.compat import hf_processor
 from procfeatures.inputs.processor import Processor
+from procfeatures.transform.words import WORD_LABELS, aligned
 
 Columns = dict[str, tuple[pa.Array, Spec]]
 
@@ -34,7 +35,12 @@ def tokenize(processor: Processor, arguments: Mapping[str, list]) -> Columns:
         and (columns := _tokenize_in_rust(processor, arguments))
     ):
         return columns
-    return {name: to_arrow(values) for name, values in processor(arguments, tensors=None).items()}
+    if WORD_LABELS in arguments and WORD_LABELS not in processor.arguments():
+        encoded = processor({name: arguments[name] for name in arguments if name != WORD_LABELS}, tensors=None)
+        outputs = {**encoded, "labels": aligned(encoded, arguments[WORD_LABELS])}
+    else:
+        outputs = dict(processor(arguments, tensors=None))
+    return {name: to_arrow(values) for name, values in outputs.items()}
 
 
 def _tokenize_in_rust(processor: Processor, arguments: Mapping[str, list]) -> Columns | None:

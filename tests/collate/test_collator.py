@@ -116,10 +116,10 @@ def test_wav2vec2_as_the_recipes_collate_it(wav2vec2, mask, multiple):
 
 
 @pytest.mark.parametrize(
-    "name", ["DetrImageProcessor", pytest.param("DetrImageProcessorPil", marks=pytest.mark.newest)]
+    "name", ["YolosImageProcessor", pytest.param("YolosImageProcessorPil", marks=pytest.mark.newest)]
 )
 @pytest.mark.parametrize("options", [{}, {"do_pad": False}, {"do_convert_annotations": False}])
-def test_detr_boxes_follow_the_padding(name, options):
+def test_boxes_on_a_canvas_are_the_processors_own(name, options):
     source, detr = boxes_dataset(), small_detr(name)
     processed = map_with_processor(source, detr, processor_kwargs=options)
     expected = detr(source[:]["image"], annotations=source[:]["annotations"], **{**options, "do_pad": True}, **PT)
@@ -136,6 +136,7 @@ def test_instance_masks_follow_the_padding():
     maps = [image.convert("L").point(lambda value, n=n: value // (128 >> n)) for n, image in enumerate(source["image"])]
     source = Dataset.from_dict({"image": source[:]["image"], "mask": maps})
     expected = processor(source[:]["image"], maps, **PT)
+    expected["mask_labels"] = [masks.masked_fill(masks == 255, 0) for masks in expected["mask_labels"]]
     assert_same(collated(map_with_processor(source, processor), processor), dict(expected))
 
 

@@ -1,0 +1,103 @@
+"""One column of a batch, before it is batched."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from procfeatures.columns.compact import CompactRow, is_compact
+from procfeatures.columns.dtypes import held_as
+from procfeatures.columns.marks import read_dtype
+from procfeatures.columns.views import Joined, tensor_leaf
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.tensors import to_numpy
+from procfeatures.errors import ProcFeaturesError
+
+
+@dataclass
+class Cells:
+    """An array, a list, a dict or None for each row, and the dtype to hand them over in."""
+
+    rows: Sequence
+    dtype: Any = None
+    bfloat16: bool = False
+
+    @classmethod
+    def of(cls, values: Sequence, feature: Feature | None = None) -> Cells:
+        """From values in any format. A plain `Dataset` knows no marks and no compact columns, so `feature` tells."""
+        first = next((value for value in values if value is not None), None)
+        if is_compact(feature) and isinstance(first, Mapping):
+            stored = feature["table"].dtype
+            rows = [None if value is None else _compact_row(value, stored) for value in values]
+            return cls(rows)._read_as(read_dtype(feature["table"]))
+        if first is None or isinstance(first, Mapping):
+            return cls(values)
+        cells, leaf = cls._of_numbers(values, first), tensor_leaf(feature)
+        if leaf is None or cells.dtype is None or cells.bfloat16:
+            return cells
+        has_no_dtype = not hasattr(first, "dtype") and cells.dtype.kind == np.dtype(leaf.dtype).kind == "f"
+        if has_no_dtype or cells.dtype == leaf.dtype:
+            return cells._read_as(read_dtype(leaf))
+        return cells
+
+    @classmethod
+    def _of_numbers(cls, values: Sequence, first: object) -> Cells:
+        bfloat16 = getattr(first, "dtype", None) is torch.bfloat16
+        if set(map(type, values)) == {torch.Tensor} and (ranks := set(map(torch.Tensor.dim, values))) in ({0}, {1}):
+            # Converting each of many small tensors costs more than joining them first.
+            joined = to_numpy(torch.cat(list(values)) if 1 in ranks else torch.stack(list(values)))
+            joined_rows = Joined(joined, list(map(torch.Tensor.numel, values))) if 1 in ranks else list(joined)
+            return cls(joined_rows, joined.dtype, bfloat16)
+        rows = [None if value is None else _array(value) for value in values]
+        arrays = [row for row in rows if isinstance(row, np.ndarray)]
+        # NumPy takes an empty list for floats.
+        dtypes = {row.dtype for row in arrays if row.size or not any(other.size for other in arrays)}
+        return cls(rows, np.result_type(*dtypes) if dtypes else None, bfloat16)
+
+    def _read_as(self, dtype: str) -> Cells:
+        return replace(self, dtype=np.dtype(held_as(dtype)), bfloat16=dtype == "bfloat16")
+
+    @property
+    def absent(self) -> bool:
+        """Whether every row is None, as the labels of a test split may be."""
+        return all(row is None for row in self.rows)
+
+    def lengths(self, name: str) -> list[int]:
+        """The length of each row of a column that is to be padded."""
+        if isinstance(self.rows, Joined):
+            return self.rows.lengths
+        check_arrays(name, self.rows)
+        return list(map(len, self.rows))
+
+
+def check_arrays(name: str, rows: Sequence) -> None:
+    for number, row in enumerate(rows):
+        if row is None:
+            raise refusal(name, f"is None in row {number} of this batch")
+        if not isinstance(row, (np.ndarray, np.generic, CompactRow)):
+            raise refusal(name, "holds lists of unequal length or with None in them")
+
+
+def refusal(name: str, problem: str) -> ProcFeaturesError:
+    return ProcFeaturesError(
+        f"Cannot collate column {name!r}: it {problem}. If the model does not need it, drop it with "
+        f"remove_columns({name!r}); otherwise give it one shape in a function=, or collate it yourself."
+    )
+
+
+def _array(value: object) -> object:
+    """A row as an array. Lists that form none stay lists."""
+    try:
+        array = to_numpy(value)
+    except ValueError:
+        return value
+    return value if array.dtype == object else array
+
+
+def _compact_row(fields: Mapping[str, object], dtype: str) -> CompactRow:
+    codes, table, formula = (to_numpy(fields[name]) for name in CompactRow._fields)
+    return CompactRow(codes.astype(np.uint8, copy=False), table.astype(dtype), formula.astype(np.float32))

@@ -1,0 +1,168 @@
+"""What a column of integer vectors called `labels` means. Its name and feature fit five different things."""
+
+from __future__ import annotations
+
+import numpy as np
+from datasets import ClassLabel
+
+from procfeatures.collate.evidence import Evidence
+from procfeatures.collate.models import Task
+from procfeatures.collate.vocabulary import Vocabulary
+from procfeatures.columns.marks import PADDED, id_of, innermost
+from procfeatures.columns.roles import IGNORED, LABELS, Group, Kind
+from procfeatures.errors import ProcFeaturesError
+
+# Many tokens of any text have a higher id than this, and few classes so high a number.
+_LARGE = 256
+# Numbers that all lie below this may well be classes, even if they look like a text.
+_SMALL = 32
+
+
+class LabelVectors:
+    """The sampled rows of one such column, beside the ids of its group if it has one."""
+
+    def __init__(self, name: str, group: Group | None, evidence: Evidence, vocabulary: Vocabulary) -> None:
+        self.name, self.group, self.evidence, self.vocabulary = name, group, evidence, vocabulary
+        self.leaf = innermost(evidence.features[name])
+        self.rows = evidence.values(name) if group is None else evidence.sequences(name, group.ids)
+        self.rows = [row for row in self.rows if isinstance(row, np.ndarray)]  # The others are refused in a batch.
+        self.ids = [] if group is None else evidence.beside(name, group.ids)
+        self.follows = group is not None and evidence.follows(name, group.ids)
+        self.values = np.concatenate([np.empty(0, np.int64), *self.rows])
+        self.fixed = len(set(map(len, self.rows))) <= 1
+
+    def kind(self, task: Task | None) -> Kind:
+        """`task` is that of the model, if one was given."""
+        if self.name in LABELS and task not in (None, "other"):
+            return self._for_task(task)
+        if self.group is None:
+            return self._without_ids()
+        if self.follows and self._copies_ids(0):
+            return Kind.TOKEN_LABELS if self.vocabulary.is_for_encoders else Kind.NEXT_TOKENS
+        if self.follows and (self._copies_ids(1) or self._ignores_within()):
+            return Kind.TOKEN_LABELS
+        if self._is_text():
+            return Kind.TEXT
+        if self.follows:
+            return self._coinciding() if self.fixed else Kind.TOKEN_LABELS
+        if self.fixed:
+            return self._vector()
+        if self.name in LABELS and task is None:
+            raise self._not_per_token()
+        return Kind.SEQUENCE
+
+    def _for_task(self, task: Task | None) -> Kind:
+        if task == "text":
+            return Kind.TEXT
+        if task == "classes":
+            if not self.fixed:
+                raise ProcFeaturesError(
+                    f"Column {self.name!r} holds lists of different lengths, and the model classifies whole rows. "
+                    "For several classes a row, store a 0 or 1 for every class."
+                )
+            return self._vector()
+        if self.group is None:  # such as a model that writes a caption, and whose rows have no prompt
+            return self._without_ids()
+        if not self.follows:
+            raise self._not_per_token()
+        return Kind.NEXT_TOKENS if task == "next token" and not self._copies_ids(1) else Kind.TOKEN_LABELS
+
+    def _without_ids(self) -> Kind:
+        could_be_text = self.vocabulary.tokenizer is not None and not isinstance(self.leaf, ClassLabel)
+        if self.fixed and (self._is_multi_hot() or not could_be_text):
+            return self._vector()
+        if could_be_text:
+            return Kind.TEXT if self.name in LABELS or self._is_text() else Kind.SEQUENCE
+        return Kind.OTHER
+
+    def _vector(self) -> Kind:
+        if self.name not in LABELS:
+            return Kind.OTHER
+        return Kind.SCORES if self._is_multi_hot() else Kind.CLASSES
+
+    def _coinciding(self) -> Kind:
+        """Every sampled row has the same number of tokens, and as many labels, so lengths say nothing."""
+        assert self.group is not None
+        columns = list(self.evidence.features)
+        # `map_with_processor` puts the columns that it passes through first. Those knew nothing of the tokens.
+        if columns.index(self.name) < columns.index(self.group.ids) and IGNORED not in self.values:
+            return self._vector()
+        if not self._is_multi_hot() or any(not real.all() for real in self._real_tokens()):
+            return Kind.TOKEN_LABELS
+        if getattr(self.evidence.features[self.name], "length", -1) > 0:
+            return self._vector()
+        raise ProcFeaturesError(
+            f"Column {self.name!r} holds {len(self.rows[0])} zeros and ones in each row, and each row has as many "
+            "tokens, so they may be one for each class or one for each token. Pass model= to settle it. Or store "
+            f"classes as floats, or give special tokens the label {IGNORED}."
+        )
+
+    def _not_per_token(self) -> ProcFeaturesError:
+        counts = [(len(row), len(ids)) for row, ids in zip(self.rows, self.ids, strict=False)]
+        labels, tokens = next((pair for pair in counts if pair[0] != pair[1]), counts[0])
+        return ProcFeaturesError(
+            f"Column {self.name!r} has {labels} labels in a row of {tokens} tokens, so they are not one for each "
+            'token. If they are one for each word, process the words with processor_kwargs={"is_split_into_words": '
+            "True}. If they list a row's classes, store a 0 or 1 for every class. If they are a text for an "
+            'encoder-decoder, pass that as model=. To have them padded as they are, rename them, as to "own_labels".'
+        )
+
+    def _is_multi_hot(self) -> bool:
+        return self.fixed and self.values.size > len(self.rows) and bool(np.isin(self.values, (0, 1)).all())
+
+    def _real_tokens(self) -> list[np.ndarray]:
+        assert self.group is not None
+        mask = self.group.column("attention_mask")
+        if mask in self.evidence.features and self.evidence.follows(mask, self.group.ids):
+            return [row != 0 for row in self.evidence.beside(self.name, mask)]
+        return [~self.vocabulary.padded(ids) for ids in self.ids]
+
+    def _copies_ids(self, shift: int) -> bool:
+        """Whether most labels are the id `shift` places on, and the labels end where the text does."""
+        same = counted = 0
+        for row, ids, real in zip(self.rows, self.ids, self._real_tokens(), strict=False):
+            labels, ids, real = row[: len(row) - shift], ids[shift:], real[shift:]
+            differ = (labels != ids) & (labels != IGNORED)
+            is_pad = labels == self.vocabulary.pad
+            if (differ & (is_pad == real)).any():
+                return False  # another text, padded to the same length
+            counted += (real & (labels != IGNORED)).sum()
+            same += (real & (labels == ids)).sum()
+        return bool(same > counted / 2)
+
+    def _ignores_within(self) -> bool:
+        """Whether a real token has no label and a later one has, as after a prompt or within a word."""
+        for row, real in zip(self.rows, self._real_tokens(), strict=False):
+            ignored = row[real] == IGNORED
+            if (ignored[:-1] & ~ignored[1:]).any():
+                return not (self.vocabulary.pads_left and self._is_framed())
+        return False
+
+    def _has_large_values(self) -> bool:
+        values = self.values[~np.isin(self.values, [IGNORED, *self.vocabulary.specials])]
+        return values.size > 0 and bool(np.percentile(values, 75) >= _LARGE)
+
+    def _is_framed(self) -> bool:
+        """Whether each row ends in a special token, as the tokenizer ends every text, with tokens before it."""
+        ending = self.vocabulary.frame[1]
+        if not ending:
+            return False
+        if self.values.max(initial=0) < _SMALL:  # T5 ends a text with 1 and pads it with 0, which are classes too.
+            could_be_classes = self.values.max(initial=0) < 2 or (self.follows and not self.fixed)
+            return not could_be_classes and all(row[-1:].tolist() == ending[-1:] and row.min() > 0 for row in self.rows)
+        texts = [row[(row != IGNORED) & ~self.vocabulary.padded(row)] for row in self.rows]
+        return all(text[-1] in self.vocabulary.specials for text in texts if text.size)
+
+    def _is_text(self) -> bool:
+        if isinstance(self.leaf, ClassLabel) or self.vocabulary.tokenizer is None:
+            return False
+        if self._is_framed():
+            return True
+        if self.follows and not self.fixed:
+            return False
+        if id_of(self.leaf).startswith(PADDED) and self._has_large_values():
+            return True
+        if not self.fixed or not any(self.vocabulary.frame):
+            return self._has_large_values()
+        padded = [self.vocabulary.padded(row).any() for row in self.rows]
+        return self._has_large_values() and bool(np.mean(padded) > 0.5)

@@ -1,0 +1,104 @@
+"""Settling how each group of token columns is padded: on which side, and with what added."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from procfeatures.collate import trials
+from procfeatures.collate.documents import restarts
+from procfeatures.collate.evidence import Evidence
+from procfeatures.collate.models import Model, ModelFacts
+from procfeatures.collate.tokens import Tokens
+from procfeatures.collate.trials import LeftPadding
+from procfeatures.collate.vocabulary import Vocabulary
+from procfeatures.columns.roles import DECODER, MAIN, Group, Kind, Role, is_labels
+from procfeatures.compat.hf_processor import HFProcessor
+from procfeatures.errors import ProcFeaturesError
+
+_ONE_EACH = "Give each document a row of its own."
+
+
+class Stylist:
+    """Holds what trying the model showed, and not the model."""
+
+    def __init__(
+        self, processor: HFProcessor | None, vocabulary: Vocabulary, multiple: int | None, facts: ModelFacts | None
+    ) -> None:
+        self.processor, self.vocabulary, self.multiple, self.facts = processor, vocabulary, multiple, facts
+        self._left_padding_needs: LeftPadding | None = None
+        self._mixes_documents: bool | None = None
+
+    def try_model(self, model: Model, evidence: Evidence) -> None:
+        """Run the model only where this data raises a question about it."""
+        if self.vocabulary.pads_left and model.main_input_name == "input_ids":
+            self._left_padding_needs = trials.left_padding_needs(model, self.vocabulary)
+        if "position_ids" in evidence.features and evidence.rank("position_ids") == 1:
+            self._mixes_documents = trials.mixes_documents(model, self.vocabulary)
+
+    def tokens(self, group: Group, roles: Mapping[str, Role], evidence: Evidence) -> Tokens:
+        # InstructBLIP's qformer_input_ids come from its qformer_tokenizer.
+        own = getattr(self.processor, "__dict__", {}).get(group.column("tokenizer"))
+        vocabulary = self.vocabulary if own in (None, self.vocabulary.tokenizer) else Vocabulary(own)
+        has_documents, fault = _has_documents(group, evidence), self._documents_fault(group)
+        if has_documents and fault:
+            raise ProcFeaturesError(fault)
+        needs: LeftPadding = "the right side"
+        if vocabulary.pads_left and group != DECODER and not has_documents:
+            needs = self._needs(group, roles)
+        takes_mask = self._takes_mask(group, vocabulary)
+        has_mask = group.column("attention_mask") in evidence.features
+        return Tokens(
+            group,
+            vocabulary,
+            self.multiple,
+            self.facts,
+            left=needs != "the right side",
+            adds_positions=needs == "positions",
+            takes_mask=takes_mask,
+            always_masks=takes_mask and (has_mask or evidence.varies(group.ids)),
+            has_documents=has_documents,
+            documents_fault=fault,
+        )
+
+    def _needs(self, group: Group, roles: Mapping[str, Role]) -> LeftPadding:
+        has_labels = any(is_labels(name) and role.kind is not Kind.LEFT_OUT for name, role in roles.items())
+        if self.facts is None or self._left_padding_needs is None:
+            is_causal = Role(Kind.NEXT_TOKENS, group) in roles.values()
+            # A model that takes pictures may work out positions of its own.
+            return "positions" if is_causal and self.processor is self.vocabulary.tokenizer else "nothing"
+        if self.facts.generates and not self.facts.config.is_encoder_decoder and not has_labels:
+            return "nothing"  # These are prompts. `generate` needs them on the left, and counts positions itself.
+        has_media = self.processor is not self.vocabulary.tokenizer
+        if has_media and not self.facts.generates:
+            return "the right side"  # It was tried on text alone, which says little about a model such as LayoutLMv3.
+        if self._left_padding_needs == "positions" and (group != MAIN or has_media):
+            return "the right side"
+        return self._left_padding_needs
+
+    def _takes_mask(self, group: Group, vocabulary: Vocabulary) -> bool:
+        if group == DECODER or vocabulary.tokenizer is None:
+            return False
+        if self.facts is not None and group == MAIN:
+            return self.facts.takes("attention_mask")
+        return "attention_mask" in vocabulary.tokenizer.model_input_names
+
+    def _documents_fault(self, group: Group) -> str | None:
+        found = f"Column {group.column('position_ids')!r} starts again within a row, so rows hold several documents."
+        if self.facts is not None and self._mixes_documents:
+            return f"{found} {self.facts.name} was tried on such a row, and does not keep them apart. {_ONE_EACH}"
+        if self._mixes_documents is None and self.vocabulary.is_for_encoders:
+            return f"{found} Many encoders let them see each other. {_ONE_EACH} Or pass model= to try yours."
+        return None
+
+
+def _has_documents(group: Group, evidence: Evidence) -> bool:
+    positions, mask = group.column("position_ids"), group.column("attention_mask")
+    if positions not in evidence.features or evidence.rank(positions) != 1:
+        return False
+    rows = evidence.values(positions)
+    masks = [np.ones(len(row)) for row in rows]
+    if mask in evidence.features and evidence.rank(mask) == 1 and evidence.follows(mask, positions):
+        masks = evidence.values(mask, positions)
+    return any(restarts(row, real != 0).any() for row, real in zip(rows, masks, strict=False))

@@ -1,0 +1,129 @@
+"""Roles: what a column means, which decides its dtypes and how it is batched."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from procfeatures.columns.dtypes import FLOATS, INTEGERS
+
+#: The label that carries no loss.
+IGNORED = -100
+#: The names under which a model's `labels` are stored.
+LABELS = ("labels", "label", "label_ids")
+#: Columns that hold the index of a token.
+TOKEN_INDICES = ("start_positions", "end_positions")
+
+_IDS = "input_ids"
+_TOKEN_MASKS = (
+    "attention_mask",
+    "decoder_attention_mask",
+    "token_type_ids",
+    "mm_token_type_ids",
+    "special_tokens_mask",
+)
+
+
+class Kind(Enum):
+    # Token ids, and the columns that are padded with them.
+    IDS = auto()
+    ATTENTION = auto()
+    POSITIONS = auto()
+    #: Any other input with a value for each token.
+    PER_TOKEN = auto()
+    #: A label for each token.
+    TOKEN_LABELS = auto()
+    #: A copy of the ids, which a causal model learns to predict from the tokens before.
+    NEXT_TOKENS = auto()
+    TOKEN_INDEX = auto()
+
+    # Labels with a length of their own.
+    #: The tokens of another text: a translation or a transcript.
+    TEXT = auto()
+    #: A spectrogram to generate.
+    FRAMES = auto()
+    #: Integers whose meaning only the user's own model knows.
+    SEQUENCE = auto()
+
+    # Labels that are never padded.
+    #: One class, or one for each of several heads.
+    CLASSES = auto()
+    #: Numbers to regress, or a 0 or 1 for each class.
+    SCORES = auto()
+
+    # Labels that are padded with their picture.
+    CLASS_MAP = auto()
+    OBJECT_MASKS = auto()
+    #: A dict of boxes and classes.
+    OBJECTS = auto()
+
+    #: Batched as the processor does it, or else stacked.
+    OTHER = auto()
+    #: No model takes it.
+    LEFT_OUT = auto()
+
+
+class Group(NamedTuple):
+    """The columns of one text. "anchor_input_ids" makes a group with the prefix "anchor_"."""
+
+    prefix: str = ""
+    suffix: str = ""
+
+    @property
+    def ids(self) -> str:
+        return self.column(_IDS)
+
+    def column(self, base: str) -> str:
+        return self.prefix + base + self.suffix
+
+    def base(self, column: str) -> str:
+        return column.removeprefix(self.prefix).removesuffix(self.suffix)
+
+
+MAIN = Group()
+DECODER = Group("decoder_")
+
+
+@dataclass(frozen=True)
+class Role:
+    kind: Kind
+    #: The text that it is padded with, if any.
+    group: Group | None = None
+    #: What a `PER_TOKEN` column is padded with. For boxes it is a box.
+    fill: int | tuple[int, ...] = 0
+
+
+def groups_in(columns: Iterable[str]) -> list[Group]:
+    """The groups that have ids among `columns`, those with the longest names first."""
+    parts = [column.partition(_IDS) for column in columns if _IDS in column]
+    return sorted((Group(prefix, suffix) for prefix, _, suffix in parts), key=lambda group: -len(group.ids))
+
+
+def group_of(column: str, groups: Iterable[Group]) -> Group | None:
+    """The first group that a column could belong to by its name."""
+    return next((group for group in groups if group.column(group.base(column)) == column), None)
+
+
+def is_labels(name: str) -> bool:
+    return name in LABELS or name.endswith(("labels", "label_ids"))
+
+
+class Dtypes(NamedTuple):
+    stored: str
+    read: str
+    #: The role that decided them, in words. Empty if none did.
+    why: str = ""
+
+
+def dtypes_of(path: str, dtype: str) -> Dtypes:
+    """How a column that was made in `dtype` is stored and read. Saved datasets concatenate only while this holds."""
+    name = path.rpartition(".")[2]
+    if dtype in INTEGERS and name in (_IDS, "decoder_input_ids", "position_ids"):
+        return Dtypes("int32", "int64", "token ids")
+    if dtype in INTEGERS and name in _TOKEN_MASKS:
+        return Dtypes("int8", "int64", "token mask")
+    if dtype in INTEGERS and name in (*LABELS, "class_labels", *TOKEN_INDICES):
+        return Dtypes(dtype, "int64", "labels")
+    if dtype in FLOATS and name in ("input_values", "input_features"):
+        return Dtypes(dtype, "float32", "audio")
+    return Dtypes(dtype, dtype)

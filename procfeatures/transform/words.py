@@ -1,0 +1,89 @@
+"""Labels for words, put on the first token of each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from datasets import Features
+
+from procfeatures.columns.dtypes import INTEGERS
+from procfeatures.columns.marks import LISTS, is_leaf
+from procfeatures.columns.roles import IGNORED, LABELS
+from procfeatures.compat import hf_processor
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.errors import BadInput, ProcFeaturesError
+from procfeatures.inputs.processor import Processor
+from procfeatures.inputs.text import Text
+from procfeatures.inputs.wiring import Wiring
+from procfeatures.sources import Source, source_rows
+from procfeatures.transform.base import ORIGINS
+
+WORD_LABELS = "word_labels"
+
+
+def with_word_labels(wiring: Wiring, processor: Processor, source: Source, features: Features) -> Wiring:
+    """`wiring` with the column that has a label for each word, if there is one."""
+    has_words = "text" in wiring and wiring["text"][0] in features and Text(processor).takes_words
+    can_align = WORD_LABELS in processor.arguments() or (
+        processor.is_tokenizer and hf_processor.rust_tokenizer(processor.original) is not None
+    )
+    if WORD_LABELS not in wiring and has_words and "text_target" not in wiring:
+        words = wiring.get("text_pair" if "boxes" in wiring else "text", wiring["text"])[0]
+        names = [name for name in (WORD_LABELS, *LABELS) if _holds_classes(features.get(name))]
+        found = [name for name in names if name == WORD_LABELS or _one_for_each_word(name, words, source, features)]
+        wiring = {**wiring, WORD_LABELS: (found[0],)} if found else wiring
+    if WORD_LABELS not in wiring:
+        return wiring
+    (column,) = wiring[WORD_LABELS]
+    if column in features and not _holds_classes(features[column]):
+        raise ProcFeaturesError(
+            f"Column {column!r} should hold a class number for each word, but holds {features[column]}. Cast it to "
+            "List(ClassLabel(names=...))."
+        )
+    if not has_words and WORD_LABELS not in processor.arguments():
+        raise ProcFeaturesError(
+            f"Column {column!r} has labels for words, so the text must be lists of words. Pass "
+            'processor_kwargs={"is_split_into_words": True}.'
+        )
+    if not can_align:
+        raise ProcFeaturesError(
+            f"Column {column!r} has labels for words, and {processor.name} does not say which word a token is from. "
+            "Use a fast tokenizer, or align them in a function=."
+        )
+    return wiring
+
+
+def check_counts(arguments: Mapping[str, list], column: str) -> None:
+    words = arguments["text_pair"] if "boxes" in arguments and "text_pair" in arguments else arguments.get("text", ())
+    for row, labels in zip(words, arguments[WORD_LABELS], strict=False):
+        if len(row) != len(labels) or None in labels:
+            found = "a None among them" if None in labels else str(len(labels))
+            raise BadInput(f"expected a label for each of the {len(row)} words, found {found}", column)
+
+
+def aligned(encoded: Any, labels: Sequence[Sequence[int]]) -> list[list[int]]:
+    """For each sequence, its words' labels on their first tokens. Those of a pair's second text have none."""
+    rows = []
+    for encoding, source in zip(encoded.encodings, encoded.get(ORIGINS, range(len(labels))), strict=True):
+        row, previous = [], None
+        for word, text, (start, _) in zip(encoding.word_ids, encoding.sequence_ids, encoding.offsets, strict=True):
+            word = word if text == 0 else None
+            is_cut = previous is None and bool(word) and start > 0  # A window may start within a word.
+            row.append(IGNORED if word is None or word == previous or is_cut else labels[source][word])
+            previous = word
+        rows.append(row)
+    return rows
+
+
+def _holds_classes(feature: Feature | None) -> bool:
+    return isinstance(feature, LISTS) and is_leaf(feature.feature) and feature.feature.dtype in INTEGERS
+
+
+def _one_for_each_word(name: str, words: str, source: Source, features: Features) -> bool:
+    """As opposed to one for each class or token. A few rows that do not match are bad rows."""
+    rows = source_rows(source, features, [name, words])
+    counts = [(len(row[name]), len(row[words])) for row in rows if row[name] is not None and row[words] is not None]
+    matching = [labels for labels, words in counts if labels == words]
+    is_fixed = len({labels for labels, _ in counts}) == 1
+    return bool(matching) and (len(matching) == len(counts) or (not is_fixed and 2 * len(matching) >= len(counts)))
