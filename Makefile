@@ -22,8 +22,10 @@ demo: .venv/dev
 bench: .venv/bench ffmpeg
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-conformance: .venv/dev ffmpeg
-	PYTHONPATH=tests $(BIN)/python -m conformance.processors $(ARGS)
+conformance: conformance-processors conformance-models
+
+conformance-%: .venv/dev ffmpeg
+	PYTHONPATH=tests $(BIN)/python -m conformance.$* $(ARGS)
 
 # The floors of pyproject.toml are installed into a folder that goes in front of the environment's own packages.
 # Ray's test takes a minute, and asks nothing of those two libraries that the others do not.

@@ -1,0 +1,115 @@
+"""Tiny random models, and the processors that go with them."""
+
+import copy
+import functools
+
+import transformers as tf
+
+_SMALL = {
+    **dict.fromkeys(("hidden_size", "d_model", "n_embd", "dim", "embedding_size", "pooler_hidden_size"), 32),
+    **dict.fromkeys(("intermediate_size", "d_ff", "hidden_dim", "ffn_dim", "d_inner", "word_embed_proj_dim"), 32),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "dim_feedforward", "moe_intermediate_size"), 32),
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers"), 2),
+    **dict.fromkeys(("num_attention_heads", "n_head", "n_heads", "num_heads", "num_key_value_heads"), 2),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 2),
+    **dict.fromkeys(("d_kv", "head_dim", "d_head"), 16),
+    # Large weights make a token that should have been masked show in the outputs.
+    **dict.fromkeys(("initializer_range", "init_std"), 0.2),
+}
+
+
+def config(name, tokenizer=None, **settings):
+    """The configuration class `name`, made small and fitted to a tokenizer."""
+    cls = getattr(tf, name)
+    known = cls().to_dict()
+    values = {key: value for key, value in _SMALL.items() if key in known}
+    if tokenizer is not None:
+        ids = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("pad", "bos", "eos")}
+        values.update({key: id for key, id in ids.items() if id is not None}, vocab_size=len(tokenizer))
+    return cls(**{**values, **settings})
+
+
+def model(name, tokenizer=None, **settings):
+    cls = getattr(tf, name)
+    return built(name, config(cls.config_class.__name__, tokenizer, **settings))
+
+
+def built(name, configuration):
+    tf.set_seed(0)
+    return getattr(tf, name)(configuration).eval()
+
+
+def resnet(stages=(1, 2, 3, 4)):
+    names = [f"stage{stage}" for stage in stages]
+    return tf.ResNetConfig(embedding_size=8, hidden_sizes=[32] * 4, depths=[1] * 4, out_features=names)
+
+
+@functools.cache
+def _loaded(name, loader):
+    return getattr(tf, loader).from_pretrained(name)
+
+
+def load(name, loader="AutoProcessor"):
+    return copy.deepcopy(_loaded(name, loader))
+
+
+def bert():
+    return load("google-bert/bert-base-uncased", "AutoTokenizer")
+
+
+def roberta():
+    return load("FacebookAI/roberta-base", "AutoTokenizer")
+
+
+def t5():
+    return load("google-t5/t5-small", "AutoTokenizer")
+
+
+def gpt2():
+    tokenizer = load("openai-community/gpt2", "AutoTokenizer")
+    tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def smollm(*special):
+    tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoTokenizer")
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    return tokenizer
+
+
+def layoutlmv3():
+    tokenizer = load("FacebookAI/roberta-base", "LayoutLMv3Tokenizer")
+    return tf.LayoutLMv3Processor(tf.LayoutLMv3ImageProcessor(apply_ocr=False), tokenizer)
+
+
+def wav2vec2(masks=False):
+    processor = load("facebook/wav2vec2-base-960h")
+    processor.feature_extractor.return_attention_mask = masks
+    return processor
+
+
+def whisper():
+    return load("openai/whisper-tiny")
+
+
+def trocr():
+    return tf.TrOCRProcessor(tf.ViTImageProcessor(size={"height": 32, "width": 32}), roberta())
+
+
+def speecht5():
+    return tf.SpeechT5Processor(tf.SpeechT5FeatureExtractor(), t5())
+
+
+def llava():
+    images = tf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    options = {"patch_size": 16, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    return tf.LlavaProcessor(images, smollm("<image>"), **options)
+
+
+def qwen2_vl():
+    tokenizer = smollm("<|image_pad|>", "<|video_pad|>", "<|vision_start|>")
+    return tf.Qwen2VLProcessor(tf.Qwen2VLImageProcessor(), tokenizer, tf.Qwen2VLVideoProcessor())
+
+
+def mllama():
+    return tf.MllamaProcessor(tf.MllamaImageProcessor(size={"height": 32, "width": 32}), smollm("<|image|>"))
