@@ -4,6 +4,7 @@ from procfeatures.api import infer_features, map_with_processor
 from procfeatures.collate.collator import Collator
 from procfeatures.collate.loading import loader
 from procfeatures.errors import ProcFeaturesError
+from procfeatures.inspection.checking import check
 from procfeatures.read.formatting import with_format
 
-__all__ = ["Collator", "ProcFeaturesError", "infer_features", "loader", "map_with_processor", "with_format"]
+__all__ = ["Collator", "ProcFeaturesError", "check", "infer_features", "loader", "map_with_processor", "with_format"]

@@ -9,7 +9,7 @@ import common
 import numpy as np
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
-from procfeatures import Collator, infer_features, map_with_processor
+from procfeatures import Collator, check, infer_features, map_with_processor
 
 
 @dataclass(kw_only=True)
@@ -53,10 +53,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise common.UsageError(f"The {split} data does not fill one block of {size} tokens. Lower --block_size.")
     if args.streaming and training.do_train:
         data["train"] = data["train"].shuffle(seed=training.seed)
+    print(check(data, tokenizer, model))
     trainer = Trainer(
         model,
         training,
-        data_collator=Collator(data, tokenizer),
+        data_collator=Collator(data, tokenizer, model=model),
         train_dataset=data.get("train"),
         eval_dataset=data.get("validation"),
         processing_class=tokenizer,

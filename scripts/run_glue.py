@@ -14,7 +14,7 @@ from scipy.stats import pearsonr, spearmanr
 from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, EvalPrediction, Trainer
 
-from procfeatures import Collator, infer_features, map_with_processor
+from procfeatures import Collator, check, infer_features, map_with_processor
 
 # The first of these that the data has in full is its text. They cover all of GLUE.
 USUAL_TEXTS = (
@@ -131,10 +131,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = AutoModelForSequenceClassification.from_pretrained(
         args.model_name_or_path, config=config, ignore_mismatched_sizes=True
     )
+    print(check(data, tokenizer, model))
     trainer = Trainer(
         model,
         training,
-        data_collator=Collator(data, tokenizer),
+        data_collator=Collator(data, tokenizer, model=model),
         train_dataset=data.get("train"),
         eval_dataset=data.get("validation"),
         processing_class=tokenizer,

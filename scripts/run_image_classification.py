@@ -15,7 +15,7 @@ from sklearn.metrics import accuracy_score
 from torchvision.transforms import RandomResizedCrop
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, Trainer
 
-from procfeatures import Collator, infer_features, map_with_processor
+from procfeatures import Collator, check, infer_features, map_with_processor
 
 
 @dataclass(kw_only=True)
@@ -72,10 +72,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = AutoModelForImageClassification.from_pretrained(
         args.model_name_or_path, config=config, ignore_mismatched_sizes=True
     )
+    print(check(data, processor, model))
     trainer = Trainer(
         model,
         training,
-        data_collator=Collator(data, processor),
+        data_collator=Collator(data, processor, model=model),
         train_dataset=data.get("train"),
         eval_dataset=data.get("validation"),
         processing_class=processor,

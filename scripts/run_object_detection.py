@@ -1,8 +1,6 @@
 """Fine-tune an object detector. Pictures keep their proportions, and are padded batch by batch."""
 
 import contextlib
-import copy
-import inspect
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import box_convert
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForObjectDetection, EvalPrediction, Trainer
 
-from procfeatures import Collator, infer_features, map_with_processor
+from procfeatures import Collator, check, infer_features, map_with_processor
 
 
 @dataclass(kw_only=True)
@@ -120,13 +118,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = AutoModelForObjectDetection.from_pretrained(
         args.model_name_or_path, config=config, ignore_mismatched_sizes=True
     )
-    # A model that masks padding out places boxes within the picture itself, so they must not shrink as it is padded.
-    padder = copy.deepcopy(processor)
-    padder.do_convert_annotations = "pixel_mask" not in inspect.signature(model.forward).parameters
+    print(check(data, processor, model))
     trainer = DetectionTrainer(
         model,
         training,
-        data_collator=Collator(data, padder),
+        data_collator=Collator(data, processor, model=model),
         train_dataset=data.get("train"),
         eval_dataset=data.get("validation"),
         processing_class=processor,

@@ -23,7 +23,7 @@ from transformers import (
     Wav2Vec2Processor,
 )
 
-from procfeatures import Collator, infer_features, map_with_processor
+from procfeatures import Collator, check, infer_features, map_with_processor
 
 
 @dataclass(kw_only=True)
@@ -91,10 +91,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = AutoModelForCTC.from_pretrained(args.model_name_or_path, config=config, ignore_mismatched_sizes=True)
     if args.freeze_feature_encoder and hasattr(model, "freeze_feature_encoder"):
         model.freeze_feature_encoder()
+    print(check(data, processor, model))
     trainer = Trainer(
         model,
         training,
-        data_collator=Collator(data, processor),
+        data_collator=Collator(data, processor, model=model),
         train_dataset=data.get("train"),
         eval_dataset=data.get("validation"),
         processing_class=processor,

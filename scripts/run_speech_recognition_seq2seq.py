@@ -16,7 +16,7 @@ from transformers import (
     Seq2SeqTrainingArguments,
 )
 
-from procfeatures import Collator, infer_features, map_with_processor
+from procfeatures import Collator, check, infer_features, map_with_processor
 
 
 @dataclass(kw_only=True)
@@ -58,10 +58,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(infer_features(raw, processor))
     data = map_with_processor(raw, processor, **args.storing)
 
+    print(check(data, processor, model))
     trainer = Seq2SeqTrainer(
         model,
         training,
-        data_collator=Collator(data, processor),
+        data_collator=Collator(data, processor, model=model),
         train_dataset=data.get("train"),
         eval_dataset=data.get("validation"),
         processing_class=processor,

@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import inspect
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
 
 if TYPE_CHECKING:
     import tokenizers
@@ -84,3 +87,9 @@ def chat_kwargs(processor: Tokenizer | ProcessorMixin, kwargs: Mapping[str, obje
         return dict(kwargs)
     direct = {name: value for name, value in kwargs.items() if name in parameters}
     return {**direct, holder: {name: value for name, value in kwargs.items() if name not in direct}}
+
+
+def ctc_frames(model: object) -> Callable[[np.ndarray], np.ndarray] | None:
+    """From lengths of waveforms to how many frames a model like wav2vec2 makes of each."""
+    count = getattr(model, "_get_feat_extract_output_lengths", None)
+    return None if count is None else lambda samples: count(torch.tensor(samples, dtype=torch.int64)).numpy()

@@ -1,0 +1,1 @@
+"""Looking at a processed dataset before training on it."""
