@@ -10,7 +10,7 @@ import PIL.Image
 import pyarrow as pa
 from datasets import Audio, Dataset, DatasetDict, Features, Image, IterableDataset, IterableDatasetDict, List, Video
 
-from procfeatures.columns.arrays import convert
+from procfeatures.columns.arrays import convert, list_lengths
 from procfeatures.compat import hf_dataset, hf_stream
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import TableFunction
@@ -59,6 +59,12 @@ def spread(count: int, wanted: int) -> np.ndarray:
     chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
     chosen[-1:], chosen[:1] = count - 1, 0
     return chosen
+
+
+def lengths_of(dataset: Dataset, column: str) -> np.ndarray:
+    """The length of every row of a column of lists."""
+    lengths, indices = list_lengths(dataset.data.column(column)), hf_dataset.indices(dataset)
+    return lengths if indices is None else lengths[indices]
 
 
 def features_of(source: Source) -> Features:

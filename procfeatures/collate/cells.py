@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from datasets import Value
 
 from procfeatures.columns.compact import CompactRow, is_compact
 from procfeatures.columns.dtypes import held_as
@@ -30,10 +31,10 @@ class Cells:
     def of(cls, values: Sequence, feature: Feature | None = None) -> Cells:
         """From values in any format. A plain `Dataset` knows no marks and no compact columns, so `feature` tells."""
         first = next((value for value in values if value is not None), None)
-        if is_compact(feature) and isinstance(first, Mapping):
-            stored = feature["table"].dtype
-            rows = [None if value is None else _compact_row(value, stored) for value in values]
-            return cls(rows)._read_as(read_dtype(feature["table"]))
+        if isinstance(first, Mapping) and first.keys() == set(CompactRow._fields):
+            table = feature["table"] if is_compact(feature) else Value("float32")
+            rows = [None if value is None else _compact_row(value, table.dtype) for value in values]
+            return cls(rows)._read_as(read_dtype(table))
         if first is None or isinstance(first, Mapping):
             return cls(values)
         cells, leaf = cls._of_numbers(values, first), tensor_leaf(feature)
@@ -64,7 +65,7 @@ class Cells:
     @property
     def absent(self) -> bool:
         """Whether every row is None, as the labels of a test split may be."""
-        return all(row is None for row in self.rows)
+        return not isinstance(self.rows, Joined) and all(row is None for row in self.rows)
 
     def lengths(self, name: str) -> list[int]:
         """The length of each row of a column that is to be padded."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,15 @@ from procfeatures.sources import Data, features_of, splits_of
 
 _OWN_LENGTH = (Kind.TEXT, Kind.FRAMES, Kind.SEQUENCE)
 _ON_PICTURES = (Kind.OBJECTS, Kind.OBJECT_MASKS, Kind.CLASS_MAP)
+
+
+class _Steps(NamedTuple):
+    """Who batches which of the columns that some rows have."""
+
+    columns: list[str]
+    targets: list[str]
+    groups: list[tuple[Tokens, list[str]]]
+    others: list[str]
 
 
 class Collator:
@@ -73,6 +82,7 @@ class Collator:
         #: The role of each column.
         self.roles: dict[str, Role] = {}
         self._tokens: dict[Group, Tokens] = {}
+        self._steps: dict[tuple[str, ...], _Steps] = {}
         if model is not None:
             self._stylist.try_model(models.unwrapped(model), evidence)
         self._settle(evidence)
@@ -87,25 +97,39 @@ class Collator:
         return name not in self.roles or self.roles[name].kind is not Kind.LEFT_OUT
 
     def collate(self, columns: Mapping[str, Cells]) -> dict[str, Any]:
-        columns = {name: cells for name, cells in columns.items() if not cells.absent}
-        if not columns.keys() <= self.roles.keys():
-            self._settle(Evidence.of_batch(columns))
-        columns = {name: cells for name, cells in columns.items() if self.takes(name)}
-        check_one_label_column(list(columns))
+        names = tuple(name for name, cells in columns.items() if not cells.absent)
+        if names not in self._steps:
+            self._steps[names] = self._steps_for({name: columns[name] for name in names})
+        steps = self._steps[names]
+        columns = {name: columns[name] for name in steps.columns}
         batch: dict[str, object] = {}
-        for name in columns:
-            if self.roles[name].kind in _OWN_LENGTH:
-                batch.update(self._targets.collate(name, self.roles[name].kind, columns))
-        for group, tokens in self._tokens.items():
-            if group.ids in columns:
-                own = {n: cells for n, cells in columns.items() if self.roles[n].group == group and n not in batch}
-                batch.update(tokens.collate(own, self.roles))
-                columns = {name: cells for name, cells in columns.items() if name in batch or name not in own}
-        for name in columns:
+        for name in steps.targets:
+            batch.update(self._targets.collate(name, self.roles[name].kind, columns))
+        for tokens, own in steps.groups:
+            batch.update(tokens.collate({name: columns[name] for name in own if name not in batch}, self.roles))
+        for name in steps.others:
             if name not in batch:
                 batch[name] = self._column(name, columns)
         batch.update(self._media.missing_masks(columns, batch))
         return {_model_name(name, batch): self._tensor(name, value, columns) for name, value in batch.items()}
+
+    def stacks(self, name: str) -> bool:
+        """Whether a column must have one shape, and so a value, in all rows of a batch."""
+        return self.roles[name].kind in (Kind.CLASSES, Kind.SCORES, Kind.OTHER) and not self._media.may_pad(name)
+
+    def _steps_for(self, columns: Mapping[str, Cells]) -> _Steps:
+        if not columns.keys() <= self.roles.keys():
+            self._settle(Evidence.of_batch(columns))
+        names = list(filter(self.takes, columns))
+        check_one_label_column(names)
+        targets = [name for name in names if self.roles[name].kind in _OWN_LENGTH]
+        groups = [
+            (tokens, [name for name in names if self.roles[name].group == group])
+            for group, tokens in self._tokens.items()
+            if group.ids in names
+        ]
+        done = {*targets, *(name for _, own in groups for name in own)}
+        return _Steps(names, targets, groups, [name for name in names if name not in done])
 
     def _settle(self, evidence: Evidence) -> None:
         """Give a role to each column that has none."""

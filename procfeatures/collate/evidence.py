@@ -9,14 +9,16 @@ import numpy as np
 from datasets import List, Value
 
 from procfeatures.collate.cells import Cells
+from procfeatures.collate.vocabulary import Vocabulary
 from procfeatures.columns.compact import CompactRow, expanded
 from procfeatures.columns.marks import innermost, is_string
+from procfeatures.columns.roles import Group, groups_in
 from procfeatures.columns.shapes import spec_of, unwrap
 from procfeatures.columns.views import has_numbers, tensor_leaf
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
-from procfeatures.read.sample import has_transform, is_stored, sample_rows
-from procfeatures.sources import Data, Source, features_of, splits_of
+from procfeatures.read.sample import has_transform, is_stored, rows_at, sample_rows
+from procfeatures.sources import Data, Source, features_of, lengths_of, splits_of
 
 _STORED_ROWS = 256
 _MADE_ROWS = 32  # of a split whose rows are processed as they are read
@@ -80,9 +82,22 @@ class Evidence:
             return False
         return list(map(len, self.sequences(name, ids))) == list(map(len, self.beside(name, ids)))
 
+    def real_tokens(self, name: str, group: Group, vocabulary: Vocabulary) -> list[np.ndarray]:
+        """Which tokens are not stored padding, in the rows that have `name`."""
+        mask = group.column("attention_mask")
+        if mask in self.features and self.rank(mask) == self.rank(group.ids) and self.follows(mask, group.ids):
+            return [row != 0 for row in self.beside(name, mask)]
+        return [~vocabulary.padded(ids) for ids in self.beside(name, group.ids)]
+
     def varies(self, ids: str) -> bool:
         """Whether the sampled rows differ in their number of tokens."""
         return len(set(map(len, self.beside(ids, ids)))) > 1
+
+
+def is_filled(rows: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> bool:
+    """Whether there is stored padding, and `rows` have one and the same value all over it."""
+    fills = [np.ravel(row[~real]) for row, real in zip(rows, masks, strict=False) if isinstance(row, np.ndarray)]
+    return len(np.unique(np.concatenate([np.empty(0), *fills]))) == 1
 
 
 def rank_of(feature: Feature) -> int:
@@ -104,7 +119,15 @@ def _could_follow_tokens(feature: Feature) -> bool:
 def _sample(sources: Sequence[Source], columns: Sequence[str] | None) -> list[Row]:
     counts = [_STORED_ROWS if is_stored(source) else _MADE_ROWS for source in sources]
     samples = [sample_rows(source, count, columns) for source, count in zip(sources, counts, strict=True)]
-    return [row for sample in samples for row in sample.values()]
+    rows = [row for sample in samples for row in sample.values()]
+    # Where truncation leaves nearly all rows at one length, a row of another shows what follows the tokens.
+    for ids in (group.ids for group in groups_in(columns if columns else ())):
+        lengths = {len(row[ids]) for row in rows if row.get(ids) is not None}
+        for source in sources if len(lengths) == 1 else ():
+            if is_stored(source) and ids in source.features:
+                odd = np.flatnonzero(lengths_of(source, ids) != min(lengths))
+                rows += rows_at(source, odd[:1].tolist(), columns).values()
+    return rows
 
 
 def _feature_of(cells: Cells) -> Feature:

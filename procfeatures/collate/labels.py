@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from datasets import ClassLabel
 
-from procfeatures.collate.evidence import Evidence
+from procfeatures.collate.evidence import Evidence, is_filled
 from procfeatures.collate.models import Task
 from procfeatures.collate.vocabulary import Vocabulary
 from procfeatures.columns.marks import PADDED, id_of, innermost
@@ -14,7 +14,7 @@ from procfeatures.errors import ProcFeaturesError
 
 # Many tokens of any text have a higher id than this, and few classes so high a number.
 _LARGE = 256
-# Numbers that all lie below this may well be classes, even if they look like a text.
+# Fewer classes than this are common, and texts of fewer tokens than this may be equally long by chance.
 _SMALL = 32
 
 
@@ -28,16 +28,24 @@ class LabelVectors:
         self.rows = [row for row in self.rows if isinstance(row, np.ndarray)]  # The others are refused in a batch.
         self.ids = [] if group is None else evidence.beside(name, group.ids)
         self.follows = group is not None and evidence.follows(name, group.ids)
+        self._masks = [] if group is None else evidence.real_tokens(name, group, vocabulary)
+        self.is_main = name == "labels" or (name in LABELS and "labels" not in evidence.features)
+        self._leave_out_odd_rows()
         self.values = np.concatenate([np.empty(0, np.int64), *self.rows])
         self.fixed = len(set(map(len, self.rows))) <= 1
 
     def kind(self, task: Task | None) -> Kind:
         """`task` is that of the model, if one was given."""
-        if self.name in LABELS and task not in (None, "other"):
+        if self.is_main and task not in (None, "other"):
             return self._for_task(task)
         if self.group is None:
             return self._without_ids()
         if self.follows and self._copies_ids(0):
+            is_edited = any(
+                ((row != ids) & (row != IGNORED)).any() for row, ids in zip(self.rows, self.ids, strict=True)
+            )
+            if is_edited and self._is_framed() and not self.vocabulary.is_for_encoders:
+                return Kind.TEXT  # a corrected text that happens to be as long
             return Kind.TOKEN_LABELS if self.vocabulary.is_for_encoders else Kind.NEXT_TOKENS
         if self.follows and (self._copies_ids(1) or self._ignores_within()):
             return Kind.TOKEN_LABELS
@@ -47,9 +55,20 @@ class LabelVectors:
             return self._coinciding() if self.fixed else Kind.TOKEN_LABELS
         if self.fixed:
             return self._vector()
-        if self.name in LABELS and task is None:
+        if self.is_main and task is None:
             raise self._not_per_token()
         return Kind.SEQUENCE
+
+    def _leave_out_odd_rows(self) -> None:
+        """If nearly all rows follow their tokens, the others are faulty and are refused when they come."""
+        if self.follows or len(self.rows) != len(self.ids):
+            return
+        good = [at for at, (row, ids) in enumerate(zip(self.rows, self.ids, strict=True)) if len(row) == len(ids)]
+        if len(good) >= 0.9 * len(self.rows) and len({len(self.rows[at]) for at in good}) > 1:
+            self.rows, self.ids, self._masks = (
+                [each[at] for at in good] for each in (self.rows, self.ids, self._masks)
+            )
+            self.follows = True
 
     def _for_task(self, task: Task | None) -> Kind:
         if task == "text":
@@ -69,25 +88,31 @@ class LabelVectors:
 
     def _without_ids(self) -> Kind:
         could_be_text = self.vocabulary.tokenizer is not None and not isinstance(self.leaf, ClassLabel)
-        if self.fixed and (self._is_multi_hot() or not could_be_text):
+        if self.fixed and not (
+            could_be_text and not self._is_multi_hot() and (self._is_framed() or self._could_vary())
+        ):
             return self._vector()
         if could_be_text:
-            return Kind.TEXT if self.name in LABELS or self._is_text() else Kind.SEQUENCE
+            return Kind.TEXT if self.is_main or self._is_text() else Kind.SEQUENCE
         return Kind.OTHER
 
     def _vector(self) -> Kind:
-        if self.name not in LABELS:
+        if not self.is_main:
             return Kind.OTHER
         return Kind.SCORES if self._is_multi_hot() else Kind.CLASSES
 
     def _coinciding(self) -> Kind:
         """Every sampled row has the same number of tokens, and as many labels, so lengths say nothing."""
         assert self.group is not None
-        columns = list(self.evidence.features)
+        if IGNORED in self.values:
+            return Kind.TOKEN_LABELS
+        if not all(real.all() for real in self._masks):
+            return Kind.TOKEN_LABELS if is_filled(self.rows, self._masks) else self._vector()
         # `map_with_processor` puts the columns that it passes through first. Those knew nothing of the tokens.
-        if columns.index(self.name) < columns.index(self.group.ids) and IGNORED not in self.values:
+        columns = list(self.evidence.features)
+        if columns.index(self.name) < columns.index(self.group.ids) and len(self.rows[0]) < _SMALL:
             return self._vector()
-        if not self._is_multi_hot() or any(not real.all() for real in self._real_tokens()):
+        if not self._is_multi_hot() or len(self.rows[0]) >= _SMALL:  # Rows so long are all alike only as blocks.
             return Kind.TOKEN_LABELS
         if getattr(self.evidence.features[self.name], "length", -1) > 0:
             return self._vector()
@@ -110,17 +135,10 @@ class LabelVectors:
     def _is_multi_hot(self) -> bool:
         return self.fixed and self.values.size > len(self.rows) and bool(np.isin(self.values, (0, 1)).all())
 
-    def _real_tokens(self) -> list[np.ndarray]:
-        assert self.group is not None
-        mask = self.group.column("attention_mask")
-        if mask in self.evidence.features and self.evidence.follows(mask, self.group.ids):
-            return [row != 0 for row in self.evidence.beside(self.name, mask)]
-        return [~self.vocabulary.padded(ids) for ids in self.ids]
-
     def _copies_ids(self, shift: int) -> bool:
         """Whether most labels are the id `shift` places on, and the labels end where the text does."""
         same = counted = 0
-        for row, ids, real in zip(self.rows, self.ids, self._real_tokens(), strict=False):
+        for row, ids, real in zip(self.rows, self.ids, self._masks, strict=False):
             labels, ids, real = row[: len(row) - shift], ids[shift:], real[shift:]
             differ = (labels != ids) & (labels != IGNORED)
             is_pad = labels == self.vocabulary.pad
@@ -132,7 +150,7 @@ class LabelVectors:
 
     def _ignores_within(self) -> bool:
         """Whether a real token has no label and a later one has, as after a prompt or within a word."""
-        for row, real in zip(self.rows, self._real_tokens(), strict=False):
+        for row, real in zip(self.rows, self._masks, strict=False):
             ignored = row[real] == IGNORED
             if (ignored[:-1] & ~ignored[1:]).any():
                 return not (self.vocabulary.pads_left and self._is_framed())
@@ -160,9 +178,9 @@ class LabelVectors:
             return True
         if self.follows and not self.fixed:
             return False
-        if id_of(self.leaf).startswith(PADDED) and self._has_large_values():
-            return True
-        if not self.fixed or not any(self.vocabulary.frame):
-            return self._has_large_values()
-        padded = [self.vocabulary.padded(row).any() for row in self.rows]
-        return self._has_large_values() and bool(np.mean(padded) > 0.5)
+        return self._has_large_values() and (not self.fixed or self._could_vary())
+
+    def _could_vary(self) -> bool:
+        """Whether rows of one length are so only because they were padded, or because there is a single row."""
+        padded = [self.vocabulary.padded(row).sum() > 1 or IGNORED in row for row in self.rows]
+        return len(self.rows) == 1 or id_of(self.leaf).startswith(PADDED) or sum(padded) > len(padded) / 2

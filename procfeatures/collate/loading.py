@@ -40,6 +40,8 @@ def loader(
         raise ProcFeaturesError(f"loader takes one split, such as dataset[{next(iter(dataset))!r}].")
     if (batch_size is None) == (dataloader_kwargs.get("batch_sampler") is None):
         raise ProcFeaturesError("loader takes either batch_size= or batch_sampler=. Pass one of them.")
+    if batch_size is None and (shuffle or not isinstance(dataset, Dataset)):
+        raise ProcFeaturesError("batch_sampler= picks rows by index, so it goes neither with shuffle= nor a stream.")
     if shuffle and not isinstance(dataset, Dataset):
         raise ProcFeaturesError("A stream cannot be shuffled by its loader. Call dataset.shuffle(seed=...) first.")
     if has_transform(dataset):

@@ -41,6 +41,9 @@ class Media:
             return self._by_rule(name, cells, rule, rule.rank > rank)
         return self.stack(name, Cells(present), cells.dtype)
 
+    def may_pad(self, name: str) -> bool:
+        return name in self.rules or (bool(self.rules) and is_mask(name))
+
     def stack(self, name: str, cells: Cells, dtype: np.dtype) -> np.ndarray:
         rows = list(cells.rows)
         check_arrays(name, rows)

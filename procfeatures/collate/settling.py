@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from procfeatures.collate.evidence import Evidence, is_numeric
+from procfeatures.collate.evidence import Evidence, is_filled, is_numeric
 from procfeatures.collate.labels import LabelVectors
 from procfeatures.collate.models import Task
 from procfeatures.collate.rules import is_mask
@@ -88,7 +88,12 @@ class Settler:
             if kind in (Kind.TOKEN_LABELS, Kind.NEXT_TOKENS):
                 return Role(kind, group)
             return Role(kind, DECODER if kind is Kind.TEXT else None)
-        if rank and group is not None and evidence.varies(group.ids) and evidence.follows(name, group.ids):
+        if (
+            rank
+            and group is not None
+            and evidence.follows(name, group.ids)
+            and self._is_no_chance(name, group, evidence)
+        ):
             return Role(Kind.TOKEN_LABELS, group)
         if not is_main or (rank > 1 and name in self.media):
             return Role(Kind.OTHER)
@@ -102,22 +107,23 @@ class Settler:
         if base.endswith("token_type_ids"):
             is_own = base == "token_type_ids" and tokenizer is not None
             return Role(Kind.PER_TOKEN, group, getattr(tokenizer, "pad_token_type_id", 0) if is_own else 0)
-        if not _was_sampled(name, evidence) or not evidence.follows(name, group.ids):
+        if not evidence.values(name) or not evidence.follows(name, group.ids):
             return Role(Kind.OTHER)
         if base == "bbox":
             box = getattr(tokenizer, "pad_token_box", None)
             return Role(Kind.PER_TOKEN, group, 0 if box is None else tuple(box))
         if is_mask(base):
             return Role(Kind.PER_TOKEN, group)
-        # With a name that says nothing, lengths that are all the same may be chance. Those of packs are not.
-        if not evidence.varies(group.ids) and group.column("position_ids") not in evidence.features:
+        if not self._is_no_chance(name, group, evidence):
             return Role(Kind.OTHER)
         ignores = any(IGNORED in np.asarray(row) for row in evidence.sequences(name, group.ids))
         return Role(Kind.PER_TOKEN, group, IGNORED if ignores else 0)
 
-
-def _was_sampled(name: str, evidence: Evidence) -> bool:
-    return bool(evidence.values(name))
+    def _is_no_chance(self, name: str, group: Group, evidence: Evidence) -> bool:
+        """Whether a column that is as long as the tokens is so because it follows them. An embedding may be as long."""
+        if evidence.varies(group.ids) or group.column("position_ids") in evidence.features:
+            return True
+        return is_filled(evidence.sequences(name, group.ids), evidence.real_tokens(name, group, self.vocabulary))
 
 
 def check_one_label_column(columns: list[str]) -> None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from procfeatures.collate import trials
 from procfeatures.collate.documents import restarts
 from procfeatures.collate.evidence import Evidence
@@ -41,7 +39,7 @@ class Stylist:
         # InstructBLIP's qformer_input_ids come from its qformer_tokenizer.
         own = getattr(self.processor, "__dict__", {}).get(group.column("tokenizer"))
         vocabulary = self.vocabulary if own in (None, self.vocabulary.tokenizer) else Vocabulary(own)
-        has_documents, fault = _has_documents(group, evidence), self._documents_fault(group)
+        has_documents, fault = _has_documents(group, evidence, vocabulary), self._documents_fault(group)
         if has_documents and fault:
             raise ProcFeaturesError(fault)
         needs: LeftPadding = "the right side"
@@ -93,12 +91,11 @@ class Stylist:
         return None
 
 
-def _has_documents(group: Group, evidence: Evidence) -> bool:
-    positions, mask = group.column("position_ids"), group.column("attention_mask")
-    if positions not in evidence.features or evidence.rank(positions) != 1:
+def _has_documents(group: Group, evidence: Evidence, vocabulary: Vocabulary) -> bool:
+    positions = group.column("position_ids")
+    if positions not in evidence.features or evidence.rank(positions) != 1 or evidence.rank(group.ids) != 1:
         return False
-    rows = evidence.values(positions)
-    masks = [np.ones(len(row)) for row in rows]
-    if mask in evidence.features and evidence.rank(mask) == 1 and evidence.follows(mask, positions):
-        masks = evidence.values(mask, positions)
-    return any(restarts(row, real != 0).any() for row, real in zip(rows, masks, strict=False))
+    rows = zip(
+        evidence.sequences(positions, group.ids), evidence.real_tokens(positions, group, vocabulary), strict=True
+    )
+    return any(restarts(row, real).any() for row, real in rows if len(row) == len(real))

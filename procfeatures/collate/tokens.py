@@ -44,11 +44,13 @@ class Tokens:
             return self._collate_choices(columns, roles)
         padding = Padding(ids.lengths(self.group.ids), self.multiple, self.left)
         batch = {name: self._pad(name, cells, roles[name], padding) for name, cells in columns.items()}
-        real = self._real(batch, padding)
-        for name in columns:
-            if roles[name].kind in _LABELS:
-                _ignore_padding(batch[name], real, roles[name].kind)
+        labels = [name for name in columns if roles[name].kind in _LABELS]
         positions = batch.get(self.group.column("position_ids"))
+        if not labels and positions is None and self._mask in batch and not self.adds_positions:
+            return dict(batch)
+        real = self._real(batch, padding)
+        for name in labels:
+            _ignore_padding(batch[name], real, roles[name].kind)
         if positions is not None and positions.ndim == 2:
             starts = restarts(positions, real)
             if self.has_documents or starts.any():
@@ -83,7 +85,7 @@ class Tokens:
             return padding.apply(cells.rows, IGNORED, np.float32 if cells.dtype.kind == "f" else np.int64)
         if role.kind is Kind.IDS and padding.is_needed:
             return padding.apply(cells.rows, self._pad_id(), cells.dtype)
-        return padding.apply(cells.rows, np.array(role.fill), cells.dtype)
+        return padding.apply(cells.rows, role.fill if isinstance(role.fill, int) else np.array(role.fill), cells.dtype)
 
     def _positions_by_axis(self, name: str, cells: Cells, role: Role, padding: Padding) -> np.ndarray:
         """Qwen's models take a position for each of several axes, and those come before the batch's axis."""
@@ -127,14 +129,14 @@ class Tokens:
         return {name: array.reshape(len(rows), -1, *array.shape[1:]) for name, array in arrays.items()}
 
     def _pad_id(self) -> int:
+        if (pad := self.vocabulary.pad) is not None:
+            return pad
         if self.vocabulary.tokenizer is None:
             raise refusal(self.group.ids, "has rows of different lengths, and no processor was given to pad it")
-        if self.vocabulary.pad is None:
-            raise ProcFeaturesError(
-                f"Column {self.group.ids!r} needs padding, but the tokenizer has no pad token. Give it one, as in "
-                "tokenizer.pad_token = tokenizer.eos_token."
-            )
-        return self.vocabulary.pad
+        raise ProcFeaturesError(
+            f"Column {self.group.ids!r} needs padding, but the tokenizer has no pad token. Give it one, as in "
+            "tokenizer.pad_token = tokenizer.eos_token."
+        )
 
 
 def _ignore_padding(labels: np.ndarray, real: np.ndarray, kind: Kind) -> None:

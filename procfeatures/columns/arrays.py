@@ -201,3 +201,10 @@ def _missing(array: pa.Array) -> np.ndarray:
 
 def _names(kinds: set[type]) -> str:
     return " and ".join(sorted(kind.__name__ for kind in kinds))
+
+
+def list_lengths(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """The length of each list, or -1 for None. Only the offsets are read."""
+    chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+    lengths = [pc.list_value_length(storage(chunk)).fill_null(-1).to_numpy() for chunk in chunks]
+    return np.concatenate([np.empty(0, np.int32), *lengths])

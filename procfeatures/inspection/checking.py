@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -10,8 +10,8 @@ from procfeatures.collate import models
 from procfeatures.collate.collator import Collator
 from procfeatures.collate.evidence import Evidence, is_numeric, rank_of
 from procfeatures.collate.vocabulary import Vocabulary
-from procfeatures.columns.marks import leaves
-from procfeatures.columns.roles import Kind, Role
+from procfeatures.columns.marks import innermost, is_string, leaves
+from procfeatures.columns.roles import LABELS, Kind, Role
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.compat.hf_stream import Row
@@ -61,6 +61,9 @@ class _Checker:
         self.limits = Limits() if self.model is None else Limits.of(self.model)
         facts = None if self.model is None else models.ModelFacts.of(self.model)
         self.ignore_index = models.ignore_index(facts, parts.get("images"))
+        self.has_fractions = (
+            self.model is not None or getattr(parts.get("images"), "do_convert_annotations", 1) is not False
+        )
         self.refusals: list[str] = []
         self.unaware = _collator(dataset, processor, None)
         self.aware = self.unaware if model is None else _collator(dataset, processor, model)
@@ -79,9 +82,10 @@ class _Checker:
         rows = sample_rows(source, _HEAVY_ROWS if heavy or is_stored(source) else _LIGHT_ROWS, features)
         if not rows:
             return ["no rows"], ["There are no rows."]
-        survey = Survey(features, roles, self.vocabulary, self.limits, self.ignore_index)
+        stacked = list(filter(self.collator.stacks, features))
+        survey = Survey(features, roles, self.vocabulary, self.limits, self.ignore_index, stacked, self.has_fractions)
         if is_stored(source):
-            title = f"{len(source):,} rows"
+            title = f"{len(source):,} rows" if len(source) > 1 else "1 row"
             if heavy and len(rows) < len(source):
                 title += f", of which {len(rows)} were sampled for {', '.join(heavy)}"
             for part in scan(source, features, [path for path in paths if path not in heavy]):
@@ -94,7 +98,7 @@ class _Checker:
             survey.add_values(part)
             survey.add_lengths(part)
         survey.add_shapes(rows)
-        problems = survey.problems()
+        problems = survey.problems() + _unusable_labels(features_of(source), features)
         return [title, *survey.lines()], problems if problems or self.refusals else self._try(rows)
 
     def _try(self, rows: Mapping[int, Row]) -> list[str]:
@@ -115,6 +119,15 @@ def _collator(dataset: Data, processor: HFProcessor | None, model: torch.nn.Modu
         return Collator(dataset, processor, model=model)
     except ProcFeaturesError as error:
         return str(error)
+
+
+def _unusable_labels(stored: Mapping[str, Feature], taken: Collection[str]) -> list[str]:
+    if any(name in taken for name in LABELS):
+        return []
+    texts = [name for name in LABELS if is_string(innermost(stored.get(name)))]
+    return [
+        f"Column {name!r} holds text, so batches have no labels. Call class_encode_column({name!r})." for name in texts
+    ]
 
 
 def _is_heavy(path: str, features: Mapping[str, Feature], roles: Mapping[str, Role]) -> bool:

@@ -43,6 +43,14 @@ class Faults:
             self.counts[key] += len(rows)
             self.firsts[key] = np.union1d(self.firsts.get(key, rows[:0]), rows[:_ROWS_NAMED])[:_ROWS_NAMED]
 
+    def unusual(self) -> Faults:
+        """These less the commonest of each column, which is then no fault. None is one beside any value."""
+        rest = Faults(self.counts.copy(), self.firsts)
+        for column in {column for column, _, _ in self.counts}:
+            own = [key for key in self.counts if key[0] == column]
+            del rest.counts[max(own, key=lambda key: (key[1] != "None", self.counts[key]))]
+        return rest
+
     def sentences(self) -> list[str]:
         return [
             f"Column {column!r} has {what} in {rows_text(self.firsts[column, what, fix].tolist(), count)}. {fix}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -10,6 +11,9 @@ import torch
 
 from procfeatures.collate.models import Model, ModelFacts
 from procfeatures.compat import hf_processor
+
+_LIMITS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len")
+_LABEL_LIMITS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class Limits:
     #: How many tokens it can predict, and how many classes.
     outputs: int | None = None
     classes: int | None = None
+    regresses: bool = False
+    #: Columns of ids that it takes beside `input_ids`, and which may have other bounds.
+    own_ids: tuple[str, ...] = ()
     #: The most tokens in a text, and in a text of labels.
     tokens: int | None = None
     label_tokens: int | None = None
@@ -41,12 +48,14 @@ class Limits:
         sizes = {"input_ids": _vocabulary(model, reader), "token_type_ids": _number(reader, "type_vocab_size")}
         names = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
         source = _number(config, "max_source_positions") if config.model_type == "whisper" else None
-        label_limits = ("max_target_positions", "max_position_embeddings") if config.is_encoder_decoder else ()
+        label_limits = _LABEL_LIMITS if config.is_encoder_decoder else ()
         return cls(
             ids={name: size for name, size in sizes.items() if size},
             placeholders=tuple(id for name in names if (id := _number(config, name))),
             outputs=_number(writer, "decoder_vocab_size", "tgt_vocab_size", "vocab_size"),
             classes=None if type(model).__name__.endswith("ForMultipleChoice") else _classes(model),
+            regresses=task == "classes" and config.num_labels == 1,
+            own_ids=tuple(name for name in inspect.signature(model.forward).parameters if name.endswith("_input_ids")),
             tokens=_positions(model, reader),
             label_tokens=_number(writer, *label_limits),
             video_frames=_number(config, "num_frames"),
@@ -78,7 +87,9 @@ def _classes(model: Model) -> int | None:
 
 
 def _positions(model: Model, config: object) -> int | None:
-    most = _number(config, "max_position_embeddings")
+    if getattr(config, "position_biased_input", True) is False:
+        return None  # DeBERTa's positions are then only relative.
+    most = _number(config, *_LIMITS)
     for name, module in model.named_modules():
         is_table = name.endswith("position_embeddings") and isinstance(module, torch.nn.Embedding)
         if is_table and most == module.num_embeddings and module.padding_idx is not None:

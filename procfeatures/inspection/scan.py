@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from procfeatures.collate.cells import Cells
-from procfeatures.columns.arrays import is_list, storage
+from procfeatures.columns.arrays import is_list, list_lengths, storage
 from procfeatures.columns.compact import CompactRow
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_dataset import Feature
@@ -117,7 +117,7 @@ def _lengths(array: pa.Array) -> np.ndarray:
     if pa.types.is_struct(array.type) and array.type.get_field_index("codes") >= 0:
         array = storage(pc.struct_field(array, "codes"))
     if is_list(array.type):
-        return pc.list_value_length(array).fill_null(-1).to_numpy()
+        return list_lengths(array)
     return np.where(array.is_valid().to_numpy(zero_copy_only=False), 1, -1)
 
 

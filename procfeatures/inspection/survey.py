@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from datasets import ClassLabel
 from procfeatures.collate.evidence import rank_of
 from procfeatures.collate.vocabulary import Vocabulary
 from procfeatures.columns.marks import innermost
-from procfeatures.columns.roles import IGNORED, LABELS, MAIN, Group, Kind, Role
+from procfeatures.columns.roles import IGNORED, LABELS, Group, Kind, Role
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
 from procfeatures.inspection.findings import Faults, Tally
@@ -34,10 +34,16 @@ class Survey:
         vocabulary: Vocabulary,
         limits: Limits,
         ignore_index: int,
+        stacked: Collection[str],
+        has_fractions: bool,
     ) -> None:
         self.features, self.roles, self.vocabulary = features, roles, vocabulary
         self.limits, self.ignore_index = limits, ignore_index
-        self.faults = Faults()
+        #: The columns whose rows must all be equally long.
+        self.stacked = stacked
+        #: Whether boxes are fractions of their picture, as opposed to pixels.
+        self.has_fractions = has_fractions
+        self.faults, self._shapes = Faults(), Faults()
         self._lengths: dict[str, Tally] = defaultdict(Tally)
         self._classes: dict[str, Tally] = defaultdict(Tally)
         self._unknown: Counter[str] = Counter()
@@ -50,9 +56,12 @@ class Survey:
             if vectors.values.dtype.kind == "f":
                 broken = vectors.rows_with(~np.isfinite(vectors.values))
                 self.faults.add(path, broken, "values that are NaN, infinite or None", _MEND)
+            if role.kind is Kind.CLASSES and self.limits.regresses:
+                continue
             if path.endswith("class_labels") or role.kind in (Kind.CLASSES, Kind.CLASS_MAP):
+                self._add_choices(path, vectors, part)
                 self._add_classes(path, vectors, role.kind)
-            elif role.kind is Kind.OBJECTS and path.endswith(".boxes"):
+            elif role.kind is Kind.OBJECTS and path.endswith(".boxes") and self.has_fractions:
                 self._add_boxes(path, vectors)
             elif role.kind is Kind.SCORES:
                 self._add_scores(path, vectors)
@@ -64,8 +73,11 @@ class Survey:
     def add_lengths(self, part: Part) -> None:
         frames = self.limits.video_frames
         for name, lengths in part.lengths.items():
-            if name in LABELS or self.roles[name].group is not None:
-                self.faults.add(name, part.rows[lengths < 0], "None", _MEND)
+            is_stacked = name in self.stacked
+            if is_stacked or name in LABELS or self.roles[name].group is not None:
+                for length in np.unique(lengths if is_stacked else np.minimum(lengths, 0)).tolist():
+                    rows = part.rows[lengths == length] if is_stacked or length < 0 else part.rows[lengths >= 0]
+                    self._shapes.add(name, rows, "None" if length < 0 else f"{length} values", _MEND)
             if frames and name == "pixel_values" and rank_of(self.features[name]) == 4:
                 what = f"another number of frames than the model's {frames}"
                 self.faults.add(name, part.rows[lengths != frames], what, f"Sample {frames} from each video.")
@@ -97,7 +109,7 @@ class Survey:
             for name, count in self._unknown.items()
             if count > self._tokens[name] / 2
         ]
-        return [*self.faults.sentences(), *unknown]
+        return [*self.faults.sentences(), *self._shapes.unusual().sentences(), *unknown]
 
     def _at_the_limit(self, tally: Tally) -> str:
         """Truncation leaves many rows at one length, be it the model's limit or one of the user's."""
@@ -116,7 +128,7 @@ class Survey:
             )
             self.faults.add(name, uneven, f"another length than {group.ids!r}", "Give each token one value.")
             return
-        if base in self.limits.ids and group == MAIN:
+        if base in self.limits.ids and group.ids not in self.limits.own_ids:
             self._add_range(name, vectors, self.limits.ids[base], self.limits.placeholders, "ids", _MATCH)
         if kind is Kind.IDS:
             self._add_ids(name, vectors, group, part)
@@ -131,8 +143,8 @@ class Survey:
         self._lengths[name].add(ids.lengths if real is None else ids.count(real))
         self._add_unknown(name, ids.values, ids.values.size if real is None else int(real.sum()))
         self.faults.add(name, ids.rows[ids.lengths == 0], "no tokens", _MEND)
-        if self.limits.tokens and group == MAIN:
-            positions = part.vectors.get("position_ids")
+        if self.limits.tokens and name not in self.limits.own_ids:
+            positions = part.vectors.get(group.column("position_ids"))
             long = ids.rows[ids.lengths > self.limits.tokens]
             if positions is not None:  # A row may hold several documents.
                 long = positions.rows_with(positions.values >= self.limits.tokens)
@@ -196,8 +208,14 @@ class Survey:
         is_the_models = path in LABELS or path.endswith("class_labels")
         fix = "Number the classes from 0, and give the model as many in num_labels."
         self._add_range(path, labels, self.limits.classes if is_the_models else None, (ignored,), "classes", fix)
-        if kind is Kind.CLASS_MAP:
+        if kind in (Kind.CLASS_MAP, Kind.CLASSES):
             self.faults.add(path, np.setdiff1d(labels.rows, labels.rows_with(counted)), "no class at all", _MEND)
+
+    def _add_choices(self, path: str, labels: Vectors, part: Part) -> None:
+        if path in LABELS and "input_ids" in part.lengths and rank_of(self.features["input_ids"]) == 2:
+            choices = dict(zip(part.rows.tolist(), part.lengths["input_ids"].tolist(), strict=True))
+            beyond = labels.values >= np.repeat([choices[row] for row in labels.rows.tolist()], labels.lengths)
+            self.faults.add(path, labels.rows_with(beyond), "a class beyond its row's choices", "Number them from 0.")
 
     def _add_scores(self, name: str, scores: Vectors) -> None:
         if rank_of(self.features[name]) != 1:

@@ -22,11 +22,15 @@ def has_transform(source: Source) -> bool:
 
 def sample_rows(source: Source, count: int, columns: Collection[str] | None = None) -> dict[int, Row]:
     """Up to `count` rows by their index: from across a dataset, or from the start of a stream."""
-    with keep_random_state():
-        if isinstance(source, IterableDataset):
+    if isinstance(source, IterableDataset):
+        with keep_random_state():
             return {index: _only(row, columns) for index, row in enumerate(source.take(count))}
-        chosen = spread(len(source), count).tolist()
-        if not is_stored(source):
+    return rows_at(source, spread(len(source), count).tolist(), columns)
+
+
+def rows_at(source: Dataset, chosen: list[int], columns: Collection[str] | None) -> dict[int, Row]:
+    if not is_stored(source):
+        with keep_random_state():
             return {index: _only(source[index], columns) for index in chosen}
     if not chosen:
         return {}

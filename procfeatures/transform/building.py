@@ -16,17 +16,18 @@ from procfeatures.transform.base import Transform
 from procfeatures.transform.call import ProcessorCall
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.pipeline import Pipeline
+from procfeatures.transform.words import with_word_labels
 
 
 def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, options: Options) -> dict[Split, Pipeline]:
     features = {split: _source_features(source, options) for split, source in splits.items()}
     kind = ProcessorCall if options.function is None else FunctionCall
-    first = next(iter(splits))
-    processor, wiring = kind.wire(original, splits[first], features[first], options)
+    processor, wiring = kind.wire(original, next(iter(features.values())), options)
     pipelines = {}
     for split, source in splits.items():
         try:
-            transform = kind(processor, wiring, features[split], options)
+            own = wiring if options.function else with_word_labels(wiring, processor, source, features[split])
+            transform = kind(processor, own, features[split], options)
         except ProcFeaturesError as error:
             raise error if split is None else ProcFeaturesError(f"Split {split!r}: {error}") from None
         schema = _blank_schema(transform, options)

@@ -18,10 +18,9 @@ from procfeatures.inputs.chat import place_media
 from procfeatures.inputs.processor import Processor
 from procfeatures.inputs.wiring import MEDIA, Wiring, infer_wiring, kinds_used, parse_wiring
 from procfeatures.options import Options
-from procfeatures.sources import Source
 from procfeatures.transform.base import ORIGINS, TEXT_BATCH, Outputs, Portable, length_of, single_row_outputs
 from procfeatures.transform.tokenizing import tokenize
-from procfeatures.transform.words import WORD_LABELS, check_counts, with_word_labels
+from procfeatures.transform.words import WORD_LABELS, check_counts
 
 _MOST_THREADS = 8  # Beyond this they mostly wait for the GIL, and each holds a chunk in memory.
 _SECONDS_PER_THREAD = 0.15  # what a job must take to be worth one more thread
@@ -34,7 +33,7 @@ class ProcessorCall(Portable):
     remedy = "Mend or remove the row"
 
     @staticmethod
-    def wire(original: HFProcessor, source: Source, features: Features, options: Options) -> tuple[Processor, Wiring]:
+    def wire(original: HFProcessor, features: Features, options: Options) -> tuple[Processor, Wiring]:
         """Settle what all splits share."""
         bare = Processor(original)
         wiring = infer_wiring(features, bare) if options.inputs is None else parse_wiring(options.inputs, bare)
@@ -42,7 +41,7 @@ class ProcessorCall(Portable):
             raise ProcFeaturesError("inputs= is empty. Name a column, or leave it out to have it inferred.")
         processor = Processor(original, options.processor_kwargs, kinds_used(wiring, bare), "messages" in wiring)
         _check_windows(processor, wiring)
-        return processor, with_word_labels(wiring, processor, source, features)
+        return processor, wiring
 
     def __init__(self, processor: Processor, wiring: Wiring, features: Features, options: Options) -> None:
         self.processor, self.inputs = processor, Inputs(features, processor, wiring)

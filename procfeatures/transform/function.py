@@ -23,7 +23,6 @@ from procfeatures.inputs.arguments import Inputs
 from procfeatures.inputs.processor import Processor
 from procfeatures.inputs.wiring import Wiring, infer_media, parse_wiring
 from procfeatures.options import Options
-from procfeatures.sources import Source
 from procfeatures.transform.base import (
     ORIGINS,
     TEXT_BATCH,
@@ -46,7 +45,7 @@ class FunctionCall(Portable):
     remedy = "Mend the function or the row"
 
     @staticmethod
-    def wire(original: HFProcessor, source: Source, features: Features, options: Options) -> tuple[Processor, Wiring]:
+    def wire(original: HFProcessor, features: Features, options: Options) -> tuple[Processor, Wiring]:
         """Settle what all splits share. A function picks its own text, so only media are inferred."""
         bare = Processor(original)
         wiring = infer_media(features, bare) if options.inputs is None else parse_wiring(options.inputs, bare)

@@ -168,9 +168,12 @@ def test_maps_keep_their_scale_beside_padded_pictures():
 @pytest.mark.parametrize("compact", [False, True])
 def test_a_reloaded_dataset_gives_the_same_batches(tmp_path, compact, format):
     processor = transformers.ViTImageProcessor(size={"height": 8, "width": 8})
-    data = map_with_processor(image_dataset(2), processor, compact=compact, dtypes={})
+    data = map_with_processor(image_dataset(2), processor, compact=compact)
     data.save_to_disk(tmp_path / "saved")
     assert_same(batch_of(load_from_disk(tmp_path / "saved").with_format(format), processor), batch_of(data, processor))
+    if compact:
+        transformed = load_from_disk(tmp_path / "saved").with_transform(lambda rows: rows)
+        assert_same(batch_of(transformed, processor), batch_of(data, processor))
 
 
 def test_loader_with_a_batch_sampler(bert):
@@ -215,3 +218,73 @@ def test_classes_beside_words_are_left_alone(bert):
     assert_same(
         batch_of(map_with_processor(source, bert, processor_kwargs=WORDS), bert)["labels"], torch.eye(2)[[0] * 3]
     )
+
+
+@pytest.mark.parametrize("unlabelled", [{}, {"labels": [None]}])
+@pytest.mark.parametrize("order", [1, -1])
+def test_labels_for_words_in_only_one_split(bert, unlabelled, order):
+    train, test = {"tokens": [["a", "b"], ["c"]], "labels": [[1, 2], [0]]}, {"tokens": [["a"]], **unlabelled}
+    splits = DatasetDict([("train", Dataset.from_dict(train)), ("test", Dataset.from_dict(test))][::order])
+    data = map_with_processor(splits, bert, processor_kwargs=WORDS)
+    assert data["train"][0]["labels"].tolist() == [-100, 1, 2, -100]
+    assert "labels" not in Collator(data, bert)(list(data["test"]))
+
+
+def test_columns_that_were_padded_with_their_tokens(bert):
+    tokens = {"input_ids": [[5, 6, 0], [5, 0, 0]], "attention_mask": [[1, 1, 0], [1, 0, 0]]}
+    columns = {
+        "labels": [[1, 0, 0], [1, 0, 0]],
+        "weights": [[0.5, 1, 0], [2, 0, 0]],
+        "vector": [[1.0, 2, 3], [4, 5, 6]],
+    }
+    batch = batch_of(Dataset.from_dict({**columns, **tokens}), bert, pad_to_multiple_of=4)
+    assert_same(batch["labels"], torch.tensor([[1, 0, -100, -100], [1, -100, -100, -100]]))
+    assert (batch["weights"].shape, batch["vector"].shape) == ((2, 4), (2, 3))
+
+
+def test_one_short_row_among_truncated_ones(bert):
+    lengths = [2 if row == 777 else 3 for row in range(2000)]
+    data = Dataset.from_dict(
+        {name: [[fill] * n for n in lengths] for name, fill in {"labels": 1, "w": 0.5, "input_ids": 5}.items()}
+    )
+    batch = Collator(data, bert)([data[0], data[777]])
+    assert [batch["labels"][1].tolist(), batch["w"][1].tolist()] == [[1, 1, -100], [0.5, 0.5, 0]]
+
+
+def test_a_corrected_text_of_the_same_length_is_a_text(t5):
+    t5.padding_side = "left"
+    source = {"text": ["he go to school", "she go home"], "text_target": ["he goes to school", "she goes home"]}
+    labels = batch_of(map_with_processor(Dataset.from_dict(source), t5), t5)["labels"]
+    assert [
+        row[: len(ids)].tolist() == ids for row, ids in zip(labels, t5(source["text_target"]).input_ids, strict=True)
+    ] == [True] * 2
+
+
+def test_one_faulty_row_does_not_change_what_labels_mean(gpt2):
+    gpt2.pad_token, gpt2.padding_side = gpt2.eos_token, "left"
+    ids = [[1000 + row] * (2 + row % 3) for row in range(30)]
+    data = Dataset.from_dict({"input_ids": ids, "labels": [row[1:] if at == 7 else row for at, row in enumerate(ids)]})
+    assert Collator(data, gpt2)([data[0], data[1]])["labels"].tolist() == [[-100, -100, 1000], [1001] * 3]
+    with pytest.raises(ProcFeaturesError, match="should have a value for each token"):
+        Collator(data, gpt2)([data[7]])
+
+
+def test_a_few_integers_a_row_are_no_text(gpt2, wav2vec2):
+    years = Dataset.from_dict({"input_ids": [[5] * 3] * 2, "labels": [[1990, 400], [2003, 300]]})
+    classes = Dataset.from_dict({"input_values": [[0.0]] * 2, "labels": [[3, 4], [0, 2]]})
+    gpt2.pad_token = gpt2.eos_token
+    for data, processor in ((years, gpt2), (classes, wav2vec2)):
+        assert batch_of(data, processor, pad_to_multiple_of=8)["labels"].tolist() == data[:]["labels"]
+
+
+def test_positions_that_were_padded_with_zeros_are_no_documents(bert):
+    data = Dataset.from_dict({"input_ids": [[5, 6, 0, 0]], "position_ids": [[0, 1, 0, 0]]})
+    assert batch_of(data, bert)["attention_mask"].tolist() == [[1, 1, 0, 0]]
+
+
+@pytest.mark.newest
+def test_a_processor_with_a_small_canvas():
+    processor = transformers.Mask2FormerImageProcessor(do_resize=False, pad_size={"height": 64, "width": 64})
+    maps = [np.ones((32, 32), np.uint8), np.eye(32, dtype=np.uint8)]
+    data = map_with_processor(Dataset.from_dict({"image": [picture(32, 32)] * 2, "segmentation_maps": maps}), processor)
+    assert [row.tolist() for row in batch_of(data, processor)["class_labels"]] == [[1], [0, 1]]

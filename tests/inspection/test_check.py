@@ -129,7 +129,7 @@ def test_a_transcript_that_is_too_long_for_its_clip(wav2vec2):
 def test_the_wrong_number_of_video_frames():
     model = tiny.model("TimesformerForVideoClassification", image_size=16, num_frames=2)
     data = Dataset.from_dict({"pixel_values": [np.zeros((frames, 3, 16, 16), np.float32) for frames in (2, 4)]})
-    assert_problem(check(data, None, model), "another number of frames than the model's 2 in row 1")
+    assert_problem(check(data, tf.VideoMAEImageProcessor(), model), "number of frames than the model's 2 in row 1")
 
 
 def test_a_model_that_fails_on_the_rows(vit):
@@ -163,3 +163,38 @@ def test_what_the_collator_would_refuse(gpt2):
 def test_class_names_stay_text_in_html(bert):
     source = Dataset.from_dict({"text": ["a"], "label": ["<b>"]}).class_encode_column("label")
     assert "&lt;b&gt; 100.0%" in check(map_with_processor(source, bert), bert)._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("columns", "problem"),
+    [
+        ({"label": ["no", "yes", "no"]}, "'label' holds text, so batches have no labels"),
+        ({"label": [0, -100, 1]}, "'label' has no class at all in row 1"),
+        ({"labels": [[1.0, 0, 1], [1, 0], [0, 0, 1]]}, "'labels' has 2 values in row 1"),
+        ({"year": [None, None, 2020]}, "'year' has None in rows 0, 1"),
+        ({"input_ids": [[[5], [6]]] * 3, "label": [0, 1, 2]}, "beyond its row's choices in row 2"),
+    ],
+)
+def test_columns_that_cannot_be_trained_on(bert, columns, problem):
+    assert_problem(check(Dataset.from_dict({"input_ids": [[5]] * 3, **columns}), bert), problem)
+
+
+def test_a_split_without_labels_is_healthy(bert):
+    splits = DatasetDict(
+        train=text_dataset(2), test=text_dataset(2).map(lambda row: {"label": None}, features=text_dataset().features)
+    )
+    assert check(map_with_processor(splits, bert), bert).problems == []
+
+
+def test_every_text_of_a_row_is_held_to_the_models_limits():
+    data = Dataset.from_dict({"chosen_input_ids": [[5] * 4, [5] * 5], "rejected_input_ids": [[5] * 4] * 2})
+    model = tiny.model("MptForCausalLM", max_seq_len=4, vocab_size=100)
+    assert_problem(check(data, None, model), "'chosen_input_ids' has more tokens than the model's 4 in row 1")
+
+
+def test_negative_integers_are_fine_for_regression(bert):
+    data = Dataset.from_dict({"input_ids": [[5]] * 2, "label": [-2, 5]})
+    assert not any(
+        "below 0" in each
+        for each in check(data, bert, tiny.model("BertForSequenceClassification", num_labels=1)).problems
+    )
