@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
+# Torch's idle threads would otherwise spin on the cores that the other test processes need.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: test test-quick lint demo bench conformance test-oldest ffmpeg
 
 test: .venv/dev ffmpeg
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-quick: .venv/dev ffmpeg
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -30,7 +32,7 @@ conformance-%: .venv/dev ffmpeg
 # The floors of pyproject.toml are installed into a folder that goes in front of the environment's own packages.
 # Ray's test takes a minute, and asks nothing of those two libraries that the others do not.
 test-oldest: $(OLDEST)/done ffmpeg
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -m "not newest" \
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -p xdist.plugin -m "not newest" \
 		--ignore tests/engines/test_ray.py
 
 $(BIN)/python:

@@ -44,6 +44,7 @@ def test_compact_columns(tmp_path):
     assert saved(tmp_path, {"x": rows}, {"x": feature})[:]["x"].tolist() == [[[[-0.5, 1.0]]], [[[0.0, 9.0]]]]
 
 
+@pytest.mark.slow
 @pytest.mark.newest
 def test_data_of_format_1_reads_and_collates_as_it_did_and_joins_new_data():
     expected, calls = json.loads((format_1_calls.FOLDER / "read.json").read_text()), format_1_calls.calls()
