@@ -199,10 +199,14 @@ DETECTORS = {
 }
 
 
+def _image_processor(family, **settings):
+    return getattr(tf, f"{family}ImageProcessor")(**settings)
+
+
 def _picture_cases():
     canvas = {"do_pad": True, "pad_size": {"height": 192, "width": 192}}
     for name, family in DETECTORS.items():
-        processor = partial(getattr(tf, f"{family}ImageProcessor"), do_resize=False, do_pad=True)
+        processor = partial(_image_processor, family, do_resize=False, do_pad=True)
         model = partial(lambda name, _: detector(name), name)
         yield f"{name}ForObjectDetection", Case("detection", processor, model, _plain(_objects), "boxes", canvas)
 
@@ -234,7 +238,7 @@ def _picture_cases():
         ),
     }
     for name, model in models.items():
-        processor = partial(getattr(tf, f"{name}ImageProcessor"), do_resize=False, ignore_index=255)
+        processor = partial(_image_processor, name, do_resize=False, ignore_index=255)
         yield (
             name,
             Case(
