@@ -40,3 +40,11 @@ resnet = _fixture("AutoImageProcessor", "microsoft/resnet-50")
 whisper = _fixture("AutoProcessor", "openai/whisper-tiny")
 wav2vec2 = _fixture("AutoProcessor", "facebook/wav2vec2-base-960h")
 smolvlm = _fixture("AutoProcessor", "HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """These take a second or more to load."""
+    for item in items:
+        if {"whisper", "wav2vec2", "smolvlm", "resnet"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
