@@ -1,4 +1,4 @@
-"""The two entry points that process data."""
+"""The entry points that process data."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from procfeatures.columns.dtypes import DTypeLike
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.options import EngineName, Folder, Function, InputColumns, OnError, Options
+from procfeatures.options import EngineName, Folder, Function, InputColumns, Labels, OnError, Options, check_count
 from procfeatures.planning.plan import Plan
 from procfeatures.planning.splits import plan_together
 from procfeatures.read.dataset import ProcessedDataset
+from procfeatures.read.formatting import Kind
 from procfeatures.read.stream import ProcessedStream
 from procfeatures.runs.lazy import run_lazy
+from procfeatures.runs.packed import Overlong, pack_split
 from procfeatures.runs.stored import run_stored
 from procfeatures.runs.streaming import run_streaming
 from procfeatures.sources import Data, Split, like, splits_of
@@ -38,6 +40,8 @@ class _Keywords(TypedDict, total=False):
     inputs: InputColumns | None
     processor_kwargs: Mapping[str, object] | None
     function: Function | None
+    labels: Labels | None
+    prefix: str | None
     remove_columns: str | Sequence[str] | None
     dtypes: Mapping[str, DTypeLike] | None
     casts: Mapping[str, DTypeLike | None] | None
@@ -71,6 +75,8 @@ def map_with_processor(
     inputs: InputColumns | None = None,
     processor_kwargs: Mapping[str, object] | None = None,
     function: Function | None = None,
+    labels: Labels | None = None,
+    prefix: str | None = None,
     remove_columns: str | Sequence[str] | None = None,
     dtypes: Mapping[str, DTypeLike] | None = None,
     casts: Mapping[str, DTypeLike | None] | None = None,
@@ -93,6 +99,8 @@ def map_with_processor(
         inputs: A column, a pair of columns, or a column for each argument of the processor. None infers them.
         processor_kwargs: Options for the processor's call, such as `{"truncation": True}`.
         function: `function(batch, processor)` returns columns, in place of the plain call.
+        labels: Make a language model's labels, with loss on the "assistant" turns, the "completion" or "all" tokens.
+        prefix: Put before the name of every output, so that a row can hold several texts.
         remove_columns: None drops the columns that were consumed. A list means what it means in `Dataset.map`.
         dtypes: The dtype on disk, by column.
         casts: The dtype on read, by column. None as a value removes a cast.
@@ -111,6 +119,8 @@ def map_with_processor(
         inputs=inputs,
         processor_kwargs=processor_kwargs,
         function=function,
+        labels=labels,
+        prefix=prefix,
         remove_columns=remove_columns,
         dtypes=dtypes,
         casts=casts,
@@ -151,6 +161,8 @@ def infer_features(
     inputs: InputColumns | None = None,
     processor_kwargs: Mapping[str, object] | None = None,
     function: Function | None = None,
+    labels: Labels | None = None,
+    prefix: str | None = None,
     remove_columns: str | Sequence[str] | None = None,
     dtypes: Mapping[str, DTypeLike] | None = None,
     casts: Mapping[str, DTypeLike | None] | None = None,
@@ -168,6 +180,8 @@ def infer_features(
         inputs=inputs,
         processor_kwargs=processor_kwargs,
         function=function,
+        labels=labels,
+        prefix=prefix,
         remove_columns=remove_columns,
         dtypes=dtypes,
         casts=casts,
@@ -176,3 +190,19 @@ def infer_features(
         batch_size=batch_size,
     )
     return plan_together(make_pipelines(splits, processor, options))
+
+
+def pack(dataset: Kind, max_length: int, *, overlong: Overlong = "raise") -> Kind:
+    """Put whole rows of tokens together into packs, by best fit. Under `Collator`, no row of a pack sees another.
+
+    Args:
+        dataset: Any of the four kinds, with `input_ids`. The same kind comes back.
+        max_length: The most tokens in a pack.
+        overlong: "raise" refuses a longer row, and "split" lets it go on in another pack.
+    """
+    check_count("max_length", max_length, optional=False)
+    if overlong not in ("raise", "split"):
+        raise ProcFeaturesError(f'overlong must be "raise" or "split", not {overlong!r}.')
+    return like(
+        dataset, {name: pack_split(split, name, max_length, overlong) for name, split in splits_of(dataset).items()}
+    )

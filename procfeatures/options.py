@@ -12,6 +12,7 @@ from procfeatures.errors import ProcFeaturesError
 InputColumns = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 #: `function(batch, processor)`. Its parameters are `Any` so that users may annotate them as narrowly as they like.
 Function = Callable[[Any, Any], Mapping[str, object]]
+Labels = Literal["assistant", "completion", "all"]
 OnError = Literal["raise", "skip"]
 EngineName = Literal["local", "ray"]
 Folder = str | os.PathLike[str]
@@ -24,6 +25,8 @@ class Options:
     inputs: InputColumns | None = None
     processor_kwargs: Mapping[str, object] | None = None
     function: Function | None = None
+    labels: Labels | None = None
+    prefix: str | None = None
     remove_columns: str | Sequence[str] | None = None
     dtypes: Mapping[str, DTypeLike] | None = None
     casts: Mapping[str, DTypeLike | None] | None = None
@@ -53,6 +56,16 @@ class Options:
             raise ProcFeaturesError(f'on_error must be "raise" or "skip", not {self.on_error!r}.')
         if self.function is not None and not callable(self.function):
             raise ProcFeaturesError(f"function must be called as function(batch, processor), but is {self.function!r}.")
+        if self.labels not in (None, "assistant", "completion", "all"):
+            raise ProcFeaturesError(
+                f'labels must be "assistant", "completion", "all" or None, not {self.labels!r:.80}.'
+            )
+        if self.labels and self.function is not None:
+            raise ProcFeaturesError(
+                "labels= is for the plain call. A function makes its own, so remove one of the two."
+            )
+        if self.prefix is not None and (not isinstance(self.prefix, str) or "." in self.prefix):
+            raise ProcFeaturesError(f'prefix must be a string without a dot, such as "anchor_", not {self.prefix!r}.')
         self.stored_as, self.read_as = parse_dtypes("dtypes", self.dtypes), parse_dtypes("casts", self.casts)
         if "bfloat16" in self.stored_as.values():
             raise ProcFeaturesError(
@@ -81,6 +94,8 @@ class Options:
                 )
 
 
-def check_count(option: str, value: object) -> None:
-    if value is not None and (not isinstance(value, int) or isinstance(value, bool) or value < 1):
-        raise ProcFeaturesError(f"{option} must be a positive integer or None, not {value!r}.")
+def check_count(option: str, value: object, optional: bool = True) -> None:
+    if value is None and optional:
+        return
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ProcFeaturesError(f"{option} must be a positive integer{' or None' * optional}, not {value!r}.")

@@ -1,7 +1,7 @@
 """Any dataset as splits, and any split as Arrow tables of its features, whatever it yields itself."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -65,6 +65,16 @@ def lengths_of(dataset: Dataset, column: str) -> np.ndarray:
     """The length of every row of a column of lists."""
     lengths, indices = list_lengths(dataset.data.column(column)), hf_dataset.indices(dataset)
     return lengths if indices is None else lengths[indices]
+
+
+def take_rows(batches: Sequence[pa.RecordBatch], indices: np.ndarray) -> pa.Table:
+    """Some rows of a table. Arrow's own `take` would first join all of its batches in memory."""
+    order = np.argsort(indices, kind="stable")
+    ascending, edges = indices[order], np.cumsum([0, *map(len, batches)])
+    cuts = np.searchsorted(ascending, edges)
+    used = np.flatnonzero(np.diff(cuts)).tolist()
+    taken = [batches[at].take(ascending[cuts[at] : cuts[at + 1]] - edges[at]) for at in used]
+    return pa.Table.from_batches(taken, batches[0].schema).take(np.argsort(order))
 
 
 def features_of(source: Source) -> Features:

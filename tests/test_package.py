@@ -30,7 +30,16 @@ def imported_by(path):
 
 
 def test_the_public_names():
-    names = ["Collator", "ProcFeaturesError", "check", "infer_features", "loader", "map_with_processor", "with_format"]
+    names = [
+        "Collator",
+        "ProcFeaturesError",
+        "check",
+        "infer_features",
+        "loader",
+        "map_with_processor",
+        "pack",
+        "with_format",
+    ]
     assert procfeatures.__all__ == names
 
 

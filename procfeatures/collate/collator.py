@@ -11,6 +11,7 @@ import torch
 from procfeatures.collate import models
 from procfeatures.collate.batching import learn_rules
 from procfeatures.collate.cells import Cells
+from procfeatures.collate.dispatch import Dispatch
 from procfeatures.collate.evidence import Evidence
 from procfeatures.collate.media import Media
 from procfeatures.collate.pictures import Pictures
@@ -19,13 +20,14 @@ from procfeatures.collate.styles import Stylist
 from procfeatures.collate.targets import Targets
 from procfeatures.collate.tokens import Tokens
 from procfeatures.collate.vocabulary import Vocabulary
-from procfeatures.columns.roles import LABELS, Group, Kind, Role
+from procfeatures.columns.roles import DECODER, IGNORED, LABELS, MAIN, Group, Kind, Role, media_in
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.inputs.parts import parts_of
+from procfeatures.inputs.parts import parts_of, placeholder_ids
 from procfeatures.options import check_count
 from procfeatures.read.sample import has_transform
+from procfeatures.read.trl import KEEP_MEDIA
 from procfeatures.sources import Data, features_of, splits_of
 
 _OWN_LENGTH = (Kind.TEXT, Kind.FRAMES, Kind.SEQUENCE)
@@ -52,6 +54,7 @@ class Collator:
         processor: The processor that made it. With None, rows are only stacked.
         model: The model that the batches are for. It settles what only it knows, and is not kept.
         pad_to_multiple_of: Pad tokens and audio to a multiple of this length.
+        padding_free: Join the rows of a batch into one, in which none sees another.
     """
 
     def __init__(
@@ -61,8 +64,11 @@ class Collator:
         *,
         model: torch.nn.Module | None = None,
         pad_to_multiple_of: int | None = None,
+        padding_free: bool = False,
     ) -> None:
         check_count("pad_to_multiple_of", pad_to_multiple_of)
+        if not isinstance(padding_free, bool):
+            raise ProcFeaturesError(f"padding_free must be True or False, not {padding_free!r}.")
         evidence = Evidence.of_dataset(dataset)
         parts = {} if processor is None else parts_of(processor)
         rules = {} if processor is None else learn_rules(processor, evidence.features)
@@ -70,7 +76,8 @@ class Collator:
         vocabulary, images = Vocabulary(parts.get("text")), parts.get("images")
 
         self._settler = Settler(parts, vocabulary, frozenset(rules), None if facts is None else facts.task)
-        self._stylist = Stylist(processor, vocabulary, pad_to_multiple_of, facts)
+        self._stylist = Stylist(processor, vocabulary, pad_to_multiple_of, facts, padding_free)
+        self._padding_free, self._facts = padding_free, facts
         self._targets = Targets(vocabulary, pad_to_multiple_of, facts)
         self._media = Media(rules, processor is not None, pad_to_multiple_of, facts)
         frame = models.box_frame(facts, images, "pixel_mask" in rules)
@@ -82,6 +89,8 @@ class Collator:
         #: The role of each column.
         self.roles: dict[str, Role] = {}
         self._tokens: dict[Group, Tokens] = {}
+        self._placeholders = placeholder_ids(processor) if media_in(evidence.features) else []
+        self._sent_to: Dispatch | None = None
         self._steps: dict[tuple[str, ...], _Steps] = {}
         if model is not None:
             self._stylist.try_model(models.unwrapped(model), evidence)
@@ -101,6 +110,8 @@ class Collator:
         if names not in self._steps:
             self._steps[names] = self._steps_for({name: columns[name] for name in names})
         steps = self._steps[names]
+        if self._placeholders and not media_in(columns):
+            self._check_no_placeholders(columns)
         columns = {name: columns[name] for name in steps.columns}
         batch: dict[str, object] = {}
         for name in steps.targets:
@@ -111,7 +122,34 @@ class Collator:
             if name not in batch:
                 batch[name] = self._column(name, columns)
         batch.update(self._media.missing_masks(columns, batch))
-        return {_model_name(name, batch): self._tensor(name, value, columns) for name, value in batch.items()}
+        named = {_model_name(name, batch): self._tensor(name, value, columns) for name, value in batch.items()}
+        if self._padding_free and "labels" not in named:
+            named["labels"] = named["input_ids"].masked_fill(named["position_ids"] == 0, IGNORED)
+        return (
+            named
+            if (dispatch := self._dispatch()) is None
+            else dispatch.prepare(named, self._fills(named), self._facts)
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        """A spawned worker cannot see the loader that started it."""
+        return {**vars(self), "_sent_to": Dispatch.active()}
+
+    def _dispatch(self) -> Dispatch | None:
+        return Dispatch.active() if self._sent_to is None or not torch.utils.data.get_worker_info() else self._sent_to
+
+    def _fills(self, batch: Mapping[str, object]) -> dict[str, tuple[float, bool]]:
+        """What the columns of tokens and audio are padded with, and whether on the left."""
+        fills = {name: (rule.fill, rule.left) for name, rule in self._media.rules.items() if rule.is_audio}
+        fills = {name: fill for name, fill in fills.items() if not isinstance(fill[0], np.ndarray)}
+        for name, role in self.roles.items():
+            if role.kind in _OWN_LENGTH:
+                fills[_model_name(name, self.roles)] = models.text_fill(self._facts), False
+                fills.update({DECODER.ids: (0, False), DECODER.column("attention_mask"): (0, False)})
+        for tokens in self._tokens.values():
+            own = tokens.fills(self.roles)
+            fills.update({_model_name(name, self.roles): fill for name, fill in own.items()})
+        return fills  # type: ignore[return-value]
 
     def stacks(self, name: str) -> bool:
         """Whether a column must have one shape, and so a value, in all rows of a batch."""
@@ -134,10 +172,33 @@ class Collator:
     def _settle(self, evidence: Evidence) -> None:
         """Give a role to each column that has none."""
         self.roles = {**self._settler.roles(evidence), **self.roles}
+        if self._padding_free:
+            self._check_flattens(evidence)
         for name in evidence.features:
             group = self.roles[name].group
             if self.roles[name].kind is Kind.IDS and group is not None:
                 self._tokens[group] = self._stylist.tokens(group, self.roles, evidence)
+
+    def _check_no_placeholders(self, columns: Mapping[str, Cells]) -> None:
+        """A model takes them for ordinary tokens if their pictures are missing."""
+        if "input_ids" in columns and any(np.isin(row, self._placeholders).any() for row in columns["input_ids"].rows):
+            raise ProcFeaturesError(
+                f"These rows have tokens that stand for column {media_in(self.roles)[0]!r}, and lack that column. A "
+                f"trainer may have dropped it. {KEEP_MEDIA}"
+            )
+
+    def _check_flattens(self, evidence: Evidence) -> None:
+        """Only what lies on the tokens of one text can be joined."""
+        others = [n for n, role in self.roles.items() if role.kind is Kind.TOKEN_INDEX or role.group != MAIN]
+        others = [name for name in others if name in evidence.features and self.takes(name)]
+        others = [name for name in others if evidence.rank(name) or _model_name(name, self.roles) == "labels"]
+        if "input_ids" not in evidence.features or evidence.rank("input_ids") != 1:
+            raise ProcFeaturesError("padding_free=True needs a column 'input_ids' with one text in each row.")
+        if others:
+            raise ProcFeaturesError(
+                f"padding_free=True joins the rows, and column {others[0]!r} belongs to a whole row and not to its "
+                "tokens. Remove one of the two."
+            )
 
     def _column(self, name: str, columns: Mapping[str, Cells]) -> object:
         kind = self.roles[name].kind
@@ -149,7 +210,7 @@ class Collator:
             return self._media.stack(name, columns[name], np.dtype(np.float32))
         return self._media.collate(name, columns)
 
-    def _tensor(self, name: str, value: object, columns: Mapping[str, Cells]) -> object:
+    def _tensor(self, name: str, value: object, columns: Mapping[str, Cells]) -> Any:
         if not isinstance(value, np.ndarray):
             return value
         if name in LABELS:

@@ -4,6 +4,9 @@ import numpy as np
 
 from procfeatures.collate.models import ModelFacts
 
+#: The arguments that tell flash attention where documents start, and how long the longest is.
+BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
 
 def restarts(positions: np.ndarray, real: np.ndarray) -> np.ndarray:
     """Where a document starts after another. The last axis is that of the tokens, and `real` leaves out padding."""
@@ -27,5 +30,5 @@ def as_documents(positions: np.ndarray, model: ModelFacts | None) -> dict[str, o
         starts[:, :1] = True
         bounds = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
         longest = int(np.diff(bounds).max(initial=0))
-        arguments.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds.copy(), max_length_q=longest, max_length_k=longest)
+        arguments.update(zip(BOUNDS, (bounds, bounds.copy(), longest, longest), strict=True))
     return arguments

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import torch
 
 from procfeatures.columns.roles import IGNORED
+from procfeatures.compat import hf_processor
 from procfeatures.compat.hf_processor import Part
 from procfeatures.errors import ProcFeaturesError
 
@@ -99,6 +100,10 @@ class ModelFacts:
         if self.type in TEXT_FILLS or (self.generates and self.config.is_encoder_decoder):
             return "text"
         return "other"
+
+    @property
+    def uses_flash_attention(self) -> bool:
+        return "flash" in hf_processor.attention_of(self.config)
 
     def takes(self, argument: str) -> bool:
         return argument in inspect.signature(self.cls.forward).parameters  # type: ignore[attr-defined]

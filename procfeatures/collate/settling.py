@@ -15,6 +15,7 @@ from procfeatures.collate.vocabulary import Vocabulary
 from procfeatures.columns.marks import innermost
 from procfeatures.columns.roles import (
     DECODER,
+    DOCUMENT_LENGTHS,
     IGNORED,
     LABELS,
     TOKEN_INDICES,
@@ -32,7 +33,12 @@ from procfeatures.transform.base import ORIGINS
 
 # Numeric columns that describe a row, and that no model takes.
 _BOOKKEEPING = (ORIGINS, "length", "id", "idx", "video_metadata", "text_replacement_offsets")
-_BY_NAME = {"input_ids": Kind.IDS, "attention_mask": Kind.ATTENTION, "position_ids": Kind.POSITIONS}
+_BY_NAME = {
+    "input_ids": Kind.IDS,
+    "attention_mask": Kind.ATTENTION,
+    "position_ids": Kind.POSITIONS,
+    DOCUMENT_LENGTHS: Kind.DOCUMENTS,
+}
 
 
 @dataclass(frozen=True)

@@ -11,19 +11,23 @@ from procfeatures.collate.models import Model, ModelFacts
 from procfeatures.collate.tokens import Tokens
 from procfeatures.collate.trials import LeftPadding
 from procfeatures.collate.vocabulary import Vocabulary
-from procfeatures.columns.roles import DECODER, MAIN, Group, Kind, Role, is_labels
+from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, MAIN, Group, Kind, Role, is_labels
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
-
-_ONE_EACH = "Give each document a row of its own."
 
 
 class Stylist:
     """Holds what trying the model showed, and not the model."""
 
     def __init__(
-        self, processor: HFProcessor | None, vocabulary: Vocabulary, multiple: int | None, facts: ModelFacts | None
+        self,
+        processor: HFProcessor | None,
+        vocabulary: Vocabulary,
+        multiple: int | None,
+        facts: ModelFacts | None,
+        flattens: bool,
     ) -> None:
+        self.flattens = flattens
         self.processor, self.vocabulary, self.multiple, self.facts = processor, vocabulary, multiple, facts
         self._left_padding_needs: LeftPadding | None = None
         self._mixes_documents: bool | None = None
@@ -32,7 +36,8 @@ class Stylist:
         """Run the model only where this data raises a question about it."""
         if self.vocabulary.pads_left and model.main_input_name == "input_ids":
             self._left_padding_needs = trials.left_padding_needs(model, self.vocabulary)
-        if "position_ids" in evidence.features and evidence.rank("position_ids") == 1:
+        has_positions = "position_ids" in evidence.features and evidence.rank("position_ids") == 1
+        if has_positions or self.flattens or DOCUMENT_LENGTHS in evidence.features:
             self._mixes_documents = trials.mixes_documents(model, self.vocabulary)
 
     def tokens(self, group: Group, roles: Mapping[str, Role], evidence: Evidence) -> Tokens:
@@ -40,6 +45,7 @@ class Stylist:
         own = getattr(self.processor, "__dict__", {}).get(group.column("tokenizer"))
         vocabulary = self.vocabulary if own in (None, self.vocabulary.tokenizer) else Vocabulary(own)
         has_documents, fault = _has_documents(group, evidence, vocabulary), self._documents_fault(group)
+        has_documents |= self.flattens or group.column(DOCUMENT_LENGTHS) in evidence.features
         if has_documents and fault:
             raise ProcFeaturesError(fault)
         needs: LeftPadding = "the right side"
@@ -58,6 +64,7 @@ class Stylist:
             always_masks=takes_mask and (has_mask or evidence.varies(group.ids)),
             has_documents=has_documents,
             documents_fault=fault,
+            flattens=self.flattens,
         )
 
     def _needs(self, group: Group, roles: Mapping[str, Role]) -> LeftPadding:
@@ -84,10 +91,13 @@ class Stylist:
 
     def _documents_fault(self, group: Group) -> str | None:
         found = f"Column {group.column('position_ids')!r} starts again within a row, so rows hold several documents."
+        fix = "Give each document a row of its own."
+        if self.flattens:
+            found, fix = "padding_free=True puts several documents into one row.", "Remove it."
         if self.facts is not None and self._mixes_documents:
-            return f"{found} {self.facts.name} was tried on such a row, and does not keep them apart. {_ONE_EACH}"
+            return f"{found} {self.facts.name} was tried on such a row, and does not keep them apart. {fix}"
         if self._mixes_documents is None and self.vocabulary.is_for_encoders:
-            return f"{found} Many encoders let them see each other. {_ONE_EACH} Or pass model= to try yours."
+            return f"{found} Many encoders let them see each other. {fix} Or pass model= to try yours."
         return None
 
 

@@ -12,7 +12,7 @@ from procfeatures.collate.documents import as_documents, restarts
 from procfeatures.collate.models import ModelFacts
 from procfeatures.collate.padding import Padding, pad_and_join
 from procfeatures.collate.vocabulary import Vocabulary
-from procfeatures.columns.roles import DECODER, IGNORED, MAIN, Group, Kind, Role
+from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, IGNORED, MAIN, Group, Kind, Role
 from procfeatures.columns.views import stack
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import ProcFeaturesError
@@ -37,15 +37,22 @@ class Tokens:
     #: Whether its rows are known to hold several documents, and what is wrong with such rows, if anything.
     has_documents: bool
     documents_fault: str | None
+    #: Whether all rows are joined into one.
+    flattens: bool
 
     def collate(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, object]:
         ids = columns[self.group.ids]
         if _has_choices(ids.rows[0]):
             return self._collate_choices(columns, roles)
-        padding = Padding(ids.lengths(self.group.ids), self.multiple, self.left)
+        if self.has_documents:
+            columns = self._with_positions(columns, roles)
+            roles = {**roles, self._positions: Role(Kind.POSITIONS, self.group)}
+        if self.flattens:
+            columns = self._as_one_row(columns, roles)
+        padding = Padding(columns[self.group.ids].lengths(self.group.ids), self.multiple, self.left)
         batch = {name: self._pad(name, cells, roles[name], padding) for name, cells in columns.items()}
         labels = [name for name in columns if roles[name].kind in _LABELS]
-        positions = batch.get(self.group.column("position_ids"))
+        positions = batch.get(self._positions)
         if not labels and positions is None and self._mask in batch and not self.adds_positions:
             return dict(batch)
         real = self._real(batch, padding)
@@ -58,12 +65,54 @@ class Tokens:
         if self.takes_mask and self._mask not in batch and (self.always_masks or not real.all()):
             batch[self._mask] = real.astype(np.int64)
         if self.adds_positions and positions is None:
-            batch[self.group.column("position_ids")] = np.maximum(real.cumsum(1, np.int64) - 1, 0)
+            batch[self._positions] = np.maximum(real.cumsum(1, np.int64) - 1, 0)
         return dict(batch)
+
+    def fills(self, roles: Mapping[str, Role]) -> dict[str, tuple[int, bool]]:
+        """For each column that one number pads: that number, and whether it goes on the left."""
+        own = {name: role for name, role in roles.items() if role.group == self.group}
+        fills: dict[str, object] = {name: role.fill for name, role in own.items() if role.kind is Kind.PER_TOKEN}
+        fills |= {name: IGNORED for name, role in own.items() if role.kind in _LABELS}
+        fills |= {self.group.ids: self.vocabulary.pad, self._mask: 0, self._positions: 0}
+        if self.flattens:
+            fills.setdefault("labels", IGNORED)
+        if self.left and any(role.kind is Kind.TOKEN_INDEX for role in own.values()):
+            return {}  # They would have to move.
+        return {name: (fill if isinstance(fill, int) else 0, self.left) for name, fill in fills.items()}
 
     @property
     def _mask(self) -> str:
         return self.group.column("attention_mask")
+
+    @property
+    def _positions(self) -> str:
+        return self.group.column("position_ids")
+
+    def _with_positions(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, Cells]:
+        """A trainer drops the columns that it does not know, and without its positions a pack would be one document."""
+        kept = {name: cells for name, cells in columns.items() if roles[name].kind is not Kind.DOCUMENTS}
+        if self._positions in columns:
+            return kept
+        lengths, documents = columns[self.group.ids].lengths(self.group.ids), self.group.column(DOCUMENT_LENGTHS)
+        if documents in columns:
+            rows = [np.concatenate([np.arange(length) for length in row]) for row in columns[documents].rows]
+        elif self._positions in roles or documents in roles:
+            raise ProcFeaturesError(
+                f"The dataset's rows hold several documents, and these lack the column {self._positions!r} that keeps "
+                "them apart. Trainer drops it for a model that takes no positions. Give each document its own row."
+            )
+        else:
+            rows = [np.arange(length) for length in lengths]
+        return {**kept, self._positions: Cells(rows, np.dtype(np.int64))}
+
+    def _as_one_row(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, Cells]:
+        """The rows end to end, less their stored padding."""
+        padding = Padding(columns[self.group.ids].lengths(self.group.ids), None, False)
+        padded = {name: self._pad(name, cells, roles[name], padding) for name, cells in columns.items()}
+        real = self._real(padded, padding)
+        positions = padded[self._positions]
+        positions -= np.take_along_axis(positions, real.argmax(1)[:, None], 1)  # Padding on the left was counted.
+        return {name: Cells([array[real]], array.dtype) for name, array in padded.items()}
 
     def _pad(self, name: str, cells: Cells, role: Role, padding: Padding) -> np.ndarray:
         if role.kind is Kind.TOKEN_INDEX:
@@ -98,7 +147,9 @@ class Tokens:
         """The places that are not padding, be it from this batch or stored with the row."""
         if self._mask in batch:
             return batch[self._mask] != 0 if batch[self._mask].ndim == 2 else padding.places
-        if self.group == DECODER or self.vocabulary.pad is None:  # T5's decoder starts with the pad token.
+        # T5's decoder starts with the pad token. In a pack, which has no stored padding, it may end a document.
+        is_pack = self.has_documents and self.vocabulary.pad_is_text and not self.flattens
+        if self.group == DECODER or self.vocabulary.pad is None or is_pack:
             return padding.places
         return padding.places & ~self.vocabulary.padded(batch[self.group.ids])
 
@@ -107,7 +158,7 @@ class Tokens:
     ) -> dict[str, object]:
         if self.documents_fault:
             raise ProcFeaturesError(self.documents_fault)
-        positions = batch[self.group.column("position_ids")]
+        positions = batch[self._positions]
         positions[~real] = 0  # Each place of padding is a document of its own.
         batch.pop(self._mask, None)
         for name in batch:
@@ -131,6 +182,8 @@ class Tokens:
     def _pad_id(self) -> int:
         if (pad := self.vocabulary.pad) is not None:
             return pad
+        if self.has_documents:
+            return 0  # Each place of padding is a document of its own, so any token will do.
         if self.vocabulary.tokenizer is None:
             raise refusal(self.group.ids, "has rows of different lengths, and no processor was given to pad it")
         raise ProcFeaturesError(

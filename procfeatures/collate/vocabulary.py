@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from procfeatures.compat.hf_processor import Tokenizer
-from procfeatures.compat.state import keep_tokenizer_settings
+from procfeatures.inputs.text import frame_of
 
 # A model that has this token puts it before the labels itself.
 _DECODER_START = "<|startoftranscript|>"
@@ -32,6 +32,11 @@ class Vocabulary:
         return None if unknown in (self.pad, self.tokenizer.eos_token_id, self.tokenizer.bos_token_id) else unknown
 
     @property
+    def pad_is_text(self) -> bool:
+        """Whether the pad token also starts or ends texts."""
+        return self.tokenizer is not None and self.pad in (self.tokenizer.eos_token_id, self.tokenizer.bos_token_id)
+
+    @property
     def pads_left(self) -> bool:
         return self.tokenizer is not None and self.tokenizer.padding_side == "left"
 
@@ -52,16 +57,7 @@ class Vocabulary:
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The tokens that it puts before and after every text."""
-        if self.tokenizer is None:
-            return [], []
-        try:
-            with keep_tokenizer_settings(self.tokenizer):
-                whole, bare = (self.tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
-        except Exception:  # It takes words and boxes, or the like.
-            ends = self.tokenizer.cls_token_id, self.tokenizer.sep_token_id
-            return ([], []) if None in ends else ([ends[0]], [ends[1]])
-        start = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
-        return whole[:start], whole[start + len(bare) :]
+        return ([], []) if self.tokenizer is None else frame_of(self.tokenizer)
 
     def padded(self, ids: np.ndarray) -> np.ndarray:
         """Where rows of ids were padded, judged by the ids alone. The last axis is that of the tokens."""
@@ -77,5 +73,4 @@ class Vocabulary:
         if self.pad in self.frame[0]:
             leading[..., :-1] &= leading[..., 1:].copy()
             leading[..., -1] = False
-        is_also_text = self.pad in (self.tokenizer.eos_token_id, self.tokenizer.bos_token_id)
-        return trailing if is_also_text and not self.pads_left else leading | trailing
+        return trailing if self.pad_is_text and not self.pads_left else leading | trailing

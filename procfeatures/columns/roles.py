@@ -13,6 +13,8 @@ IGNORED = -100
 LABELS = ("labels", "label", "label_ids")
 #: Columns that hold the index of a token.
 TOKEN_INDICES = ("start_positions", "end_positions")
+#: The lengths of a pack's documents, under the name by which TRL knows them.
+DOCUMENT_LENGTHS = "seq_lengths"
 
 _IDS = "input_ids"
 _TOKEN_MASKS = (
@@ -29,6 +31,8 @@ class Kind(Enum):
     IDS = auto()
     ATTENTION = auto()
     POSITIONS = auto()
+    #: How many tokens each document of a pack has. It stands in for positions that a trainer dropped.
+    DOCUMENTS = auto()
     #: Any other input with a value for each token.
     PER_TOKEN = auto()
     #: A label for each token.
@@ -102,6 +106,11 @@ def groups_in(columns: Iterable[str]) -> list[Group]:
 def group_of(column: str, groups: Iterable[Group]) -> Group | None:
     """The first group that a column could belong to by its name."""
     return next((group for group in groups if group.column(group.base(column)) == column), None)
+
+
+def media_in(columns: Iterable[str]) -> list[str]:
+    """The columns that hold processed pictures, videos or audio."""
+    return [name for name in columns if name.startswith(("pixel_values", "input_features", "input_values"))]
 
 
 def is_labels(name: str) -> bool:

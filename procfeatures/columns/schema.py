@@ -31,6 +31,8 @@ class Schema:
     formula: np.ndarray | None = None
     #: Whether an output called `labels` is text that the tokenizer padded.
     pads_labels: bool = False
+    #: What stands before the name of every output, and is no part of its role.
+    prefix: str = ""
 
     # What the rows turned out to be.
     #: For each output, its spec, starting with the processor's leading axis.
@@ -73,7 +75,7 @@ class Schema:
             return {name: self.stored(f"{path}.{name}", item) for name, item in spec.items()}
         if spec is None or spec not in NUMBERS:
             return spec
-        return self.dtypes.get(path, dtypes_of(path, spec).stored)
+        return self.dtypes.get(path, dtypes_of(path.removeprefix(self.prefix), spec).stored)
 
     @cached_property
     def features(self) -> Features:
@@ -87,7 +89,9 @@ class Schema:
         made = {name: feature_of(spec) for name, spec in specs.items()}
         if self.pads_labels and isinstance(made.get("labels"), List):
             made["labels"] = map_leaves(made["labels"], lambda _, leaf: replace(leaf, id=PADDED))
-        features = mark_features(Features({**features, **made}), self.casts)
+        by_role = {path: dtypes_of(path.removeprefix(self.prefix), leaf.dtype).read for path, leaf in leaves(made)}
+        casts = {**by_role, **self.casts} if self.prefix else self.casts
+        features = mark_features(Features({**features, **made}), casts)
         for name, spec in specs.items():
             if self.compact and name not in self.whole and could_compact(spec):
                 ((_, leaf),) = leaves(features[name])

@@ -63,11 +63,16 @@ def relabel(dataset: Dataset, features: Features, fingerprint: str) -> Dataset:
     return Dataset(table, info=info, split=dataset.split, indices_table=dataset._indices, fingerprint=fingerprint)
 
 
+def no_rows(schema: pa.Schema) -> pa.Table:
+    """`Schema.empty_table` fails on a list of one of datasets' extension types."""
+    return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
 def open_files(paths: Iterable[str], schema: pa.Schema) -> Table | pa.Table:
     """Arrow stream files as one memory-mapped table of `schema`, which pickles by path."""
     tables = [MemoryMappedTable.from_file(path) for path in paths]
     if not tables:
-        return schema.empty_table()
+        return no_rows(schema)
     return concat_tables([each if each.schema == schema else each.select(schema.names).cast(schema) for each in tables])
 
 

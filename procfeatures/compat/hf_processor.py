@@ -93,3 +93,16 @@ def ctc_frames(model: object) -> Callable[[np.ndarray], np.ndarray] | None:
     """From lengths of waveforms to how many frames a model like wav2vec2 makes of each."""
     count = getattr(model, "_get_feat_extract_output_lengths", None)
     return None if count is None else lambda samples: count(torch.tensor(samples, dtype=torch.int64)).numpy()
+
+
+def template_variables(source: str) -> set[str]:
+    """The names that a chat template reads and does not always assign first."""
+    from jinja2.meta import find_undeclared_variables
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return find_undeclared_variables(_compile_jinja_template(source).environment.parse(source))
+
+
+def attention_of(config: object) -> str:
+    """The implementation of attention that a model with this configuration uses, such as "sdpa"."""
+    return str(getattr(config, "_attn_implementation", ""))

@@ -1,5 +1,7 @@
 """Where torch and NumPy differ."""
 
+from contextlib import AbstractContextManager
+
 import numpy as np
 import torch
 
@@ -12,3 +14,8 @@ def to_numpy(value: object) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value)
+
+
+def as_plain_tensors() -> AbstractContextManager[object]:
+    """Within it, torch's functions treat instances of a subclass as plain tensors."""
+    return torch._C.DisableTorchFunctionSubclass()

@@ -8,15 +8,17 @@ from datasets import Features
 
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput, ProcFeaturesError, cause, is_row_fault
+from procfeatures.inputs import dialogues
 from procfeatures.inputs.chat import Chat, without_nulls
 from procfeatures.inputs.images import Maps
 from procfeatures.inputs.modality import Modality, decoded
 from procfeatures.inputs.processor import TEXT_ARGUMENTS, Processor
+from procfeatures.inputs.template import Template
 from procfeatures.inputs.text import Text
 from procfeatures.inputs.wiring import MAPS, MEDIA, Wiring
 
 #: Inputs that may be absent from a row, or make no difference to it.
-OPTIONAL = ("tools", "documents", "video_metadata")
+OPTIONAL = ("video_metadata",)
 
 
 class Inputs:
@@ -24,30 +26,30 @@ class Inputs:
 
     def __init__(self, features: Features, processor: Processor, wiring: Wiring, check_text: bool = True) -> None:
         self.features, self.wiring = features, wiring
+        self.template = Template(processor)
         self.media = {kind: MEDIA[kind](processor) for kind in MEDIA if kind in processor.parts}
         # With a placeholder in the text for each picture or clip, the processor itself notices a missing one.
         self._placeholders = (
             processor.multimodal
-            and not {"text", "messages"}.isdisjoint(wiring)
+            and ("text" in wiring or dialogues.is_dialogue(wiring))
             and any(getattr(processor.original, f"{name}_token", None) for name in ("image", "audio", "video"))
         )
         self.modalities: dict[str, Modality] = {}
         for argument, columns in wiring.items():
-            modality = self._modality(argument, processor, check_text)
             for column in columns:
                 if column not in features:
                     raise ProcFeaturesError(
                         f"There is no column {column!r} for the input {argument!r}. The columns are {list(features)}."
                     )
-                if modality is not None:
+                if (modality := self._modality(argument, features[column], processor, check_text)) is not None:
                     modality.check(column, features[column])
                     self.modalities[column] = modality
 
-    def _modality(self, argument: str, processor: Processor, check_text: bool) -> Modality | None:
-        if argument in TEXT_ARGUMENTS:
+    def _modality(self, argument: str, feature: Feature, processor: Processor, check_text: bool) -> Modality | None:
+        if argument == "messages" or (argument in ("prompt", "completion") and Chat.holds(feature)):
+            return Chat(processor, self.media, self.template)
+        if argument in (*TEXT_ARGUMENTS, *dialogues.REQUIRED):
             return Text(processor) if check_text else None
-        if argument == "messages":
-            return Chat(processor, self.media)
         return Maps(processor) if argument in MAPS else self.media.get(argument.removesuffix("_target"))
 
     @property
@@ -72,13 +74,17 @@ class Inputs:
         arguments = {}
         for argument, columns in self.wiring.items():
             values = [self.read(table, column, quickly=True) for column in columns]
-            if argument in OPTIONAL:
+            if self._is_optional(argument):
                 values = [[without_nulls(value, self.features[columns[0]]) for value in values[0]]]
             elif argument not in MEDIA and any(value is None for value in values[0]):
                 raise BadInput("expected a value, found None", columns[0])
             rows = zip(*values, strict=True)
             arguments[argument] = values[0] if len(values) == 1 else [_flat(row) for row in rows]
         return arguments
+
+    def _is_optional(self, argument: str) -> bool:
+        is_for_template = dialogues.is_dialogue(self.wiring) and argument not in (*dialogues.REQUIRED, *MEDIA)
+        return is_for_template or argument in OPTIONAL
 
     def _load(self, modality: Modality, load: Callable[[object, Feature], object], cell: Any, feature: Any) -> object:
         many = modality.is_many(feature)

@@ -60,3 +60,9 @@ def accepted_by(kind: str, part: Any) -> set[str]:
     if kind == "audio":
         names.add("sampling_rate")
     return names
+
+
+def placeholder_ids(processor: HFProcessor | None) -> list[int]:
+    """The tokens that stand for a multimodal processor's pictures, videos and clips."""
+    ids = (getattr(processor, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    return [id for id in ids if isinstance(id, int)]

@@ -15,6 +15,8 @@ from procfeatures.inputs.parts import ATTRIBUTES, accepted_by, parameters, parts
 TEXT_ARGUMENTS = ("text", "text_pair", "text_target", "text_pair_target")
 # Audio extractors take these names too, with lengths in samples. At the top level they are meant for the text.
 _TEXT_ALONE = ("padding", "truncation", "max_length", "pad_to_multiple_of")
+# A multimodal `apply_chat_template` looks for these at the top level, and may set them there itself.
+_SEEN_BY_TEMPLATE = {"text": ("add_special_tokens",), "videos": ("num_frames", "fps", "do_sample_frames")}
 
 
 class Processor:
@@ -44,11 +46,18 @@ class Processor:
         self.shared_kwargs: dict[str, object] = {}
         self.chat_kwargs: dict[str, object] = {}
         kinds = [kind for kind in self.parts if used is None or kind in used]
+        if chat and given and "chat_template" in given:
+            self.chat_kwargs["chat_template"] = given["chat_template"]  # It says which other names are known.
         # `text_kwargs` and the like come last, so that they win over a name at the top level.
         for name, value in sorted(given.items(), key=lambda item: item[0].endswith("_kwargs")) if given else ():
             if name != "return_tensors":  # The container is our concern, so this is accepted and has no effect.
                 self._route(name, value, kinds, chat)
         self._defer_padding()
+        text = self.kwargs.get("text", {})
+        if chat and "max_length" in text and not text.get("padding"):
+            text.setdefault(
+                "truncation", True
+            )  # as a tokenizer's own call takes it, and `apply_chat_template` does not
         audio = self.kwargs.get("audio", {})
         #: The rate that the user stated, which is taken for the rate of bare arrays.
         self.stated_rate: int | None = audio.pop("sampling_rate", None)
@@ -69,6 +78,11 @@ class Processor:
 
     def cache_key(self) -> list[object]:
         return [self.original, self.kwargs, self.shared_kwargs, self.chat_kwargs, self.stated_rate]
+
+    def with_text_options(self, **options: object) -> Processor:
+        twin = copy.copy(self)
+        twin.kwargs = {**self.kwargs, "text": {**self.kwargs["text"], **options}}
+        return twin
 
     def accepted(self, kind: str) -> set[str]:
         declared = getattr(self._declared.get(f"{kind}_kwargs"), "__annotations__", ())
@@ -95,7 +109,7 @@ class Processor:
 
     def _chat(self, arguments: dict[str, list]) -> Mapping[str, object]:
         conversations = arguments.pop("messages")
-        for_the_call = self._keywords() if self.multimodal else self.kwargs["text"]
+        for_the_call = self._chat_keywords()
         kwargs = {
             **self.chat_kwargs,
             **{name: value for name, (value,) in arguments.items()},
@@ -104,6 +118,17 @@ class Processor:
         return self.original.apply_chat_template(
             conversations, tokenize=True, return_dict=True, return_tensors="pt", **kwargs
         )
+
+    def _chat_keywords(self) -> dict[str, object]:
+        if not self.multimodal:
+            return {name: value for name, value in self.kwargs["text"].items() if name != "add_special_tokens"}
+        keywords = self._keywords()
+        for kind, names in _SEEN_BY_TEMPLATE.items():
+            nested: Any = keywords.get(f"{kind}_kwargs", {})
+            keywords.update({name: nested.pop(name) for name in names if name in nested})
+        if "num_frames" in keywords or "fps" in keywords:
+            keywords.setdefault("do_sample_frames", True)
+        return keywords
 
     def _keywords(self) -> dict[str, object]:
         if self._routes:
@@ -156,7 +181,8 @@ class Processor:
 
     def _template_takes(self, name: str) -> bool:
         named = parameters(self.original.apply_chat_template) - {"tokenize", "return_dict"}
-        words = str(self.original.chat_template).translate({ord(c): " " for c in "{}%()[].,|!=<>+-~'\"\\"}).split()
+        templates = str([self.original.chat_template, self.chat_kwargs.get("chat_template")]).replace("\\n", " ")
+        words = templates.translate({ord(c): " " for c in "{}%()[].,|!=<>+-~'\"\\"}).split()
         return name in named or name in words
 
     def _unknown(self, label: str, name: str, known: set[str]) -> ProcFeaturesError:

@@ -1,11 +1,15 @@
 """Text: checking columns of strings."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 import pyarrow as pa
 
 from procfeatures.columns.marks import LISTS, innermost, is_string
 from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.hf_processor import Tokenizer
+from procfeatures.compat.state import keep_tokenizer_settings
 from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.inputs.modality import Modality
 from procfeatures.inputs.parts import parameters
@@ -60,3 +64,15 @@ class Text(Modality):
 
     def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:
         return iter(column.to_pylist())
+
+
+def frame_of(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The tokens that a tokenizer puts before and after every text."""
+    try:
+        with keep_tokenizer_settings(tokenizer):
+            whole, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
+    except Exception:  # It takes words and boxes, or the like.
+        ends = tokenizer.cls_token_id, tokenizer.sep_token_id
+        return ([], []) if None in ends else ([ends[0]], [ends[1]])
+    start = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
+    return whole[:start], whole[start + len(bare) :]

@@ -9,6 +9,7 @@ from procfeatures.errors import ProcFeaturesError
 from procfeatures.inputs import text
 from procfeatures.inputs.audio import Audio
 from procfeatures.inputs.chat import Chat
+from procfeatures.inputs.dialogues import Dialogues, is_dialogue
 from procfeatures.inputs.images import Images, Maps
 from procfeatures.inputs.modality import Modality
 from procfeatures.inputs.processor import TEXT_ARGUMENTS, Processor
@@ -26,17 +27,18 @@ _SETTINGS = {"padding", "truncation", "max_length", "stride", "size", "sampling_
 _FILE_NAMES = ("path", "file", "file_name", "filename", "file_path", "filepath", "bytes")
 
 
-def parse_wiring(given: object, processor: Processor) -> Wiring:
+def parse_wiring(given: object, processor: Processor, dialogues: Dialogues) -> Wiring:
     """`inputs=` in its one spelling."""
     if isinstance(given, Mapping):
         wiring = {name: (columns,) if isinstance(columns, str) else tuple(columns) for name, columns in given.items()}
     elif isinstance(given, Sequence):
-        wiring = _by_position((given,) if isinstance(given, str) else tuple(given), processor)
+        wiring = _by_position((given,) if isinstance(given, str) else tuple(given), processor, dialogues)
     else:
         raise ProcFeaturesError(f"inputs= takes a column name, a list or a dict, not {given!r}.")
     known = processor.arguments() - _SETTINGS
     if "text" in processor.parts:
-        known |= {"messages", "tools", "documents", "word_labels"}
+        known |= {"word_labels", *(dialogues.arguments if is_dialogue(wiring) else ["messages"])}
+        dialogues.check(wiring)
     for argument, columns in wiring.items():
         if argument not in known or (argument in TEXT_ARGUMENTS and "text" not in processor.parts):
             usable = [name for name in (*processor.parts, "messages", *_COMPANIONS) if name in known]
@@ -46,39 +48,41 @@ def parse_wiring(given: object, processor: Processor) -> Wiring:
     return wiring
 
 
-def infer_wiring(features: Features, processor: Processor) -> Wiring:
+def infer_wiring(features: Features, processor: Processor, dialogues: Dialogues) -> Wiring:
     """All of the processor's inputs, from the columns' names and features."""
     found = _find_media(features, processor, () if processor.multimodal else _FILE_NAMES)
     found.update({name: name for name in _COMPANIONS if name in features and name in processor.arguments()})
     if "text" in processor.parts:
-        found = {**_find_text(features, processor, found), **found}
-    if not found.keys() & {*processor.parts, "messages"}:
+        found = {**_find_text(features, processor, found, dialogues), **found}
+    if not found.keys() & processor.parts.keys() and not is_dialogue(found):
         kind = next(iter(processor.parts))
         raise ProcFeaturesError(
             f"Found no {' or '.join(processor.parts)} column for {processor.name} among {dict(features)}. "
             f"Name it, as in inputs={ {kind: next(iter(features), '...')} }."
         )
-    return parse_wiring(found, processor)
+    return parse_wiring(found, processor, dialogues)
 
 
 def infer_media(features: Features, processor: Processor) -> Wiring:
     """Only the pictures, clips and videos among the processor's inputs, of which there may be none."""
-    return parse_wiring(_find_media(features, processor, ()), processor)
+    return {argument: (column,) for argument, column in _find_media(features, processor, ()).items()}
 
 
 def kinds_used(wiring: Wiring, processor: Processor) -> set[str]:
-    if "messages" in wiring:
+    if is_dialogue(wiring):
         return set(processor.parts)
     kinds = {"text" if argument in TEXT_ARGUMENTS else argument.removesuffix("_target") for argument in wiring}
     return kinds & set(processor.parts)
 
 
-def _by_position(columns: tuple[str, ...], processor: Processor) -> Wiring:
+def _by_position(columns: tuple[str, ...], processor: Processor, dialogues: Dialogues) -> Wiring:
     media = [kind for kind in processor.parts if kind in MEDIA]
     if not columns:
         return {}
-    if len(columns) == 1 and columns[0] in Chat.names and "text" in processor.parts:
+    if len(columns) == 1 and columns[0] in (*Chat.names, *dialogues.conversations) and "text" in processor.parts:
         return {"messages": columns}
+    if len(columns) == 2 and not media and (dialogues.labels or not set(columns).isdisjoint(dialogues.conversations)):
+        return {"prompt": columns[:1], "completion": columns[1:]}
     if not media and len(columns) <= 2:
         return {argument: (column,) for argument, column in zip(TEXT_ARGUMENTS, columns, strict=False)}
     if media and not processor.multimodal:
@@ -111,7 +115,7 @@ def _candidates(features: Features, modality: type[Modality], other_names: Seque
     return next((names for names in (both, typed, named) if names), others)
 
 
-def _find_text(features: Features, processor: Processor, found: dict[str, str]) -> dict[str, str]:
+def _find_text(features: Features, processor: Processor, found: dict[str, str], dialogues: Dialogues) -> dict[str, str]:
     strings = [name for name, f in features.items() if is_string(innermost(f)) and name not in found.values()]
     by_lower = {name.lower(): name for name in strings}
     choices = [
@@ -120,10 +124,10 @@ def _find_text(features: Features, processor: Processor, found: dict[str, str]) 
         if set(usual.values()) <= set(by_lower)
     ]
     choices = [a for a in choices if not any(set(a.values()) < set(b.values()) for b in choices)]
-    tools = {}
-    if "tools" in features and "tools" in str(getattr(processor.original, "chat_template", "")):
-        tools["tools"] = "tools"
-    choices += [{"messages": name, **tools} for name in Chat.names if name in features]
+    choices += dialogues.named()
+    if not choices or dialogues.labels not in (None, "all"):
+        spoken = dialogues.choices()
+        choices = spoken if spoken else choices
     if not choices:
         choices = [{"text": name} for name in strings]
         # Beside pictures or audio, a string column of an unusual name is as likely a file name as a caption.

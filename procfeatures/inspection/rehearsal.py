@@ -10,8 +10,9 @@ import torch
 
 from procfeatures.collate import trials
 from procfeatures.collate.collator import Collator
+from procfeatures.collate.documents import BOUNDS
 from procfeatures.collate.models import Model, ModelFacts
-from procfeatures.columns.roles import IGNORED, MAIN, Kind
+from procfeatures.columns.roles import DOCUMENT_LENGTHS, IGNORED, MAIN, Kind
 from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import cause
 from procfeatures.inspection.findings import rows_text
@@ -64,7 +65,11 @@ def _shortened(row: Row, collator: Collator, length: int) -> Row:
     kinds = {role.kind for role in roles.values()}
     if Kind.NEXT_TOKENS not in kinds or any(role.group != MAIN for role in roles.values()):
         return row
-    return {name: row[name][..., :length] if hasattr(row[name], "shape") else row[name][:length] for name in roles}
+    cut = {name: row[name][..., :length] if hasattr(row[name], "shape") else row[name][:length] for name in roles}
+    if DOCUMENT_LENGTHS in cut:
+        ends = np.minimum(np.cumsum(np.asarray(row[DOCUMENT_LENGTHS])), length)
+        cut[DOCUMENT_LENGTHS] = np.trim_zeros(np.diff(ends, prepend=0))
+    return cut
 
 
 def _outputs(model: Model, batch: Mapping[str, Any]) -> tuple[list[torch.Tensor], float]:
@@ -72,7 +77,7 @@ def _outputs(model: Model, batch: Mapping[str, Any]) -> tuple[list[torch.Tensor]
     facts = ModelFacts.of(model)
     # `Trainer` drops the columns that the model does not name. Those that `Collator` adds for documents reach it.
     for_documents = facts.takes_any and "use_cache" in batch
-    added = {name for name in batch if for_documents and name.startswith(("cu_seq_lens", "max_length", "use_cache"))}
+    added = {name for name in batch if for_documents and name in (*BOUNDS, "use_cache")}
     taken = {name: value for name, value in batch.items() if facts.takes(name) or name in added}
     labels = batch.get("labels")
     outputs = trials.run(model, taken)

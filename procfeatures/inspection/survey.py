@@ -122,7 +122,11 @@ class Survey:
     def _add_tokens(self, name: str, vectors: Vectors, kind: Kind, group: Group, part: Part) -> None:
         ids, base = part.vectors[group.ids], group.base(name)
         is_flat = rank_of(self.features[name]) == rank_of(self.features[group.ids])
-        if kind is not Kind.TOKEN_INDEX and is_flat and not np.array_equal(vectors.lengths, ids.lengths):
+        if (
+            kind not in (Kind.TOKEN_INDEX, Kind.DOCUMENTS)
+            and is_flat
+            and not np.array_equal(vectors.lengths, ids.lengths)
+        ):
             uneven = (
                 vectors.rows[vectors.lengths != ids.lengths] if len(vectors.rows) == len(ids.rows) else ids.rows[:0]
             )

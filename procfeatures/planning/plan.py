@@ -115,4 +115,4 @@ class Plan:
             notes.append("compact=True saves nothing here: no column is pictures with at most 256 values a channel.")
         if count is not None and self.random:
             notes.append(RANDOM)
-        return notes
+        return [*notes, *self.pipeline.transform.notes()]

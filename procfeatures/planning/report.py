@@ -52,7 +52,7 @@ def _describe(path: str, feature: Feature, spec: Spec, schema: Schema) -> Iterat
         shape = (None,)  # The feature of a vector declares no length.
     stored, read = _dtypes(feature, item)
     compact = is_compact(schema.features.get(path))
-    role = dtypes_of(path, stored).why
+    role = dtypes_of(path.removeprefix(schema.prefix), stored).why
     reasons = {
         "passed through": not is_output,
         "class names kept": isinstance(innermost(feature), ClassLabel),

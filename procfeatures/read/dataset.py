@@ -15,7 +15,7 @@ from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.digest import digest
-from procfeatures.read import remap
+from procfeatures.read import remap, trl
 from procfeatures.read.reader import Format, Key, Reader
 from procfeatures.read.stream import format_stream
 from procfeatures.read.tables import TableReader
@@ -123,6 +123,8 @@ class ProcessedDataset(Dataset):
     def map(self, function: Callable | None = None, *args: object, **kwargs: object) -> "ProcessedDataset":
         """As `Dataset.map`. The function sees true dtypes, and columns that it leaves alone stay as they are."""
         options = _bind(Dataset.map, function, *args, **kwargs)
+        if self.tensor_format and trl.wants_lists(function, self.column_names):
+            return hf_dataset.as_class(self, Dataset, type=None).map(**options)
         if function is None or self.tensor_format is None or hasattr(function, "reads_arrow"):
             format = {"type": None} if self.tensor_format else {}
             result = hf_dataset.as_class(self, Dataset, **format).map(**options)
@@ -222,6 +224,8 @@ def _carried(name: str) -> Callable[..., Dataset | DatasetDict]:
         result = stock(hf_dataset.as_class(self, Dataset, type=None), *args, **kwargs)
         if isinstance(result, DatasetDict):
             return DatasetDict({name: self._adopt(split) for name, split in result.items()})
+        if name == "remove_columns":
+            trl.warn_of_lost_media(self.column_names, result.column_names)
         return self._adopt(result)
 
     return method

@@ -17,9 +17,10 @@ from datasets import Dataset, Features, IterableDataset
 
 from procfeatures.columns.marks import mark_changed
 from procfeatures.compat import hf_dataset, hf_stream
+from procfeatures.compat.hf_dataset import no_rows
 from procfeatures.compat.hf_stream import Row, TableFunction
 from procfeatures.compat.tensors import Array
-from procfeatures.read import remap
+from procfeatures.read import remap, trl
 from procfeatures.read.reader import Format
 from procfeatures.read.tables import TableReader
 from procfeatures.sources import features_of, map_stream
@@ -59,6 +60,8 @@ class ProcessedStream(IterableDataset):
 
     def map(self, function: Callable | None = None, *args: Any, **kwargs: Any) -> IterableDataset:
         """As `IterableDataset.map`. The function sees true dtypes, and its results are yielded as they are."""
+        if trl.wants_lists(function, self.features if self.features else ()):
+            return self.with_format(None).map(function, *args, **kwargs)
         result = super().map(function, *args, **kwargs)
         return self._adopt(result) if result.features else result
 
@@ -83,7 +86,7 @@ class ProcessedStream(IterableDataset):
         return self.rename_columns({original_column_name: new_column_name})
 
     def rename_columns(self, column_mapping: dict[str, str]) -> "ProcessedStream":
-        template = Dataset(self.features.arrow_schema.empty_table()).rename_columns(column_mapping)
+        template = Dataset(no_rows(self.features.arrow_schema)).rename_columns(column_mapping)
         return self._reshaped(template.features, partial(_renamed, column_mapping))
 
     def add_column(self, name: str, column: list | np.ndarray) -> "ProcessedStream":

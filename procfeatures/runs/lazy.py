@@ -12,6 +12,7 @@ from datasets import Dataset, DatasetDict, Features
 from procfeatures.columns.arrays import convert
 from procfeatures.columns.shapes import loosen
 from procfeatures.compat import hf_dataset
+from procfeatures.compat.hf_dataset import no_rows
 from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.digest import digest
@@ -135,7 +136,7 @@ class _LazyReader:
         for table in self._tables(self.order[positions], names.values()):
             arrays = [convert(table[made], kind, made) for made, kind in zip(names.values(), types, strict=True)]
             parts.append(pa.table(arrays, list(names)))
-        whole = pa.concat_tables(parts) if parts else pa.schema(zip(names, types, strict=True)).empty_table()
+        whole = pa.concat_tables(parts) if parts else no_rows(pa.schema(zip(names, types, strict=True)))
         return TableReader(whole, self.features, self.form)
 
     def _tables(self, positions: np.ndarray, wanted: Iterable[str]) -> Iterator[pa.Table]:

@@ -32,6 +32,10 @@ _LIBRARIES = ("transformers", "tokenizers", "datasets", "torch", "torchvision", 
 _ROWS_CHECKED = 16
 
 
+def cache_root(cache_dir: Folder | None) -> Path:
+    return Path(cache_dir if cache_dir else datasets.config.HF_DATASETS_CACHE).expanduser().absolute() / "procfeatures"
+
+
 @dataclass(frozen=True)
 class CacheEntry:
     """A pipeline and the folder of its shards. It is the `Work` that an engine runs."""
@@ -46,8 +50,7 @@ class CacheEntry:
     def open(cls, pipeline: Pipeline, cache_dir: Folder | None) -> "CacheEntry":
         rows = arrow_rows(pipeline.source)
         files = Files.behind(rows, pipeline.transform)
-        root = Path(cache_dir if cache_dir else datasets.config.HF_DATASETS_CACHE).expanduser().absolute()
-        root /= "procfeatures"
+        root = cache_root(cache_dir)
         key = _key(pipeline, files.scan(rows, 0, len(rows)))
         try:
             if key is None:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +13,10 @@ import xxhash
 from datasets import Dataset
 
 from procfeatures.columns.arrays import is_list, storage
-from procfeatures.columns.marks import LISTS, is_string
+from procfeatures.columns.marks import LISTS, innermost, is_string
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.hashing.digest import Unhashable, file_version
-from procfeatures.inputs.chat import SOURCES, paths_in
+from procfeatures.inputs.chat import SOURCES, Chat, paths_in
 from procfeatures.transform.base import Transform
 
 # A column's name, then the fields that lead to strings in it.
@@ -41,7 +42,9 @@ class Files:
         sample = source[np.linspace(0, len(source) - 1, min(len(source), _SAMPLE)).astype(int).tolist()]
         routes = []
         for name in columns:
-            for route, certain in _routes((name,), inputs.features[name], name in media):
+            is_json_text = isinstance(inputs.modalities.get(name), Chat) and is_string(innermost(inputs.features[name]))
+            own = _routes((name,), inputs.features[name], name in media)
+            for route, certain in [((name, _JSON), True)] if is_json_text and name in media else own:
                 for folder in [""] if certain else folders:
                     if certain or any(os.path.isfile(os.path.join(folder, s)) for s in _strings(sample, route)):
                         routes.append((route, folder))
@@ -77,7 +80,7 @@ def _routes(route: Route, feature: Feature, is_media: bool) -> Iterator[tuple[Ro
         for name, field in feature.items():
             yield from _routes((*route, name), field, is_media)
     elif is_string(feature):
-        yield route, is_media and (len(route) == 1 or route[-1] in SOURCES)
+        yield route, is_media and (len(route) == 1 or route[-1] in set(SOURCES) - {"base64"})
     elif type(feature).__name__ == "Json" and is_media:
         yield (*route, _JSON), True
     elif hasattr(feature, "embed_storage"):  # Image, Audio, Video and the like
@@ -98,4 +101,9 @@ def _strings(table: pa.Table, route: Route) -> Iterator[str]:
                 array = array.filter(fields[content].is_null())
                 break
         strings = filter(None, storage(array).to_pylist())
-        yield from paths_in(list(map(json.loads, strings))) if route[-1] == _JSON else strings
+        for string in strings:
+            if route[-1] == _JSON:
+                with suppress(ValueError):  # It is a bad row, which is reported when it is processed.
+                    yield from paths_in(json.loads(string))
+            elif not string.startswith("data:"):
+                yield string

@@ -37,7 +37,7 @@ class Outputs:
 
 
 class Transform(Protocol):
-    """There are two: `ProcessorCall` and `FunctionCall`."""
+    """`ProcessorCall`, its subclass `LanguageCall`, or `FunctionCall`."""
 
     processor: Processor
     inputs: Inputs
@@ -60,6 +60,12 @@ class Transform(Protocol):
 
     def cache_key(self) -> list[object]:
         """All that the outputs depend on, apart from the rows."""
+
+    def notes(self) -> list[str]:
+        """What the plan should say about it."""
+
+    def private(self) -> "Transform":
+        """A twin with a processor of its own."""
 
     def threads(self, seconds: float) -> int:
         """How many threads are safe and worth starting for a job that takes this long on one."""

@@ -13,21 +13,18 @@ from procfeatures.inputs.images import Images
 from procfeatures.options import Options
 from procfeatures.sources import Source, Split, features_of
 from procfeatures.transform.base import Transform
-from procfeatures.transform.call import ProcessorCall
-from procfeatures.transform.function import FunctionCall
+from procfeatures.transform.choosing import choose_transform
 from procfeatures.transform.pipeline import Pipeline
-from procfeatures.transform.words import with_word_labels
 
 
 def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, options: Options) -> dict[Split, Pipeline]:
     features = {split: _source_features(source, options) for split, source in splits.items()}
-    kind = ProcessorCall if options.function is None else FunctionCall
-    processor, wiring = kind.wire(original, next(iter(features.values())), options)
+    first = next(iter(splits))
+    make_transform = choose_transform(original, splits[first], features[first], options)
     pipelines = {}
     for split, source in splits.items():
         try:
-            own = wiring if options.function else with_word_labels(wiring, processor, source, features[split])
-            transform = kind(processor, own, features[split], options)
+            transform = make_transform(source, features[split])
         except ProcFeaturesError as error:
             raise error if split is None else ProcFeaturesError(f"Split {split!r}: {error}") from None
         schema = _blank_schema(transform, options)
@@ -44,7 +41,8 @@ def _blank_schema(transform: Transform, options: Options) -> Schema:
         options.read_as,
         options.compact,
         formula=images.formula() if options.compact and isinstance(images, Images) else None,
-        pads_labels=transform.processor.kwargs.get("text", {}).get("padding") == "max_length",
+        pads_labels=transform.processor.kwargs.get("text", {}).get("padding") == "max_length" and not options.labels,
+        prefix="" if options.prefix is None else options.prefix,
     )
 
 

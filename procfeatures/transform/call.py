@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,16 @@ import pyarrow as pa
 from datasets import Features
 
 from procfeatures.columns.shapes import Axis
-from procfeatures.compat.hf_processor import HFProcessor
-from procfeatures.errors import BadInput, ProcFeaturesError, cause
+from procfeatures.errors import BadInput, cause
 from procfeatures.hashing.digest import Captured
 from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.arguments import OPTIONAL, Inputs
-from procfeatures.inputs.chat import place_media
 from procfeatures.inputs.processor import Processor
-from procfeatures.inputs.wiring import MEDIA, Wiring, infer_wiring, kinds_used, parse_wiring
+from procfeatures.inputs.wiring import MEDIA, Wiring
 from procfeatures.options import Options
 from procfeatures.transform.base import ORIGINS, TEXT_BATCH, Outputs, Portable, length_of, single_row_outputs
-from procfeatures.transform.tokenizing import tokenize
+from procfeatures.transform.cutting import call_with_whole_media
+from procfeatures.transform.tokenizing import Columns, tokenize
 from procfeatures.transform.words import WORD_LABELS, check_counts
 
 _MOST_THREADS = 8  # Beyond this they mostly wait for the GIL, and each holds a chunk in memory.
@@ -32,21 +32,10 @@ class ProcessorCall(Portable):
     row_wise = True
     remedy = "Mend or remove the row"
 
-    @staticmethod
-    def wire(original: HFProcessor, features: Features, options: Options) -> tuple[Processor, Wiring]:
-        """Settle what all splits share."""
-        bare = Processor(original)
-        wiring = infer_wiring(features, bare) if options.inputs is None else parse_wiring(options.inputs, bare)
-        if not wiring:
-            raise ProcFeaturesError("inputs= is empty. Name a column, or leave it out to have it inferred.")
-        processor = Processor(original, options.processor_kwargs, kinds_used(wiring, bare), "messages" in wiring)
-        _check_windows(processor, wiring)
-        return processor, wiring
-
     def __init__(self, processor: Processor, wiring: Wiring, features: Features, options: Options) -> None:
         self.processor, self.inputs = processor, Inputs(features, processor, wiring)
         self.batch_size = TEXT_BATCH if options.batch_size is None else options.batch_size
-        self.vectorised = _takes_batches(processor, wiring)
+        self.vectorised = processor.is_tokenizer
 
     def __call__(self, table: pa.Table) -> Outputs:
         arguments = self.inputs.arguments(table)
@@ -66,6 +55,14 @@ class ProcessorCall(Portable):
     def cache_key(self) -> list[object]:
         return [self.processor.cache_key(), self.inputs.wiring]
 
+    def notes(self) -> list[str]:
+        return []
+
+    def private(self) -> ProcessorCall:
+        twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self)))
+        return twin
+
     def threads(self, seconds: float) -> int:
         # A Rust tokenizer uses every core by itself. A second thread only overlaps that with the Python around it.
         most = 2 if self.vectorised else _MOST_THREADS
@@ -81,7 +78,7 @@ class ProcessorCall(Portable):
 
     def ignored(self, table: pa.Table) -> set[str]:
         wiring = self.inputs.wiring
-        if len(wiring) == 1 or self.vectorised or "messages" in wiring:
+        if len(wiring) == 1 or self.vectorised:
             return set()
 
         def outcome(without: str | None) -> object:
@@ -95,9 +92,7 @@ class ProcessorCall(Portable):
         return {name for name in wiring if name not in OPTIONAL and same_bits(outcome(name), whole)}
 
     def _together(self, arguments: dict[str, list]) -> Outputs:
-        columns = tokenize(self.processor, arguments)
-        origins = columns.pop(ORIGINS)[0].to_numpy() if ORIGINS in columns else None
-        return Outputs({name: (array, Axis(1, spec)) for name, (array, spec) in columns.items()}, origins)
+        return outputs_of(tokenize(self.processor, arguments))
 
     def _one_by_one(self, arguments: dict[str, list], count: int) -> Outputs:
         rows, origins, windowed = [], [], False
@@ -112,8 +107,9 @@ class ProcessorCall(Portable):
         return Outputs(columns, np.array(origins) if windowed else None)
 
     def _one(self, row: dict[str, object]) -> dict[str, object]:
-        if "messages" in row:
-            row = place_media(row)
+        return self._call(self.processor, row)
+
+    def _call(self, processor: Processor, row: dict[str, object]) -> dict[str, object]:
         absent = [n for n, v in row.items() if v is None or (n in MEDIA and isinstance(v, list) and not v)]
         if len(absent) == len(row):
             raise BadInput("expected an input, found an empty list")
@@ -123,27 +119,13 @@ class ProcessorCall(Portable):
             for name, value in row.items()
             if name not in absent
         }
-        return dict(self.processor(batch))
+        return call_with_whole_media(processor, batch)
 
 
-def _takes_batches(processor: Processor, wiring: Wiring) -> bool:
-    return processor.is_tokenizer and "messages" not in wiring
-
-
-def _check_windows(processor: Processor, wiring: Wiring) -> None:
-    """Refuse the ways of asking for overflowing tokens in which windows would not come out whole and aligned."""
-    kwargs = processor.kwargs.get("text", {})
-    if not kwargs.get("return_overflowing_tokens"):
-        return
-    if {"text", "text_target"} <= wiring.keys():
-        raise ProcFeaturesError(
-            "With return_overflowing_tokens, a tokenizer cuts text and text_target into windows that do not "
-            "correspond. Tokenize the targets separately in a function=."
-        )
-    if not _takes_batches(processor, wiring) and kwargs.get("padding") != "max_length":
-        raise ProcFeaturesError(
-            f'{processor.name} returns overflowing tokens here only with padding="max_length". Add that option.'
-        )
+def outputs_of(columns: Columns) -> Outputs:
+    """From a tokenizer's columns for a batch."""
+    origins = columns.pop(ORIGINS)[0].to_numpy() if ORIGINS in columns else None
+    return Outputs({name: (array, Axis(1, spec)) for name, (array, spec) in columns.items()}, origins)
 
 
 def _windows(output: dict[str, Any]) -> list[dict[str, object]]:

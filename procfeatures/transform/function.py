@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, MutableMapping
 
 import numpy as np
@@ -13,15 +14,14 @@ from procfeatures.columns.arrays import spec_in, storage
 from procfeatures.columns.marks import innermost
 from procfeatures.columns.shapes import Axis
 from procfeatures.columns.views import tensor_leaf
-from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.compat.state import reseed
 from procfeatures.compat.tensors import to_numpy
-from procfeatures.errors import Misfit, ProcFeaturesError, cause
+from procfeatures.errors import Misfit, cause
 from procfeatures.hashing.digest import Captured, captured_by
 from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.arguments import Inputs
 from procfeatures.inputs.processor import Processor
-from procfeatures.inputs.wiring import Wiring, infer_media, parse_wiring
+from procfeatures.inputs.wiring import Wiring
 from procfeatures.options import Options
 from procfeatures.transform.base import (
     ORIGINS,
@@ -33,9 +33,6 @@ from procfeatures.transform.base import (
     single_row_outputs,
 )
 
-# The processor_kwargs that bear on how inputs are prepared, which is all that they can do beside a function.
-_PREPARING = {"sampling_rate", "truncation", "do_rescale", "do_convert_rgb"}
-
 
 class FunctionCall(Portable):
     """`function(batch, processor)`."""
@@ -43,22 +40,6 @@ class FunctionCall(Portable):
     row_wise = False
     vectorised = False
     remedy = "Mend the function or the row"
-
-    @staticmethod
-    def wire(original: HFProcessor, features: Features, options: Options) -> tuple[Processor, Wiring]:
-        """Settle what all splits share. A function picks its own text, so only media are inferred."""
-        bare = Processor(original)
-        wiring = infer_media(features, bare) if options.inputs is None else parse_wiring(options.inputs, bare)
-        processor = Processor(original, options.processor_kwargs, chat="messages" in wiring)
-        unused = set(processor.shared_kwargs)
-        for kind, kwargs in processor.kwargs.items():
-            unused |= set(kwargs) if kind == "text" else set(kwargs) - _PREPARING
-        if unused:
-            raise ProcFeaturesError(
-                f"processor_kwargs has {sorted(unused)}, but a function calls the processor itself. Pass them in that "
-                "call."
-            )
-        return processor, wiring
 
     def __init__(self, processor: Processor, wiring: Wiring, features: Features, options: Options) -> None:
         assert options.function is not None
@@ -108,6 +89,14 @@ class FunctionCall(Portable):
 
     def cache_key(self) -> list[object]:
         return [self.processor.cache_key(), self.inputs.wiring, self.function, self.batch_size]
+
+    def notes(self) -> list[str]:
+        return []
+
+    def private(self) -> FunctionCall:
+        twin = copy.copy(self)
+        twin.processor, twin.inputs = copy.deepcopy((self.processor, self.inputs))
+        return twin
 
     def threads(self, seconds: float) -> int:
         return 1  # It need not be thread-safe.

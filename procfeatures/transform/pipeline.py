@@ -1,6 +1,5 @@
 """Rows in, checked tables out. Stored, lazy and streaming runs all go through a pipeline."""
 
-import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +10,7 @@ from datasets import Dataset
 from procfeatures.columns.fitting import fit
 from procfeatures.columns.schema import Schema, row_spec
 from procfeatures.columns.shapes import Axis, Spec, describe, spec_of
+from procfeatures.compat.hf_dataset import no_rows
 from procfeatures.compat.state import one_torch_thread, seed_all
 from procfeatures.errors import BadInput, Misfit, ProcFeaturesError, is_row_fault
 from procfeatures.sources import Source, Split
@@ -57,13 +57,11 @@ class Pipeline:
 
     def private(self) -> "Pipeline":
         """A twin with a processor of its own, which another thread may use and later changes do not reach."""
-        twin = copy.copy(self.transform)
-        twin.processor, twin.inputs = copy.deepcopy((twin.processor, twin.inputs))
-        return replace(self, transform=twin)
+        return replace(self, transform=self.transform.private())
 
     def detached(self) -> "Pipeline":
         """A private twin for a caller that brings the rows and has declared their features. It holds no rows."""
-        return replace(self.private(), source=Dataset(self.schema.source.arrow_schema.empty_table()), fixed=True)
+        return replace(self.private(), source=Dataset(no_rows(self.schema.source.arrow_schema)), fixed=True)
 
     def cache_key(self) -> list[object]:
         """`skip` is no part of it, so that a job stopped by a bad row can go on with on_error="skip"."""
@@ -75,6 +73,7 @@ class Pipeline:
             schema.dtypes,
             schema.casts,
             schema.compact,
+            schema.prefix,
         ]
 
     def run(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Iterator[Chunk]:
@@ -161,8 +160,10 @@ class Pipeline:
         return self.refusal(positions, self._reason(error))
 
     def _fit(self, outputs: Outputs, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk:
-        columns, origins = dict(outputs.columns), outputs.origins
+        columns, origins = {schema.prefix + name: column for name, column in outputs.columns.items()}, outputs.origins
         dropped = (outputs.read if self.remove_columns is None else set(self.remove_columns)) - outputs.returned
+        if self.transform.row_wise:
+            _check_nothing_is_overwritten(columns.keys() & set(table.column_names) - dropped - outputs.read)
         kept = [name for name in table.column_names if name not in dropped and name not in columns]
         if origins is not None:
             if origins.ndim != 1 or (origins.size and not 0 <= origins.min() <= origins.max() < len(table)):
@@ -187,7 +188,7 @@ class Pipeline:
 def concatenated(chunks: Iterable[Chunk], schema: Schema) -> pa.Table:
     """The rows of chunks that all have the features of `schema`."""
     tables = [chunk.table for chunk in chunks if chunk.table]
-    return pa.concat_tables(tables) if tables else schema.arrow.empty_table()
+    return pa.concat_tables(tables) if tables else no_rows(schema.arrow)
 
 
 def unplanned(schema: Schema, widened: Schema, specs: Mapping[str, Spec]) -> Misfit:
@@ -203,6 +204,14 @@ def unplanned(schema: Schema, widened: Schema, specs: Mapping[str, Spec]) -> Mis
 
 class _Misaligned(Misfit):
     """A fault of a whole batch, which no search for a bad row would explain."""
+
+
+def _check_nothing_is_overwritten(columns: set[str]) -> None:
+    if columns:
+        raise _Misaligned(
+            f"the outputs {sorted(columns)} would overwrite the dataset's columns of those names. To keep both, name "
+            'the new ones with prefix=, as in prefix="second_". To replace them, remove the old ones first'
+        )
 
 
 def _row_count(columns: Mapping[str, tuple[pa.Array, Spec]], default: int) -> int:

@@ -40,6 +40,10 @@ def tokenize(processor: Processor, arguments: Mapping[str, list]) -> Columns:
         outputs = {**encoded, "labels": aligned(encoded, arguments[WORD_LABELS])}
     else:
         outputs = dict(processor(arguments, tensors=None))
+    return as_columns(outputs)
+
+
+def as_columns(outputs: Mapping[str, list]) -> Columns:
     return {name: to_arrow(values) for name, values in outputs.items()}
 
 

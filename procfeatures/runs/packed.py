@@ -1,0 +1,195 @@
+"""`pack`: a dataset or a stream of rows of tokens, as one of packs."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from datasets import Audio, Dataset, Features, Image, IterableDataset, List, Value, Video
+
+from procfeatures.collate.evidence import is_numeric, rank_of
+from procfeatures.collate.packing import pack_table
+from procfeatures.columns.arrays import list_lengths
+from procfeatures.columns.marks import innermost, mark_features
+from procfeatures.columns.roles import DOCUMENT_LENGTHS, LABELS, TOKEN_INDICES, media_in
+from procfeatures.columns.shapes import loosen
+from procfeatures.columns.views import tensor_leaf
+from procfeatures.compat import hf_dataset
+from procfeatures.compat.hf_stream import TableFunction
+from procfeatures.errors import ProcFeaturesError, logger
+from procfeatures.read.dataset import ProcessedDataset
+from procfeatures.read.reader import Format
+from procfeatures.read.sample import is_stored
+from procfeatures.read.stream import ProcessedStream
+from procfeatures.sources import Source, Split, features_of, lengths_of, map_stream, take_rows
+from procfeatures.store.cache import cache_root
+
+Overlong = Literal["raise", "split"]
+
+# Rows are packed within a window of at least so many rows and, in a stored dataset, so many tokens.
+_WINDOW_ROWS, _WINDOW_TOKENS = 1000, 4 << 20
+# These describe the padding and the documents of a row, and are made anew.
+_REMADE = ("attention_mask", "position_ids", DOCUMENT_LENGTHS)
+
+
+@dataclass(frozen=True)
+class _Packer:
+    """Checks and packs the windows of one split."""
+
+    split: Split
+    max_length: int
+    overlong: Overlong
+    #: The source's columns that have a value for each token, and those of them that the packs keep.
+    read: tuple[str, ...]
+    kept: tuple[str, ...]
+    features: Features
+
+    def __call__(self, table: pa.Table, first: int) -> pa.Table:
+        table = table.select(self.read)
+        self.check({name: list_lengths(table[name]) for name in self.read}, first)
+        if self.overlong == "raise":
+            self._check_fit(table, first)
+        arrays = pack_table(table, self.kept, self.max_length)
+        schema = self.features.arrow_schema
+        return pa.Table.from_arrays([arrays[field.name].cast(field.type) for field in schema], schema=schema)
+
+    def check(self, lengths: dict[str, np.ndarray], first: int) -> None:
+        tokens = lengths["input_ids"]
+        for name, own in lengths.items():
+            for row in np.flatnonzero((own != tokens) | (own < 0))[:1]:
+                found = "is None" if own[row] < 0 else f"has {own[row]} values for {tokens[row]} tokens"
+                raise ProcFeaturesError(
+                    f"{self._where(first + row)}: column {name!r} {found}. Only a column with a value for each token "
+                    "can be packed. Remove it, or pad such rows with Collator."
+                )
+
+    def _check_fit(self, table: pa.Table, first: int) -> None:
+        lengths = list_lengths(table["input_ids"])
+        for row in np.flatnonzero(lengths > self.max_length).tolist():
+            length = lengths[row]
+            if "attention_mask" in self.read:
+                length = np.count_nonzero(table["attention_mask"][row].as_py())
+            if length > self.max_length:
+                raise ProcFeaturesError(
+                    f"{self._where(first + row)}: column 'input_ids' has {length:,} tokens, and a pack holds "
+                    f'{self.max_length:,}. Raise max_length, truncate when mapping, or pass overlong="split".'
+                )
+
+    def _where(self, row: int) -> str:
+        return f"Row {row}" if self.split is None else f"Row {row} of split {self.split!r}"
+
+
+def pack_split(source: Source, split: Split, max_length: int, overlong: Overlong) -> ProcessedDataset | ProcessedStream:
+    if isinstance(source, Dataset) and not is_stored(source):
+        raise ProcFeaturesError(
+            "pack needs stored rows or a stream, and these are made as they are read. Leave out lazy=True."
+        )
+    features = features_of(source)
+    read = _token_columns(features)
+    kept = tuple(name for name in read if name not in _REMADE)
+    made = {name: List(loosen(features[name]).feature) for name in kept}
+    for name in made.keys() & set(LABELS):
+        if innermost(made[name]).dtype.startswith(("bool", "uint")):  # They cannot hold -100.
+            made[name] = List(Value("int64"))
+    made |= {"position_ids": List(Value("int32")), DOCUMENT_LENGTHS: List(Value("int32"))}
+    packer = _Packer(split, max_length, overlong, read, kept, mark_features(Features(made), {}))
+    if isinstance(source, IterableDataset):
+        return ProcessedStream.wrap(
+            map_stream(source, features, _WINDOW_ROWS, packer.features, partial(_same, packer)), Format()
+        )
+    path = _write(starmap(packer, _windows(source, read)), packer.features, _root(source))
+    info = source.info.copy()
+    info.features = packer.features
+    stock = Dataset(
+        hf_dataset.open_files([str(path)], packer.features.arrow_schema), info, source.split, None, path.parent.name
+    )
+    return ProcessedDataset.wrap(stock, packer.features, type="torch")
+
+
+def _same(packer: _Packer) -> TableFunction:
+    return packer
+
+
+def _token_columns(features: Features) -> tuple[str, ...]:
+    """The columns that must have a value for each token. What only describes a row is left out."""
+    if tensor_leaf(features.get("input_ids")) is None or rank_of(features["input_ids"]) != 1:
+        raise ProcFeaturesError(
+            f"pack needs a column 'input_ids' with a list of tokens in each row, and the columns are {list(features)}. "
+            "Make it with map_with_processor."
+        )
+    vectors: list[str] = []
+    left_out: list[str] = []
+    for name, feature in features.items():
+        is_vector = tensor_leaf(feature) is not None and rank_of(feature) > 0
+        is_media = isinstance(innermost(feature), (Image, Audio, Video)) or name in media_in(features)
+        is_row_label = name in TOKEN_INDICES or (
+            name in LABELS and not is_vector and (name == "labels" or "labels" not in features)
+        )
+        has_axes = name in _REMADE and is_vector and rank_of(feature) > 1
+        if (
+            is_media
+            or has_axes
+            or (is_numeric(feature) and (is_row_label or (name != "input_ids" and "input_ids" in name)))
+        ):
+            raise ProcFeaturesError(
+                f"Column {name!r} belongs to a whole row and not to its tokens, so it cannot follow them into a pack. "
+                f"If the model does not need it, drop it with remove_columns({name!r}); otherwise pad with Collator."
+            )
+        if name != DOCUMENT_LENGTHS:
+            (vectors if is_vector else left_out).append(name)
+    if left_out:
+        logger.info("The packs leave out %s, which describe single rows.", ", ".join(left_out))
+    return tuple(vectors)
+
+
+def _windows(source: Dataset, columns: tuple[str, ...]) -> Iterator[tuple[pa.Table, int]]:
+    """Consecutive rows, and the index of the first. Memory holds one window, and the lengths of all rows."""
+    table, indices = source.data.table.select(columns), hf_dataset.indices(source)
+    lengths = lengths_of(source, "input_ids")
+    batches, start = table.to_batches(), 0
+    while start < len(lengths):
+        tokens = np.cumsum(lengths[start : start + _WINDOW_TOKENS // 8], dtype=np.int64)
+        stop = start + max(_WINDOW_ROWS, int(np.searchsorted(tokens, _WINDOW_TOKENS)))
+        if len(lengths) - stop < (stop - start) // 2:  # A small last window would pack badly.
+            stop = len(lengths)
+        yield table[start:stop] if indices is None else take_rows(batches, indices[start:stop]), start
+        start = stop
+
+
+def _root(source: Dataset) -> Path:
+    """Packs lie in the cache that their rows lie in."""
+    for block in hf_dataset.blocks(source):
+        if isinstance(block, str) and (root := Path(block).parent.parent).name == cache_root(None).name:
+            return root if os.access(root, os.W_OK) and (Path(block).parent / "lock").exists() else cache_root(None)
+    return cache_root(None)
+
+
+def _write(tables: Iterable[pa.Table], features: Features, root: Path) -> Path:
+    """A file that is named by its content, so that none is ever stale or changed."""
+    temporary = root / f"{uuid.uuid4().hex}.partial"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with pa.OSFile(str(temporary), "wb") as file, pa.ipc.new_stream(file, features.arrow_schema) as writer:
+            for table in tables:
+                writer.write_table(table)
+        name = xxhash.xxh3_128()
+        with open(temporary, "rb") as written:
+            for block in iter(partial(written.read, 1 << 20), b""):
+                name.update(block)
+        path = root / name.hexdigest() / "packs.arrow"
+        path.parent.mkdir(exist_ok=True)
+        temporary.replace(path)
+    except OSError as error:
+        raise ProcFeaturesError(f"Cannot write the packs in {root}: {error}.") from error
+    finally:
+        temporary.unlink(missing_ok=True)
+    return path

@@ -1,0 +1,181 @@
+"""The plain call for a language model: dialogues, prompts with their completions, and `labels=`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from datasets import Features
+
+from procfeatures.columns.arrays import nest
+from procfeatures.columns.roles import IGNORED
+from procfeatures.compat import hf_processor
+from procfeatures.errors import BadInput, Misfit, ProcFeaturesError
+from procfeatures.inputs.dialogues import is_dialogue
+from procfeatures.inputs.processor import Processor
+from procfeatures.inputs.wiring import Wiring
+from procfeatures.options import Options
+from procfeatures.transform import losses
+from procfeatures.transform.base import Outputs
+from procfeatures.transform.call import ProcessorCall, outputs_of
+from procfeatures.transform.composing import Composer, Text
+from procfeatures.transform.cutting import call_with_whole_media, may_be_cut
+from procfeatures.transform.tokenizing import as_columns, tokenize
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """One row of ids, and which of them are not padding."""
+
+    ids: np.ndarray
+    real: np.ndarray
+
+
+class LanguageCall(ProcessorCall):
+    """Each row becomes one text, which knows the stretches that carry loss. `is_rendered` texts have their own BOS."""
+
+    def __init__(
+        self, processor: Processor, wiring: Wiring, features: Features, options: Options, is_rendered: bool
+    ) -> None:
+        super().__init__(processor, wiring, features, options)
+        self.labels = options.labels
+        self.composer = Composer(processor, self.inputs, options.labels, is_rendered)
+        self.vectorised = processor.is_tokenizer and not (self.composer.is_chat and _has_own_chat_call(processor))
+        if self.labels:
+            self._check_labels()
+
+    def cache_key(self) -> list[object]:
+        return [*super().cache_key(), self.labels, self.composer.is_rendered]
+
+    def notes(self) -> list[str]:
+        if self.composer.is_rendered:
+            return ["The texts start with the BOS token already, so no second one is added."]
+        if self.composer.is_chat and not self.labels:
+            return ['There are no labels. To train on these conversations, pass labels="assistant".']
+        return []
+
+    def ignored(self, table: pa.Table) -> set[str]:
+        return set()
+
+    def _together(self, arguments: dict[str, list]) -> Outputs:
+        texts = [self.composer(dict(zip(arguments, row, strict=True))) for row in zip(*arguments.values(), strict=True)]
+        processor, strings = self._encoder(), {"text": [text.text for text in texts]}
+        if not self.labels:
+            return outputs_of(tokenize(processor, strings))
+        encoded: Any = processor(strings, tensors=None)
+        columns, flags = as_columns(encoded), []
+        for number, origin in enumerate(encoded.get("overflow_to_sample_mapping", range(len(texts)))):
+            tokens = _tokens(encoded, number)
+            spans = texts[origin].spans
+            if spans is None:
+                flags.append(self._checked(tokens.real, tokens))
+                continue
+            encoding = encoded.encodings[number]
+            inside = losses.overlapping(np.array(encoding.offsets).reshape(-1, 2), spans)
+            if self.composer.tokenizer_ends_text and (last := np.flatnonzero(tokens.real)[-1:]).size:
+                inside[last] = inside[last - 1]  # The EOS that it adds stands for no characters.
+            flags.append(self._checked(inside & tokens.real, tokens))
+        ids, spec = columns["input_ids"]
+        labels = np.where(np.concatenate(flags), ids.flatten().to_numpy(), IGNORED).astype(np.int32)
+        columns["labels"] = nest(pa.array(labels), np.array(list(map(len, flags)))), spec._replace(item="int32")  # type: ignore[union-attr]
+        return outputs_of(columns)
+
+    def _one(self, row: dict[str, object]) -> dict[str, object]:
+        text = self.composer(row)
+        output = self._encode(text)
+        masks = output.get("assistant_masks")
+        if masks is not None and not np.any(np.asarray(masks)):
+            raise BadInput(
+                "assistant_masks is all zeros, as it is under any template without {% generation %} tags, so nothing "
+                'would be learnt. Pass labels="assistant" in place of return_assistant_tokens_mask'
+            )
+        if self.labels:
+            if "input_ids" not in output or "labels" in output:
+                raise Misfit(f"labels= is for language models, and {self.processor.name} gives {list(output)}")
+            tokens = _tokens(output, 0)
+            flags = self._checked(self._flags(text, tokens), tokens)
+            output["labels"] = torch.from_numpy(np.where(flags, tokens.ids, IGNORED).astype(np.int32))[None]
+        return output
+
+    def _encode(self, text: Text) -> dict[str, Any]:
+        if text.conversation is None:
+            return self._call(self._encoder(), {**text.others, "text": text.text})
+        arguments = {name: [value] for name, value in text.conversation.variables.items()}
+        return call_with_whole_media(self.processor, {"messages": [text.conversation.messages], **arguments})
+
+    def _encoder(self) -> Processor:
+        has_specials = self.composer.is_chat or self.composer.is_rendered
+        return self.processor.with_text_options(add_special_tokens=False) if has_specials else self.processor
+
+    def _flags(self, text: Text, tokens: _Tokens) -> np.ndarray:
+        """For ids that are not simply those of the text, because placeholders were expanded or the like."""
+        tokenizer: Any = self.processor.tokenizer
+        holders = losses.placeholders(self.processor)
+        plain = tokenizer(text.text, add_special_tokens=False, verbose=False)
+        plain_ids = np.array(plain["input_ids"], np.int64)
+        added = tokenizer.get_added_vocab()
+        # Special tokens that the text does not have were put there for its media.
+        media = {added[token] for token in holders if token in added}
+        media |= set(added.values()) - set(plain_ids.tolist()) - {tokenizer.bos_token_id, tokenizer.eos_token_id}
+        flags = tokens.real & ~np.isin(tokens.ids, list(media))
+        if text.spans is None:
+            return flags
+        offsets = np.array(plain.encodings[0].offsets).reshape(-1, 2)
+        inside, gaps = (
+            losses.overlapping(offsets, s) for s in (text.spans, losses.placeholder_spans(text.text, holders))
+        )
+        # A text that was cut on the left is matched from its end.
+        order = slice(None, None, -1 if tokenizer.truncation_side == "left" else 1)
+        ids, is_cut = tokens.ids[tokens.real], may_be_cut(self.processor, int(tokens.real.sum()))
+        flags[tokens.real] &= losses.carried_over(inside[order], plain_ids[order], gaps[order], ids[order], is_cut)[
+            order
+        ]
+        return flags
+
+    def _checked(self, flags: np.ndarray, tokens: _Tokens) -> np.ndarray:
+        # Nothing predicts a first token. Under "all", that is left to the model, and an empty text is no fault.
+        counted = flags if self.labels == "all" else flags[tokens.real][1:]
+        if counted.any():
+            return flags
+        if may_be_cut(self.processor, int(tokens.real.sum())):
+            raise BadInput(
+                f"expected a token that carries loss, found none in the {tokens.real.sum()} that truncation left. "
+                "Raise max_length"
+            )
+        raise BadInput(f'expected a token that carries loss under labels="{self.labels}", found no answer')
+
+    def _check_labels(self) -> None:
+        options, tokenizer = self.processor.kwargs["text"], self.processor.tokenizer
+        if self.labels != "all" and hf_processor.rust_tokenizer(tokenizer) is None:
+            raise ProcFeaturesError(
+                f'labels="{self.labels}" needs to know where in the text each token is, which only a fast tokenizer '
+                f"says. Use one in place of {type(tokenizer).__name__}."
+            )
+        if self.labels != "all" and not is_dialogue(self.inputs.wiring):
+            raise ProcFeaturesError(
+                f'labels="{self.labels}" needs conversations, or a prompt and a completion, and column '
+                f'{self.inputs.wiring["text"][0]!r} is plain text. Pass labels="all", or name the columns, as in '
+                'inputs={"prompt": "question", "completion": "answer"}.'
+            )
+        if options.get("padding") and options.get("return_attention_mask") is False:
+            raise ProcFeaturesError("labels= finds the padding by its mask. Remove return_attention_mask=False.")
+        if options.get("return_overflowing_tokens") and not self.vectorised:
+            raise ProcFeaturesError("labels= cannot follow this processor's windows. Remove return_overflowing_tokens.")
+
+
+def _has_own_chat_call(processor: Processor) -> bool:
+    """Whether a tokenizer's `apply_chat_template` does more than render the text and tokenize it."""
+    tokenizer, options = processor.original, {**processor.chat_kwargs, **processor.kwargs["text"]}
+    sanitizes = options.get("sanitize_control_tokens", getattr(tokenizer, "sanitize_control_tokens", False))
+    is_stock = type(tokenizer).apply_chat_template.__module__ == "transformers.tokenization_utils_base"
+    return bool(sanitizes or options.get("return_assistant_tokens_mask") or not is_stock)
+
+
+def _tokens(output: Mapping[str, Any], row: int) -> _Tokens:
+    ids = np.asarray(output["input_ids"][row], np.int64)
+    has_mask = "attention_mask" in output
+    return _Tokens(ids, np.asarray(output["attention_mask"][row]) != 0 if has_mask else np.ones(len(ids), bool))

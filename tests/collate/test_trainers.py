@@ -1,0 +1,157 @@
+"""Under TRL's trainers, and under `Trainer` in two processes."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as tf
+from conformance import cases, templates, tiny
+from datasets import Dataset
+from helpers import environment, script, texts
+
+from procfeatures import Collator, ProcFeaturesError, map_with_processor, pack
+
+pytestmark = [pytest.mark.newest, pytest.mark.slow]
+
+STEPS = {"max_steps": 2, "logging_steps": 1, "save_strategy": "no", "use_cpu": True, "bf16": False}
+
+
+def chats(count):
+    pairs = zip(texts(count, longest=6), texts(count, 1, longest=12), strict=True)
+    return Dataset.from_dict(
+        {"messages": [[{"role": "user", "content": a}, {"role": "assistant", "content": b}] * 2 for a, b in pairs]}
+    )
+
+
+def sft(folder, model, data, processor, collator=None, **options):
+    import trl
+
+    config = trl.SFTConfig(str(folder), **STEPS, per_device_eval_batch_size=64, gradient_checkpointing=False, **options)
+    return trl.SFTTrainer(model, config, collator, data, data, processor)
+
+
+def test_the_loss_is_sft_trainers_own(smollm, tmp_path):
+    model = tf.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+    data = map_with_processor(chats(3), smollm, labels="assistant")
+    theirs = sft(tmp_path, model, chats(3), smollm, assistant_only_loss=True)
+    # TRL's template also has loss on the line break after each end token, which no model has to generate.
+    for row, their_row in zip(data, theirs.eval_dataset, strict=True):
+        assert row["input_ids"].tolist() == their_row["input_ids"]
+        differing = row["input_ids"][row["labels"] != torch.tensor(their_row["labels"])]
+        assert not smollm.decode(differing).strip()
+    with torch.no_grad():
+        ours = model.eval()(**Collator(data, smollm)(list(data))).loss.item()
+    for rows in (data, pack(data, 512)):
+        assert sft(tmp_path, model, rows, smollm, max_length=None).evaluate()["eval_loss"] == pytest.approx(
+            ours, rel=1e-4
+        )
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_sft_trainer_with_our_collator(smollm, tmp_path, packed, prepared):
+    model, data = tiny.model("LlamaForCausalLM", smollm), map_with_processor(chats(6), smollm, labels="assistant")
+    with torch.no_grad():
+        expected = model(**Collator(data, smollm)(list(data))).loss.item()
+    data = pack(data, 512) if packed else data
+    options = {"dataset_kwargs": {"skip_prepare_dataset": not prepared}}
+    trainer = sft(tmp_path, model, data, smollm, Collator(data, smollm, model=model), **options)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-4)
+    assert trainer.train().training_loss > 0
+
+
+def test_sft_trainer_never_drops_the_pictures_in_silence(tmp_path):
+    case = cases.CASES["Llava"]
+    processor = case.processor()
+    processor.chat_template = (templates.FOLDER / "llava_next.jinja").read_text()
+    model, data = case.model(processor), case.data(processor, {})
+    collator = Collator(data, processor, model=model)
+    with torch.no_grad():
+        expected = model(**collator(list(data))).loss.item()
+    for given in (collator, None):
+        with pytest.raises(ProcFeaturesError, match=r"'pixel_values'.*remove_unused_columns=False"):
+            sft(tmp_path, model, data, processor, given).evaluate()
+    with pytest.warns(UserWarning, match="'pixel_values' was removed"), pytest.raises(ProcFeaturesError, match="lack"):
+        sft(tmp_path, model, data, processor, collator, max_length=None).evaluate()
+    options = {"remove_unused_columns": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    trainer = sft(tmp_path, model, data, processor, collator, **options)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_dpo_trainer_gets_lists(smollm, tmp_path):
+    import trl
+
+    source = Dataset.from_dict(
+        {"prompt": ["Say", "Go"], "chosen": [" yes", " on and on"], "rejected": [" no way", " off"]}
+    )
+    processed = map_with_processor(source, smollm, inputs="prompt", prefix="own_", remove_columns=[])
+    config = trl.DPOConfig(str(tmp_path), **STEPS, gradient_checkpointing=False)
+    batches = []
+    for data in (source, processed):
+        models = [tiny.model("LlamaForCausalLM", smollm) for _ in range(2)]
+        trainer = trl.DPOTrainer(*models, config, train_dataset=data, eval_dataset=data, processing_class=smollm)
+        batches.append(next(iter(trainer.get_eval_dataloader()))["input_ids"])
+    assert torch.equal(*batches)
+
+
+def test_a_stream_whose_batches_trainer_would_cut(tmp_path):
+    case = cases.CASES["Qwen2VL"]
+    processor = case.processor()
+    model, stream = case.model(processor), case.data(processor, {}).to_iterable_dataset()
+
+    def train(**options):
+        arguments = tf.TrainingArguments(tmp_path, **STEPS, **options)
+        return tf.Trainer(model, arguments, Collator(stream, processor), stream).train()
+
+    with pytest.raises(ProcFeaturesError, match=r"'pixel_values'.*dispatch_batches"):
+        train()
+    assert train(accelerator_config={"dispatch_batches": False}).training_loss > 0
+
+
+JOB = """
+    import json, torch, transformers as tf
+    from collate.test_trainers import chats
+    from conformance import tiny
+    from procfeatures import Collator, map_with_processor, pack
+
+    tokenizer, found = tiny.smollm(), {}
+    stream = map_with_processor(chats(40).to_iterable_dataset(), tokenizer, labels="assistant")
+    for name, data, side, options, workers in [
+        ("padded", stream, "right", {}, 0),
+        ("left", stream, "left", {}, 1),
+        ("packed", pack(stream, 400), "right", {}, 0),
+        ("flat", stream, "right", {"padding_free": True}, 0),
+    ]:
+        for dispatches in (None, False):
+            tokenizer.padding_side, model = side, tiny.model("LlamaForCausalLM", tokenizer)
+            arguments = tf.TrainingArguments(
+                "out", max_steps=2, per_device_train_batch_size=2, logging_steps=1, save_strategy="no", use_cpu=True,
+                ddp_backend="gloo", dataloader_num_workers=workers, accelerator_config={"dispatch_batches": dispatches},
+            )
+            trainer = tf.Trainer(model, arguments, Collator(data, tokenizer, **options), data)
+            trainer.train()
+            found.setdefault(name, []).append([entry["loss"] for entry in trainer.state.log_history[:2]])
+    assert arguments.world_size == 2
+    if arguments.process_index == 0:
+        open("found.json", "w").write(json.dumps(found))
+"""
+
+
+def test_streams_in_two_processes(tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launch += [
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--rdzv-conf=is_host=1",
+        str(script(tmp_path, JOB)),
+    ]
+    done = subprocess.run(
+        launch, cwd=tmp_path, env=environment(GLOO_SOCKET_IFNAME="lo"), capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert len(found) == 4
+    for dispatched, each_its_own in found.values():
+        assert dispatched == pytest.approx(each_its_own, rel=1e-4)
