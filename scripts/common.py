@@ -85,6 +85,16 @@ def parse(own: Any, argv: Sequence[str] | None, training_class: Any = TrainingAr
     return args, training
 
 
+def prepare_streaming(streaming: bool, training: TrainingArguments) -> None:
+    if not streaming:
+        return
+    if training.do_train and training.max_steps <= 0:
+        raise UsageError("A stream has no length, so --streaming needs --max_steps.")
+    config: Any = training.accelerator_config
+    if config.dispatch_batches is None:
+        config.dispatch_batches = False  # Each process reads its own batches, which may then have any form.
+
+
 def load_named(args: Arguments, streaming: bool = False) -> Any:
     """The splits of --dataset_name that matter, as "train" and "validation"."""
     if args.dataset_name is None:

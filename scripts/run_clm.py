@@ -1,4 +1,4 @@
-"""Fine-tune a causal language model on text packed into blocks of one length, stored or streamed."""
+"""Fine-tune a causal language model on text packed into blocks, stored or streamed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,55 +9,59 @@ import common
 import numpy as np
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
-from procfeatures import Collator, check, infer_features, map_with_processor
+from procfeatures import Collator, ProcFeaturesError, check, infer_features, map_with_processor, pack
 
 
 @dataclass(kw_only=True)
 class Arguments(common.TextArguments):
     text_column_name: str = common.flag("text", "The column of texts.")
     block_size: int | None = common.flag(None, "Tokens in a block. Default: the model's limit, up to 1024.")
-    append_eos: bool = common.flag(False, "Put an end-of-text token after each row.")
+    append_eos: bool = common.flag(False, "Make each row a document, with an end-of-text token after it.")
     streaming: bool = common.flag(False, "Read and tokenize while training. Needs --max_steps.")
 
 
-def pack(batch: Any, tokenizer: Any, size: int, end: list[int]) -> dict[str, np.ndarray]:
-    """Join a batch's texts and cut them into blocks. Tokens after the last whole block are dropped."""
-    texts = [text for text in batch["text"] if text not in (None, "")]
-    rows = tokenizer(texts, verbose=False)["input_ids"] if texts else []
-    tokens = np.array([token for row in rows for token in row + end], np.int32)
-    blocks = tokens[: len(tokens) // size * size].reshape(-1, size)
-    labels = blocks.copy()
-    labels[:, 0] = -100  # Nothing predicts it, yet for some models Trainer would count it and understate the loss.
-    return {"input_ids": blocks, "labels": labels}
+def continuous(batch: Any, tokenizer: Any, size: int) -> dict[str, list[np.ndarray]]:
+    """Join a batch's texts, as the lines of one book, and cut them into blocks. The last may be shorter."""
+    tokens = np.array([token for row in tokenizer(batch["text"], verbose=False).input_ids for token in row], np.int32)
+    blocks = [tokens[start : start + size] for start in range(0, len(tokens), size)]
+    return {"input_ids": blocks, "labels": blocks}
+
+
+def collating(data: Any, tokenizer: Any, model: Any) -> tuple[Any, Collator]:
+    """The data as this model can take it, and its collator."""
+    try:
+        return data, Collator(data, tokenizer, model=model)
+    except ProcFeaturesError:
+        print(f"{type(model).__name__} cannot keep the texts of a block apart, so it reads each block as one.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    data = data.remove_columns(["position_ids", "seq_lengths"])
+    return data, Collator(data, tokenizer, model=model)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args, training = common.parse(Arguments, argv)
-    if args.streaming and training.do_train and training.max_steps <= 0:
-        raise common.UsageError("A stream has no length, so --streaming needs --max_steps.")
+    common.prepare_streaming(args.streaming, training)
     raw = common.load_text(args, args.streaming)
     raw = common.select_columns(raw, {"text": (args.text_column_name, "--text_column_name")})
+    raw = raw.filter(bool, input_columns="text")
     raw = common.needed_splits(raw, args, training, shuffle=False)
 
     tokenizer = AutoTokenizer.from_pretrained(args.model_name_or_path)
     model = AutoModelForCausalLM.from_pretrained(args.model_name_or_path)
     most = getattr(model.config, "max_position_embeddings", None) or tokenizer.model_max_length
     size = min(args.block_size or 1024, most)
-    function = partial(pack, size=size, end=[tokenizer.eos_token_id] if args.append_eos else [])
-    print(infer_features(raw, tokenizer, function=function))
-    data = map_with_processor(raw, tokenizer, function=function, **({} if args.streaming else args.storing))
-
-    data = common.limit(data, args)
-    for split, blocks in data.items():
-        if next(iter(blocks), None) is None:
-            raise common.UsageError(f"The {split} data does not fill one block of {size} tokens. Lower --block_size.")
+    options: dict[str, Any] = {"labels": "all"} if args.append_eos else {"function": partial(continuous, size=size)}
+    print(infer_features(raw, tokenizer, **options))
+    data = map_with_processor(raw, tokenizer, **options, **({} if args.streaming else args.storing))
+    data, collator = collating(common.limit(pack(data, size, overlong="split"), args), tokenizer, model)
     if args.streaming and training.do_train:
         data["train"] = data["train"].shuffle(seed=training.seed)
     print(check(data, tokenizer, model))
     trainer = Trainer(
         model,
         training,
-        data_collator=Collator(data, tokenizer, model=model),
+        data_collator=collator,
         train_dataset=data.get("train"),
         eval_dataset=data.get("validation"),
         processing_class=tokenizer,

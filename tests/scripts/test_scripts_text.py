@@ -13,6 +13,7 @@ import sys
 import pytest
 import torch
 import transformers
+from conformance import tiny
 from datasets import ClassLabel, Dataset
 from scripts_support import SCRIPTS, STEPS, TINY, UsageError, flags, run, save, script, stock_losses, write_lines
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding, pipeline
@@ -177,10 +178,24 @@ def test_a_faulty_file_is_explained(glue, write, name, content, message):
         glue(train_file=write(name, content))
 
 
-def test_packing_joins_texts_and_drops_the_rest(gpt2):
-    blocks = script("run_clm").pack({"text": ["a b c", None, "", "d e", "f g"]}, gpt2, 4, [gpt2.eos_token_id])
-    assert gpt2.batch_decode(blocks["input_ids"]) == ["a b c<|endoftext|>", "d e<|endoftext|>f"]
-    assert (blocks["labels"] == blocks["input_ids"])[:, 1:].all()
+@pytest.mark.parametrize("append_eos", [False, True])
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "BloomForCausalLM"])
+def test_language_modelling_drops_no_token(gpt2, write, tmp_path, monkeypatch, name, append_eos):
+    trainers = []
+    monkeypatch.setattr(script("common"), "run", lambda trainer, _: trainers.append(trainer))
+    model = save(tmp_path / "model", tiny.model(name, gpt2), gpt2)
+    run(
+        "run_clm",
+        model,
+        tmp_path,
+        train_file=write("a.jsonl", JSONL),
+        do_eval=False,
+        block_size=8,
+        append_eos=append_eos,
+    )
+    expected = [id for text in TEXTS for id in gpt2(text + gpt2.eos_token * append_eos).input_ids]
+    assert sorted(torch.cat(list(trainers[0].train_dataset["input_ids"])).tolist()) == sorted(expected)
+    assert trainers[0].train().training_loss > 0
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -199,7 +214,6 @@ def test_perplexity_is_that_of_the_saved_model(clm, write, gpt2, streaming):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"block_size": 32}, "validation data does not fill one block of 32"),
         ({"streaming": True, "max_steps": -1}, "needs --max_steps"),
         ({"streaming": True}, "cannot be held out"),
         ({"do_train": False, "do_eval": False}, "nothing to do"),
