@@ -26,13 +26,14 @@ SUITES = {
     "cold": "reading.cold",
     "text-epoch": "ragged.text_epoch",
     "ragged": "ragged.rows",
+    "packing": "language.packing",
     "compact": "compacting.images",
     "scale-images": "scaling.images",
     "scale-text": "scaling.text",
     "import": "importing.times",
     "ray": "ray_engine.images",
 }
-PACKAGES = ("datasets", "transformers", "torch", "pyarrow", "litdata", "tensordict", "pylance", "ray")
+PACKAGES = ("datasets", "transformers", "torch", "pyarrow", "litdata", "tensordict", "pylance", "ray", "trl")
 
 
 def main() -> None:
