@@ -107,9 +107,9 @@ class ProcessorCall(Portable):
         return Outputs(columns, np.array(origins) if windowed else None)
 
     def _one(self, row: dict[str, object]) -> dict[str, object]:
-        return self._call(self.processor, row)
+        return self.on_row(self.processor, row)
 
-    def _call(self, processor: Processor, row: dict[str, object]) -> dict[str, object]:
+    def on_row(self, processor: Processor, row: dict[str, object]) -> dict[str, object]:
         absent = [n for n, v in row.items() if v is None or (n in MEDIA and isinstance(v, list) and not v)]
         if len(absent) == len(row):
             raise BadInput("expected an input, found an empty list")

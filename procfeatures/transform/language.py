@@ -103,7 +103,7 @@ class LanguageCall(ProcessorCall):
 
     def _encode(self, text: Text) -> dict[str, Any]:
         if text.conversation is None:
-            return self._call(self._encoder(), {**text.others, "text": text.text})
+            return self.on_row(self._encoder(), {**text.others, "text": text.text})
         arguments = {name: [value] for name, value in text.conversation.variables.items()}
         return call_with_whole_media(self.processor, {"messages": [text.conversation.messages], **arguments})
 
