@@ -5,6 +5,7 @@ from procfeatures.collate.collator import Collator
 from procfeatures.collate.loading import loader
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.inspection.checking import check
+from procfeatures.inspection.showing import show
 from procfeatures.read.formatting import with_format
 
 __all__ = [
@@ -15,5 +16,6 @@ __all__ = [
     "loader",
     "map_with_processor",
     "pack",
+    "show",
     "with_format",
 ]

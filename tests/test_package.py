@@ -38,6 +38,7 @@ def test_the_public_names():
         "loader",
         "map_with_processor",
         "pack",
+        "show",
         "with_format",
     ]
     assert procfeatures.__all__ == names
