@@ -10,18 +10,31 @@ from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from procfeatures.columns.dtypes import DTypeLike
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.options import EngineName, Folder, Function, InputColumns, Labels, OnError, Options, check_count
+from procfeatures.options import (
+    Augment,
+    BoxFormat,
+    EngineName,
+    Folder,
+    Function,
+    InputColumns,
+    Labels,
+    OnError,
+    Options,
+    check_count,
+)
 from procfeatures.planning.plan import Plan
 from procfeatures.planning.splits import plan_together
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.read.formatting import Kind
 from procfeatures.read.stream import ProcessedStream
+from procfeatures.runs.augmented import run_augmented, with_storage
 from procfeatures.runs.lazy import run_lazy
 from procfeatures.runs.packed import Overlong, pack_split
 from procfeatures.runs.stored import run_stored
 from procfeatures.runs.streaming import run_streaming
 from procfeatures.sources import Data, Split, like, splits_of
 from procfeatures.transform.building import make_pipelines
+from procfeatures.transform.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -42,6 +55,9 @@ class _Keywords(TypedDict, total=False):
     function: Function | None
     labels: Labels | None
     prefix: str | None
+    augment: Augment | Mapping[str, Augment] | None
+    box_format: BoxFormat | None
+    storage_options: Mapping[str, object] | None
     remove_columns: str | Sequence[str] | None
     dtypes: Mapping[str, DTypeLike] | None
     casts: Mapping[str, DTypeLike | None] | None
@@ -77,6 +93,9 @@ def map_with_processor(
     function: Function | None = None,
     labels: Labels | None = None,
     prefix: str | None = None,
+    augment: Augment | Mapping[str, Augment] | None = None,
+    box_format: BoxFormat | None = None,
+    storage_options: Mapping[str, object] | None = None,
     remove_columns: str | Sequence[str] | None = None,
     dtypes: Mapping[str, DTypeLike] | None = None,
     casts: Mapping[str, DTypeLike | None] | None = None,
@@ -101,6 +120,9 @@ def map_with_processor(
         function: `function(batch, processor)` returns columns, in place of the plain call.
         labels: Make a language model's labels, with loss on the "assistant" turns, the "completion" or "all" tokens.
         prefix: Put before the name of every output, so that a row can hold several texts.
+        augment: A transform of the prepared input, drawn afresh on every read. Of a dict of splits, "train" gets it.
+        box_format: Read the boxes of an `objects` column, which are "xywh", "xyxy" or "cxcywh" in pixels.
+        storage_options: For files at URLs, as `datasets.load_dataset` takes them.
         remove_columns: None drops the columns that were consumed. A list means what it means in `Dataset.map`.
         dtypes: The dtype on disk, by column.
         casts: The dtype on read, by column. None as a value removes a cast.
@@ -121,6 +143,9 @@ def map_with_processor(
         function=function,
         labels=labels,
         prefix=prefix,
+        augment=augment,
+        box_format=box_format,
+        storage_options=storage_options,
         remove_columns=remove_columns,
         dtypes=dtypes,
         casts=casts,
@@ -147,7 +172,14 @@ def map_with_processor(
             )
         results = run_lazy(make_pipelines(splits, processor, options))
     else:
-        results = run_stored(make_pipelines(splits, processor, options), options)
+        pipelines = make_pipelines(splits, processor, options)
+        augmented = _augmented(pipelines)
+        others = {split: pipeline for split, pipeline in pipelines.items() if split not in augmented}
+        made = {
+            **(run_augmented(augmented, options) if augmented else {}),
+            **(run_stored(others, options) if others else {}),
+        }
+        results = {split: made[split] for split in splits}
     result = like(dataset, results)
     if None not in results:
         result.skipped = {split: processed.skipped for split, processed in results.items()}
@@ -163,6 +195,9 @@ def infer_features(
     function: Function | None = None,
     labels: Labels | None = None,
     prefix: str | None = None,
+    augment: Augment | Mapping[str, Augment] | None = None,
+    box_format: BoxFormat | None = None,
+    storage_options: Mapping[str, object] | None = None,
     remove_columns: str | Sequence[str] | None = None,
     dtypes: Mapping[str, DTypeLike] | None = None,
     casts: Mapping[str, DTypeLike | None] | None = None,
@@ -182,6 +217,9 @@ def infer_features(
         function=function,
         labels=labels,
         prefix=prefix,
+        augment=augment,
+        box_format=box_format,
+        storage_options=storage_options,
         remove_columns=remove_columns,
         dtypes=dtypes,
         casts=casts,
@@ -189,7 +227,9 @@ def infer_features(
         compact=compact,
         batch_size=batch_size,
     )
-    return plan_together(make_pipelines(splits, processor, options))
+    pipelines = make_pipelines(splits, processor, options)
+    plan, augmented = plan_together(pipelines), _augmented(pipelines)
+    return with_storage(plan, augmented, options) if augmented else plan
 
 
 def pack(dataset: Kind, max_length: int, *, overlong: Overlong = "raise") -> Kind:
@@ -206,3 +246,7 @@ def pack(dataset: Kind, max_length: int, *, overlong: Overlong = "raise") -> Kin
     return like(
         dataset, {name: pack_split(split, name, max_length, overlong) for name, split in splits_of(dataset).items()}
     )
+
+
+def _augmented(pipelines: Mapping[Split, Pipeline]) -> dict[Split, Pipeline]:
+    return {split: each for split, each in pipelines.items() if each.transform.inputs.reading.for_augment}

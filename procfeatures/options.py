@@ -1,9 +1,11 @@
 """What the user asked for, checked once."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
+
+import numpy as np
 
 from procfeatures.columns.dtypes import DTypeLike
 from procfeatures.columns.marks import parse_dtypes
@@ -12,10 +14,21 @@ from procfeatures.errors import ProcFeaturesError
 InputColumns = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 #: `function(batch, processor)`. Its parameters are `Any` so that users may annotate them as narrowly as they like.
 Function = Callable[[Any, Any], Mapping[str, object]]
+#: A transform of a picture, a video, a waveform, or a dict of a picture and its labels.
+Augment = Callable[[Any], Any]
+BoxFormat = Literal["xywh", "xyxy", "cxcywh"]
 Labels = Literal["assistant", "completion", "all"]
 OnError = Literal["raise", "skip"]
 EngineName = Literal["local", "ray"]
 Folder = str | os.PathLike[str]
+
+_TYPES: dict[str, tuple[type | tuple[type, ...], str]] = {
+    **dict.fromkeys(("compact", "lazy", "load_from_cache_file"), ((bool, np.bool_), "True or False, for all splits")),
+    **dict.fromkeys(("processor_kwargs", "storage_options"), (Mapping, "a dict")),
+    "remove_columns": ((Sequence, Set), "a column's name or a list of them"),
+    "cache_dir": ((str, os.PathLike), "a path"),
+    "desc": (str, "a string"),
+}
 
 
 @dataclass(kw_only=True)
@@ -27,6 +40,9 @@ class Options:
     function: Function | None = None
     labels: Labels | None = None
     prefix: str | None = None
+    augment: Augment | Mapping[str, Augment] | None = None
+    box_format: BoxFormat | None = None
+    storage_options: Mapping[str, object] | None = None
     remove_columns: str | Sequence[str] | None = None
     dtypes: Mapping[str, DTypeLike] | None = None
     casts: Mapping[str, DTypeLike | None] | None = None
@@ -46,6 +62,7 @@ class Options:
     read_as: dict[str, str | None] = field(init=False)
 
     def __post_init__(self) -> None:
+        self._check_types()
         check_count("num_proc", self.num_proc)
         check_count("batch_size", self.batch_size)
         if self.engine not in ("local", "ray"):
@@ -64,6 +81,13 @@ class Options:
             raise ProcFeaturesError(
                 "labels= is for the plain call. A function makes its own, so remove one of the two."
             )
+        if self.box_format not in (None, *get_args(BoxFormat)):
+            raise ProcFeaturesError(f"box_format must be one of {list(get_args(BoxFormat))}, not {self.box_format!r}.")
+        for name in ("augment", "box_format") if self.function is not None else ():
+            if getattr(self, name) is not None:
+                raise ProcFeaturesError(
+                    f"{name}= is for the plain call. Do that in the function, or remove the function."
+                )
         if self.prefix is not None and (not isinstance(self.prefix, str) or "." in self.prefix):
             raise ProcFeaturesError(f'prefix must be a string without a dot, such as "anchor_", not {self.prefix!r}.')
         self.stored_as, self.read_as = parse_dtypes("dtypes", self.dtypes), parse_dtypes("casts", self.casts)
@@ -77,6 +101,31 @@ class Options:
             self.removed = (self.remove_columns,)
         else:
             self.removed = tuple(self.remove_columns)
+
+    def _check_types(self) -> None:
+        for name, (kinds, words) in _TYPES.items():
+            value = getattr(self, name)
+            if not isinstance(value, kinds) and (value is not None or name in ("compact", "lazy")):
+                raise ProcFeaturesError(f"{name} must be {words}, not {value!r:.80}.")
+        transforms = self.augment.values() if isinstance(self.augment, Mapping) else [self.augment]
+        if self.augment is not None and not all(map(callable, transforms)):
+            raise ProcFeaturesError(
+                f"augment must be a transform, or a dict of them by split, not {self.augment!r:.80}."
+            )
+
+    def check_augmented_splits(self, splits: Collection[str | None]) -> None:
+        wanted = list(self.augment) if isinstance(self.augment, Mapping) else ["train"] * (None not in splits)
+        if self.augment is not None and not set(wanted) <= set(splits):
+            found = "the dataset has no splits" if None in splits else f"the splits are {list(splits)}"
+            raise ProcFeaturesError(
+                f"augment= would apply to {wanted}, and {found}. A dict of transforms names splits."
+            )
+
+    def for_split(self, split: str | None) -> "Options":
+        """These options, with that split's own transform in `augment`, if it has one."""
+        if isinstance(self.augment, Mapping):
+            return replace(self, augment=self.augment.get(str(split)))
+        return self if split in (None, "train") else replace(self, augment=None)
 
     def check_nothing_is_stored(self, run: str) -> None:
         """Refuse the options that would be ignored by `run`, which is a stream or a lazy run in words."""

@@ -13,6 +13,7 @@ from procfeatures.collate.rules import Rule, is_mask, mask_of, rule_for
 from procfeatures.compat.hf_processor import HFProcessor, Part
 from procfeatures.compat.state import keep_random_state
 from procfeatures.compat.tensors import to_numpy
+from procfeatures.inputs.access import Access
 from procfeatures.inputs.parts import parts_of
 from procfeatures.inputs.processor import Processor
 from procfeatures.inputs.wiring import MEDIA
@@ -48,7 +49,7 @@ class _Experiment:
         self._takes_maps = "segmentation_maps" in self._processor.arguments()
         self._samples: list = []
         self.singles: list[Output] = []
-        for sample in MEDIA[kind](self._processor).samples():
+        for sample in MEDIA[kind](self._processor, Access()).samples():
             if (output := self._call([sample])) is not None:
                 self._samples.append(sample)
                 self.singles.append(output)

@@ -42,10 +42,12 @@ class Schema:
     dropped: frozenset[str] = frozenset()
     #: Outputs that did not fit compact storage.
     whole: frozenset[str] = frozenset()
+    #: Maps and masks that compact storage narrows, and the dtype that each was made in.
+    narrowed: Mapping[str, str] = field(default_factory=dict)
 
     def blank(self) -> "Schema":
         """This schema before it saw any rows."""
-        return replace(self, outputs={}, kept=frozenset(), dropped=frozenset(), whole=frozenset())
+        return replace(self, outputs={}, kept=frozenset(), dropped=frozenset(), whole=frozenset(), narrowed={})
 
     def widened(self, other: "Schema") -> "Schema":
         """A schema that also fits the rows that `other` has seen. It is this very object if that already does."""
@@ -53,19 +55,29 @@ class Schema:
         for name, spec in other.outputs.items():
             outputs[name] = _join(name, outputs.get(name), spec)
         kept, dropped, whole = self.kept | other.kept, self.dropped | other.dropped, self.whole | other.whole
-        if (outputs, kept, dropped, whole) == (self.outputs, self.kept, self.dropped, self.whole):
+        narrowed = {
+            **self.narrowed,
+            **{n: str(shapes.join(d, self.narrowed.get(n))) for n, d in other.narrowed.items()},
+        }
+        if (outputs, kept, dropped, whole, narrowed) == (
+            self.outputs,
+            self.kept,
+            self.dropped,
+            self.whole,
+            self.narrowed,
+        ):
             return self
-        return replace(self, outputs=outputs, kept=kept, dropped=dropped, whole=whole)
+        return replace(self, outputs=outputs, kept=kept, dropped=dropped, whole=whole, narrowed=narrowed)
 
     def to_json(self) -> list[object]:
         """What the rows turned out to be, for `json.dumps`."""
-        return [dict(self.outputs), sorted(self.kept), sorted(self.dropped), sorted(self.whole)]
+        return [dict(self.outputs), sorted(self.kept), sorted(self.dropped), sorted(self.whole), dict(self.narrowed)]
 
     def from_json(self, data: list[Any]) -> "Schema":
         """These settings, with the rows that `to_json` recorded in place of those seen so far."""
         outputs = {name: shapes.from_json(spec) for name, spec in data[0].items()}
-        kept, dropped, whole = map(frozenset, data[1:])
-        return replace(self, outputs=outputs, kept=kept, dropped=dropped, whole=whole)
+        kept, dropped, whole = map(frozenset, data[1:4])
+        return replace(self, outputs=outputs, kept=kept, dropped=dropped, whole=whole, narrowed=data[4])
 
     def stored(self, path: str, spec: Spec) -> Spec:
         """An output's spec in the dtypes that it is stored in."""
@@ -90,7 +102,8 @@ class Schema:
         if self.pads_labels and isinstance(made.get("labels"), List):
             made["labels"] = map_leaves(made["labels"], lambda _, leaf: replace(leaf, id=PADDED))
         by_role = {path: dtypes_of(path.removeprefix(self.prefix), leaf.dtype).read for path, leaf in leaves(made)}
-        casts = {**by_role, **self.casts} if self.prefix else self.casts
+        as_made = {name: dtypes_of(name, dtype).read for name, dtype in self.narrowed.items()}
+        casts = {**(by_role if self.prefix else {}), **as_made, **self.casts}
         features = mark_features(Features({**features, **made}), casts)
         for name, spec in specs.items():
             if self.compact and name not in self.whole and could_compact(spec):

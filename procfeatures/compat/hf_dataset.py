@@ -1,13 +1,14 @@
 """The private and undocumented names of `datasets.Dataset` that we use. A test pins each one."""
 
 import copy
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, Features
+from datasets import Dataset, DownloadConfig, Features, config
 from datasets.features.features import FeatureType as Feature
 from datasets.formatting import Formatter, get_format_type_from_alias, get_formatter
 from datasets.formatting.formatting import LazyDict
@@ -15,7 +16,7 @@ from datasets.table import ConcatenationTable, MemoryMappedTable, Table, concat_
 from datasets.utils import tqdm as progress_bar
 from datasets.utils.file_utils import xopen
 
-__all__ = ["Feature", "progress_bar", "xopen"]
+__all__ = ["Feature", "progress_bar"]
 
 D = TypeVar("D", bound=Dataset)
 
@@ -89,3 +90,17 @@ def table_behind(batch: object) -> pa.Table | None:
     if isinstance(batch, LazyDict):
         return batch.pa_table
     return batch if isinstance(batch, pa.Table) else None
+
+
+def hub_tokens(source: object) -> dict[str, str | bool | None]:
+    """For a stream, the token of each repository on the Hub that it was loaded from."""
+    return dict(getattr(source, "_token_per_repo_id", {}))
+
+
+def open_remote(path: str, storage_options: Mapping[str, Any], tokens: Mapping[str, str | bool | None]) -> IO[bytes]:
+    """A path or URL of any kind that datasets opens. A token goes only to its own repository."""
+    place = re.match(rf"(hf://|{re.escape(config.HF_ENDPOINT)}/)datasets/([^/@]+/[^/@]+)", path.rpartition("::")[2])
+    token = tokens.get(place[2]) if place else None
+    return xopen(
+        path, "rb", download_config=DownloadConfig(token=token, storage_options=copy.deepcopy(dict(storage_options)))
+    )

@@ -5,6 +5,7 @@ transformers is imported for type checkers only, because importing it takes seco
 
 from __future__ import annotations
 
+import copy
 import inspect
 import typing
 from collections.abc import Callable, Mapping
@@ -106,3 +107,38 @@ def template_variables(source: str) -> set[str]:
 def attention_of(config: object) -> str:
     """The implementation of attention that a model with this configuration uses, such as "sdpa"."""
     return str(getattr(config, "_attn_implementation", ""))
+
+
+def whisper_languages() -> dict[str, str]:
+    """The code for each code and each name of a language."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+    return {**TO_LANGUAGE_CODE, **{code: code for code in LANGUAGES}}
+
+
+def sampled_frames(part: Any, metadata: Mapping[str, Any], kwargs: Mapping[str, object]) -> np.ndarray:
+    """The indices of the frames that a video processor would take from a file."""
+    from transformers.video_utils import VideoMetadata
+
+    return np.asarray(part.sample_frames(metadata=VideoMetadata(**metadata), **kwargs))
+
+
+def direct_call(
+    part: Any, picture: object, kwargs: Mapping[str, object]
+) -> Callable[[torch.Tensor], Mapping[str, object]]:
+    """`_preprocess` of a torchvision image processor, under the settings that a plain call of `picture` gives it."""
+    twin, calls = copy.copy(part), []
+
+    def record(images: list, *args: object, **settings: object) -> object:
+        calls.append((isinstance(images[0], list), args, settings))
+        return part._preprocess(images, *args, **settings)
+
+    def normalize(images: torch.Tensor, *args: object, **settings: object) -> object:
+        # With the channels last, it is quicker to resize and slower to normalise.
+        return part.rescale_and_normalize(images.contiguous(), *args, **settings)
+
+    twin._preprocess = record
+    twin([picture], **kwargs, return_tensors="pt")
+    ((is_nested, args, settings),) = calls
+    twin.rescale_and_normalize = normalize
+    return lambda tensor: type(part)._preprocess(twin, [[tensor]] if is_nested else [tensor], *args, **settings)

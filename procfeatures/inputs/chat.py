@@ -11,6 +11,7 @@ from datasets import Audio, Image, Video
 from procfeatures.columns.marks import LISTS, innermost, is_string
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput, ProcFeaturesError
+from procfeatures.inputs.access import Access
 from procfeatures.inputs.conversations import Message, holds_messages, is_json, read_messages
 from procfeatures.inputs.modality import Modality, decoded
 from procfeatures.inputs.processor import Processor
@@ -27,8 +28,8 @@ SOURCES = (*_BLOCKS, *_WRAPPED, "url", "path", "base64")
 class Chat(Modality):
     names = ("messages", "conversation", "conversations")
 
-    def __init__(self, processor: Processor, media: Mapping[str, Modality], template: Template) -> None:
-        super().__init__(processor)
+    def __init__(self, processor: Processor, access: Access, media: Mapping[str, Modality], template: Template) -> None:
+        super().__init__(processor, access)
         self.media, self.reads_files, self.template = media, bool(media), template
 
     @classmethod

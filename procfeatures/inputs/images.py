@@ -1,8 +1,6 @@
 """Images: any picture, as people store them, becomes what the same picture would be in clean RGB."""
 
-import io
-from collections.abc import Callable, Hashable
-from functools import cache
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,9 @@ from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.state import keep_random_state
 from procfeatures.errors import BadInput
 from procfeatures.hashing.equality import same_bits
-from procfeatures.inputs.modality import Modality, file_of, open_file
+from procfeatures.inputs import picture_files
+from procfeatures.inputs.access import Access
+from procfeatures.inputs.modality import Modality
 from procfeatures.inputs.processor import Processor
 
 _GREY_MODES = ("1", "L", "LA", "La")
@@ -32,8 +32,8 @@ class Images(Modality):
     names = ("image", "images", "img", "photo", "picture", "image_path", "image_file")
     feature_type = Image
 
-    def __init__(self, processor: Processor, kind: str = "images") -> None:
-        super().__init__(processor)
+    def __init__(self, processor: Processor, access: Access, kind: str = "images") -> None:
+        super().__init__(processor, access)
         self.kind = kind
         one_channel = np.shape(self._setting("image_mean")) == (1,) or self._setting("num_channels") == 1
         self.wants_rgb = not one_channel and processor.kwargs[kind].get("do_convert_rgb") is not False
@@ -53,11 +53,12 @@ class Images(Modality):
             raise BadInput("expected an image, found lists of unequal length or with None in them")
         if isinstance(value, np.ndarray):
             return self._from_array(self._channels_last(value))
-        image = _open(value)
+        image = picture_files.open_picture(self.access.read(value))
         if image.mode in _DEEP_MODES:
-            if not self.wants_rgb:
+            takes_bytes = self._setting("do_rescale") and self._setting("rescale_factor") == 1 / 255
+            if not self.wants_rgb and not (takes_bytes and picture_files.depth_of(image)):
                 return image
-            shallow = self._from_array(np.asarray(image)[..., None])
+            shallow = self._from_array(np.asarray(image)[..., None], picture_files.depth_of(image))
             if isinstance(shallow, np.ndarray):
                 return shallow
             image = shallow
@@ -67,12 +68,11 @@ class Images(Modality):
 
     def load_quickly(self, value: object, feature: Feature) -> Picture | torch.Tensor:
         """Decodes ordinary JPEGs straight to tensors, once the first of their kind has come out the same both ways."""
-        decode = _jpeg_decoder() if self.takes_tensors else None
+        decode = picture_files.jpeg_decoder() if self.takes_tensors else None
         if decode is None or isinstance(value, (np.ndarray, list)) or getattr(feature, "mode", None):
             return self.load(value, feature)
-        with open_file(file_of(value)) as file:
-            data = file.read()
-        encoding = _jpeg_encoding(data)
+        data = self.access.read(value)
+        encoding = picture_files.jpeg_encoding(data)
         if encoding is None or self._decodes_alike.get(encoding) is False:
             return self.load(data if data else value, feature)
         try:
@@ -114,7 +114,7 @@ class Images(Modality):
     def _clean(self, image: PIL.Image.Image) -> PIL.Image.Image:
         mode = "L" if not self.wants_rgb and (image.mode in _GREY_MODES or _has_grey_palette(image)) else "RGB"
         if image.has_transparency_data:
-            # On white, as the processors that convert to RGB themselves do it.
+            # On white, as the processors that convert PIL pictures to RGB themselves do it.
             image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == mode else image.convert(mode)
 
@@ -128,7 +128,7 @@ class Images(Modality):
         first = array.shape[2] not in _CHANNELS or (array.shape[0] == 3 and array.shape[2] != 3)
         return np.moveaxis(array, 0, 2) if first else array
 
-    def _from_array(self, array: np.ndarray) -> Picture:
+    def _from_array(self, array: np.ndarray, depth: int | None = None) -> Picture:
         """A picture from (height, width, channels) numbers."""
         if array.dtype.kind == "f":
             if self._setting("do_rescale"):
@@ -140,8 +140,8 @@ class Images(Modality):
             return np.moveaxis(array, 2, 0).copy()
         if array.dtype == bool:
             array = array * 255
-        elif array.dtype.kind == "u" and array.itemsize == 2:
-            array = (array.astype(np.uint32) + 128) // 257
+        elif depth or (array.dtype.kind == "u" and array.itemsize == 2):
+            array = picture_files.to_bytes(array, 16 if depth is None else depth)
         if array.min() < 0 or array.max() > 255:
             raise BadInput(
                 f"expected pixels from 0 to 255, found {array.dtype} from {array.min()} to {array.max()}. "
@@ -151,22 +151,11 @@ class Images(Modality):
         return self._clean(PIL.Image.fromarray(array[..., 0] if array.shape[2] == 1 else array))
 
 
-class Maps(Modality):
-    """Segmentation maps and the like, whose values are classes. They are turned upright and otherwise left alone."""
-
-    names = ("segmentation_maps", "segmentation_map", "segmentation_mask", "annotation", "mask", "label", "labels")
-    feature_type = Image
-
-    def load(self, value: object, feature: Feature | None) -> Picture:
-        return value.copy() if isinstance(value, np.ndarray) else _open(value)
-
-
-def _open(value: object) -> PIL.Image.Image:
-    with open_file(file_of(value)) as file:
-        image = PIL.Image.open(file)
-        image.load()
-        PIL.ImageOps.exif_transpose(image, in_place=True)
-    return image
+def as_tensor(picture: object) -> torch.Tensor:
+    """A prepared picture as (channels, height, width). That of a PIL picture has the channels last in memory."""
+    if isinstance(picture, PIL.Image.Image):
+        return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)
+    return torch.as_tensor(picture)
 
 
 def _has_grey_palette(image: PIL.Image.Image) -> bool:
@@ -174,29 +163,3 @@ def _has_grey_palette(image: PIL.Image.Image) -> bool:
         return False
     palette = image.getpalette()
     return palette is None or not np.ptp(np.reshape(palette, (-1, 3)), axis=1).any()
-
-
-@cache
-def _jpeg_decoder() -> Callable | None:
-    """None without torchcodec, which is optional."""
-    try:
-        from torchcodec.decoders import decode_jpeg
-    except (ImportError, OSError, RuntimeError):
-        return None
-    return decode_jpeg
-
-
-def _jpeg_encoding(data: bytes) -> Hashable:
-    """What decides how a whole, upright, baseline colour JPEG is decoded. None for any other file."""
-    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
-        return None
-    image: Any = PIL.Image.open(io.BytesIO(data))
-    upright = image.getexif().get(PIL.ExifTags.Base.Orientation, 1) == 1
-    if (
-        (image.format, image.mode) != ("JPEG", "RGB")
-        or "progressive" in image.info
-        or not upright
-        or min(image.size) < 16
-    ):
-        return None
-    return tuple(image.layer), image.info.get("adobe_transform"), "jfif" in image.info

@@ -1,17 +1,15 @@
 """The interface behind which text, images, audio and video each keep what is particular to them."""
 
-import io
-import os
 from collections.abc import Iterator
-from typing import IO, Any, ClassVar
+from typing import Any, ClassVar
 
 import pyarrow as pa
 from datasets import Features
 
 from procfeatures.columns.marks import LISTS, innermost
 from procfeatures.columns.views import tensor_leaf, viewer
-from procfeatures.compat.hf_dataset import Feature, xopen
-from procfeatures.errors import BadInput
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.inputs.access import Access
 from procfeatures.inputs.processor import Processor
 
 
@@ -25,8 +23,8 @@ class Modality:
     #: Whether the strings in such a column name files.
     reads_files = True
 
-    def __init__(self, processor: Processor) -> None:
-        self.processor = processor
+    def __init__(self, processor: Processor, access: Access) -> None:
+        self.processor, self.access = processor, access
 
     @classmethod
     def holds(cls, feature: Feature) -> bool:
@@ -60,21 +58,3 @@ class Modality:
 def decoded(column: pa.ChunkedArray, feature: Feature) -> list:
     """A column's values as an unformatted `Dataset` gives them."""
     return Features({"_": feature}).decode_column(column.to_pylist(), "_")
-
-
-def file_of(value: object) -> bytes | str:
-    """The bytes or path behind a path, bytes, or a {"bytes", "path"} dict."""
-    source = value
-    if isinstance(value, dict):
-        source = value["bytes"] if value.get("bytes") else value.get("path")
-    if not source or not isinstance(source, (str, bytes)):
-        raise BadInput(f"expected a path, bytes or an array, found {value!r:.80}")
-    return source
-
-
-def open_file(source: bytes | str) -> IO[bytes]:
-    if isinstance(source, bytes):
-        return io.BytesIO(source)
-    if "://" not in source and not os.path.exists(source):
-        raise BadInput(f"there is no file {source!r:.200} (the working directory is {os.getcwd()!r})")
-    return xopen(source, "rb")

@@ -58,7 +58,7 @@ def accepted_by(kind: str, part: Any) -> set[str]:
         return names | _TOKENIZER_EXTRAS
     names |= parameters(getattr(part, "preprocess", part.__call__))
     if kind == "audio":
-        names.add("sampling_rate")
+        names |= {"sampling_rate", "truncation"}  # The second is the user's consent to a cut, whoever makes it.
     return names
 
 

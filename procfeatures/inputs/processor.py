@@ -63,6 +63,11 @@ class Processor:
         self.stated_rate: int | None = audio.pop("sampling_rate", None)
         if rate := getattr(self.parts.get("audio"), "sampling_rate", None):
             audio["sampling_rate"] = rate
+        #: Whether the user lets long clips be cut.
+        self.may_cut_audio = audio.get("truncation") not in (None, False, "do_not_truncate")
+        if isinstance(audio.get("truncation"), bool) and not _takes_truncation(self.parts["audio"]):
+            del audio["truncation"]
+        self._ask_for_sampling()
 
     @property
     def name(self) -> str:
@@ -77,11 +82,11 @@ class Processor:
         return self.original is self.tokenizer
 
     def cache_key(self) -> list[object]:
-        return [self.original, self.kwargs, self.shared_kwargs, self.chat_kwargs, self.stated_rate]
+        return [self.original, self.kwargs, self.shared_kwargs, self.chat_kwargs, self.stated_rate, self.may_cut_audio]
 
-    def with_text_options(self, **options: object) -> Processor:
+    def with_options(self, kind: str, **options: object) -> Processor:
         twin = copy.copy(self)
-        twin.kwargs = {**self.kwargs, "text": {**self.kwargs["text"], **options}}
+        twin.kwargs = {**self.kwargs, kind: {**self.kwargs[kind], **options}}
         return twin
 
     def accepted(self, kind: str) -> set[str]:
@@ -126,8 +131,6 @@ class Processor:
         for kind, names in _SEEN_BY_TEMPLATE.items():
             nested: Any = keywords.get(f"{kind}_kwargs", {})
             keywords.update({name: nested.pop(name) for name in names if name in nested})
-        if "num_frames" in keywords or "fps" in keywords:
-            keywords.setdefault("do_sample_frames", True)
         return keywords
 
     def _keywords(self) -> dict[str, object]:
@@ -190,6 +193,15 @@ class Processor:
         advice = f"Did you mean {close[0]!r}?" if close else f"It takes: {', '.join(sorted(known))}."
         return ProcFeaturesError(f"processor_kwargs has {label}, which {self.name} would ignore here. {advice}")
 
+    def _ask_for_sampling(self) -> None:
+        """Without `do_sample_frames`, a video processor takes all frames whatever number it is given."""
+        videos = self.kwargs.get("videos", {})
+        asked = [name for name in ("num_frames", "fps") if videos.get(name) is not None]
+        if asked and not videos.setdefault("do_sample_frames", True):
+            raise ProcFeaturesError(
+                f"processor_kwargs has {asked[0]!r}, which do_sample_frames=False turns off. Remove one."
+            )
+
     def _defer_padding(self) -> None:
         longest = [kind for kind, kwargs in self.kwargs.items() if kwargs.get("padding") in (True, "longest")]
         if not longest:
@@ -211,6 +223,13 @@ class Processor:
             "padding=True means to the longest row of a batch, so rows are stored unpadded and Collator pads them.%s",
             advice,
         )
+
+
+def _takes_truncation(extractor: Any) -> bool:
+    """AST's has no such option, and CLAP's names a way of cutting."""
+    return "truncation" in parameters(extractor.__call__) and not isinstance(
+        getattr(extractor, "truncation", None), str
+    )
 
 
 class _Bound:

@@ -13,6 +13,7 @@ from procfeatures.compat.state import keep_tokenizer_settings
 from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.inputs.modality import Modality
 from procfeatures.inputs.parts import parameters
+from procfeatures.inputs.processor import Processor
 
 # The usual names of one text or a pair, and the arguments that they go to.
 USUAL = (
@@ -32,19 +33,13 @@ USUAL = (
 class Text(Modality):
     reads_files = False
 
-    @property
-    def takes_words(self) -> bool:
-        """Whether a row is a list of words, as it is for tokenizers that take a box for each."""
-        split = self.processor.kwargs["text"].get("is_split_into_words")
-        return bool(split) or "boxes" in parameters(self.processor.parts["text"].__call__)
-
     def check(self, column: str, feature: Feature) -> None:
         if not is_string(innermost(feature)):
             raise ProcFeaturesError(
                 f"Column {column!r} is given as text but holds {feature}. Name a column of strings"
                 + (", after dataset.flatten() has made one of each field." if isinstance(feature, dict) else ".")
             )
-        if isinstance(feature, LISTS) and not self.takes_words:
+        if isinstance(feature, LISTS) and not takes_words(self.processor):
             raise ProcFeaturesError(
                 f"Column {column!r} holds lists of strings, which a tokenizer would take for pairs. If they are words, "
                 'pass processor_kwargs={"is_split_into_words": True}. Otherwise join or pick them in a function=.'
@@ -64,6 +59,12 @@ class Text(Modality):
 
     def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:
         return iter(column.to_pylist())
+
+
+def takes_words(processor: Processor) -> bool:
+    """Whether a row is a list of words, as it is for tokenizers that take a box for each."""
+    split = processor.kwargs["text"].get("is_split_into_words")
+    return bool(split) or "boxes" in parameters(processor.parts["text"].__call__)
 
 
 def frame_of(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:

@@ -1,32 +1,56 @@
 """Video: files go to the processor, which samples frames as it decodes; frames and arrays go as they are."""
 
+from __future__ import annotations
+
 import os
-import shutil
 import tempfile
 import weakref
+from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import numpy as np
 from datasets import Image, List, Video
 
 from procfeatures.columns.marks import LISTS
+from procfeatures.compat import hf_processor
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput
+from procfeatures.inputs.access import Access, file_of
 from procfeatures.inputs.images import Images
-from procfeatures.inputs.modality import Modality, file_of, open_file
+from procfeatures.inputs.modality import Modality
 from procfeatures.inputs.processor import Processor
+
+
+@dataclass(frozen=True)
+class Frames:
+    """A decoded video, as (frames, channels, height, width)."""
+
+    pixels: np.ndarray
+    #: Of the file that they were sampled from. None for frames that came as they are, and are yet to be sampled.
+    metadata: dict[str, Any] | None
 
 
 class Videos(Modality):
     names = ("video", "videos", "clip", "frames", "video_path", "video_file")
     feature_type = Video
 
-    def __init__(self, processor: Processor) -> None:
-        super().__init__(processor)
-        self._frames = Images(processor, "videos")
+    def __init__(self, processor: Processor, access: Access) -> None:
+        super().__init__(processor, access)
+        self._frames = Images(processor, access, "videos")
+        #: Whether frames are needed before the processor is called, as they are for `augment=`.
+        self.decodes = False
 
     def is_many(self, feature: Feature) -> bool:
         return super().is_many(feature) and not _is_frames(feature)
+
+    def load_quickly(self, value: Any, feature: Feature) -> np.ndarray | str | Frames:
+        is_file = not _is_frames(feature) and not isinstance(value, (np.ndarray, list))
+        if is_file and (self.decodes or _has_settings(feature)):
+            return self._decode(value, feature, samples=True)
+        loaded = self.load(value, feature)
+        if not self.decodes or isinstance(loaded, str):
+            return loaded
+        return Frames(np.moveaxis(loaded, 3, 1) if loaded.shape[3] in (1, 3) else loaded, None)
 
     def load(self, value: Any, feature: Feature | None) -> np.ndarray | str:
         if _is_frames(feature):
@@ -40,14 +64,37 @@ class Videos(Modality):
                 )
             fits_a_byte = value.dtype.kind in "iu" and value.min() >= 0 and value.max() <= 255
             return value.astype(np.uint8 if fits_a_byte else value.dtype)
+        if _has_settings(feature):  # The processor would open the file without them.
+            return self._decode(value, feature, samples=False).pixels
         source = file_of(value)
         if isinstance(source, str) and os.path.isfile(source):
             return source
-        with open_file(source) as file, tempfile.NamedTemporaryFile(prefix="procfeatures-", delete=False) as copy:
+        with tempfile.NamedTemporaryFile(prefix="procfeatures-", delete=False) as copy:
             path = _TemporaryPath(copy.name)
             weakref.finalize(path, os.unlink, copy.name)
-            shutil.copyfileobj(file, copy)
+            copy.write(self.access.read(source))
         return path
+
+    def _decode(self, value: object, feature: Feature | None, samples: bool) -> Frames:
+        """With `samples`, only the frames that the processor would take."""
+        from torchcodec.decoders import VideoDecoder
+
+        source, own = file_of(value), feature if isinstance(feature, Video) else Video()
+        is_local = isinstance(source, str) and os.path.isfile(source)
+        decoder = VideoDecoder(
+            source if is_local else self.access.read(source), stream_index=own.stream_index, seek_mode=own.seek_mode
+        )
+        found: Any = decoder.metadata
+        about = {"total_num_frames": found.num_frames, "fps": found.average_fps, "duration": found.duration_seconds}
+        about |= {"height": found.height, "width": found.width}
+        part, options = self.processor.parts["videos"], self.processor.kwargs["videos"]
+        indices = np.arange(found.num_frames)
+        if samples and options.get("do_sample_frames", part.do_sample_frames):
+            given = {name: value for name, value in options.items() if name != "do_sample_frames"}
+            indices = hf_processor.sampled_frames(part, about, given)
+        return Frames(
+            decoder.get_frames_at(indices.tolist()).data.numpy(), {**about, "frames_indices": indices.tolist()}
+        )
 
     def samples(self) -> list[np.ndarray]:
         random = np.random.default_rng(0)
@@ -60,3 +107,7 @@ class _TemporaryPath(str):
 
 def _is_frames(feature: object) -> TypeGuard[List]:
     return isinstance(feature, LISTS) and isinstance(feature.feature, Image)
+
+
+def _has_settings(feature: object) -> bool:
+    return isinstance(feature, Video) and (feature.stream_index is not None or feature.seek_mode != "exact")

@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 from datasets import Features
 
 from procfeatures.columns.marks import innermost, is_string
+from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.inputs import text
 from procfeatures.inputs.audio import Audio
 from procfeatures.inputs.chat import Chat
 from procfeatures.inputs.dialogues import Dialogues, is_dialogue
-from procfeatures.inputs.images import Images, Maps
+from procfeatures.inputs.images import Images
+from procfeatures.inputs.maps import Maps
 from procfeatures.inputs.modality import Modality
+from procfeatures.inputs.objects import Objects
 from procfeatures.inputs.processor import TEXT_ARGUMENTS, Processor
 from procfeatures.inputs.video import Videos
 
@@ -39,6 +42,8 @@ def parse_wiring(given: object, processor: Processor, dialogues: Dialogues) -> W
     if "text" in processor.parts:
         known |= {"word_labels", *(dialogues.arguments if is_dialogue(wiring) else ["messages"])}
         dialogues.check(wiring)
+    if hasattr(processor.tokenizer, "set_prefix_tokens"):
+        known.add("language")
     for argument, columns in wiring.items():
         if argument not in known or (argument in TEXT_ARGUMENTS and "text" not in processor.parts):
             usable = [name for name in (*processor.parts, "messages", *_COMPANIONS) if name in known]
@@ -87,7 +92,7 @@ def _by_position(columns: tuple[str, ...], processor: Processor, dialogues: Dial
         return {argument: (column,) for argument, column in zip(TEXT_ARGUMENTS, columns, strict=False)}
     if media and not processor.multimodal:
         return {media[0]: columns}
-    example = dict(zip(processor.parts if media else TEXT_ARGUMENTS, columns, strict=False))
+    example = dict(zip([*media, "text"] if media else TEXT_ARGUMENTS, columns, strict=False))
     raise ProcFeaturesError(f"Say which argument of {processor.name} each column goes to, as in inputs={example}.")
 
 
@@ -95,15 +100,48 @@ def _find_media(features: Features, processor: Processor, other_names: Sequence[
     found: dict[str, str] = {}
     for kind, modality in MEDIA.items():
         candidates = _candidates(features, modality, other_names) if kind in processor.parts else []
+        if "segmentation_maps" in processor.arguments() and set(candidates) - set(Maps.names):
+            candidates = [name for name in candidates if name not in Maps.names]
         if len(candidates) > 1:
             raise _ambiguous(processor, [{**found, kind: name} for name in candidates])
         if candidates:
             found[kind] = candidates[0]
     if "images" in found and "segmentation_maps" in processor.arguments():
-        maps = [name for name in Maps.names if name in features and Maps.holds(features[name])]
+        maps = [name for name in Maps.names if name in features and _may_be_a_map(name, features[name])]
         if maps and maps[0] != found["images"]:
             found["segmentation_maps"] = maps[0]
     return found
+
+
+def _may_be_a_map(name: str, feature: Feature) -> bool:
+    """Under a name that a class may have too, only a picture is one."""
+    is_path = is_string(feature) and not name.startswith(("label", "annotation"))
+    return Maps.holds(feature) or is_path
+
+
+def with_language(wiring: Wiring, features: Features, processor: Processor) -> Wiring:
+    """Without it, Whisper's transcripts would all start with the token of one language."""
+    is_wanted = hasattr(processor.tokenizer, "set_prefix_tokens") and "text" in wiring and "language" in features
+    return {**wiring, "language": wiring.get("language", ("language",))} if is_wanted else wiring
+
+
+def with_objects(wiring: Wiring, features: Features, processor: Processor) -> Wiring:
+    """`wiring` with the column that `box_format=` is about."""
+    if "annotations" not in processor.arguments() or "images" not in wiring:
+        raise ProcFeaturesError(f"box_format= is for detectors, and {processor.name} would take no boxes here.")
+    if "annotations" in wiring:
+        return wiring
+    found = ["objects"] if "objects" in features else objects_in(features)
+    if len(found) != 1:
+        raise ProcFeaturesError(
+            f'box_format= needs one column of {{"bbox", "category"}}, and the columns are {list(features)}. Name it, '
+            'as in inputs={"images": "image", "annotations": "objects"}.'
+        )
+    return {**wiring, "annotations": (found[0],)}
+
+
+def objects_in(features: Features) -> list[str]:
+    return [name for name, feature in features.items() if Objects.holds(feature)]
 
 
 def _candidates(features: Features, modality: type[Modality], other_names: Sequence[str]) -> list[str]:

@@ -43,6 +43,9 @@ class Plan:
     random: bool
     #: Columns that `compact=True` would shrink.
     compactable: frozenset[str]
+    #: How many of the source's rows are augmented, so that their outputs are never stored, and what is said of them.
+    unstored_rows: int = 0
+    more_notes: tuple[str, ...] = ()
 
     # Tells `ProcessedDataset.map` to leave the batch unconverted.
     reads_arrow = True
@@ -94,7 +97,7 @@ class Plan:
         return encode_rows(self.pipeline.schema.source, list(rows))
 
     def _report(self) -> report.Report:
-        schema, count = self.pipeline.schema, 1 if self.source_rows is None else self.source_rows
+        schema, count = self.pipeline.schema, 1 if self.source_rows is None else self.source_rows - self.unstored_rows
         sizes = {name: count * self.column_bytes.get(name, 0) for name in schema.features}
         return report.Report(
             self.pipeline.transform.title(), report.describe_columns(schema, sizes), self._notes(sizes)
@@ -104,14 +107,17 @@ class Plan:
         schema, total, count = self.pipeline.schema, report.size_text(sum(sizes.values())), self.source_rows
         if count is None:
             notes = [f"About {total} a row, judged from the first {self.rows:,}."]
-        else:
+        elif count := count - self.unstored_rows:
             notes = [f"About {total} on disk for {count:,} rows, judged from {min(self.rows, count):,} of them."]
+        else:
+            notes = []
+        notes += self.more_notes
         if dropped := [name for name in schema.source if name not in schema.features]:
             notes.append(f"Dropped: {', '.join(dropped)}.")
         saved = 0.74 * sum(sizes[name] for name in self.compactable)
         if count is not None and saved > _WORTH_COMPACTING:
             notes.append(f"compact=True would store the same values in about {report.size_text(saved)} less.")
-        if schema.compact and not any(map(is_compact, schema.features.values())):
+        if schema.compact and not any(map(is_compact, schema.features.values())) and not schema.narrowed:
             notes.append("compact=True saves nothing here: no column is pictures with at most 256 values a channel.")
         if count is not None and self.random:
             notes.append(RANDOM)

@@ -58,8 +58,8 @@ def _describe(path: str, feature: Feature, spec: Spec, schema: Schema) -> Iterat
         "class names kept": isinstance(innermost(feature), ClassLabel),
         "dtypes=": path in schema.dtypes,
         "casts=": path in schema.casts,
-        role if role else "marked": read != stored and path not in schema.casts,
-        "compact, lossless": compact,
+        role if role else "marked": read != stored and path not in (*schema.casts, *schema.narrowed),
+        "compact, lossless": compact or path in schema.narrowed,
         "whole: over 256 values a channel": schema.compact and not compact and could_compact(spec),
         "first axis is not the batch": not has_batch_axis(schema.outputs.get(path)),
     }

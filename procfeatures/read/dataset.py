@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from procfeatures.read import remap, trl
 from procfeatures.read.reader import Format, Key, Reader
 from procfeatures.read.stream import format_stream
 from procfeatures.read.tables import TableReader
+from procfeatures.read.transformed import TransformedReader, Typed
 
 TENSOR_FORMATS = ("torch", "numpy")
 
@@ -80,8 +82,17 @@ class ProcessedDataset(Dataset):
     @cached_property
     def reader(self) -> Reader | None:
         """None in a format that stock code reads."""
-        form = self.tensor_format
-        return None if form is None else TableReader(self.data.table, self.features, form, hf_dataset.indices(self))
+        format = self.format
+        typed = format["format_kwargs"].get("transform")
+        if not isinstance(typed, Typed):
+            return None if (form := self.tensor_format) is None else self.reader_in(form)
+        columns = hf_dataset.format_columns(self)
+        others = [name for name in self.column_names if name not in format["columns"]] * format["output_all_columns"]
+        passing = self.reader_in(Format(typed.type, others)) if others else None
+        return TransformedReader(typed.transform, self.reader_in(Format(typed.type, columns)), passing)
+
+    def reader_in(self, form: Format) -> Reader:
+        return TableReader(self.data.table, self.features, form, hf_dataset.indices(self))
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in self.__dict__.items() if name != "reader"}
@@ -117,8 +128,18 @@ class ProcessedDataset(Dataset):
         if hf_dataset.format_name(type) in TENSOR_FORMATS and format_kwargs.get("dtype") is None:
             format_kwargs.pop("dtype", None)
             format_kwargs.update(_stock_settings(self.features))
+        if type == "custom":
+            format_kwargs["transform"] = self._typed(format_kwargs["transform"])
         super().set_format(type, columns, output_all_columns, **format_kwargs)
         self.__dict__.pop("reader", None)
+
+    def _typed(self, transform: Callable) -> Callable:
+        """A transform gets what the dataset gave before it: tensors, arrays, or else lists."""
+        current = self.format["format_kwargs"].get("transform")
+        if isinstance(transform, Typed):
+            return replace(transform, features=self.features)
+        kind = current.type if isinstance(current, Typed) else self.format["type"]
+        return Typed(transform, self.features, kind) if kind in TENSOR_FORMATS else transform
 
     def map(self, function: Callable | None = None, *args: object, **kwargs: object) -> "ProcessedDataset":
         """As `Dataset.map`. The function sees true dtypes, and columns that it leaves alone stay as they are."""

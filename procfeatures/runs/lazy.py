@@ -14,12 +14,14 @@ from procfeatures.columns.shapes import loosen
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_dataset import no_rows
 from procfeatures.compat.hf_stream import Row
+from procfeatures.compat.state import one_torch_thread
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.digest import digest
 from procfeatures.planning.splits import plan_splits, planned
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.read.reader import Format, Key, Reader, positions_of
 from procfeatures.read.tables import TableReader
+from procfeatures.runs.direct import DirectRows
 from procfeatures.sources import Split, arrow_rows
 from procfeatures.transform.base import ORIGINS
 from procfeatures.transform.pipeline import Pipeline, unplanned
@@ -27,7 +29,7 @@ from procfeatures.transform.pipeline import Pipeline, unplanned
 # What needs stored values, and so cannot be done to a lazy dataset.
 REFUSED = (
     *("map", "filter", "sort", "batch", "flatten", "flatten_indices", "unique", "add_column", "add_item", "cast"),
-    *("cast_column", "class_encode_column", "align_labels_with_mapping", "set_transform", "with_transform"),
+    *("cast_column", "class_encode_column", "align_labels_with_mapping"),
     *("save_to_disk", "push_to_hub", "to_csv", "to_dict", "to_json", "to_list", "to_pandas", "to_parquet"),
     *("to_polars", "to_sql", "to_tf_dataset", "to_iterable_dataset", "repeat"),
 )
@@ -72,15 +74,13 @@ class LazyDataset(ProcessedDataset):
     def format(self) -> dict[str, object]:
         return _Uncomparable(super().format)
 
-    @cached_property
-    def reader(self) -> Reader:
+    def reader_in(self, form: Format) -> Reader:
         names = {name: self._names[name] for name in self.column_names}
-        indices, form = hf_dataset.indices(self), self.tensor_format
-        assert form is not None
+        indices = hf_dataset.indices(self)
         return _LazyReader(self._pipeline, names, self.features, form, np.arange(0) if indices is None else indices)
 
     def set_format(self, type: str | None = None, *args: Any, **kwargs: Any) -> None:
-        if hf_dataset.format_name(type) not in ("torch", "numpy"):
+        if hf_dataset.format_name(type) not in ("torch", "numpy", "custom"):
             raise ProcFeaturesError(f'A lazy dataset reads as "torch" or "numpy", not as {type!r}.')
         super().set_format(type, *args, **kwargs)
 
@@ -114,11 +114,22 @@ class _LazyReader:
         return replace(self, names={name: self.names[name]}, form=replace(self.form, output_all_columns=True))
 
     def row(self, index: int) -> Row:
-        return self.read(index)
+        return self.rows([index])[0]
 
     def rows(self, keys: Iterable[int]) -> list[Row]:
         positions = np.atleast_1d(positions_of(keys, len(self.order)))
-        return self._made(positions).rows(range(len(positions)))
+        rows: list[Row] = []
+        with one_torch_thread():
+            while len(rows) < len(positions) and self._direct and self._direct.works:
+                if (row := self._direct.row(int(self.order[positions[len(rows)]]))) is not None:
+                    rows.append({name: row[made] for name, made in self.names.items()})
+        rest = positions[len(rows) :]
+        return [*rows, *self._made(rest).rows(range(len(rest)))] if len(rest) else rows
+
+    @cached_property
+    def _direct(self) -> DirectRows | None:
+        needs_processing = not self.pipeline.schema.outputs.keys().isdisjoint(self.names.values())
+        return DirectRows(self.pipeline) if self.form == Format() and needs_processing else None
 
     def read(self, key: Key) -> Row:
         positions = positions_of(key, len(self.order))
@@ -167,7 +178,7 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
     def method(self: LazyDataset, *args: object, **kwargs: object) -> NoReturn:
         raise ProcFeaturesError(
             f"A lazy dataset stores no values, which {name} needs. Do it to the source before map_with_processor, or "
-            "leave out lazy=True."
+            "leave out lazy=True and augment=."
         )
 
     return method

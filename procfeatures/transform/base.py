@@ -1,7 +1,7 @@
 """What a transform is: source rows in, output columns out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import cloudpickle
@@ -34,10 +34,17 @@ class Outputs:
     #: Source columns that were consumed, and those that were returned as they came.
     read: set[str] = field(default_factory=set)
     returned: set[str] = field(default_factory=set)
+    #: The outputs of calls on single rows, as they came. `encoded` turns them into more columns.
+    rows: list[Mapping[str, object]] = field(default_factory=list)
+
+    def encoded(self) -> "Outputs":
+        names = dict.fromkeys(name for row in self.rows for name in row)
+        columns = {name: single_row_outputs(name, [row.get(name) for row in self.rows]) for name in names}
+        return replace(self, columns={**self.columns, **columns}, rows=[])
 
 
 class Transform(Protocol):
-    """`ProcessorCall`, its subclass `LanguageCall`, or `FunctionCall`."""
+    """`ProcessorCall` or one of its subclasses, or `FunctionCall`."""
 
     processor: Processor
     inputs: Inputs

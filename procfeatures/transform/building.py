@@ -18,13 +18,14 @@ from procfeatures.transform.pipeline import Pipeline
 
 
 def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, options: Options) -> dict[Split, Pipeline]:
+    options.check_augmented_splits(splits)
     features = {split: _source_features(source, options) for split, source in splits.items()}
     first = next(iter(splits))
     make_transform = choose_transform(original, splits[first], features[first], options)
     pipelines = {}
     for split, source in splits.items():
         try:
-            transform = make_transform(source, features[split])
+            transform = make_transform(source, features[split], options.for_split(split))
         except ProcFeaturesError as error:
             raise error if split is None else ProcFeaturesError(f"Split {split!r}: {error}") from None
         schema = _blank_schema(transform, options)
@@ -39,7 +40,7 @@ def _blank_schema(transform: Transform, options: Options) -> Schema:
         transform.inputs.features,
         options.stored_as,
         options.read_as,
-        options.compact,
+        options.compact and not transform.inputs.reading.for_augment,
         formula=images.formula() if options.compact and isinstance(images, Images) else None,
         pads_labels=transform.processor.kwargs.get("text", {}).get("padding") == "max_length" and not options.labels,
         prefix="" if options.prefix is None else options.prefix,

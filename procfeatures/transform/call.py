@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,13 @@ from procfeatures.hashing.digest import Captured
 from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.arguments import OPTIONAL, Inputs
 from procfeatures.inputs.processor import Processor
-from procfeatures.inputs.wiring import MEDIA, Wiring
+from procfeatures.inputs.shortcut import Shortcut
+from procfeatures.inputs.transcripts import Transcripts
+from procfeatures.inputs.video import Frames
+from procfeatures.inputs.wiring import MEDIA, objects_in
 from procfeatures.options import Options
-from procfeatures.transform.base import ORIGINS, TEXT_BATCH, Outputs, Portable, length_of, single_row_outputs
+from procfeatures.transform.augmenting import Augmenter
+from procfeatures.transform.base import ORIGINS, TEXT_BATCH, Outputs, Portable, length_of
 from procfeatures.transform.cutting import call_with_whole_media
 from procfeatures.transform.tokenizing import Columns, tokenize
 from procfeatures.transform.words import WORD_LABELS, check_counts
@@ -32,17 +37,28 @@ class ProcessorCall(Portable):
     row_wise = True
     remedy = "Mend or remove the row"
 
-    def __init__(self, processor: Processor, wiring: Wiring, features: Features, options: Options) -> None:
-        self.processor, self.inputs = processor, Inputs(features, processor, wiring)
+    def __init__(self, inputs: Inputs, options: Options) -> None:
+        self.processor, self.inputs = inputs.processor, inputs
         self.batch_size = TEXT_BATCH if options.batch_size is None else options.batch_size
-        self.vectorised = processor.is_tokenizer
+        self.vectorised = self.processor.is_tokenizer
+        self.augmenter = Augmenter(options.augment, inputs) if callable(options.augment) else None
+        self._shortcut = Shortcut()
+
+    def for_features(self, features: Features) -> ProcessorCall:
+        """A twin for the same rows in another form."""
+        twin = copy.copy(self)
+        twin.inputs = Inputs(features, self.processor, self.inputs.wiring, self.inputs.reading)
+        return twin
+
+    def consumed(self) -> set[str]:
+        return self.inputs.consumed
 
     def __call__(self, table: pa.Table) -> Outputs:
         arguments = self.inputs.arguments(table)
         if WORD_LABELS in arguments:
             check_counts(arguments, self.inputs.wiring[WORD_LABELS][0])
         outputs = self._together(arguments) if self.vectorised else self._one_by_one(arguments, len(table))
-        outputs.read = set(self.inputs.columns)
+        outputs.read = self.consumed()
         return outputs
 
     def title(self) -> str:
@@ -53,10 +69,18 @@ class ProcessorCall(Portable):
         return f"column {' and '.join(map(repr, self.inputs.columns))}: {cause(error)}"
 
     def cache_key(self) -> list[object]:
-        return [self.processor.cache_key(), self.inputs.wiring]
+        return [self.processor.cache_key(), self.inputs.wiring, self.inputs.reading.box_format]
 
     def notes(self) -> list[str]:
-        return []
+        notes = [each.note for each in self.inputs.modalities.values() if isinstance(each, Transcripts)][:1]
+        if "annotations" not in self.inputs.wiring and "images" in self.inputs.wiring:
+            fix = (
+                "Pass box_format= to use them." if "annotations" in self.processor.arguments() else "It is no detector."
+            )
+            notes += [
+                f"The boxes in {name!r} are unused by this call. {fix}" for name in objects_in(self.inputs.features)
+            ]
+        return notes
 
     def private(self) -> ProcessorCall:
         twin = copy.copy(self)
@@ -95,18 +119,20 @@ class ProcessorCall(Portable):
         return outputs_of(tokenize(self.processor, arguments))
 
     def _one_by_one(self, arguments: dict[str, list], count: int) -> Outputs:
-        rows, origins, windowed = [], [], False
+        rows: list[Mapping[str, object]] = []
+        origins, windowed = [], False
         for number in range(count):
-            output = self._one({name: values[number] for name, values in arguments.items()})
+            row = {name: values[number] for name, values in arguments.items()}
+            output = self._one(row if self.augmenter is None else self.augmenter(row))
             windowed |= ORIGINS in output
             windows = _windows(output)
             rows += windows
             origins += [number] * len(windows)
-        names = dict.fromkeys(name for row in rows for name in row)
-        columns = {name: single_row_outputs(name, [row.get(name) for row in rows]) for name in names}
-        return Outputs(columns, np.array(origins) if windowed else None)
+        return Outputs({}, np.array(origins) if windowed else None, rows=rows)
 
     def _one(self, row: dict[str, object]) -> dict[str, object]:
+        if row.keys() == {"images"} and (output := self._shortcut(self.processor, row["images"])) is not None:
+            return output
         return self.on_row(self.processor, row)
 
     def on_row(self, processor: Processor, row: dict[str, object]) -> dict[str, object]:
@@ -119,6 +145,12 @@ class ProcessorCall(Portable):
             for name, value in row.items()
             if name not in absent
         }
+        videos: list = batch.get("videos", [])
+        if videos and isinstance(videos[0], Frames):
+            batch["videos"] = [video.pixels for video in videos]
+            if videos[0].metadata is not None:  # They are sampled already.
+                batch["video_metadata"] = [dict(video.metadata) for video in videos]
+                processor = processor.with_options("videos", do_sample_frames=False)
         return call_with_whole_media(processor, batch)
 
 

@@ -8,20 +8,32 @@ from functools import partial
 from datasets import Features
 
 from procfeatures.columns.marks import LISTS, is_string
+from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
+from procfeatures.inputs.access import Access
+from procfeatures.inputs.arguments import Inputs, Reading
 from procfeatures.inputs.conversations import holds_messages, is_conversation, is_json
 from procfeatures.inputs.dialogues import Dialogues, is_dialogue
 from procfeatures.inputs.processor import TEXT_ARGUMENTS, Processor
 from procfeatures.inputs.template import Template
 from procfeatures.inputs.text import frame_of
-from procfeatures.inputs.wiring import Wiring, infer_media, infer_wiring, kinds_used, parse_wiring
+from procfeatures.inputs.wiring import (
+    Wiring,
+    infer_media,
+    infer_wiring,
+    kinds_used,
+    parse_wiring,
+    with_language,
+    with_objects,
+)
 from procfeatures.options import Options
 from procfeatures.sources import Source, source_rows
 from procfeatures.transform.base import Transform
 from procfeatures.transform.call import ProcessorCall
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.language import LanguageCall
+from procfeatures.transform.multilingual import MultilingualCall
 from procfeatures.transform.words import with_word_labels
 
 # The processor_kwargs that bear on how inputs are prepared, which is all that they can do beside a function.
@@ -30,7 +42,7 @@ _PREPARING = {"sampling_rate", "truncation", "do_rescale", "do_convert_rgb"}
 
 def choose_transform(
     original: HFProcessor, source: Source, features: Features, options: Options
-) -> Callable[[Source, Features], Transform]:
+) -> Callable[[Source, Features, Options], Transform]:
     """Decide by the first split. The result makes the transform of any split."""
     given = {} if options.processor_kwargs is None else options.processor_kwargs
     bare = Processor(original)
@@ -48,23 +60,39 @@ def choose_transform(
 
     if options.function is not None:
         processor = _for_a_function(Processor(original, given, chat="messages" in wiring))
-        return lambda _, own: FunctionCall(processor, wiring, own, options)
+        return partial(_function_call, processor, wiring)
     if not wiring:
         raise ProcFeaturesError("inputs= is empty. Name a column, or leave it out to have it inferred.")
+    wiring = with_language(wiring, features, bare)
+    if options.box_format:
+        wiring = with_objects(wiring, features, bare)
     processor = Processor(original, given, kinds_used(wiring, bare), _is_chat(wiring, features))
     _check_windows(processor, wiring)
     if options.labels:
         _check_one_text(processor, wiring, features)
-    return partial(_plain_call, processor, wiring, options)
+    return partial(_plain_call, processor, wiring)
+
+
+def _function_call(
+    processor: Processor, wiring: Wiring, source: Source, features: Features, options: Options
+) -> Transform:
+    return FunctionCall(Inputs(features, processor, wiring, _reading(source, options)), options)
 
 
 def _plain_call(
-    processor: Processor, wiring: Wiring, options: Options, source: Source, features: Features
+    processor: Processor, wiring: Wiring, source: Source, features: Features, options: Options
 ) -> Transform:
-    is_rendered = _is_rendered(processor, wiring, source, features)
+    reading, is_rendered = _reading(source, options), _is_rendered(processor, wiring, source, features)
     if options.labels or is_rendered or is_dialogue(wiring):
-        return LanguageCall(processor, wiring, features, options, is_rendered)
-    return ProcessorCall(processor, with_word_labels(wiring, processor, source, features), features, options)
+        return LanguageCall(Inputs(features, processor, wiring, reading), options, is_rendered)
+    inputs = Inputs(features, processor, with_word_labels(wiring, processor, source, features), reading)
+    is_multilingual = "language" in wiring and hasattr(processor.tokenizer, "set_prefix_tokens")
+    return MultilingualCall(inputs, options) if is_multilingual else ProcessorCall(inputs, options)
+
+
+def _reading(source: Source, options: Options) -> Reading:
+    access = Access(options.storage_options if options.storage_options else {}, hf_dataset.hub_tokens(source))
+    return Reading(access, options.box_format, options.function is not None, options.augment is not None)
 
 
 def _conversations(source: Source, features: Features) -> list[str]:

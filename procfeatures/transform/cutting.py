@@ -18,7 +18,7 @@ def call_with_whole_media(processor: Processor, batch: Mapping[str, list]) -> di
     """The processor's outputs for one row. Some fail obscurely on such a cut, and others leave that to the model."""
     if not processor.multimodal or not _truncates(processor):
         return dict(processor(batch))
-    whole = processor.with_text_options(truncation=False, max_length=None, padding=False)
+    whole = processor.with_options("text", truncation=False, max_length=None, padding=False)
     try:
         output = dict(processor(batch))
     except Exception as error:

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import nullcontext
 
 import numpy as np
 import pyarrow as pa
-import torch.utils.data
-from datasets import Audio, Features, Video
+from datasets import Audio, Video
 
 from procfeatures.columns.arrays import spec_in, storage
 from procfeatures.columns.marks import innermost
 from procfeatures.columns.shapes import Axis
 from procfeatures.columns.views import tensor_leaf
-from procfeatures.compat.state import reseed
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import Misfit, cause
 from procfeatures.hashing.digest import Captured, captured_by
 from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.arguments import Inputs
-from procfeatures.inputs.processor import Processor
-from procfeatures.inputs.wiring import Wiring
 from procfeatures.options import Options
 from procfeatures.transform.base import (
     ORIGINS,
@@ -30,8 +27,9 @@ from procfeatures.transform.base import (
     Portable,
     encode_output,
     length_of,
-    single_row_outputs,
 )
+from procfeatures.transform.listening import Listening
+from procfeatures.transform.reseeding import WorkerSeeds
 
 
 class FunctionCall(Portable):
@@ -41,19 +39,21 @@ class FunctionCall(Portable):
     vectorised = False
     remedy = "Mend the function or the row"
 
-    def __init__(self, processor: Processor, wiring: Wiring, features: Features, options: Options) -> None:
+    def __init__(self, inputs: Inputs, options: Options) -> None:
         assert options.function is not None
         self.function = options.function
-        self.processor, self.inputs = processor, Inputs(features, processor, wiring, check_text=False)
+        self.processor, self.inputs = inputs.processor, inputs
         # A processor given several pictures or clips pads them to each other, so a function gets those one at a time.
-        usual = TEXT_BATCH if set(processor.parts) == {"text"} else 1
+        usual = TEXT_BATCH if set(self.processor.parts) == {"text"} else 1
         self.batch_size = usual if options.batch_size is None else options.batch_size
-        self._worker_seed: int | None = None
+        self._seeds, self._listening = WorkerSeeds(), Listening()
 
     def __call__(self, table: pa.Table) -> Outputs:
-        self._reseed_in_a_new_worker()
+        self._seeds.reseed(self.function)
         batch = _Batch(self.inputs, table)
-        result = self.function(batch, self.processor.original)
+        listens = "audio" in self.processor.parts and not self.processor.may_cut_audio
+        with self._listening.to(self.processor.parts["audio"]) if listens else nullcontext():
+            result = self.function(batch, self.processor.original)
         if not isinstance(result, Mapping):
             raise Misfit(f"the function must return a dict of columns, and returned {type(result).__name__}")
         outputs = Outputs({}, read=set(batch.handed))
@@ -61,6 +61,7 @@ class FunctionCall(Portable):
             outputs.read |= set(table.column_names) - set(batch)
         returned: dict = dict(batch.values_so_far if result is batch else result)
         as_one_row = len(table) == 1 and self._is_one_row(returned)
+        row: dict[str, object] = {}
         for name, values in returned.items():
             source = batch.unchanged_column(values)
             if source == name:
@@ -70,8 +71,8 @@ class FunctionCall(Portable):
                     outputs.returned.add(name)
             elif source and tensor_leaf(self.inputs.features[source]):  # renamed, so it keeps its dtype
                 outputs.columns[name] = storage(table[source].combine_chunks()), Axis(1, spec_in(table[source]))
-            elif as_one_row:
-                outputs.columns[name] = single_row_outputs(name, [values])
+            elif as_one_row or (len(table) == 1 and name != ORIGINS and length_of(values) == 1 and not outputs.columns):
+                row[name] = values
             elif length_of(values) is None:
                 raise Misfit(f"the function must return a list or array of rows for {name!r}, not {values!r:.80}")
             elif name == ORIGINS:
@@ -79,6 +80,7 @@ class FunctionCall(Portable):
             else:
                 array, spec = encode_output(name, list(values))
                 outputs.columns[name] = array, Axis(1, spec)
+        outputs.rows = [row] if row else []
         return outputs
 
     def title(self) -> str:
@@ -115,14 +117,6 @@ class FunctionCall(Portable):
         if ORIGINS in returned or (self.processor.is_tokenizer and "messages" not in self.inputs.wiring):
             return False
         return len(set(map(length_of, returned.values()))) > 1
-
-    def _reseed_in_a_new_worker(self) -> None:
-        """A `DataLoader` seeds the global generators. The function's own would repeat in every worker and epoch."""
-        worker = torch.utils.data.get_worker_info()
-        if worker and worker.seed != self._worker_seed:
-            self._worker_seed = worker.seed
-            for number, generator in enumerate(self.captured().generators):
-                reseed(generator, hash((worker.seed, number)) % 2**63)
 
 
 class _Batch(MutableMapping[str, object]):

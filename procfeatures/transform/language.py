@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from datasets import Features
 
 from procfeatures.columns.arrays import nest
 from procfeatures.columns.roles import IGNORED
 from procfeatures.compat import hf_processor
 from procfeatures.errors import BadInput, Misfit, ProcFeaturesError
+from procfeatures.inputs.arguments import Inputs
 from procfeatures.inputs.dialogues import is_dialogue
 from procfeatures.inputs.processor import Processor
-from procfeatures.inputs.wiring import Wiring
 from procfeatures.options import Options
 from procfeatures.transform import losses
 from procfeatures.transform.base import Outputs
@@ -38,13 +37,14 @@ class _Tokens:
 class LanguageCall(ProcessorCall):
     """Each row becomes one text, which knows the stretches that carry loss. `is_rendered` texts have their own BOS."""
 
-    def __init__(
-        self, processor: Processor, wiring: Wiring, features: Features, options: Options, is_rendered: bool
-    ) -> None:
-        super().__init__(processor, wiring, features, options)
+    def __init__(self, inputs: Inputs, options: Options, is_rendered: bool) -> None:
+        super().__init__(inputs, options)
+        processor = self.processor
         self.labels = options.labels
         self.composer = Composer(processor, self.inputs, options.labels, is_rendered)
         self.vectorised = processor.is_tokenizer and not (self.composer.is_chat and _has_own_chat_call(processor))
+        if self.composer.is_chat and self.augmenter and "videos" in inputs.wiring:
+            raise ProcFeaturesError("augment= cannot transform the videos of conversations. Remove it.")
         if self.labels:
             self._check_labels()
 
@@ -109,7 +109,7 @@ class LanguageCall(ProcessorCall):
 
     def _encoder(self) -> Processor:
         has_specials = self.composer.is_chat or self.composer.is_rendered
-        return self.processor.with_text_options(add_special_tokens=False) if has_specials else self.processor
+        return self.processor.with_options("text", add_special_tokens=False) if has_specials else self.processor
 
     def _flags(self, text: Text, tokens: _Tokens) -> np.ndarray:
         """For ids that are not simply those of the text, because placeholders were expanded or the like."""

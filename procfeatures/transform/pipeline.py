@@ -8,8 +8,9 @@ import pyarrow as pa
 from datasets import Dataset
 
 from procfeatures.columns.fitting import fit
+from procfeatures.columns.narrowing import narrowest, with_dtype
 from procfeatures.columns.schema import Schema, row_spec
-from procfeatures.columns.shapes import Axis, Spec, describe, spec_of
+from procfeatures.columns.shapes import Axis, Spec, describe, spec_of, unwrap
 from procfeatures.compat.hf_dataset import no_rows
 from procfeatures.compat.state import one_torch_thread, seed_all
 from procfeatures.errors import BadInput, Misfit, ProcFeaturesError, is_row_fault
@@ -97,6 +98,15 @@ class Pipeline:
                 schema = chunk.schema
                 yield chunk
 
+    def outputs(self, table: pa.Table, position: int) -> Outputs:
+        """What the transform makes of one row, unchecked and not yet in Arrow. It cannot be skipped."""
+        try:
+            return self.transform(table)
+        except Exception as error:
+            if isinstance(error, Misfit) or is_row_fault(error):
+                raise self._failure(np.array([position]), error) from error
+            raise
+
     def where(self, positions: np.ndarray | Sequence[int]) -> str:
         rows = f"Row {positions[0]}" if len(positions) == 1 else f"Rows {positions[0]} to {positions[-1]}"
         if self.in_batch:
@@ -112,7 +122,7 @@ class Pipeline:
             seed_all(self.seed + int(positions[0]))
         try:
             with one_torch_thread():
-                outputs = self.transform(table)
+                outputs = self.transform(table).encoded()
         except Exception as error:
             if isinstance(error, Misfit) or is_row_fault(error):
                 return error
@@ -178,7 +188,13 @@ class Pipeline:
         arrays = {name: table[name] if origins is None else table[name].take(origins) for name in kept}
         arrays.update({name: array for name, (array, _) in columns.items()})
         specs = {name: schema.stored(name, spec) for name, (_, spec) in columns.items()}
-        own = replace(schema, outputs=specs, kept=frozenset(kept), dropped=frozenset(dropped - set(columns)))
+        narrowed = {}
+        for name in specs.keys() - schema.dtypes.keys() if schema.compact else ():
+            if dtype := narrowest(name, columns[name][0], specs[name]):
+                narrowed[name], specs[name] = str(unwrap(specs[name])[1]), with_dtype(specs[name], dtype)
+        own = replace(
+            schema, outputs=specs, kept=frozenset(kept), dropped=frozenset(dropped - set(columns)), narrowed=narrowed
+        )
         result, widened = fit(arrays, own, rows, schema)
         if self.fixed and widened is not schema and widened.features != schema.features:
             raise unplanned(schema, widened, specs)

@@ -14,7 +14,7 @@ from procfeatures.compat import hf_processor
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.inputs.processor import Processor
-from procfeatures.inputs.text import Text
+from procfeatures.inputs.text import takes_words
 from procfeatures.inputs.wiring import Wiring
 from procfeatures.sources import Source, source_rows
 from procfeatures.transform.base import ORIGINS
@@ -24,7 +24,7 @@ WORD_LABELS = "word_labels"
 
 def with_word_labels(wiring: Wiring, processor: Processor, source: Source, features: Features) -> Wiring:
     """`wiring` with the column that has a label for each word, if there is one."""
-    has_words = "text" in wiring and wiring["text"][0] in features and Text(processor).takes_words
+    has_words = "text" in wiring and wiring["text"][0] in features and takes_words(processor)
     can_align = WORD_LABELS in processor.arguments() or (
         processor.is_tokenizer and hf_processor.rust_tokenizer(processor.original) is not None
     )

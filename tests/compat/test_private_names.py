@@ -3,12 +3,16 @@
 import inspect
 import pickle
 
+import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 import transformers
 from datasets import Array2D, Dataset, Features, IterableDataset, List, Value, concatenate_datasets, load_from_disk
+from helpers import picture
 
 from procfeatures.compat import hf_dataset, hf_processor, hf_stream
+from procfeatures.inputs.images import as_tensor
 
 
 def numbers():
@@ -94,3 +98,36 @@ def test_image_processors():
         hf_processor.image_backend(cls()) for cls in (transformers.ViTImageProcessor, transformers.ViTImageProcessorPil)
     ]
     assert backends == ["torchvision", "pil"]
+
+
+def test_a_templates_variables():
+    assert hf_processor.template_variables("{% set a = 1 %}{% generation %}{{ a ~ b }}{% endgeneration %}") == {"b"}
+
+
+def test_what_a_model_knows_of_itself():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4}
+    convolutions = {"conv_dim": [4], "conv_stride": [5], "conv_kernel": [10]}
+    model = transformers.Wav2Vec2Model(
+        transformers.Wav2Vec2Config(**sizes, **convolutions, attn_implementation="eager")
+    )
+    assert hf_processor.attention_of(model.config) == "eager"
+    assert hf_processor.ctc_frames(model)(np.array([100])) == [model(torch.zeros(1, 100))[0].shape[1]]
+
+
+def test_whispers_languages():
+    assert [hf_processor.whisper_languages()[name] for name in ("de", "german", "castilian")] == ["de", "de", "es"]
+
+
+@pytest.mark.newest
+def test_the_direct_call_of_an_image_processor():
+    processor, photo = transformers.ViTImageProcessor(), picture(20, 30)
+    direct = hf_processor.direct_call(processor, photo, {"do_resize": False})(as_tensor(photo))
+    assert torch.equal(direct["pixel_values"], processor(photo, do_resize=False, return_tensors="pt")["pixel_values"])
+
+
+@pytest.mark.newest
+def test_the_frames_that_a_video_processor_samples():
+    found = hf_processor.sampled_frames(
+        transformers.VideoMAEVideoProcessor(), {"total_num_frames": 8}, {"num_frames": 2}
+    )
+    assert found.tolist() == [0, 4]

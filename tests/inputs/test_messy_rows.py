@@ -96,7 +96,7 @@ def test_jpegs_of_every_encoding_are_decoded_as_pillow_does(vit):
 
 def test_a_decoder_that_differs_from_pillow_is_not_used(vit, monkeypatch):
     monkeypatch.setattr(
-        "procfeatures.inputs.images._jpeg_decoder", lambda: lambda _: torch.zeros(3, 40, 56, dtype=torch.uint8)
+        "procfeatures.inputs.picture_files.jpeg_decoder", lambda: lambda _: torch.zeros(3, 40, 56, dtype=torch.uint8)
     )
     source = image_dataset([(40, 56)] * 3, "JPEG")
     assert_rows(map_with_processor(source, vit), [vit([image], **PT) for image in source["image"]])
@@ -141,11 +141,7 @@ def test_a_clip_that_would_be_cut_is_a_bad_row(whisper, wav2vec2):
     clips = [clip(30), clip(31)[:480_001]]
     source = column("audio", [{"array": each, "sampling_rate": 16000} for each in clips]).add_column("text", ["A", "B"])
     cut = r"Row 1, column 'audio'.*cut it to 30.00 s"
-    for options in (
-        {},
-        {"processor_kwargs": {"truncation": True}},
-        {"function": lambda b, p: {"n": [len(b["audio"][0])]}},
-    ):
+    for options in ({}, {"processor_kwargs": {"truncation": True}}):
         with pytest.raises(ProcFeaturesError, match=cut + '.*"audio_kwargs"'):
             map_with_processor(source, whisper, **options)
     with pytest.raises(ProcFeaturesError, match=cut):
@@ -179,7 +175,7 @@ def damaged_images(rows):
 @pytest.mark.parametrize("row", [0, 25])
 def test_the_error_names_the_split_the_row_the_column_and_the_cause(vit, num_proc, row):
     splits = DatasetDict(train=damaged_images([]), test=damaged_images([row]))
-    with pytest.raises(ProcFeaturesError, match=rf"Row {row} of split 'test', column 'image': Unidentified.*on_error"):
+    with pytest.raises(ProcFeaturesError, match=rf"Row {row} of split 'test', column 'image': .*no known.*on_error"):
         map_with_processor(splits, vit, num_proc=num_proc)
 
 

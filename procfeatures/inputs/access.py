@@ -1,0 +1,37 @@
+"""Reading the file behind a value, be it on disk, at a URL or in the row."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from procfeatures.compat import hf_dataset
+from procfeatures.errors import BadInput
+
+
+@dataclass(frozen=True, repr=False)
+class Access:
+    """The user's credentials. They are no part of the cache key."""
+
+    storage_options: Mapping[str, object] = field(default_factory=dict)
+    #: The Hub's token for each repository that a stream was loaded from.
+    tokens: Mapping[str, str | bool | None] = field(default_factory=dict)
+
+    def read(self, value: object) -> bytes:
+        """All of it, since a server need neither say its length nor allow seeking."""
+        source = file_of(value)
+        if isinstance(source, bytes):
+            return source
+        if "://" not in source and not os.path.exists(source):
+            raise BadInput(f"there is no file {source!r:.200} (the working directory is {os.getcwd()!r})")
+        with hf_dataset.open_remote(source, self.storage_options, self.tokens) as file:
+            return file.read()
+
+
+def file_of(value: object) -> bytes | str:
+    """The bytes or path behind a path, bytes, or a {"bytes", "path"} dict."""
+    source = value
+    if isinstance(value, dict):
+        source = value["bytes"] if value.get("bytes") else value.get("path")
+    if not source or not isinstance(source, (str, bytes)):
+        raise BadInput(f"expected a path, bytes or an array, found {value!r:.80}")
+    return source

@@ -1,0 +1,62 @@
+"""Inputs that were decoded once and stored, so that they can be augmented on every read."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from procfeatures.columns.arrays import nest
+from procfeatures.columns.marks import LISTS, innermost
+from procfeatures.columns.shapes import Axis, Spec
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.inputs.images import as_tensor
+from procfeatures.inputs.modality import Modality
+from procfeatures.inputs.video import Frames
+
+# The bytes are flat, because nested lists would keep an offset for every pixel.
+_SPEC: dict[str, Spec] = {"decoded_bytes": Axis(None, "uint8"), "decoded_as": "string"}
+
+
+def is_decoded(feature: Feature) -> bool:
+    fields = innermost(feature)
+    return isinstance(fields, dict) and fields.keys() == _SPEC.keys()
+
+
+def encode(values: Sequence, argument: str, many: bool) -> tuple[pa.Array, Spec]:
+    """One column's prepared values. With `many`, each is a list of them."""
+    if many:
+        items, spec = encode([item for value in values for item in value], argument, False)
+        return nest(items, list(map(len, values))), Axis(None, spec)
+    arrays, descriptions = [], []
+    for value in values:
+        extras: dict[str, object] = {}
+        if argument == "images":
+            value, extras = as_tensor(value).permute(1, 2, 0), {"is_picture": True}
+        elif isinstance(value, Frames):
+            extras, value = {"video": value.metadata}, value.pixels
+        array = np.ascontiguousarray(value)
+        arrays.append(array.reshape(-1).view(np.uint8))
+        descriptions.append(json.dumps({"shape": array.shape, "dtype": array.dtype.str, **extras}))
+    data = nest(pa.array(np.concatenate([np.empty(0, np.uint8), *arrays])), list(map(len, arrays)))
+    return pa.StructArray.from_arrays([data, pa.array(descriptions, pa.string())], list(_SPEC)), _SPEC
+
+
+class Decoded(Modality):
+    reads_files = False
+
+    def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:
+        for chunk in column.chunks:
+            for cell in chunk:
+                yield list(cell) if isinstance(feature, LISTS) else cell
+
+    def load(self, value: pa.StructScalar, feature: Feature | None) -> object:
+        about = json.loads(value["decoded_as"].as_py())
+        # A copy, because a transform may work in place.
+        array = value["decoded_bytes"].values.to_numpy().copy().view(about["dtype"]).reshape(about["shape"])
+        if "video" in about:
+            return Frames(array, about["video"])
+        return torch.from_numpy(array).permute(2, 0, 1) if "is_picture" in about else array

@@ -1,0 +1,104 @@
+"""Opening the files that pictures come in."""
+
+import io
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import PIL.ExifTags
+import PIL.Image
+import PIL.ImageOps
+
+from procfeatures.errors import BadInput
+
+_BITS_PER_SAMPLE = 258  # a tag of TIFF
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+# What people take for pictures, and Pillow does not read: where a signature stands, the signature, and the name.
+_OTHER_FORMATS = (
+    (0, b"%PDF", "a PDF document"),
+    (0, b"\xff\x0a", "a JPEG XL file"),
+    (4, b"JXL ", "a JPEG XL file"),
+    (0, b"\x76\x2f\x31\x01", "an OpenEXR file"),
+    (0, b"#?RADIANCE", "a Radiance HDR file"),
+    (0, b"FUJIFILM", "a camera's raw file"),
+    (4, b"ftypcrx", "a camera's raw file"),
+    (4, b"ftypavi", "an AVIF file, which this Pillow does not read"),
+    (4, b"ftyp", "a video"),
+    (128, b"DICM", "a DICOM file"),
+    (0, b"\x93NUMPY", "a NumPy file"),
+    (0, b"PK\x03\x04", "a ZIP archive"),
+    (0, b"version https://git-lfs", "a Git LFS pointer, whose file was never fetched"),
+)
+
+
+def open_picture(data: bytes) -> PIL.Image.Image:
+    """Decoded and upright."""
+    try:
+        image: PIL.Image.Image = PIL.Image.open(io.BytesIO(data))
+    except PIL.UnidentifiedImageError:
+        if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS:
+            return _open_heic(data)
+        if name := _format_of(data):
+            raise BadInput(f"expected a picture, found {name}. Convert it to PNG or JPEG") from None
+        raise BadInput(f"expected a picture, found a file of no known format, which starts with {data[:8]!r}") from None
+    image.load()
+    PIL.ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def depth_of(image: PIL.Image.Image) -> int | None:
+    """The bits of each value, as the file declares them. None for floats and wide integers, which have no range."""
+    if image.mode.startswith("I;16"):
+        return int(np.max(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, 16)))
+    # Pillow reads these as 32 bits. It scales a PGM file from the largest value that it declares to 65,535.
+    return 16 if image.mode == "I" and image.format in ("PPM", "PNG") else None
+
+
+def to_bytes(array: np.ndarray, depth: int) -> np.ndarray:
+    top = 2**depth - 1
+    scaled = (array.astype(np.int64) * 255 + top // 2) // top
+    loses_levels = scaled.max() <= 16 and len(np.unique(array)) > 2 * len(np.unique(scaled))
+    if loses_levels or scaled.max() <= 1 <= np.ptp(array):
+        raise BadInput(
+            f"expected {depth}-bit pixels up to {top:,}, found none above {array.max():,}, so the picture would be "
+            "black. Store it in the depth that it has, such as uint8"
+        )
+    return scaled
+
+
+@cache
+def jpeg_decoder() -> Callable | None:
+    """None without torchcodec, which is optional."""
+    try:
+        from torchcodec.decoders import decode_jpeg
+    except (ImportError, OSError, RuntimeError):
+        return None
+    return decode_jpeg
+
+
+def jpeg_encoding(data: bytes) -> Hashable:
+    """What decides how a whole, upright, baseline colour JPEG is decoded. None for any other file."""
+    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
+        return None
+    image: Any = PIL.Image.open(io.BytesIO(data))
+    is_upright = image.getexif().get(PIL.ExifTags.Base.Orientation, 1) == 1
+    is_baseline = (image.format, image.mode) == ("JPEG", "RGB") and "progressive" not in image.info
+    if not is_upright or not is_baseline or min(image.size) < 16:
+        return None
+    return tuple(image.layer), image.info.get("adobe_transform"), "jfif" in image.info
+
+
+def _open_heic(data: bytes) -> PIL.Image.Image:
+    try:
+        import pi_heif
+    except ImportError as error:
+        raise ImportError('Reading HEIC pictures needs pi-heif: pip install "procfeatures[vision]".') from error
+    return pi_heif.open_heif(io.BytesIO(data)).to_pillow()  # It is upright already.
+
+
+def _format_of(data: bytes) -> str | None:
+    start = data[:1000].lstrip().lower()
+    if start.startswith(b"<"):
+        return "an SVG drawing" if b"<svg" in start and b"<html" not in start else "a web page"
+    return next((name for at, signature, name in _OTHER_FORMATS if data.startswith(signature, at)), None)

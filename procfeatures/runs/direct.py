@@ -1,0 +1,80 @@
+"""Lazy rows that go from the processor to the caller without passing through Arrow."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from procfeatures.columns.marks import read_dtype
+from procfeatures.columns.schema import has_batch_axis, row_spec
+from procfeatures.columns.shapes import unwrap
+from procfeatures.columns.views import tensor_leaf
+from procfeatures.compat import hf_dataset
+from procfeatures.compat.hf_stream import Row
+from procfeatures.read.reader import Format
+from procfeatures.read.tables import TableReader
+from procfeatures.sources import arrow_rows
+from procfeatures.transform.base import length_of
+from procfeatures.transform.pipeline import Pipeline
+
+
+class DirectRows:
+    """For a pipeline that takes one row at a time, and whose outputs are tensors that need no cast."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline, schema, source = pipeline, pipeline.schema, arrow_rows(pipeline.source)
+        self._indices = hf_dataset.indices(source)
+        self._batches = [batch for batch in source.data.table.to_batches() if len(batch)]
+        self._starts = [0, *accumulate(map(len, self._batches))]
+        kept = [name for name in schema.features if name not in schema.outputs]
+        self._kept = TableReader(source.data.table, schema.features, Format("torch", kept), self._indices)
+        #: For each output: the dtype that it is read in, its rank, and whether it comes with a batch axis.
+        self._expected = {}
+        for name, spec in schema.outputs.items():
+            leaf = tensor_leaf(schema.features[name])
+            dtype = None if leaf is None else getattr(torch, read_dtype(leaf))
+            self._expected[name.removeprefix(schema.prefix)] = (
+                dtype,
+                len(unwrap(row_spec(spec))[0]),
+                has_batch_axis(spec),
+            )
+        transform = pipeline.transform
+        takes_one = (transform.row_wise and not transform.vectorised) or transform.batch_size == 1
+        #: It turns false when a row comes out otherwise.
+        self.works = takes_one and not schema.dtypes and all(dtype for dtype, _, _ in self._expected.values())
+
+    def row(self, position: int) -> Row | None:
+        """By the pipeline's names. None if this row needs the full checks and conversions."""
+        at = position if self._indices is None else int(self._indices[position])
+        number = bisect_right(self._starts, at) - 1
+        table = pa.Table.from_batches([self._batches[number].slice(at - self._starts[number], 1)])
+        outputs = self.pipeline.outputs(table, position)
+        own = None
+        if len(outputs.rows) == 1 and not outputs.columns and outputs.origins is None:
+            own = self._tensors(outputs.rows[0])
+        self.works = own is not None
+        return None if own is None else {**self._kept.row(position), **own}
+
+    def _tensors(self, output: Mapping[str, object]) -> Row | None:
+        if output.keys() != self._expected.keys():
+            return None
+        row = {}
+        for name, (dtype, rank, is_batch) in self._expected.items():
+            value = output[name]
+            if is_batch:
+                value = value[0] if length_of(value) == 1 else None  # type: ignore[index]
+            if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+                value = torch.from_numpy(value.copy())
+            elif isinstance(value, torch.Tensor) and not self.pipeline.transform.row_wise:
+                value = value.detach().clone(
+                    memory_format=torch.contiguous_format
+                )  # A function may keep what it returns.
+            if type(value) is not torch.Tensor or value.dtype != dtype or value.ndim != rank or not value.is_cpu:
+                return None
+            row[self.pipeline.schema.prefix + name] = value
+        return row

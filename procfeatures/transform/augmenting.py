@@ -1,0 +1,208 @@
+"""`augment=`: a random transform between a row's prepared inputs and the processor."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+
+from procfeatures.compat.state import keep_random_state, seed_all
+from procfeatures.errors import Misfit, ProcFeaturesError, cause, is_row_fault
+from procfeatures.inputs.arguments import Inputs
+from procfeatures.inputs.audio import Audio
+from procfeatures.inputs.images import Images, as_tensor
+from procfeatures.inputs.parts import parameters
+from procfeatures.inputs.video import Frames
+from procfeatures.inputs.wiring import MAPS, MEDIA
+from procfeatures.transform.reseeding import WorkerSeeds
+
+_NORMALISES = "The processor rescales and normalises, and would do so again. End the transform with uint8 pixels"
+
+
+class Augmenter:
+    def __init__(self, transform: Callable[[Any], Any], inputs: Inputs) -> None:
+        self.transform, self.inputs, self._seeds = transform, inputs, WorkerSeeds()
+        wiring, name = inputs.wiring, inputs.processor.name
+        kinds = [kind for kind in MEDIA if kind in wiring]
+        if len(kinds) != 1:
+            raise ProcFeaturesError(
+                f"augment= transforms one kind of input, which may be a column of pictures, clips or videos, and "
+                f"{name} would read {list(wiring)}."
+            )
+        (self.kind,) = kinds
+        self.map = next((argument for argument in MAPS if argument in wiring), None)
+        # Some image processors take the pictures of a row for the frames of one video.
+        self._takes_frames = self.kind == "images" and "videos" in parameters(
+            inputs.processor.parts["images"].preprocess
+        )
+        if "boxes" in wiring or inputs.processor.kwargs[self.kind].get("return_segmentation_masks"):
+            raise ProcFeaturesError("augment= cannot move the boxes of words, or polygons, with their picture.")
+        if self.kind != "audio" and _normalises(transform) and self._setting("do_normalize"):
+            raise ProcFeaturesError(f"augment= has a Normalize step. {_NORMALISES}.")
+
+    def __deepcopy__(self, memo: dict) -> Augmenter:
+        """The user's transform is not ours to copy."""
+        twin = object.__new__(Augmenter)
+        vars(twin).update(vars(self), inputs=copy.deepcopy(self.inputs, memo))
+        return twin
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        self._seeds.reseed(self.transform)
+        value = row[self.kind]
+        with _own_draws_in_each_rank():
+            if self.map or "annotations" in row:
+                return self._with_targets(row)
+            if self._takes_frames and isinstance(value, list):
+                video = self._video(Frames(torch.stack(list(map(as_tensor, value))).numpy(), None))
+                return {**row, "images": [self._for_the_processor(torch.from_numpy(each)) for each in video.pixels]}
+            ways: dict[str, Callable] = {"images": self._picture, "audio": self._clip, "videos": self._video}
+            one = ways[self.kind]
+            return {**row, self.kind: list(map(one, value)) if isinstance(value, list) else one(value)}
+
+    def _apply(self, value: object) -> Any:
+        try:
+            return self.transform(value)
+        except Exception as error:
+            if not is_row_fault(error):
+                raise
+            raise Misfit(f"augment= failed on {_described(value)}: {cause(error)}") from error
+
+    def _picture(self, picture: object) -> object:
+        from torchvision import tv_tensors
+
+        given = as_tensor(picture)
+        return self._for_the_processor(self._pixels(self._apply(tv_tensors.Image(given)), given, 3))
+
+    def _video(self, video: Frames) -> Frames:
+        from torchvision import tv_tensors
+
+        given = torch.from_numpy(video.pixels)
+        pixels = self._pixels(self._apply(tv_tensors.Video(given)), given, 4)
+        if len(pixels) != len(given) and video.metadata is not None and self.inputs.processor.multimodal:
+            raise Misfit(
+                "augment= changed the number of frames, whose times the model is told. Pass num_frames instead"
+            )
+        return replace(video, pixels=pixels.numpy())
+
+    def _clip(self, clip: np.ndarray) -> np.ndarray:
+        result = self._apply(torch.from_numpy(clip.copy()))
+        if (
+            not isinstance(result, (torch.Tensor, np.ndarray))
+            or result.ndim != clip.ndim
+            or "float" not in str(result.dtype)
+        ):
+            raise Misfit(f"augment= must return a waveform like the one it got, and returned {_described(result)}")
+        clip, audio = np.ascontiguousarray(result, np.float32), self.inputs.media["audio"]
+        if not clip.size or not np.isfinite(clip).all():
+            raise Misfit("augment= returned a clip with no samples, or with NaN or infinite ones")
+        assert isinstance(audio, Audio)
+        audio.check_is_heard(clip)
+        return clip
+
+    def _with_targets(self, row: dict[str, Any]) -> dict[str, Any]:
+        from torchvision import tv_tensors
+
+        if isinstance(row["images"], list):
+            raise Misfit("augment= moves masks and boxes with one picture, and this row has several")
+        given = as_tensor(row["images"])
+        sample: dict[str, torch.Tensor] = {"image": tv_tensors.Image(given)}
+        if "annotations" in row:
+            objects = [each for each in row["annotations"]["annotations"] if not each.get("iscrowd")]
+            boxes = torch.tensor([each["bbox"] for each in objects], dtype=torch.float32).reshape(-1, 4)
+            boxes[:, 2:] += boxes[:, :2]
+            sample["boxes"] = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=given.shape[1:])
+            sample["labels"] = torch.tensor([each["category_id"] for each in objects], dtype=torch.int64)
+        if self.map:
+            mask = np.array(row[self.map])
+            sample["mask"] = tv_tensors.Mask(mask.astype(np.uint8 if mask.dtype in (bool, np.uint8) else np.int32))
+        result = self._apply(dict(sample))
+        if not isinstance(result, dict) or not sample.keys() <= result.keys():
+            raise Misfit(f"augment= must return a dict with the keys {list(sample)}, and returned {_described(result)}")
+        pixels = self._pixels(result["image"], given, 3)
+        moved: dict[str, object] = {"images": self._for_the_processor(pixels)}
+        if "boxes" in sample:
+            moved["annotations"] = {**row["annotations"], "annotations": _annotations(result, pixels, objects, sample)}
+        if self.map:
+            moved[self.map] = np.ascontiguousarray(result["mask"])
+            if result["mask"].shape != pixels.shape[1:]:
+                raise Misfit(
+                    f"augment= returned a mask of {tuple(result['mask'].shape)} for a picture of {tuple(pixels.shape)}"
+                )
+        return {**row, **moved}
+
+    def _pixels(self, result: object, given: torch.Tensor, rank: int) -> torch.Tensor:
+        pixels = as_tensor(result) if isinstance(result, PIL.Image.Image) else result
+        if not isinstance(pixels, torch.Tensor) or pixels.ndim != rank or pixels.shape[-3] not in (1, 3):
+            raise Misfit(f"augment= must return pixels like those it got, and returned {_described(result)}")
+        if pixels.dtype != given.dtype and self._setting("do_rescale"):
+            raise Misfit(f"augment= returned {_described(result)}. {_NORMALISES}")
+        pixels = pixels.as_subclass(torch.Tensor)
+        return pixels.repeat_interleave(3, dim=-3) if pixels.shape[-3] < given.shape[-3] else pixels
+
+    def _for_the_processor(self, pixels: torch.Tensor) -> object:
+        images = self.inputs.media["images"]
+        assert isinstance(images, Images)
+        if pixels.dtype != torch.uint8:
+            return pixels.numpy()
+        if images.takes_tensors and min(pixels.shape[1:]) > 4:  # or it could take a side for the channels
+            return pixels
+        return PIL.Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
+
+    def _setting(self, name: str) -> object:
+        processor = self.inputs.processor
+        return processor.kwargs[self.kind].get(name, getattr(processor.parts[self.kind], name, True))
+
+
+def _annotations(result: dict, pixels: torch.Tensor, objects: list[dict], sample: dict) -> list[dict[str, object]]:
+    from torchvision.ops import box_convert
+
+    boxes, labels = result["boxes"], result["labels"]
+    if len(boxes) != len(labels):
+        raise Misfit(f"augment= returned {len(boxes)} boxes and {len(labels)} labels")
+    if tuple(getattr(boxes, "canvas_size", pixels.shape[1:])) != tuple(pixels.shape[1:]):
+        raise Misfit(
+            "augment= changed the picture's size and not its boxes. Use transforms of torchvision.transforms.v2"
+        )
+    form = getattr(boxes, "format", sample["boxes"].format).value.lower()
+    moved = box_convert(torch.as_tensor(boxes).as_subclass(torch.Tensor), form, "xywh").tolist()
+    found = [
+        {"bbox": box, "category_id": label, "area": box[2] * box[3]}
+        for box, label in zip(moved, labels.tolist(), strict=True)
+    ]
+    # An object's area may be less than its box's. It keeps that share while it is known which box is which.
+    for each, before in zip(found, objects if len(found) == len(objects) else (), strict=False):
+        if "area" in before and (whole := before["bbox"][2] * before["bbox"][3]):
+            each["area"] *= before["area"] / whole
+    return found
+
+
+@contextmanager
+def _own_draws_in_each_rank() -> Iterator[None]:
+    """`set_seed` gives every process the same draws. The first keeps them, and the others get their own from them."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = torch.distributed.get_rank() if is_distributed else int(os.environ.get("RANK", 0))
+    if not rank:
+        yield
+        return
+    seed = hash((int(torch.randint(2**62, ())), rank)) % 2**63
+    with keep_random_state():
+        seed_all(seed)
+        yield
+
+
+def _normalises(transform: object) -> bool:
+    steps = getattr(transform, "transforms", transform if isinstance(transform, torch.nn.Sequential) else ())
+    return type(transform).__name__ == "Normalize" or any(map(_normalises, steps))
+
+
+def _described(value: object) -> str:
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
+    return f"a dict with {list(value)}" if isinstance(value, dict) else type(value).__name__

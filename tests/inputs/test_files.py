@@ -1,0 +1,105 @@
+"""Pictures in the formats, and at the places, where people have them."""
+
+import http.server
+import io
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from datasets import Array2D, Dataset, Features
+from helpers import assert_rows, encoded, picture
+
+from procfeatures import ProcFeaturesError, map_with_processor
+from procfeatures.compat import hf_dataset
+
+FILES = Path(__file__).parent / "files"
+PHOTO = picture(40, 56)
+
+
+@pytest.fixture
+def plain():
+    return transformers.ViTImageProcessor(do_resize=False, do_normalize=False)
+
+
+@pytest.mark.parametrize("name", ["ramp-12bit.tif", "ramp-16bit.pgm", "ramp.heic"])
+def test_a_ramp_runs_from_black_to_white(plain, name):
+    pixels = map_with_processor(Dataset.from_dict({"image": [str(FILES / name)]}), plain)[0]["pixel_values"]
+    assert (pixels.min(), pixels.mean(), pixels.max()) == pytest.approx((0, 0.5, 1), abs=0.03)
+
+
+def test_a_processor_of_one_channel_gets_scaled_pixels_too():
+    grey = transformers.ViTImageProcessor(do_resize=False, image_mean=[0], image_std=[1])
+    pixels = map_with_processor(Dataset.from_dict({"image": [str(FILES / "ramp-12bit.tif")]}), grey)[0]["pixel_values"]
+    assert (len(pixels), pixels.mean()) == pytest.approx((1, 0.5), abs=0.03)
+
+
+@pytest.mark.parametrize("values", [range(256), [0, 255] * 128])
+def test_scaling_that_wipes_out_a_picture_is_an_error(plain, values):
+    array = np.array(values, np.uint16).reshape(16, 16)
+    source = Dataset.from_dict({"image": [array]}, Features(image=Array2D((16, 16), "uint16")))
+    with pytest.raises(ProcFeaturesError, match="none above 255, so the picture would be black"):
+        map_with_processor(source, plain)
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [(b"%PDF-1.7", "a PDF"), (b"\xff\x0a123", "JPEG XL"), (b"<?xml?><svg/>", "SVG"), (b"<html>404", "a web page")],
+)
+def test_a_format_that_is_not_read_is_named(plain, content, name):
+    with pytest.raises(ProcFeaturesError, match=f"expected a picture, found .*{name}"):
+        map_with_processor(Dataset.from_dict({"image": [content]}), plain)
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        is_refused = "private" in self.path and self.headers.get("Authorization") != "Bearer sesame"
+        self.send_response(401 if is_refused else 200)
+        body = b"" if is_refused else encoded(PHOTO)
+        if "unmeasured" not in self.path:
+            self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{running.server_port}"
+        running.shutdown()
+
+
+@pytest.mark.parametrize("name", ["a.png", "unmeasured.png"])
+def test_urls(plain, server, name):
+    processed = map_with_processor(Dataset.from_dict({"image": [f"{server}/{name}"]}), plain)
+    assert_rows(processed, [plain(PHOTO, return_tensors="pt")])
+
+
+def test_storage_options_reach_the_server(plain, server):
+    source = Dataset.from_dict({"image": [f"{server}/private.png"]})
+    with pytest.raises(ProcFeaturesError, match="Row 0, column 'image'"):
+        map_with_processor(source, plain)
+    options = {"http": {"headers": {"Authorization": "Bearer sesame"}}}
+    assert_rows(map_with_processor(source, plain, storage_options=options), [plain(PHOTO, return_tensors="pt")])
+
+
+def test_a_streams_token_goes_to_its_own_repository_alone(plain, monkeypatch):
+    tokens = {}
+
+    def opened(path, mode, download_config):
+        tokens[path] = download_config.token
+        return io.BytesIO(encoded(PHOTO))
+
+    monkeypatch.setattr(hf_dataset, "xopen", opened)
+    own, other = "hf://datasets/us/photos@main/a.png", "hf://datasets/them/photos/a.png"
+    stream = Dataset.from_dict({"image": [own, other]}).to_iterable_dataset()
+    stream._token_per_repo_id = {"us/photos": "sesame"}
+    assert len(list(map_with_processor(stream, plain))) == 2
+    assert tokens == {own: "sesame", other: None}
