@@ -2,27 +2,15 @@
 
 import sys
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-import pandas as pd
-from datasets import Audio, ClassLabel, DatasetDict, Features, IterableDatasetDict, Value, load_dataset
-from datasets.exceptions import DatasetGenerationError
+from datasets import Audio, ClassLabel, DatasetDict, IterableDatasetDict, load_dataset
 from transformers import HfArgumentParser, Trainer, TrainingArguments, set_seed
 
 from procfeatures import ProcFeaturesError
-
-_BUILDERS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".txt": "text"}
-_FORMS = {
-    "csv": "CSV, with the column names in the first line and quotes around cells that hold the delimiter",
-    "json": "JSON Lines, with one object a line",
-    "text": "text",
-}
 
 
 class UsageError(Exception):
@@ -56,7 +44,7 @@ class Arguments:
 class TextArguments(Arguments):
     train_file: str | None = flag(None, "A CSV, TSV, JSON Lines or text file.")
     validation_file: str | None = flag(None, "A CSV, TSV, JSON Lines or text file.")
-    delimiter: str | None = flag(None, "What separates a CSV file's cells, if not a comma.")
+    delimiter: str | None = flag(None, "What separates a CSV file's cells. Default: as its header shows.")
 
 
 @dataclass(kw_only=True)
@@ -107,56 +95,6 @@ def load_named(args: Arguments, streaming: bool = False) -> Any:
     if splits.keys().isdisjoint(names.values()):
         raise UsageError(f"The splits are {list(splits)}. Choose with --train_split_name and --eval_split_name.")
     return type(splits)({role: splits[name] for role, name in names.items() if name in splits})
-
-
-def load_text(args: TextArguments, streaming: bool = False) -> Any:
-    files = {"train": args.train_file, "validation": args.validation_file}
-    if not any(files.values()):
-        return load_named(args, streaming)
-    splits = {split: _read(path, args.delimiter, streaming) for split, path in files.items() if path}
-    return IterableDatasetDict(splits) if streaming else DatasetDict(splits)
-
-
-def _read(path: str, delimiter: str | None, streaming: bool) -> Any:
-    suffix = Path(path.lower().removesuffix(".gz")).suffix
-    if suffix not in _BUILDERS:
-        raise UsageError(f"Cannot tell the format of {path}. Its name must end in one of {list(_BUILDERS)}.")
-    builder, form = _BUILDERS[suffix], _FORMS[_BUILDERS[suffix]]
-    options: dict[str, Any] = {"keep_linebreaks": True} if builder == "text" else {}
-    try:
-        if builder == "csv":
-            options = _csv_options(path, delimiter or ("\t" if suffix == ".tsv" else ","))
-        load = partial(load_dataset, builder, data_files=path, split="train", encoding="utf-8-sig", **options)
-        next(iter(load(streaming=True)))  # so that a stream, too, fails here if the file is empty or of another form
-        rows = load(streaming=streaming)
-    except (DatasetGenerationError, ValueError, OSError, StopIteration, pd.errors.ParserWarning) as error:
-        cause = str(error.__cause__ or error).strip() or "it has no rows"
-        raise UsageError(f"Cannot read {path}: {cause}\nIt must be UTF-8 {form}.") from error
-    if builder == "text":
-        return rows
-    return rows.filter(_has_content).map(_with_plain_newlines, features=rows.features if streaming else None)
-
-
-def _csv_options(path: str, delimiter: str) -> dict[str, Any]:
-    """Read every cell as it is written, so that "NA", "null" and "007" are texts."""
-    # pandas only warns when it drops the cells of a row that is longer than the header.
-    warnings.simplefilter("error", pd.errors.ParserWarning)
-    options = {"sep": delimiter, "index_col": False, "na_filter": False}
-    read_header = partial(pd.read_csv, path, nrows=0, encoding="utf-8-sig", **options)
-    header = list(read_header())
-    if len(header) == 1 and (marks := set(header[0]) & set(",;\t|")):
-        raise UsageError(f"{path} has the one column {header}. If {min(marks)!r} separates cells, pass --delimiter.")
-    spaced = any(name.startswith(" ") for name in header)  # as in "text, label"
-    features = Features(dict.fromkeys(read_header(skipinitialspace=spaced), Value("string")))
-    return {**options, "skipinitialspace": spaced, "features": features}
-
-
-def _has_content(row: dict[str, Any]) -> bool:
-    return any(value is not None and str(value).strip() for value in row.values())
-
-
-def _with_plain_newlines(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: value.replace("\r\n", "\n") if isinstance(value, str) else value for name, value in row.items()}
 
 
 def columns_of(rows: Any) -> list[str]:

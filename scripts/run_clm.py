@@ -7,6 +7,7 @@ from typing import Any
 
 import common
 import numpy as np
+import text_files
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 from procfeatures import Collator, ProcFeaturesError, check, infer_features, map_with_processor, pack
@@ -42,7 +43,7 @@ def collating(data: Any, tokenizer: Any, model: Any) -> tuple[Any, Collator]:
 def main(argv: Sequence[str] | None = None) -> None:
     args, training = common.parse(Arguments, argv)
     common.prepare_streaming(args.streaming, training)
-    raw = common.load_text(args, args.streaming)
+    raw = text_files.load(args, [args.text_column_name], args.streaming)
     raw = common.select_columns(raw, {"text": (args.text_column_name, "--text_column_name")})
     raw = raw.filter(bool, input_columns="text")
     raw = common.needed_splits(raw, args, training, shuffle=False)

@@ -9,6 +9,7 @@ from typing import Any
 import common
 import numpy as np
 import pandas as pd
+import text_files
 from datasets import ClassLabel, DatasetDict
 from scipy.stats import pearsonr, spearmanr
 from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
@@ -27,6 +28,7 @@ USUAL_TEXTS = (
     ["text"],
 )
 ROW_NUMBERS = ("id", "idx", "index", "unnamed: 0")
+TOTALS = re.compile(r"\W*((grand |sub)?totals?|sum)\W*", re.IGNORECASE)
 
 
 @dataclass(kw_only=True)
@@ -60,6 +62,19 @@ def choose_columns(raw: DatasetDict, args: Arguments) -> DatasetDict:
         if not any(cells):
             raise common.UsageError(f"The column {old!r} of the {split} data is empty.")
     return raw
+
+
+def check_no_totals(raw: DatasetDict) -> None:
+    """A spreadsheet's last row may sum up the others."""
+    for split, rows in raw.items():
+        last, labels = rows[-1], rows["label"][:]
+        is_odd = TOTALS.fullmatch(str(last["label"])) or re.fullmatch(
+            r"|totals? \w+:?", str(last["text"]), re.IGNORECASE
+        )
+        if (is_odd and labels.count(last["label"]) == 1) or TOTALS.fullmatch(str(last["text"])):
+            raise common.UsageError(
+                f"The last row of the {split} data, {last}, looks like totals. Delete it, or move it up if it is data."
+            )
 
 
 def encode_labels(raw: DatasetDict, config: Any, regression: bool | None, training: Any) -> DatasetDict:
@@ -110,7 +125,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.task_name:
         args.dataset_name, args.dataset_config_name = args.dataset_name or "nyu-mll/glue", args.task_name.lower()
     config = AutoConfig.from_pretrained(args.model_name_or_path)
-    raw = encode_labels(choose_columns(common.load_text(args), args), config, args.do_regression, training)
+    raw = choose_columns(text_files.load(args, [args.label_column_name]), args)
+    check_no_totals(raw)
+    raw = encode_labels(raw, config, args.do_regression, training)
     raw = common.limit(common.needed_splits(raw, args, training), args)
 
     tokenizer = AutoTokenizer.from_pretrained(args.model_name_or_path)

@@ -4,15 +4,12 @@ import glob
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import common
-import torch
 from datasets import DatasetDict, load_dataset
-from PIL import ImageOps
 from sklearn.metrics import accuracy_score
-from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms import v2
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, Trainer
 
 from procfeatures import Collator, check, infer_features, map_with_processor
@@ -39,14 +36,9 @@ def load(args: Arguments) -> DatasetDict:
     return common.select_columns(raw, wanted)
 
 
-def augment(batch: Any, processor: Any, min_area: float, flip_probability: float) -> Any:
-    """Crop and mirror at random. The processor then resizes and normalises, as it will at inference."""
-    pictures = []
-    for picture in batch["image"]:
-        top, left, height, width = RandomResizedCrop.get_params(picture, [min_area, 1.0], [3 / 4, 4 / 3])
-        crop = picture.crop((left, top, left + width, top + height))
-        pictures.append(ImageOps.mirror(crop) if torch.rand(()) < flip_probability else crop)
-    return processor(pictures, return_tensors="pt")
+def input_size(processor: Any) -> list[int]:
+    size = processor.size
+    return [size["height"], size["width"]] if size.get("height") else [size["shortest_edge"]] * 2
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -60,14 +52,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     raw = common.limit(common.needed_splits(raw, args, training).shuffle(seed=training.seed), args)
 
     processor = AutoImageProcessor.from_pretrained(args.model_name_or_path)
-    data = DatasetDict()
-    if training.do_train:
-        function = partial(augment, min_area=args.min_crop_area, flip_probability=args.flip_probability)
-        data["train"] = map_with_processor(raw["train"], processor, function=function, lazy=True)
-        print(f"Training rows are made on every read, as {data['train'].features}.")
-    if training.do_eval:
-        print(infer_features(raw["validation"], processor))
-        data["validation"] = map_with_processor(raw["validation"], processor, **args.storing)
+    crop = v2.RandomResizedCrop(input_size(processor), scale=(args.min_crop_area, 1))
+    augment = {"train": v2.Compose([crop, v2.RandomHorizontalFlip(args.flip_probability)])} if training.do_train else {}
+    print(infer_features(raw, processor, augment=augment))
+    data = map_with_processor(raw, processor, augment=augment, **args.storing)
 
     model = AutoModelForImageClassification.from_pretrained(
         args.model_name_or_path, config=config, ignore_mismatched_sizes=True

@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import common
 import torch
@@ -23,34 +23,23 @@ from procfeatures import Collator, check, infer_features, map_with_processor
 class Arguments(common.Arguments):
     image_column_name: str = common.flag("image", "The column of pictures.")
     objects_column_name: str = common.flag("objects", 'The column of {"bbox": [...], "category": [...]}.')
+    box_format: Literal["xywh", "xyxy", "cxcywh"] = common.flag("xywh", "What the four numbers of a box are.")
     image_square_size: int = common.flag(600, "Resize each picture to fit a square of this side.")
 
 
-def class_numbers(raw: DatasetDict, config: Any, training: Any) -> dict[Any, int]:
-    """The model's number for each value of "category"."""
+def with_class_numbers(raw: DatasetDict, config: Any, training: Any) -> DatasetDict:
+    """The data with the model's number for each "category"."""
     objects = next(iter(raw.values())).features["objects"]
     if not (isinstance(objects, dict) and {"bbox", "category"} <= objects.keys()):
         raise common.UsageError(f'Objects must be {{"bbox": [[x, y, w, h], ...], "category": [...]}}, not {objects}.')
     feature = objects["category"].feature
-    found = {category for rows in raw.values() for row in rows["objects"][:] for category in row["category"]}
-    names = {value: feature.names[value] if isinstance(feature, ClassLabel) else str(value) for value in found}
-    ids = common.set_classes(config, feature, set(names.values()), training)
-    return {value: ids[name] for value, name in sorted(names.items())}
-
-
-def annotate(batch: Any, processor: Any, numbers: dict[Any, int]) -> Any:
-    """Give the processor each picture with its objects in the COCO form."""
-    annotations = [
-        {
-            "image_id": 0,
-            "annotations": [
-                {"bbox": box, "category_id": numbers[category], "area": box[2] * box[3]}
-                for box, category in zip(objects["bbox"], objects["category"], strict=True)
-            ],
-        }
-        for objects in batch["objects"]
-    ]
-    return processor(images=batch["image"], annotations=annotations, return_tensors="pt")
+    name = feature.int2str if isinstance(feature, ClassLabel) else str
+    found = {name(category) for rows in raw.values() for row in rows["objects"][:] for category in row["category"]}
+    ids = common.set_classes(config, feature, found, training)
+    for split, rows in raw.items():
+        numbered = [{**row, "category": [ids[name(each)] for each in row["category"]]} for row in rows["objects"][:]]
+        raw[split] = rows.remove_columns("objects").add_column("objects", numbered)
+    return raw
 
 
 class DetectionTrainer(Trainer):
@@ -105,15 +94,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     }
     raw = common.select_columns(common.load_named(args), wanted)
     config = AutoConfig.from_pretrained(args.model_name_or_path)
-    function = partial(annotate, numbers=class_numbers(raw, config, training))
-    raw = common.limit(common.needed_splits(raw, args, training), args)
+    raw = common.limit(common.needed_splits(with_class_numbers(raw, config, training), args, training), args)
 
     # A model that was trained on pictures of one shape, such as RT-DETR, gets squares.
     is_fixed = AutoImageProcessor.from_pretrained(args.model_name_or_path).size.get("height")
     size = dict.fromkeys(("height", "width") if is_fixed else ("max_height", "max_width"), args.image_square_size)
     processor = AutoImageProcessor.from_pretrained(args.model_name_or_path, size=size, pad_size=None)
-    print(infer_features(raw, processor, function=function, compact=True))
-    data = map_with_processor(raw, processor, function=function, compact=True, **args.storing)
+    print(infer_features(raw, processor, box_format=args.box_format, compact=True))
+    data = map_with_processor(raw, processor, box_format=args.box_format, compact=True, **args.storing)
 
     model = AutoModelForObjectDetection.from_pretrained(
         args.model_name_or_path, config=config, ignore_mismatched_sizes=True

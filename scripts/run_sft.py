@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import common
+import text_files
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, ProcessorMixin, Trainer
 
 from procfeatures import Collator, ProcFeaturesError, check, infer_features, map_with_processor, pack
+
+USUAL = ("messages", "conversations", "prompt", "instruction", "text")
 
 
 @dataclass(kw_only=True)
@@ -45,7 +48,8 @@ def process(raw: Any, processor: Any, args: Arguments) -> Any:
 def main(argv: Sequence[str] | None = None) -> None:
     args, training = common.parse(Arguments, argv)
     common.prepare_streaming(args.streaming, training)
-    raw = common.limit(common.needed_splits(common.load_text(args, args.streaming), args, training), args)
+    raw = text_files.load(args, [args.messages_column_name] if args.messages_column_name else USUAL, args.streaming)
+    raw = common.limit(common.needed_splits(raw, args, training), args)
 
     processor = AutoProcessor.from_pretrained(args.model_name_or_path)
     if args.chat_template_file:

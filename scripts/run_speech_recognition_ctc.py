@@ -33,17 +33,6 @@ class Arguments(common.SpeechArguments):
     freeze_feature_encoder: bool = common.flag(True, "Do not train the convolutions that read the waveform.")
 
 
-def clean(text: str, ignored: str, upper: bool = False) -> str:
-    text = " ".join(text.translate(dict.fromkeys(map(ord, ignored))).split())
-    return text.upper() if upper else text.lower()
-
-
-def encode(batch: Any, processor: Any, ignored: str, upper: bool) -> Any:
-    """The clips arrive as mono arrays at the processor's rate."""
-    texts = [clean(text, ignored, upper) for text in batch["text"]]
-    return processor(audio=batch["audio"], text=texts, sampling_rate=processor.feature_extractor.sampling_rate)
-
-
 def new_processor(name: str, alphabet: set[str]) -> Any:
     tokens = ["<pad>", "<unk>", "|", *sorted(alphabet - {" ", "|"})]
     with tempfile.TemporaryDirectory() as folder:
@@ -67,26 +56,18 @@ def metrics(result: EvalPrediction, tokenizer: Any) -> dict[str, float]:
 def main(argv: Sequence[str] | None = None) -> None:
     args, training = common.parse(Arguments, argv)
     raw = common.load_speech(args, training)
-    texts, ignored = [text for rows in raw.values() for text in rows["text"][:]], "".join(args.chars_to_ignore or ())
+    ignored = dict.fromkeys(map(ord, "".join(args.chars_to_ignore or ())))
+    raw = raw.map(lambda text: {"text": " ".join(text.translate(ignored).split())}, input_columns="text")
 
     config = AutoConfig.from_pretrained(args.model_name_or_path, ctc_loss_reduction="mean", ctc_zero_infinity=True)
     if args.new_vocabulary or not any(name.endswith("ForCTC") for name in config.architectures or ()):
-        processor = new_processor(
-            args.model_name_or_path, {letter for text in texts for letter in clean(text, ignored)}
-        )
+        alphabet = {letter for rows in raw.values() for text in rows["text"][:] for letter in text.lower()}
+        processor = new_processor(args.model_name_or_path, alphabet)
         config.update({"vocab_size": len(processor.tokenizer), "pad_token_id": processor.tokenizer.pad_token_id})
     else:
         processor = AutoProcessor.from_pretrained(args.model_name_or_path)
-    vocabulary = processor.tokenizer.get_vocab()
-    upper = not any(len(token) == 1 and token.islower() for token in vocabulary)
-    if unknown := {letter for text in texts for letter in clean(text, ignored, upper)} - {" ", *vocabulary}:
-        raise common.UsageError(
-            f"The model cannot write {sorted(unknown)}. List them in --chars_to_ignore, or pass --new_vocabulary."
-        )
-
-    function = partial(encode, ignored=ignored, upper=upper)
-    print(infer_features(raw, processor, function=function))
-    data = map_with_processor(raw, processor, function=function, **args.storing)
+    print(infer_features(raw, processor))
+    data = map_with_processor(raw, processor, **args.storing)
 
     model = AutoModelForCTC.from_pretrained(args.model_name_or_path, config=config, ignore_mismatched_sizes=True)
     if args.freeze_feature_encoder and hasattr(model, "freeze_feature_encoder"):

@@ -74,7 +74,7 @@ def stock_collator(processor, skip):
 
 
 def test_ctc_trains_as_with_stock_preprocessing(recogniser, wav2vec2, clips, tmp_path, capsys):
-    options = {"dataset_name": clips, "chars_to_ignore": [",", "!"], **BOUNDS}
+    options = {"dataset_name": clips, **BOUNDS}
     result = run("run_speech_recognition_ctc", recogniser, tmp_path / "out", **options)
     printed = capsys.readouterr().out
     assert "8 of 10 train clips" in printed and "input_values" in printed
@@ -126,7 +126,6 @@ def test_whisper_trains_as_with_stock_preprocessing(transcriber, whisper, clips,
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        ("ctc", {}, r"cannot write \['!', ','\].*--chars_to_ignore"),
         ("ctc", {"text_column_name": "text"}, r"'sentence'.*--text_column_name"),
         ("ctc", {"min_duration_in_seconds": 1.5}, "0 of 10 train clips"),
         ("ctc", {"eval_split_name": "dev"}, r"the splits are \['train', 'validation'\]"),

@@ -134,6 +134,13 @@ def test_classification_is_the_same_however_the_file_was_saved(glue, write):
     cases = [{"train_file": write(name, content)} for name, content in SAVED_AS.items()]
     cases.append({"train_file": write("own.csv", as_csv(spelled, delimiter=";")), "delimiter": ";"})
     cases[-1]["label_column_name"] = "stars"
+    header = CSV.splitlines()[0]
+    tables = {
+        "semicolons.csv": as_csv(ROWS, delimiter=";"),
+        "title.csv": f"Film reviews, spring export\n\n{CSV}",
+        "joined.csv": f"{as_csv(ROWS[:3])}\ufeff{header}\n{as_csv(ROWS[3:]).partition(chr(10))[2]}",
+    }
+    cases += [{"train_file": write(name, content)} for name, content in tables.items()]
     for case in cases:
         assert glue(**case)[1:] == expected[1:], case
 
@@ -153,7 +160,13 @@ def test_language_modelling_is_the_same_however_the_file_was_saved(clm, write, s
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "text;label\na;0\nb;1\n", "If ';' separates cells"),
+        ("a.csv", "text;stars\na;0\nb;1\n", "If ';' separates cells"),
+        ("a.tsv", 'text\tlabel\n"No, he said.\t0\nFine.\t1\nThe end."\t0\nGood.\t1\n', "line 2 .* over several rows"),
+        ("a.csv", 'text,label\n"No.,0\nFine.,1\nThe end.",0\nGood.,1\n', "runs over several rows"),
+        ("a.csv", 'label,text\n1,ok\n0,"open\n1,nice\n0,a 12" disc\n', "line 3 .* not enclose a whole cell"),
+        ("a.jsonl", '{"text": "a", "label": 0}\n{"Text": "b", "label": 1}\n', r"\['text', 'Text'\]"),
+        ("a.csv", "text,label\na,0\nb,1\nc,1\nTotal,2\n", "looks like totals"),
+        ("a.csv", "text,label\na,0\nb,1\nc,1\n,2\n", "looks like totals"),
         ("a.csv", "text,stars\na,0\nb,1\n", r"\['text', 'stars'\].*--label_column_name"),
         ("a.csv", "title,body,label\na,b,0\nb,c,1\n", "--text_column_names"),
         ("a.csv", "text,label\na,0\nb,\n", "Row 1 of the train data has no label"),

@@ -9,8 +9,7 @@ import transformers
 from datasets import load_dataset
 from PIL import Image
 from scripts_support import STEPS, TINY, UsageError, run, save, script, stock_losses, write_lines
-from torchvision.transforms import RandomHorizontalFlip, RandomResizedCrop
-from torchvision.transforms.functional import crop
+from torchvision.transforms import v2
 from transformers import AutoImageProcessor, EvalPrediction, default_data_collator, pipeline
 
 pytestmark = [pytest.mark.newest, pytest.mark.slow]
@@ -47,12 +46,11 @@ def test_classification_trains_as_with_a_stock_transform(classifier, photos, tmp
 
     processor = AutoImageProcessor.from_pretrained(classifier)
 
-    def augment(image):
-        box = RandomResizedCrop.get_params(image, [0.08, 1], [3 / 4, 4 / 3])
-        return RandomHorizontalFlip()(crop(image.convert("RGB"), *box))
+    augment = v2.Compose([v2.PILToTensor(), v2.RandomResizedCrop(32), v2.RandomHorizontalFlip()])
 
     def transform(batch):
-        return {**processor([augment(image) for image in batch["image"]], return_tensors="pt"), "label": batch["label"]}
+        pictures = [augment(image.convert("RGB")) for image in batch["image"]]
+        return {**processor(pictures, return_tensors="pt"), "label": batch["label"]}
 
     stock = load_dataset(str(photos), split="train").shuffle(seed=42).with_transform(transform)
     model = transformers.AutoModelForImageClassification.from_pretrained(classifier)
