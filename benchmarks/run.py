@@ -24,6 +24,7 @@ SUITES = {
     "float32": "reading.float32",
     "workers": "reading.workers",
     "cold": "reading.cold",
+    "augment": "augmenting.epoch",
     "text-epoch": "ragged.text_epoch",
     "ragged": "ragged.rows",
     "packing": "language.packing",
