@@ -38,7 +38,7 @@ def test_links(page):
     assert [(path.name, anchor) for path, anchor in links if anchor and anchor not in anchors(path)] == []
 
 
-@pytest.mark.parametrize("name", ["map_with_processor", "with_format", "Collator", "loader", "check", "pack"])
+@pytest.mark.parametrize("name", ["map_with_processor", "with_format", "Collator", "loader", "check", "pack", "show"])
 def test_the_reference_names_every_option(name):
     reference = (ROOT / "docs/api.md").read_text()
     options = inspect.signature(getattr(procfeatures, name)).parameters
