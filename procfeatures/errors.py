@@ -1,8 +1,26 @@
-"""The exceptions and the logger."""
+"""The exceptions, whose fault each is, and the logger."""
 
+import errno
 import logging
+import re
+import socket
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 logger = logging.getLogger("procfeatures")
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Every HTTP client has classes of its own, which share nothing but such names.
+_PASSING = re.compile(
+    r"Timeout|Connect(ion)?\w*Error|Disconnected|IncompleteRead|Payload|ChunkedEncoding|ProtocolError"
+)
+_LASTING = re.compile(r"SSL|Certificate")
+_DEEPEST_CAUSE = 20
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_SECRETS = re.compile(r"(?<=://)([^/\s:]+:\S*|[^/\s]*)(?=@)|(?<=\S\?)[\w.-]+=[^\s'\"]+|(?<=Bearer )\S+")
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc")
 
 
 class ProcFeaturesError(Exception):
@@ -17,22 +35,109 @@ class BadInput(ProcFeaturesError):
         self.column = column
 
 
+class BadRows(BadInput):
+    """The faults of several rows of a batch, by their places in it. It reads as the first."""
+
+    def __init__(self, faults: Mapping[int, Exception]) -> None:
+        self.faults, first = faults, next(iter(faults.values()))
+        super().__init__(cause(first), getattr(first, "column", None))
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return BadInput, (str(self), self.column)
+
+
 class Misfit(ProcFeaturesError):
     """Outputs that cannot be stored faithfully. The fault is in the options, so the row is never skipped."""
+
+
+class Interrupted(ProcFeaturesError):
+    """A fault of the network or the machine that outlasted the tries. It says nothing about any row."""
+
+
+class Mismatch(ProcFeaturesError):
+    """A quick way, which the one argument names, gave other values than the plain call. What it made cannot be kept."""
+
+
+def for_each_row(function: Callable[[T], R], rows: Iterable[T], column: str | None = None) -> list[R]:
+    """It goes on after a bad row, so that one pass finds them all."""
+    results, faults = [], {}
+    for number, row in enumerate(rows):
+        try:
+            results.append(function(row))
+        except Exception as error:
+            if not is_row_fault(error):
+                raise
+            fault = error.faults[0] if isinstance(error, BadRows) else error
+            faults[number] = fault if column is None else BadInput(cause(fault), column)
+            if len(faults) == 1:
+                first = error
+            else:
+                error.__traceback__ = None  # Its frames hold the row's pixels.
+    if faults:
+        raise BadRows(faults) from first
+    return results
 
 
 def is_row_fault(error: Exception) -> bool:
     """Whether `error` may be blamed on a row, as opposed to the options or the machine."""
     if isinstance(error, ProcFeaturesError):
         return isinstance(error, BadInput)
-    if isinstance(error, OSError) and error.errno is not None:
+    if passing_fault(error) is not None:
+        return False
+    if isinstance(error, OSError) and error.errno is not None and not _is_lasting(error):
         # A missing or unreadable file is the row's fault. A full disk or a lost mount is not.
         return isinstance(error, (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError))
-    if isinstance(error, RuntimeError) and ("out of memory" in str(error) or "can't allocate memory" in str(error)):
-        return False  # torch's
-    return not isinstance(error, (MemoryError, ImportError))
+    return not isinstance(error, ImportError)
+
+
+def passing_fault(error: BaseException) -> BaseException | None:
+    """The timeout, dropped connection, busy server or lack of memory behind `error`, if there is one."""
+    if isinstance(error, ProcFeaturesError) or _is_lasting(error):
+        return None
+    for each in _causes(error):
+        holders = each, getattr(each, "response", None)
+        statuses = [getattr(holder, name, None) for holder in holders for name in ("status", "status_code")]
+        is_busy = any(isinstance(status, int) and status in _PASSING_STATUSES for status in statuses)
+        if _lacks_memory(each) or is_busy or _is_named(each, _PASSING):
+            return each
+    return None
 
 
 def cause(error: BaseException) -> str:
     """An exception in words."""
-    return str(error) if isinstance(error, ProcFeaturesError) else f"{type(error).__name__}: {error}"
+    return without_secrets(str(error) if isinstance(error, ProcFeaturesError) else f"{type(error).__name__}: {error}")
+
+
+def without_secrets(text: str) -> str:
+    """A URL may hold a password, and a signature in its query."""
+    return _SECRETS.sub("***", text)
+
+
+def _lacks_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError):  # torch's
+        return _NO_MEMORY.search(str(error)) is not None
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+
+
+def _is_lasting(error: BaseException) -> bool:
+    """A host that is no more, or whose certificate is wrong, is as good as a missing file."""
+    return any(
+        (isinstance(each, socket.gaierror) and each.errno == socket.EAI_NONAME) or _is_named(each, _LASTING)
+        for each in _causes(error)
+    )
+
+
+def _is_named(error: BaseException, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(cls.__name__) for cls in type(error).__mro__)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """What it was raised from, at any depth. fsspec raises FileNotFoundError from every failure to reach a URL."""
+    for _ in range(_DEEPEST_CAUSE):
+        if error is None:
+            return
+        yield error
+        if isinstance(reason := getattr(error, "reason", None), BaseException):  # urllib's
+            error = reason
+        else:
+            error = error.__cause__ if error.__suppress_context__ else error.__context__

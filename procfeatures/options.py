@@ -1,6 +1,7 @@
 """What the user asked for, checked once."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
@@ -9,7 +10,7 @@ import numpy as np
 
 from procfeatures.columns.dtypes import DTypeLike
 from procfeatures.columns.marks import parse_dtypes
-from procfeatures.errors import ProcFeaturesError
+from procfeatures.errors import ProcFeaturesError, without_secrets
 
 InputColumns = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 #: `function(batch, processor)`. Its parameters are `Any` so that users may annotate them as narrowly as they like.
@@ -69,6 +70,11 @@ class Options:
             raise ProcFeaturesError(f'engine must be "local" or "ray", not {self.engine!r}.')
         if self.engine == "ray" and self.num_proc is not None:
             raise ProcFeaturesError('engine="ray" uses the CPUs of the cluster. Remove num_proc.')
+        if self.cache_dir is not None and re.match(r"\w[\w+.-]+:[:/]", os.fspath(self.cache_dir)):
+            raise ProcFeaturesError(
+                f"cache_dir must be a local or mounted folder, not {without_secrets(str(self.cache_dir))!r}. To keep "
+                "the result elsewhere, call its save_to_disk."
+            )
         if self.on_error not in ("raise", "skip"):
             raise ProcFeaturesError(f'on_error must be "raise" or "skip", not {self.on_error!r}.')
         if self.function is not None and not callable(self.function):

@@ -27,6 +27,16 @@ class Axis(NamedTuple):
 Spec: TypeAlias = "str | Axis | dict[str, Spec] | None"
 
 
+#: How deeply a value may nest. Arrow's files take 64 levels, and NumPy 1 takes 32 axes.
+MOST_LEVELS = 30
+
+
+def depth_of(spec: Spec) -> int:
+    if isinstance(spec, dict):
+        return 1 + max(map(depth_of, spec.values()), default=0)
+    return 1 + depth_of(spec.item) if isinstance(spec, Axis) else 0
+
+
 def tensor_spec(shape: tuple[int | None, ...], item: Spec) -> Spec:
     for length in reversed(shape):
         item = Axis(length, item)

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import IO, Any, TypeVar
 
@@ -16,7 +16,7 @@ from datasets.table import ConcatenationTable, MemoryMappedTable, Table, concat_
 from datasets.utils import tqdm as progress_bar
 from datasets.utils.file_utils import xopen
 
-__all__ = ["Feature", "progress_bar"]
+__all__ = ["Feature", "Table", "progress_bar"]
 
 D = TypeVar("D", bound=Dataset)
 
@@ -69,20 +69,23 @@ def no_rows(schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
-def open_files(paths: Iterable[str], schema: pa.Schema) -> Table | pa.Table:
-    """Arrow stream files as one memory-mapped table of `schema`, which pickles by path."""
-    tables = [MemoryMappedTable.from_file(path) for path in paths]
+def open_files(paths: Iterable[str], schema: pa.Schema, held: object) -> Table | pa.Table:
+    """Arrow stream files as one memory-mapped table of `schema`, which pickles by path. Its buffers hold `held`."""
+    tables = []
+    for path in paths:
+        with pa.memory_map(path) as file:
+            mapped = file.read_buffer()
+        buffer = pa.foreign_buffer(mapped.address, mapped.size, (mapped, held))
+        tables.append(MemoryMappedTable(pa.ipc.open_stream(buffer).read_all(), path))
     if not tables:
         return no_rows(schema)
     return concat_tables([each if each.schema == schema else each.select(schema.names).cast(schema) for each in tables])
 
 
-def blocks(dataset: Dataset) -> Iterator[str | pa.Table]:
-    """The pieces of a dataset's table: a path for each file, and a table for each piece in memory."""
+def blocks(dataset: Dataset) -> list[Table]:
+    """The pieces of a dataset's table. One from a file has a `path`, and `replays` says what was done to it since."""
     data = dataset.data
-    grid = data.blocks if isinstance(data, ConcatenationTable) else [[data]]
-    for block in chain.from_iterable(grid):
-        yield block.path if isinstance(block, MemoryMappedTable) else block.table
+    return list(chain.from_iterable(data.blocks)) if isinstance(data, ConcatenationTable) else [data]
 
 
 def table_behind(batch: object) -> pa.Table | None:

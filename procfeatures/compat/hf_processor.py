@@ -31,6 +31,11 @@ def rust_tokenizer(tokenizer: object) -> tokenizers.Tokenizer | None:
     return backend if hasattr(backend, "no_padding") else None
 
 
+def drops_merges(tokenizer: object) -> bool:
+    """Whether it has BPE dropout, whose draws nothing seeds."""
+    return bool(getattr(getattr(rust_tokenizer(tokenizer), "model", None), "dropout", None))
+
+
 def encodes_plainly(tokenizer: Tokenizer) -> bool:
     """Whether calling a tokenizer does nothing to a text except hand it to the Rust tokenizer."""
     cls = type(tokenizer)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +15,15 @@ from procfeatures.compat.hf_processor import Tokenizer, rust_tokenizer
 
 RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
+_DEVICES = ("cpu", "cuda")
+
+
+class _Keepers:
+    """Blocks in several threads overlap. The last to end puts back what the first found."""
+
+    lock, count = threading.Lock(), 0
+    first: tuple
+
 
 def random_position() -> tuple[object, ...]:
     """Values that change whenever one of the global generators is drawn from."""
@@ -20,14 +31,58 @@ def random_position() -> tuple[object, ...]:
 
 
 @contextmanager
-def keep_random_state() -> Iterator[None]:
-    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+def keep_random_state(generators: Sequence[RandomGenerator] = ()) -> Iterator[None]:
+    """Of the global generators, and of `generators`."""
+    states = list(map(state_of, generators))
+    own = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    with _Keepers.lock:
+        _Keepers.first = own if not _Keepers.count else _Keepers.first
+        _Keepers.count += 1
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensors)
+        with _Keepers.lock:
+            _Keepers.count -= 1
+            python, numpy, tensors = own if _Keepers.count else _Keepers.first
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(tensors)
+        for generator, state in zip(generators, states, strict=True):
+            _restore(generator, state)
+
+
+def state_of(generator: RandomGenerator) -> object:
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _restore(generator: RandomGenerator, state: Any) -> None:
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def chosen_seed() -> int | None:
+    """What `set_seed` was given. Unseeded, torch takes 64 random bits."""
+    seed = torch.initial_seed()
+    return seed if seed < 2**48 else None
+
+
+def autocasts() -> dict[str, torch.dtype]:
+    """This thread's `torch.autocast`, by device."""
+    return {device: torch.get_autocast_dtype(device) for device in _DEVICES if torch.is_autocast_enabled(device)}
+
+
+@contextmanager
+def under_autocasts(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for device, dtype in dtypes.items():
+            stack.enter_context(torch.autocast(device, dtype))
+        yield
 
 
 def seed_all(seed: int) -> None:

@@ -1,9 +1,11 @@
 """What an engine is, and what it may ask of the work that it runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+from procfeatures.errors import ProcFeaturesError
 
 Ranges = Sequence[tuple[int, int]]
 #: Is told how many of a load's rows are done.
@@ -23,6 +25,9 @@ class Work(Protocol):
 
     def write(self, start: int, stop: int, carry_on: Callable[[int], bool]) -> None:
         """Write a range of rows. `carry_on(rows done)` is asked after each batch."""
+
+    def attempt(self, start: int, stop: int) -> None:
+        """Process a range of rows and write nothing, to see whether the worker lives."""
 
     def for_another_thread(self) -> "Work":
         """The same work, safe to run beside this."""
@@ -47,6 +52,27 @@ class Load:
 class Engine(Protocol):
     def run(self, work: Work, load: Load, progress: Progress) -> None:
         """Have every gap written, or raise."""
+
+    def survives(self, work: Work, start: int, stop: int) -> bool:
+        """Whether a worker lives through an attempt at these rows."""
+
+
+class WorkerDied(ProcFeaturesError):
+    def __init__(self, message: str, suspects: Ranges) -> None:
+        super().__init__(message)
+        #: The rows that were being worked on.
+        self.suspects = suspects
+
+
+def fatal_rows(engine: Engine, work: Work, suspects: Ranges) -> Iterator[int]:
+    """The rows on which a worker dies even alone."""
+    for start, stop in suspects:
+        if start == stop or engine.survives(work, start, stop):
+            continue
+        if stop - start > 1:
+            yield from fatal_rows(engine, work, [(start, (start + stop) // 2), ((start + stop) // 2, stop)])
+        elif engine.survives(work, start, start):  # It does not die whatever it is given.
+            yield start
 
 
 def rows_in(ranges: Ranges) -> int:

@@ -1,4 +1,4 @@
-"""The Ray engine: the same ranges, written by Ray's tasks. Ray does the scheduling and the retries.
+"""The Ray engine: the same ranges, written by Ray's tasks. Ray does the scheduling.
 
 Ray is optional, so each function imports it.
 """
@@ -6,11 +6,14 @@ Ray is optional, so each function imports it.
 from __future__ import annotations
 
 import os
+import socket
 import uuid
-from itertools import islice
+from collections import Counter, deque
 from typing import TYPE_CHECKING
 
-from procfeatures.engines.base import COMMIT_SECONDS, Load, Progress, Work, split_ranges
+import cloudpickle
+
+from procfeatures.engines.base import COMMIT_SECONDS, Load, Progress, Ranges, Work, WorkerDied, split_ranges
 from procfeatures.errors import ProcFeaturesError, cause
 
 if TYPE_CHECKING:
@@ -41,33 +44,56 @@ class RayEngine:
     def run(self, work: Work, load: Load, progress: Progress) -> None:
         import ray
 
-        shipped = [ray.put(work)]  # Inside a list, Ray passes the reference and not the value.
-        _check_nodes(work, shipped)
-        waiting = iter(split_ranges(load, max(6 * _cpus(), int(load.seconds / COMMIT_SECONDS))))
-        task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_write)
-        running: dict[ObjectRef, int] = {}
-        failures: list[ProcFeaturesError] = []
-        done = 0
+        token = work.folder / f"{uuid.uuid4().hex}.partial"
+        token.touch()
         try:
-            while True:
-                # After a failure nothing new starts, and what is running is left to finish, so that its work is kept.
-                room = 0 if failures else max(2 * _cpus() - len(running), 0)
-                for start, stop in islice(waiting, room):
-                    running[task.remote(shipped, start, stop)] = stop - start
-                if not running:
-                    break
-                for finished in ray.wait(list(running), timeout=5)[0]:
-                    rows = running.pop(finished)
-                    if failure := _failure_of(finished):
-                        failures.append(failure)
-                    else:
-                        done += rows
-                    progress(done)
+            # Inside a list, Ray passes the reference and not the value.
+            shipped = [ray.put((cloudpickle.dumps(work), [str(token), *work.source_files()]))]
+            _check_nodes(shipped)
+            _run_tasks(shipped, split_ranges(load, max(6 * _cpus(), int(load.seconds / COMMIT_SECONDS))), progress)
         finally:
-            for unfinished in running:
-                ray.cancel(unfinished)
-        if failures:
-            raise failures[0]
+            token.unlink(missing_ok=True)
+
+    def survives(self, work: Work, start: int, stop: int) -> bool:
+        import ray
+
+        try:
+            ray.get(ray.remote(num_cpus=1, max_retries=0)(_attempt).remote(work, start, stop))
+        except ray.exceptions.RayError as error:
+            return isinstance(error, ray.exceptions.RayTaskError)
+        return True
+
+
+def _run_tasks(shipped: list[ObjectRef], ranges: Ranges, progress: Progress) -> None:
+    import ray
+
+    # With any other max_retries, Ray would retry for ever a task that its memory monitor killed.
+    task = ray.remote(num_cpus=1, max_retries=0)(_write)
+    waiting, tries, done = deque(ranges), Counter(ranges), 0
+    running: dict[ObjectRef, tuple[int, int]] = {}
+    failures: list[ProcFeaturesError] = []
+    try:
+        # After a failure nothing new starts, and what is running is left to finish, so that its work is kept.
+        while running or (waiting and not failures):
+            for _ in range(0 if failures else min(len(waiting), 2 * _cpus() - len(running))):
+                span = waiting.popleft()
+                running[task.remote(shipped, *span)] = span
+            for finished in ray.wait(list(running), timeout=5)[0]:
+                span = running.pop(finished)
+                failure = _failure_of(finished, span)
+                if failure is None:
+                    done += span[1] - span[0]
+                elif isinstance(failure, WorkerDied) and tries[span] <= _RETRIES:
+                    tries[span] += 1
+                    waiting.append(span)
+                else:
+                    failures.append(failure)
+                progress(done)
+    finally:
+        for unfinished in running:
+            ray.cancel(unfinished)
+    if failures:
+        raise failures[0]
 
 
 def _cpus() -> int:
@@ -76,56 +102,57 @@ def _cpus() -> int:
     return max(int(ray.cluster_resources().get("CPU", 1)), 1)
 
 
-def _failure_of(task: ObjectRef) -> ProcFeaturesError | None:
+def _failure_of(task: ObjectRef, span: tuple[int, int]) -> ProcFeaturesError | None:
     import ray
 
     try:
         return ray.get(task)
     except ray.exceptions.RayError as error:
-        return ProcFeaturesError(f"Ray gave up on a shard. The same call resumes from the finished ones. {error}")
+        message = f"Ray gave up on a shard. The same call resumes from the finished ones. {error}"
+        return (
+            ProcFeaturesError(message)
+            if isinstance(error, ray.exceptions.RayTaskError)
+            else WorkerDied(message, [span])
+        )
 
 
-def _check_nodes(work: Work, shipped: list[ObjectRef]) -> None:
+def _check_nodes(shipped: list[ObjectRef]) -> None:
+    """Before any work starts. A node that joins later is checked by its first task."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    token = work.folder / f"{uuid.uuid4().hex}.partial"
-    token.touch()
-    paths = [str(token), *work.source_files()]
-    check = ray.remote(num_cpus=0)(_check)
+    check = ray.remote(num_cpus=0, max_retries=0)(_write)
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     placed = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes]
     try:
-        problems = ray.get([check.options(scheduling_strategy=place).remote(shipped, paths) for place in placed])
+        problems = ray.get([check.options(scheduling_strategy=place).remote(shipped, 0, 0) for place in placed])
     except ray.exceptions.RayError as error:
         raise ProcFeaturesError(f"Ray's workers cannot run procfeatures. Install it on every node. {error}") from error
-    finally:
-        token.unlink(missing_ok=True)
-    for node, problem in zip(nodes, problems, strict=True):
-        if problem:
-            raise ProcFeaturesError(f"The Ray node {node['NodeManagerHostname']} {problem}")
-
-
-def _check(shipped: list[ObjectRef], paths: list[str]) -> str | None:
-    advice = "must be on storage that every node mounts at the same absolute path."
-    if not os.path.exists(paths[0]) or not os.access(os.path.dirname(paths[0]), os.W_OK):
-        return f"cannot see or write {os.path.dirname(paths[0])}. cache_dir {advice}"
-    if missing := [path for path in paths if not os.path.exists(path)]:
-        return f"cannot see {missing[0]}. The source {advice}"
-    try:
-        _fetch(shipped)
-    except Exception as error:
-        return f"cannot load the processor or the function: {cause(error)}. Give it the driver's packages and modules."
-    return None
+    for problem in filter(None, problems):
+        raise problem
 
 
 def _fetch(shipped: list[ObjectRef]) -> Work:
+    """The work, once this node has been found able to do it."""
     import ray
 
-    name = shipped[0].hex()
-    if name not in _fetched:
-        _fetched.clear()
-        _fetched[name] = ray.get(shipped[0])
+    name, node = shipped[0].hex(), f"The Ray node {socket.gethostname()}"
+    if name in _fetched:
+        return _fetched[name]
+    advice = "must be on storage that every node mounts at the same absolute path."
+    parcel, (token, *sources) = ray.get(shipped[0])
+    if not os.path.exists(token) or not os.access(os.path.dirname(token), os.W_OK):
+        raise ProcFeaturesError(f"{node} cannot see or write {os.path.dirname(token)}. cache_dir {advice}")
+    if missing := [path for path in sources if not os.path.exists(path)]:
+        raise ProcFeaturesError(f"{node} cannot see {missing[0]}. The source {advice}")
+    _fetched.clear()
+    try:
+        _fetched[name] = cloudpickle.loads(parcel)
+    except Exception as error:
+        raise ProcFeaturesError(
+            f"{node} cannot load the processor or the function: {cause(error)}. Give it the driver's packages and "
+            "modules."
+        ) from error
     return _fetched[name]
 
 
@@ -136,3 +163,7 @@ def _write(shipped: list[ObjectRef], start: int, stop: int) -> ProcFeaturesError
     except ProcFeaturesError as error:
         return error
     return None
+
+
+def _attempt(work: Work, start: int, stop: int) -> None:
+    work.attempt(start, stop)

@@ -1,28 +1,33 @@
 """The local engine: getting ranges of rows written by threads or by processes."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import pickle
 import signal
 import sys
 import threading
-import uuid
 from collections.abc import Iterator, MutableSequence
 from concurrent.futures import FIRST_EXCEPTION, Executor, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
-from pathlib import Path
 from typing import cast
 
 import torch
 
-from procfeatures.engines.base import Load, Progress, Ranges, Work, split_ranges
+from procfeatures.engines.base import Load, Progress, Ranges, Work, WorkerDied, split_ranges
 from procfeatures.errors import ProcFeaturesError
 
-#: The rows done of each range, then a flag that tells workers to stop. It has no lock, which a dying worker could hold.
+#: The rows done of each range, or -1 before it starts, then a flag that tells workers to stop. It has no lock, which a
+#: dying worker could hold.
 Board = MutableSequence[int]
+
+_DIED = (
+    "A worker process died, perhaps killed for lack of memory. Finished shards are kept, and the same call resumes "
+    'from them. A script that spawns workers needs the guard `if __name__ == "__main__":`.'
+)
 
 _worker = threading.local()
 
@@ -40,7 +45,17 @@ class LocalEngine:
         ranges = split_ranges(load, 6 * workers)
         start_pool = _threads if self.num_proc is None else _processes
         with start_pool(work, len(ranges) + 1, min(workers, len(ranges))) as (pool, board):
-            _run_in(pool, board, ranges, progress)
+            try:
+                _run_in(pool, board, ranges, progress)
+            except BrokenProcessPool as error:
+                started = [
+                    (start + done, stop) for (start, stop), done in zip(ranges, board, strict=False) if done >= 0
+                ]
+                raise WorkerDied(_DIED, [(at, min(at + load.batch_size, stop)) for at, stop in started]) from error
+
+    def survives(self, work: Work, start: int, stop: int) -> bool:
+        with _processes(work, 1, 1) as (pool, _), pool:
+            return not isinstance(pool.submit(_attempt, start, stop).exception(), BrokenProcessPool)
 
 
 def refuse_while_spawning() -> None:
@@ -67,18 +82,14 @@ def _run_here(work: Work, ranges: Ranges, progress: Progress) -> None:
 
 
 def _run_in(pool: Executor, board: Board, ranges: Ranges, progress: Progress) -> None:
+    board[:-1] = [-1] * len(ranges)
     try:
         pending = {pool.submit(_write, number, *span) for number, span in enumerate(ranges)}
         while pending:
             finished, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
             for future in finished:
                 future.result()
-            progress(sum(board[:-1]))
-    except BrokenProcessPool as error:
-        raise ProcFeaturesError(
-            "A worker process died, perhaps killed for lack of memory. Finished shards are kept, and the same call "
-            'resumes from them. A script that spawns workers needs the guard `if __name__ == "__main__":`.'
-        ) from error
+            progress(sum(max(done, 0) for done in board[:-1]))
     finally:
         board[-1] = 1
         pool.shutdown(cancel_futures=True)
@@ -95,6 +106,10 @@ def _write(number: int, start: int, stop: int) -> None:
         _worker.work.write(start, stop, carry_on)
 
 
+def _attempt(start: int, stop: int) -> None:
+    _worker.work.attempt(start, stop)
+
+
 def _start_worker(work: Work, board: Board) -> None:
     _worker.work, _worker.board = work, board
 
@@ -107,25 +122,30 @@ def _threads(work: Work, places: int, count: int) -> Iterator[tuple[Executor, Bo
 
 @contextlib.contextmanager
 def _processes(work: Work, places: int, count: int) -> Iterator[tuple[Executor, Board]]:
+    if multiprocessing.current_process().daemon:
+        raise ProcFeaturesError(
+            "num_proc cannot start processes from a worker, such as a DataLoader's. Leave it out, or map beforehand."
+        )
     context = _context()
     board = cast(Board, context.RawArray("q", places))
-    # A spawned worker gets its work through a file: the parent blocks for ever on a full pipe if the worker dies early.
-    parcel = work.folder / f"{uuid.uuid4().hex}.partial"
-    forks = context.get_start_method() == "fork"
-    if not forks:
-        parcel.write_bytes(pickle.dumps(work))
+    # A spawned worker gets its work through shared memory. A file would outlive a kill, with any secret that the
+    # function holds, and the parent blocks for ever on a full pipe if the worker dies early.
+    parcel: Work | ctypes.Array = work
+    if context.get_start_method() != "fork":
+        pickled = pickle.dumps(work)
+        parcel = context.RawArray("c", len(pickled))
+        parcel.raw = pickled
     before = os.environ.get("TOKENIZERS_PARALLELISM")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The tokenizer's threads do not survive a fork.
     try:
-        yield ProcessPoolExecutor(count, context, _start_process, (work if forks else parcel, board)), board
+        yield ProcessPoolExecutor(count, context, _start_process, (parcel, board)), board
     finally:
-        parcel.unlink(missing_ok=True)
         del os.environ["TOKENIZERS_PARALLELISM"]
         if before is not None:
             os.environ["TOKENIZERS_PARALLELISM"] = before
 
 
-def _start_process(work: Work | Path, board: Board) -> None:
+def _start_process(work: Work | ctypes.Array, board: Board) -> None:
     # Ctrl-C reaches every process. Only the parent acts on it: it sets the stop flag, and each worker then finishes
     # its batch and commits its shard.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -133,7 +153,7 @@ def _start_process(work: Work | Path, board: Board) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # A fork does not copy torch's threads, and an operation that waited for them would hang. So never use them here.
     torch.set_num_threads(1)
-    _start_worker(pickle.loads(work.read_bytes()) if isinstance(work, Path) else work, board)
+    _start_worker(pickle.loads(work.raw) if isinstance(work, ctypes.Array) else work, board)
 
 
 def _exit_with_parent() -> None:
@@ -145,7 +165,10 @@ def _exit_with_parent() -> None:
 
 def _context() -> BaseContext:
     """The start method that the user chose, in `multiprocessing` or in the `multiprocess` that datasets uses."""
-    modules = [module for name in ("multiprocessing", "multiprocess") if (module := sys.modules.get(name))]
-    default = multiprocessing.get_all_start_methods()[0]
-    chosen = [module.get_start_method(allow_none=True) for module in modules]
-    return multiprocessing.get_context(next((method for method in chosen if method not in (None, default)), default))
+    other = sys.modules.get("multiprocess")
+    theirs = None if other is None else other.get_start_method(allow_none=True)
+    ours, default = multiprocessing.get_start_method(allow_none=True), multiprocessing.get_all_start_methods()[0]
+    # Each records its default as a choice once it is used, and that of `multiprocess` is fork on macOS too.
+    if ours in (None, default) and theirs not in (None, "fork"):
+        return multiprocessing.get_context(theirs)
+    return multiprocessing.get_context(default if ours is None else ours)

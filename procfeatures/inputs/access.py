@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from procfeatures.compat import hf_dataset
-from procfeatures.errors import BadInput
+from procfeatures.errors import BadInput, is_row_fault, without_secrets
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,8 +23,24 @@ class Access:
             return source
         if "://" not in source and not os.path.exists(source):
             raise BadInput(f"there is no file {source!r:.200} (the working directory is {os.getcwd()!r})")
-        with hf_dataset.open_remote(source, self.storage_options, self.tokens) as file:
-            return file.read()
+        if "://" not in source:
+            with open(source, "rb") as file:
+                return file.read()
+        try:
+            with hf_dataset.open_remote(source, self.storage_options, self.tokens) as remote:
+                return remote.read()
+        except Exception as error:
+            if not is_row_fault(error):
+                raise
+            # The error's own text may quote the URL in any form, with its password.
+            status = getattr(error.__cause__, "status", getattr(error, "status", None))
+            reason = type(error).__name__ if status is None else f"status {status}"
+            raise BadInput(f"cannot read {without_secrets(source)!r:.200} ({reason})") from error
+
+    def local(self, value: object) -> bytes | str:
+        """For a decoder that reads only what it needs: the path of a file on disk, or else its bytes."""
+        source = file_of(value)
+        return source if isinstance(source, str) and os.path.isfile(source) else self.read(source)
 
 
 def file_of(value: object) -> bytes | str:

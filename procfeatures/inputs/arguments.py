@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from datasets import Features, Value
 
 from procfeatures.compat.hf_dataset import Feature
-from procfeatures.errors import BadInput, ProcFeaturesError, cause, is_row_fault
+from procfeatures.errors import BadInput, BadRows, ProcFeaturesError, cause, for_each_row, is_row_fault
 from procfeatures.inputs import agreement, dialogues
 from procfeatures.inputs.access import Access
 from procfeatures.inputs.audio import Audio
@@ -23,6 +24,8 @@ from procfeatures.inputs.text import Text
 from procfeatures.inputs.transcripts import Transcripts, spells
 from procfeatures.inputs.video import Videos
 from procfeatures.inputs.wiring import MAPS, MEDIA, Wiring
+
+R = TypeVar("R")
 
 #: Inputs that may be absent from a row, or make no difference to it.
 OPTIONAL = ("video_metadata",)
@@ -52,7 +55,7 @@ class Inputs:
             if isinstance(medium, Audio):
                 medium.goes_straight_in = not (reading.for_function or reading.for_augment)
             elif isinstance(medium, Videos):
-                medium.decodes = reading.for_augment
+                medium.decodes, medium.for_function = reading.for_augment, reading.for_function
         #: With a placeholder in the text for each picture or clip, the processor itself notices a missing one.
         self.may_lack_media = (
             processor.multimodal
@@ -91,26 +94,44 @@ class Inputs:
     def consumed(self) -> set[str]:
         return {*self.columns, *(self._beside if self.reading.box_format else ())}
 
+    @property
+    def used(self) -> list[str]:
+        """Each column that the arguments are made of."""
+        return list(dict.fromkeys([*self.columns, *self._beside]))
+
     def read(self, table: pa.Table, column: str, quickly: bool = False) -> list:
         """One column, prepared if it is an input. A row of several pictures or clips is a list."""
+        return for_each_row(self._loader(column, quickly), self._cells(table, column), column)
+
+    def values(self, table: pa.Table) -> dict[str, list]:
+        return {column: self.read(table, column, quickly=True) for column in self.used}
+
+    def each_row(self, table: pa.Table, function: Callable[[dict[str, object]], R]) -> list[R]:
+        """`function` of each row's arguments. A row is decoded only when its turn comes, which bounds the memory."""
+        loaders = {column: self._loader(column, True) for column in self.used}
+
+        def one(cells: tuple[object, ...]) -> R:
+            pairs = zip(loaders.items(), cells, strict=True)
+            values = {column: for_each_row(load, [cell], column) for (column, load), cell in pairs}
+            return function({name: value for name, (value,) in self.arguments_of(values).items()})
+
+        return for_each_row(one, zip(*(self._cells(table, column) for column in loaders), strict=True))
+
+    def _cells(self, table: pa.Table, column: str) -> list:
         feature, modality = self.features[column], self.modalities.get(column)
         try:
-            if modality is None:
-                return decoded(table[column], feature)
-            # A chat template takes videos only in the forms that `load` gives.
-            quickly &= not (isinstance(modality, Videos) and dialogues.is_dialogue(self.wiring))
-            load = modality.load_quickly if quickly else modality.load
-            return [self._load(modality, load, cell, feature) for cell in modality.cells(table[column], feature)]
+            return decoded(table[column], feature) if modality is None else list(modality.cells(table[column], feature))
         except Exception as error:
             if not is_row_fault(error):
                 raise
             raise BadInput(cause(error), column) from error
 
-    def values(self, table: pa.Table) -> dict[str, list]:
-        """Each column that the arguments are made of."""
-        return {
-            column: self.read(table, column, quickly=True) for column in dict.fromkeys([*self.columns, *self._beside])
-        }
+    def _loader(self, column: str, quickly: bool) -> Callable[[object], object]:
+        if (modality := self.modalities.get(column)) is None:
+            return lambda cell: cell
+        # A chat template takes videos only in the forms that `load` gives.
+        quickly &= not (isinstance(modality, Videos) and dialogues.is_dialogue(self.wiring))
+        return partial(self._load, modality, modality.load_quickly if quickly else modality.load, self.features[column])
 
     def arguments(self, table: pa.Table) -> dict[str, list]:
         """For each argument of the processor, its value for each row."""
@@ -122,8 +143,8 @@ class Inputs:
             first = values[columns[0]]
             if self._is_optional(argument):
                 first = [without_nulls(value, self.features[columns[0]]) for value in first]
-            elif argument not in MEDIA and any(value is None for value in first):
-                raise BadInput("expected a value, found None", columns[0])
+            elif argument not in MEDIA and (nulls := [at for at, value in enumerate(first) if value is None]):
+                raise BadRows(dict.fromkeys(nulls, BadInput("expected a value, found None", columns[0])))
             rows = zip(*(values[column] for column in columns), strict=True)
             arguments[argument] = first if len(columns) == 1 else [_flat(row) for row in rows]
         for number, picture in enumerate(arguments.get("images", ())):
@@ -147,7 +168,7 @@ class Inputs:
         is_for_template = dialogues.is_dialogue(self.wiring) and argument not in (*dialogues.REQUIRED, *MEDIA)
         return is_for_template or argument in OPTIONAL
 
-    def _load(self, modality: Modality, load: Callable[[object, Feature], object], cell: Any, feature: Any) -> object:
+    def _load(self, modality: Modality, load: Callable[[object, Feature], object], feature: Any, cell: Any) -> object:
         many = modality.is_many(feature)
         if cell is None and (many or (self.may_lack_media and modality in self.media.values())):
             return []

@@ -10,12 +10,14 @@ from datasets import Audio as AudioFeature
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput, ProcFeaturesError
+from procfeatures.inputs import limits
 from procfeatures.inputs.access import Access
 from procfeatures.inputs.hearing import Hearing, noise
 from procfeatures.inputs.modality import Modality
 from procfeatures.inputs.processor import Processor
 
 _MOST_CHANNELS = 8
+_WORTH_REFUSING_EARLY = 60  # seconds
 _LOUDEST = 32  # Floats may overshoot 1 when clips are mixed. Even a quiet recording in int16 exceeds this.
 
 
@@ -54,7 +56,10 @@ class Audio(Modality):
         elif isinstance(value, (np.ndarray, list)):
             clip = self._from_array(value, self.processor.stated_rate)
         else:
-            clip = self._decode({"bytes": self.access.read(value), "path": None}, feature)
+            file = self.access.local(value)
+            clip = self._decode(
+                {"bytes": None, "path": None, "path" if isinstance(file, str) else "bytes": file}, feature
+            )
         if not clip.size or not np.isfinite(clip).all():
             raise BadInput("expected a clip, found " + ("NaN or infinite samples" if clip.size else "no samples"))
         if (peak := np.abs(clip).max()) > _LOUDEST:
@@ -62,13 +67,13 @@ class Audio(Modality):
         if self.is_stereo and (clip.ndim == 1 or len(clip) == 1):
             clip = np.vstack([clip, clip])
         if self.goes_straight_in:
-            self.check_is_heard(clip)
+            self.check_is_heard(clip.shape[-1])
         return clip
 
-    def check_is_heard(self, clip: np.ndarray) -> None:
+    def check_is_heard(self, samples: int) -> None:
         if not self.processor.may_cut_audio:
             option = '{"audio_kwargs": {"truncation": True}}' if self.processor.multimodal else '{"truncation": True}'
-            self._hearing.check(clip.shape[-1], self._listen, f"processor_kwargs={option}")
+            self._hearing.check(samples, self._listen, f"processor_kwargs={option}")
 
     def samples(self) -> list[np.ndarray]:
         rate = self.rate if self.rate else 16000
@@ -81,11 +86,23 @@ class Audio(Modality):
         """Under the feature's own settings, apart from its rate: resampling twice would only lose."""
         own = feature if isinstance(feature, AudioFeature) else AudioFeature()
         decoder = replace(own, sampling_rate=self.rate if self.rate else None, decode=True).decode_example(encoded)
+        seconds = decoder.metadata.duration_seconds_from_header
+        if seconds and seconds > _WORTH_REFUSING_EARLY:
+            limits.check_clip(seconds)
+            if self.goes_straight_in:
+                self._refuse_early(seconds)
         if not self.is_stereo:
             return decoder["array"]
         if decoder.metadata.num_channels > 2 and not getattr(own, "num_channels", None):
             return self._decode(encoded, replace(own, num_channels=2))
         return decoder.get_all_samples().data.numpy()
+
+    def _refuse_early(self, seconds: float) -> None:
+        """A header's duration may be an estimate, so it counts only where half of it would be cut too."""
+        try:
+            self.check_is_heard(round(seconds * self.rate / 2))
+        except BadInput:
+            self.check_is_heard(round(seconds * self.rate))
 
     def _from_array(self, array: np.ndarray | list, rate: Any) -> np.ndarray:
         if isinstance(array, list) or array.ndim > 2:
@@ -96,6 +113,7 @@ class Audio(Modality):
             array = array.T
         if self.rate and not rate:
             raise BadInput(f"expected a sampling rate, found {rate}")
+        limits.check_clip(array.shape[-1] / rate if rate else 0)
         array = np.array(array, np.float32, order="C")
         is_ready = array.shape[:-1] in ((), (2,) * self.is_stereo) and (not self.rate or rate == self.rate)
         if not array.size or not np.isfinite(array).all() or is_ready:

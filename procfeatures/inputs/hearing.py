@@ -11,6 +11,9 @@ from procfeatures.errors import BadInput
 #: From a clip to the processor's outputs for it.
 Listener = Callable[[np.ndarray], Mapping[str, object]]
 
+# In seconds. A processor that hears the second is taken to hear everything.
+_FIRST_TRY, _LONGEST_LIMIT = 64, 1000
+
 
 class Hearing:
     """What is known so far of one processor under one set of options."""
@@ -29,9 +32,9 @@ class Hearing:
 
     def _limit_below(self, length: int, listen: Listener) -> int | None:
         """The most samples that the processor listens to, if that is fewer than `length`."""
-        while length > self._heard and not self._is_limit and not self._cannot_tell:
+        while min(length, _LONGEST_LIMIT * self.rate) > self._heard and not self._is_limit and not self._cannot_tell:
             with keep_random_state():
-                low, high = self._heard, max(2 * length, self.rate)
+                low, high = self._heard, max(min(2 * length, max(4 * self._heard, _FIRST_TRY * self.rate)), self.rate)
                 if self._hears(high, listen):
                     self._heard = max(self._heard, high)  # Another thread may have got further.
                     continue

@@ -15,7 +15,7 @@ from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.state import keep_random_state
 from procfeatures.errors import BadInput
 from procfeatures.hashing.equality import same_bits
-from procfeatures.inputs import picture_files
+from procfeatures.inputs import limits, picture_files
 from procfeatures.inputs.access import Access
 from procfeatures.inputs.modality import Modality
 from procfeatures.inputs.processor import Processor
@@ -42,6 +42,9 @@ class Images(Modality):
             and hf_processor.image_backend(processor.parts[kind]) == "torchvision"
             and self._setting("input_data_format") is None
         )
+        size = self._setting("size")
+        is_unbounded = hasattr(size, "get") and not size.get("longest_edge") and self._setting("do_resize")
+        self._shortest_edge = size.get("shortest_edge") if is_unbounded else None
         # For each way of encoding a JPEG: whether torchcodec decoded it as Pillow did.
         self._decodes_alike: dict[Hashable, bool] = {}
 
@@ -52,8 +55,11 @@ class Images(Modality):
         if isinstance(value, list):
             raise BadInput("expected an image, found lists of unequal length or with None in them")
         if isinstance(value, np.ndarray):
-            return self._from_array(self._channels_last(value))
+            array = self._channels_last(value)
+            self._check_size(array.shape[1::-1])
+            return self._from_array(array)
         image = picture_files.open_picture(self.access.read(value))
+        self._check_size(image.size)
         if image.mode in _DEEP_MODES:
             takes_bytes = self._setting("do_rescale") and self._setting("rescale_factor") == 1 / 255
             if not self.wants_rgb and not (takes_bytes and picture_files.depth_of(image)):
@@ -79,11 +85,16 @@ class Images(Modality):
             tensor = decode(torch.frombuffer(bytearray(data), dtype=torch.uint8))
         except RuntimeError:
             return self.load(data, feature)  # Pillow has the last word on a damaged file.
+        self._check_size(tensor.shape[:0:-1])
         if encoding not in self._decodes_alike:
             image = self.load(data, feature)
             self._decodes_alike[encoding] = self._alike(image, tensor)
             return image
         return tensor
+
+    def _check_size(self, size: tuple[int, ...]) -> None:
+        if self._shortest_edge:
+            limits.check_resizing(size, self._shortest_edge)
 
     def _alike(self, image: Picture, tensor: torch.Tensor) -> bool:
         if not np.array_equal(np.asarray(image), tensor.permute(1, 2, 0).numpy()):

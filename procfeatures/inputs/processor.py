@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import difflib
 from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 from procfeatures.compat import hf_processor
 from procfeatures.compat.hf_processor import HFProcessor, Tokenizer
 from procfeatures.errors import ProcFeaturesError, logger
+from procfeatures.hashing.digest import digest
 from procfeatures.inputs.parts import ATTRIBUTES, accepted_by, parameters, parts_of
 
 TEXT_ARGUMENTS = ("text", "text_pair", "text_target", "text_pair_target")
@@ -82,7 +84,13 @@ class Processor:
         return self.original is self.tokenizer
 
     def cache_key(self) -> list[object]:
-        return [self.original, self.kwargs, self.shared_kwargs, self.chat_kwargs, self.stated_rate, self.may_cut_audio]
+        """The order in which options were given makes no difference, except to a chat template's own values."""
+        options = [_in_order(self.kwargs), _in_order(self.shared_kwargs), sorted(self.chat_kwargs.items())]
+        return [self._digest, *options, self.stated_rate, self.may_cut_audio]
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest(self.original)
 
     def with_options(self, kind: str, **options: object) -> Processor:
         twin = copy.copy(self)
@@ -223,6 +231,10 @@ class Processor:
             "padding=True means to the longest row of a batch, so rows are stored unpadded and Collator pads them.%s",
             advice,
         )
+
+
+def _in_order(value: object) -> object:
+    return {name: _in_order(value[name]) for name in sorted(value, key=str)} if type(value) is dict else value
 
 
 def _takes_truncation(extractor: Any) -> bool:

@@ -11,6 +11,7 @@ from itertools import product
 
 from procfeatures.compat import hf_processor
 from procfeatures.errors import BadInput, ProcFeaturesError, cause
+from procfeatures.inputs import limits
 from procfeatures.inputs.conversations import Message, is_blocks
 from procfeatures.inputs.processor import Processor
 
@@ -93,6 +94,7 @@ class Template:
             conversation = self._with_calls(conversation)
         else:
             conversation = replace(conversation, text=self.render(conversation.messages, variables))
+        limits.check_text(len(conversation.text))
         for name in ("tools", "documents"):
             if (
                 variables.get(name, self.processor.chat_kwargs.get(name))

@@ -11,6 +11,7 @@ from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import Tokenizer
 from procfeatures.compat.state import keep_tokenizer_settings
 from procfeatures.errors import BadInput, ProcFeaturesError
+from procfeatures.inputs import limits
 from procfeatures.inputs.modality import Modality
 from procfeatures.inputs.parts import parameters
 from procfeatures.inputs.processor import Processor
@@ -55,6 +56,7 @@ class Text(Modality):
     def load(self, value: str | list, feature: Feature | None) -> str | list:
         if isinstance(value, list) and None in value:
             raise BadInput(f"expected words, found None at position {value.index(None)}")
+        limits.check_text(len(value) if isinstance(value, str) else sum(map(len, value)))
         return value
 
     def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:

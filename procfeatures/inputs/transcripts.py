@@ -41,8 +41,8 @@ class Transcripts(Text):
         return f"Transcripts {cased}lose the punctuation that the alphabet lacks."
 
     def load(self, value: str | list, feature: Feature | None) -> str | list:
-        if not isinstance(value, str):
-            return super().load(value, feature)
+        if not isinstance(value := super().load(value, feature), str):
+            return value
         parts = self._longer.split(value)  # Tokens such as "<unk>" stay as they are.
         parts[::2] = map(self._spelt, parts[::2])
         text = "".join(parts)

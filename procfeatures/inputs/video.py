@@ -6,6 +6,7 @@ import os
 import tempfile
 import weakref
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -15,7 +16,8 @@ from procfeatures.columns.marks import LISTS
 from procfeatures.compat import hf_processor
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput
-from procfeatures.inputs.access import Access, file_of
+from procfeatures.inputs import limits
+from procfeatures.inputs.access import Access
 from procfeatures.inputs.images import Images
 from procfeatures.inputs.modality import Modality
 from procfeatures.inputs.processor import Processor
@@ -39,6 +41,7 @@ class Videos(Modality):
         self._frames = Images(processor, access, "videos")
         #: Whether frames are needed before the processor is called, as they are for `augment=`.
         self.decodes = False
+        self.for_function = False
 
     def is_many(self, feature: Feature) -> bool:
         return super().is_many(feature) and not _is_frames(feature)
@@ -66,32 +69,44 @@ class Videos(Modality):
             return value.astype(np.uint8 if fits_a_byte else value.dtype)
         if _has_settings(feature):  # The processor would open the file without them.
             return self._decode(value, feature, samples=False).pixels
-        source = file_of(value)
-        if isinstance(source, str) and os.path.isfile(source):
+        source = self.access.local(value)
+        self._check_size(source)
+        if isinstance(source, str):
             return source
         with tempfile.NamedTemporaryFile(prefix="procfeatures-", delete=False) as copy:
             path = _TemporaryPath(copy.name)
             weakref.finalize(path, os.unlink, copy.name)
-            copy.write(self.access.read(source))
+            copy.write(source)
         return path
+
+    @property
+    def _is_sampled(self) -> bool:
+        return self.processor.kwargs["videos"].get("do_sample_frames", self.processor.parts["videos"].do_sample_frames)
+
+    def _check_size(self, source: str | bytes) -> None:
+        """Of a file that the processor would decode whole. A function may sample it itself."""
+        if self._is_sampled or self.for_function or find_spec("torchcodec") is None:
+            return
+        from torchcodec.decoders import VideoDecoder
+
+        found: Any = VideoDecoder(source, seek_mode="approximate").metadata
+        limits.check_video(found.num_frames, found.height, found.width)
 
     def _decode(self, value: object, feature: Feature | None, samples: bool) -> Frames:
         """With `samples`, only the frames that the processor would take."""
         from torchcodec.decoders import VideoDecoder
 
-        source, own = file_of(value), feature if isinstance(feature, Video) else Video()
-        is_local = isinstance(source, str) and os.path.isfile(source)
-        decoder = VideoDecoder(
-            source if is_local else self.access.read(source), stream_index=own.stream_index, seek_mode=own.seek_mode
-        )
+        own = feature if isinstance(feature, Video) else Video()
+        decoder = VideoDecoder(self.access.local(value), stream_index=own.stream_index, seek_mode=own.seek_mode)
         found: Any = decoder.metadata
         about = {"total_num_frames": found.num_frames, "fps": found.average_fps, "duration": found.duration_seconds}
         about |= {"height": found.height, "width": found.width}
         part, options = self.processor.parts["videos"], self.processor.kwargs["videos"]
         indices = np.arange(found.num_frames)
-        if samples and options.get("do_sample_frames", part.do_sample_frames):
+        if samples and self._is_sampled:
             given = {name: value for name, value in options.items() if name != "do_sample_frames"}
             indices = hf_processor.sampled_frames(part, about, given)
+        limits.check_video(len(indices), found.height, found.width)
         return Frames(
             decoder.get_frames_at(indices.tolist()).data.numpy(), {**about, "frames_indices": indices.tolist()}
         )

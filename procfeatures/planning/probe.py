@@ -6,13 +6,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
 
 from procfeatures.columns.compact import could_compact, to_compact
 from procfeatures.columns.schema import Schema, row_spec
 from procfeatures.columns.views import viewer
-from procfeatures.compat.state import keep_random_state, keep_tokenizer_settings, random_position, seed_all
-from procfeatures.errors import ProcFeaturesError
+from procfeatures.compat.hf_processor import drops_merges
+from procfeatures.compat.state import keep_random_state
+from procfeatures.errors import Interrupted, ProcFeaturesError
+from procfeatures.hashing.digest import captured_by
 from procfeatures.hashing.equality import same_bits
 from procfeatures.planning.plan import Plan
 from procfeatures.planning.sampling import Batch, sample
@@ -22,6 +25,7 @@ from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
 _RETRIED = 8
 # A batch that may have any size is kept to about this much time, and to `CHUNK_BYTES` of output.
 _BATCH_SECONDS = 1.0
+_OTHER_SEEDS = 1 << 40, (1 << 41) + 12345
 
 
 @dataclass(frozen=True)
@@ -46,25 +50,26 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
 
     `brief` takes fewer rows. That is enough for a stored run, which widens its features if a later row needs it.
     """
-    with keep_random_state(), keep_tokenizer_settings(pipeline.transform.processor.tokenizer):
-        seeded, remembered = replace(pipeline, seed=0), pipeline.transform.captured().digest
-        trials, first_chunks = _run_trials(seeded, *sample(pipeline, brief))
+    with keep_random_state(pipeline.transform.code.captured.generators):
+        seeded = replace(pipeline, seed=0)
+        trials, first = _run_trials(seeded, *sample(pipeline, brief))
         if not any(trial.tables for trial in trials):
             _check_not_all_failed(pipeline, trials)
             return None
         good = [trial.batch for trial in trials if not trial.skipped][:_RETRIED]
         good = [(table[:_RETRIED], positions[:_RETRIED]) for table, positions in good]
         _check_inputs_matter(pipeline, good)
-        now = pipeline.transform.captured()
-        if now.digest != remembered and not now.generators:
-            _check_forgetful(seeded, trials[0].batch, first_chunks)
+        if first is not None and not pipeline.transform.row_wise:
+            _check_forgetful(seeded, *first)
         return _plan(pipeline, trials, _is_random(pipeline, good, trials))
 
 
-def _run_trials(pipeline: Pipeline, chosen: Iterable[Batch], rest: Iterable[Batch]) -> tuple[list[_Trial], list[Chunk]]:
-    """Process `chosen`, and then as much of `rest` as it takes to make one row. Only the first output is kept."""
+def _run_trials(
+    pipeline: Pipeline, chosen: Iterable[Batch], rest: Iterable[Batch]
+) -> tuple[list[_Trial], tuple[Batch, list[Chunk]] | None]:
+    """Process `chosen`, and then as much of `rest` as it takes to make one row. Only the first rows made are kept."""
     trials: list[_Trial] = []
-    first_chunks: list[Chunk] = []
+    first = None
 
     def batches() -> Iterator[Batch]:
         yield from chosen
@@ -74,16 +79,15 @@ def _run_trials(pipeline: Pipeline, chosen: Iterable[Batch], rest: Iterable[Batc
 
     for batch in batches():
         trial, chunks = _run_trial(pipeline, batch, trials[-1] if trials else None)
-        if not trials:
-            first_chunks = chunks
+        if first is None and trial.made:
+            first = batch, chunks
         trials.append(trial)
-    return trials, first_chunks
+    return trials, first
 
 
 def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tuple[_Trial, list[Chunk]]:
     table, positions = batch
-    seed_all(int(positions[0]))  # as the pipeline will, so that only a draw changes the position
-    before, started = random_position(), time.perf_counter()
+    started = time.perf_counter()
     chunks = list(pipeline.run(table, positions, pipeline.schema if previous is None else previous.schema))
     seconds = time.perf_counter() - started
     tables = [(chunk.table, chunk.consumed) for chunk in chunks if chunk.table is not None]
@@ -93,7 +97,7 @@ def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tup
         made=sum(len(made) for made, _ in tables),
         skipped=[row for chunk in chunks for row in chunk.skipped],
         seconds_a_row=seconds / len(table),
-        draws=not same_bits(random_position(), before),
+        draws=any(chunk.has_drawn for chunk in chunks),
         schema=chunks[-1].schema,
         compactable=previous.compactable if previous and previous.made else _compactable(chunks),
     )
@@ -165,11 +169,14 @@ def _check_inputs_matter(pipeline: Pipeline, good: list[Batch]) -> None:
 
 def _check_forgetful(pipeline: Pipeline, batch: Batch, before: list[Chunk]) -> None:
     """Refuse a function whose outputs depend on what it has seen. One that only counts or caches is fine."""
-    try:
-        same = _same_rows(pipeline.run(*batch, pipeline.schema), before)
-    except ProcFeaturesError:
-        same = False
-    if not same:
+    again = _outcome(pipeline, batch, before[-1].schema)
+    if same_bits(again, _tables(before)):
+        return
+    # A function that only reads the clock, say, holds what it held, and gives something new each time.
+    processor = captured_by(pipeline.transform.processor.original).digest
+    is_settled = same_bits(again, _outcome(pipeline, batch, before[-1].schema))
+    has_changed = captured_by(pipeline.transform.processor.original).digest != processor
+    if is_settled or has_changed or pipeline.transform.code.has_changed():
         raise ProcFeaturesError(
             "The function remembers earlier batches: given the same rows again, it returned something else. Batches "
             "are probed, resumed and spread over workers in any order, so the result would be wrong. Do that part, "
@@ -179,18 +186,26 @@ def _check_forgetful(pipeline: Pipeline, batch: Batch, before: list[Chunk]) -> N
 
 def _is_random(pipeline: Pipeline, good: list[Batch], trials: list[_Trial]) -> bool:
     """Whether any batch comes out differently under two seeds."""
+    if drops_merges(pipeline.transform.processor.tokenizer):
+        return True
     if pipeline.transform.row_wise and not any(trial.draws for trial in trials):
         # A processor that draws from a generator of its own shows that on any one row. A tokenizer has none.
         good = [] if pipeline.transform.vectorised else good[:1]
     for batch in good:
-        runs = [replace(pipeline, seed=seed).run(*batch, trials[-1].schema) for seed in (1 << 40, (1 << 41) + 12345)]
-        try:
-            if not _same_rows(*runs):
-                return True
-        except ProcFeaturesError:
-            continue  # A function may need its whole batch.
+        runs = [_outcome(replace(pipeline, seed=seed), batch, trials[-1].schema) for seed in _OTHER_SEEDS]
+        if None not in runs and not same_bits(*runs):  # It may fail, since a function may need its whole batch.
+            return True
     return False
 
 
-def _same_rows(first: Iterable[Chunk], second: Iterable[Chunk]) -> bool:
-    return same_bits(*([chunk.table for chunk in chunks if chunk.table] for chunks in (first, second)))
+def _outcome(pipeline: Pipeline, batch: Batch, schema: Schema) -> list[pa.Table] | None:
+    try:
+        return _tables(pipeline.run(*batch, schema))
+    except Interrupted:
+        raise
+    except ProcFeaturesError:
+        return None
+
+
+def _tables(chunks: Iterable[Chunk]) -> list[pa.Table]:
+    return [chunk.table for chunk in chunks if chunk.table]

@@ -16,7 +16,7 @@ from procfeatures.planning.report import size_text
 from procfeatures.runs.lazy import LazyDataset, run_lazy
 from procfeatures.runs.stored import run_stored
 from procfeatures.sources import Split, arrow_rows
-from procfeatures.store.cache import CacheEntry, cache_root
+from procfeatures.store.keys import Key, cache_root
 from procfeatures.transform.call import ProcessorCall
 from procfeatures.transform.decoding import DecodeCall
 from procfeatures.transform.pipeline import Pipeline, Skip
@@ -76,7 +76,7 @@ def _decoded_size(pipeline: Pipeline, options: Options) -> tuple[float, str | No
     if plan.row_bytes > _MOST_ROW_BYTES:
         return size, f"each would take {size_text(plan.row_bytes)} decoded"
     free = shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
-    if size > free / 2 and CacheEntry.open(decoding, options.cache_dir).gaps():
+    if size > free / 2 and Key(decoding, options.cache_dir).existing() is None:
         return size, f"decoded they would take {size_text(size)}, and {size_text(free)} is free"
     return size, None
 

@@ -28,11 +28,11 @@ class DirectRows:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline, schema, source = pipeline, pipeline.schema, arrow_rows(pipeline.source)
-        self._indices = hf_dataset.indices(source)
+        self._order = hf_dataset.indices(source)
         self._batches = [batch for batch in source.data.table.to_batches() if len(batch)]
         self._starts = [0, *accumulate(map(len, self._batches))]
         kept = [name for name in schema.features if name not in schema.outputs]
-        self._kept = TableReader(source.data.table, schema.features, Format("torch", kept), self._indices)
+        self._kept = TableReader(source.data.table, schema.features, Format("torch", kept), self._order)
         #: For each output: the dtype that it is read in, its rank, and whether it comes with a batch axis.
         self._expected = {}
         for name, spec in schema.outputs.items():
@@ -50,7 +50,7 @@ class DirectRows:
 
     def row(self, position: int) -> Row | None:
         """By the pipeline's names. None if this row needs the full checks and conversions."""
-        at = position if self._indices is None else int(self._indices[position])
+        at = position if self._order is None else int(self._order[position])
         number = bisect_right(self._starts, at) - 1
         table = pa.Table.from_batches([self._batches[number].slice(at - self._starts[number], 1)])
         outputs = self.pipeline.outputs(table, position)

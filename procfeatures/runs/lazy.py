@@ -67,7 +67,7 @@ class LazyDataset(ProcessedDataset):
         mapping = pa.table({"indices": np.arange(len(source), dtype=np.uint64)})
         fingerprint = digest(["lazy", hf_dataset.fingerprint(source), schema.features.to_dict()])
         lazy = cls.wrap(Dataset(nulls, info, source.split, mapping, fingerprint), schema.features, type="torch")
-        lazy._pipeline, lazy._names = replace(pipeline.private(), source=source), {n: n for n in schema.features}
+        lazy._pipeline, lazy._names = replace(pipeline, source=source), {n: n for n in schema.features}
         return lazy
 
     @property

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
@@ -13,7 +12,6 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 from datasets import Audio, Dataset, Features, Image, IterableDataset, List, Value, Video
 
 from procfeatures.collate.evidence import is_numeric, rank_of
@@ -30,8 +28,11 @@ from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.read.reader import Format
 from procfeatures.read.sample import is_stored
 from procfeatures.read.stream import ProcessedStream
+from procfeatures.runs.cached import CachedDataset
 from procfeatures.sources import Source, Split, features_of, lengths_of, map_stream, take_rows
-from procfeatures.store.cache import cache_root
+from procfeatures.store.keys import cache_root
+from procfeatures.store.manifest import Manifest, described
+from procfeatures.store.packs import write_packs
 
 Overlong = Literal["raise", "split"]
 
@@ -106,13 +107,10 @@ def pack_split(source: Source, split: Split, max_length: int, overlong: Overlong
         return ProcessedStream.wrap(
             map_stream(source, features, _WINDOW_ROWS, packer.features, partial(_same, packer)), Format()
         )
-    path = _write(starmap(packer, _windows(source, read)), packer.features, _root(source))
-    info = source.info.copy()
-    info.features = packer.features
-    stock = Dataset(
-        hf_dataset.open_files([str(path)], packer.features.arrow_schema), info, source.split, None, path.parent.name
-    )
-    return ProcessedDataset.wrap(stock, packer.features, type="torch")
+    tables = starmap(packer, _windows(source, read))
+    manifest = Manifest(f"pack({max_length})", described(source), hf_dataset.fingerprint(source), len(source))
+    path, lease = write_packs(tables, packer.features, manifest, _root(source))
+    return CachedDataset.of([path], packer.features, source, lease)
 
 
 def _same(packer: _Packer) -> TableFunction:
@@ -167,29 +165,7 @@ def _windows(source: Dataset, columns: tuple[str, ...]) -> Iterator[tuple[pa.Tab
 
 def _root(source: Dataset) -> Path:
     """Packs lie in the cache that their rows lie in."""
-    for block in hf_dataset.blocks(source):
-        if isinstance(block, str) and (root := Path(block).parent.parent).name == cache_root(None).name:
-            return root if os.access(root, os.W_OK) and (Path(block).parent / "lock").exists() else cache_root(None)
+    for folder in (Path(file["filename"]).parent for file in source.cache_files):
+        if folder.parent.name == cache_root(None).name and Manifest.read(folder) and os.access(folder.parent, os.W_OK):
+            return folder.parent
     return cache_root(None)
-
-
-def _write(tables: Iterable[pa.Table], features: Features, root: Path) -> Path:
-    """A file that is named by its content, so that none is ever stale or changed."""
-    temporary = root / f"{uuid.uuid4().hex}.partial"
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        with pa.OSFile(str(temporary), "wb") as file, pa.ipc.new_stream(file, features.arrow_schema) as writer:
-            for table in tables:
-                writer.write_table(table)
-        name = xxhash.xxh3_128()
-        with open(temporary, "rb") as written:
-            for block in iter(partial(written.read, 1 << 20), b""):
-                name.update(block)
-        path = root / name.hexdigest() / "packs.arrow"
-        path.parent.mkdir(exist_ok=True)
-        temporary.replace(path)
-    except OSError as error:
-        raise ProcFeaturesError(f"Cannot write the packs in {root}: {error}.") from error
-    finally:
-        temporary.unlink(missing_ok=True)
-    return path

@@ -1,62 +1,92 @@
 """A stored run: find the missing shards, have an engine write them, and open them as a dataset."""
 
 import shutil
-import time
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
-
-from datasets import Dataset
+from pathlib import Path
 
 from procfeatures.columns.schema import Schema
-from procfeatures.compat import hf_dataset
-from procfeatures.compat.state import keep_random_state, keep_tokenizer_settings, one_torch_thread
-from procfeatures.engines.base import Engine, Load, rows_in
+from procfeatures.compat.state import keep_random_state, one_torch_thread
+from procfeatures.engines.base import Engine, rows_in
 from procfeatures.engines.cluster import RayEngine
 from procfeatures.engines.local import LocalEngine, refuse_while_spawning
 from procfeatures.errors import ProcFeaturesError, logger
-from procfeatures.hashing.digest import digest, file_version
 from procfeatures.options import Options
 from procfeatures.planning.plan import RANDOM, Plan
 from procfeatures.planning.report import size_text
 from procfeatures.planning.splits import common_schemas, plan_splits
 from procfeatures.read.dataset import ProcessedDataset
-from procfeatures.sources import Split
+from procfeatures.runs.cached import CachedDataset
+from procfeatures.runs.filling import fill
+from procfeatures.sources import Split, arrow_rows
 from procfeatures.store.cache import CacheEntry
+from procfeatures.store.fingerprint import reopens_alike
+from procfeatures.store.keys import Key
 from procfeatures.transform.pipeline import Pipeline
 
 
 def run_stored(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Split, ProcessedDataset]:
-    engine: Engine = RayEngine() if options.engine == "ray" else LocalEngine(options.num_proc)
     refuse_while_spawning()
-    began = time.time()
-    entries = {split: CacheEntry.open(pipeline, options.cache_dir) for split, pipeline in pipelines.items()}
-    with ExitStack() as locks:
-        # Equal splits share a folder. Every process locks folders in the same order, so none waits in a circle.
-        for _, entry in sorted({entry.folder: entry for entry in entries.values()}.items()):
-            locks.enter_context(entry.held(options.load_from_cache_file is not False, began))
-        for entry in entries.values():
+    engine, reuse = _engine(pipelines, options), options.load_from_cache_file is not False
+    with ExitStack() as stack:
+        # Once for all threads, which would otherwise restore each other's setting.
+        stack.enter_context(one_torch_thread())
+        stack.enter_context(keep_random_state(next(iter(pipelines.values())).transform.code.captured.generators))
+        entries, plans = _entries(pipelines, options)
+        # Equal splits share an entry. Every process locks folders in the same order, so none waits in a circle.
+        firsts = {entry: split for split, entry in reversed(entries.items())}
+        for entry in sorted(firsts, key=lambda entry: entry.folder):
+            stack.enter_context(entry.held())
+        for entry in firsts:
+            entry.review(reuse, None if engine == LocalEngine(None) or options.num_proc == 1 else engine.survives)
             _check_no_skips(entry)
-        plans = plan_splits({split: pipelines[split] for split, entry in entries.items() if entry.gaps()}, brief=True)
+        lacking = [split for split, entry in entries.items() if firsts[entry] == split and entry.gaps()]
+        plans |= plan_splits({split: pipelines[split] for split in lacking if split not in plans}, brief=True)
+        plans = {split: plans[split] for split in lacking}
         if plans:
             _check_before_the_work(pipelines, plans, entries)
         for split, plan in plans.items():
-            _fill(entries[split], plan, engine, _label(options, split))
+            fill(entries[split], plan, engine, _label(options, split), reuse)
         schemas = common_schemas(pipelines, _finished_schemas(entries))
-        results = {split: _open(entry, schemas[split]) for split, entry in entries.items()}
+        results = {split: _open(entry, schemas[split], pipelines[split]) for split, entry in entries.items()}
     if plans and (whole := sorted(next(iter(schemas.values())).whole)):
         logger.warning("%s is stored whole and not compact: a row has over 256 values in a channel.", ", ".join(whole))
     _warn_of_skips(results, entries)
     return results
 
 
+def _engine(pipelines: Mapping[Split, Pipeline], options: Options) -> Engine:
+    engine: Engine = RayEngine() if options.engine == "ray" else LocalEngine(options.num_proc)
+    has_processes = options.engine == "ray" or options.num_proc not in (None, 1)
+    if has_processes and not all(reopens_alike(arrow_rows(each.source)) for each in pipelines.values()):
+        logger.warning("The source's files have been replaced since it was opened, so no other process can read it.")
+        return LocalEngine(None)
+    return engine
+
+
+def _entries(
+    pipelines: Mapping[Split, Pipeline], options: Options
+) -> tuple[dict[Split, CacheEntry], dict[Split, Plan]]:
+    """Each split's entry, and the plans of the new ones. Their folders depend on whether the outputs are random."""
+    keys = {split: Key(pipeline, options.cache_dir) for split, pipeline in pipelines.items()}
+    folders = {split: key.existing() for split, key in keys.items()}
+    plans = plan_splits({split: pipelines[split] for split, folder in folders.items() if folder is None}, brief=True)
+    entries: dict[Split, CacheEntry] = {}
+    by_folder: dict[Path, CacheEntry] = {}
+    for split, folder in folders.items():
+        if folder is None:
+            folder = keys[split].new_folder(split in plans and (plans[split].draws or plans[split].random))
+        entries[split] = by_folder.setdefault(folder, CacheEntry(keys[split], folder))
+    return entries, plans
+
+
 def _check_no_skips(entry: CacheEntry) -> None:
     """An earlier call with on_error="skip" may have met the bad row at which this one must stop."""
     if entry.pipeline.skip:
         return
-    for shard in entry.shards():
-        for row, reason in shard.skipped:
+    for shard in entry.shards:
+        for row, reason in shard.about.skipped:
             raise entry.pipeline.refusal([row], reason)
 
 
@@ -88,42 +118,12 @@ def _label(options: Options, split: Split) -> str:
     return f"Processing {split}" if split else "Processing"
 
 
-def _fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str) -> None:
-    transform = plan.pipeline.transform
-    seeded = plan.draws or not transform.row_wise
-    work = replace(entry, pipeline=replace(plan.pipeline, source=entry.rows, seed=0 if seeded else None))
-    total, gaps = len(entry.rows), entry.gaps()
-
-    def show(rows: int) -> None:
-        bar.update(total - rows_in(gaps) + rows - bar.n)
-
-    with (
-        keep_random_state(),
-        keep_tokenizer_settings(transform.processor.tokenizer),
-        one_torch_thread(),  # once for all threads, which would otherwise restore each other's setting
-        hf_dataset.progress_bar(total=total, initial=total - rows_in(gaps), unit=" examples", desc=label) as bar,
-    ):
-        # A retried task may leave shards that overlap, and dropping one of those opens a gap again.
-        while gaps:
-            seconds = rows_in(gaps) * plan.seconds
-            threads = 1 if seeded else transform.threads(seconds)  # The seeded generators are global.
-            engine.run(work, Load(gaps, plan.pipeline.batch_size, plan.row_bytes, seconds, threads), show)
-            before, gaps = gaps, entry.gaps()
-            if gaps == before:
-                raise ProcFeaturesError(
-                    f"The workers' shards did not appear in {entry.folder}. Is it shared with them?"
-                )
-
-
-def _open(entry: CacheEntry, schema: Schema) -> ProcessedDataset:
-    shards, info = entry.conformed(schema), entry.rows.info.copy()
-    info.features = schema.features.copy()
-    table = hf_dataset.open_files((str(shard.path) for shard in shards), schema.arrow)
-    # Later stock maps are cached by this, so it must change when the shards are made again.
-    fingerprint = digest([[(str(s.path), file_version(s.path)) for s in shards], schema.features.to_dict()])
-    stock = Dataset(table, info, entry.rows.split, None, fingerprint)
-    result = ProcessedDataset.wrap(stock, schema.features, type="torch")
-    result.skipped = [row for shard in shards for row in shard.skipped]
+def _open(entry: CacheEntry, schema: Schema, pipeline: Pipeline) -> ProcessedDataset:
+    shards = entry.finish(schema)
+    result = CachedDataset.of(
+        [shard.path for shard in shards], schema.features, arrow_rows(pipeline.source), entry.lease
+    )
+    result.skipped = [(row, reason) for shard in shards for row, reason in shard.about.skipped]
     return result
 
 

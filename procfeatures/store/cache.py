@@ -1,207 +1,236 @@
-"""A cache entry: the folder that holds one split's finished ranges, named by a hash of all that they depend on."""
+"""A cache entry: the folder that holds one split's finished ranges of rows."""
 
-import atexit
-import math
-import os
-import shutil
-import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterable, Iterator
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cache
-from importlib import metadata
+from dataclasses import replace
 from pathlib import Path
 
-import datasets
-import numpy as np
-from filelock import FileLock, Timeout
-
 from procfeatures.columns.schema import Schema
-from procfeatures.engines import base as engines
+from procfeatures.compat.state import autocasts
 from procfeatures.errors import ProcFeaturesError, logger
-from procfeatures.hashing.digest import Unhashable, digest, file_version
-from procfeatures.options import Folder
-from procfeatures.sources import arrow_rows
-from procfeatures.store.files import Files, check_stampable, stamp
-from procfeatures.store.shards import Shard, ShardWriter
-from procfeatures.transform.pipeline import Chunk, Pipeline
-
-_LIBRARIES = ("transformers", "tokenizers", "datasets", "torch", "torchvision", "torchcodec", "numpy", "pillow")
-_ROWS_CHECKED = 16
-
-
-def cache_root(cache_dir: Folder | None) -> Path:
-    return Path(cache_dir if cache_dir else datasets.config.HF_DATASETS_CACHE).expanduser().absolute() / "procfeatures"
+from procfeatures.hashing.digest import digest
+from procfeatures.hashing.files import content_at, stamp
+from procfeatures.store import recheck
+from procfeatures.store.keys import Key
+from procfeatures.store.locks import Lease, WriteLock
+from procfeatures.store.manifest import Manifest, described, note_use
+from procfeatures.store.shards import Shard, is_whole
+from procfeatures.store.writing import Writing
+from procfeatures.transform.pipeline import Pipeline
 
 
-@dataclass(frozen=True)
 class CacheEntry:
-    """A pipeline and the folder of its shards. It is the `Work` that an engine runs."""
+    """Use it inside `held`: `review` it, have the `gaps` written, and `finish`."""
 
-    pipeline: Pipeline
-    #: The pipeline's source, read as Arrow tables.
-    rows: datasets.Dataset
-    files: Files
-    folder: Path
-
-    @classmethod
-    def open(cls, pipeline: Pipeline, cache_dir: Folder | None) -> "CacheEntry":
-        rows = arrow_rows(pipeline.source)
-        files = Files.behind(rows, pipeline.transform)
-        root = cache_root(cache_dir)
-        key = _key(pipeline, files.scan(rows, 0, len(rows)))
-        try:
-            if key is None:
-                folder = _temporary_folder(root if cache_dir else None)
-            else:
-                folder = root / key
-                folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ProcFeaturesError(f"Cannot write in {root}: {error}. Pass a cache_dir that is writable.") from error
-        return cls(pipeline, rows, files, folder)
+    def __init__(self, key: Key, folder: Path) -> None:
+        self.key, self.folder, self.pipeline, self.rows = key, folder, key.pipeline, key.rows
+        #: The shards that make the result, in order.
+        self.shards: list[Shard] = []
+        #: Whole shards of this generation that the result cannot use. Some of their rows may still be right.
+        self.outdated: list[Shard] = []
+        self._manifest, self._seen = self._new_manifest(), set[Path]()
+        self._can_write, self._is_fresh, self._trusts_relatives = True, False, True
 
     @contextmanager
-    def held(self, reuse: bool, began: float) -> Iterator[None]:
-        """Lock the entry against other processes, and delete the shards that this call must not use.
-
-        Those are the shards whose source files have changed, and all shards if `reuse` is false. There is one
-        exception to that. When several processes make the same call, the first makes the shards while the others
-        wait. What it has made since this call `began` is as fresh as was asked for, and is kept.
-        """
-        lock = FileLock(self.folder / "lock")
+    def held(self) -> Iterator[None]:
+        """Lock the entry against other processes. Where several make one call, the first does the work."""
+        lock = WriteLock(self.folder)
         try:
-            lock.acquire(timeout=0)
-            fresh_from = math.inf
-        except Timeout:
-            logger.warning("Waiting for another process that is making the same dataset in %s.", self.folder)
-            lock.acquire()
-            fresh_from = began
+            if not lock.try_to_take():
+                logger.warning("Waiting for another process that is making the same dataset in %s.", self.folder)
+                before = Manifest.read(self.folder)
+                lock.wait()
+                self._is_fresh = before is None or not before.is_finished or before != Manifest.read(self.folder)
+        except PermissionError:
+            self._can_write = False
         try:
-            if not reuse:
-                for path in self.folder.glob("*.arrow"):
-                    if path.name.startswith(("rows-", "like-")) and path.stat().st_mtime < fresh_from:
-                        path.unlink()
-            for shard in self.shards():
-                if shard.stamp != sum(map(stamp, self.files.scan(self.rows, shard.start, shard.stop))):
-                    shard.path.unlink()
+            #: Whoever maps the entry's files keeps this.
+            self.lease = Lease(self.folder)
             yield
         finally:
             lock.release()
 
-    def shards(self) -> list[Shard]:
-        """The finished shards in order. Partial, truncated and overlapping files are deleted."""
-        found = {path: Shard.read(path) for path in self.folder.glob("rows-*.arrow")}
-        chain: list[Shard] = []
-        for shard in sorted(filter(None, found.values()), key=lambda shard: (shard.start, -shard.stop)):
-            if not chain or shard.start >= chain[-1].stop:
-                chain.append(shard)
-        for path in {*found, *self.folder.glob("*.partial")} - {shard.path for shard in chain}:
-            path.unlink(missing_ok=True)
-        return chain
+    def review(self, reuse: bool, survives: Callable[[Writing, int, int], bool] | None) -> None:
+        """Find the shards that a fresh run would make again. What was made while this call waited is fresh enough.
+
+        `survives` tries rows in a worker. Without it, a row that has crashed one is not tried again.
+        """
+        found = Manifest.read(self.folder)
+        if found is None or not (reuse or self._is_fresh):
+            return
+        self._manifest, pipeline = found, replace(self.pipeline, seed=found.seed)
+        shards = self._unseen_shards()
+        written = {path for shard in shards for path in shard.about.written}
+        if found.seed != self.key.seed and any(shard.about.has_drawn for shard in shards):
+            self.start_again()  # It draws too rarely for the probe to have seen that.
+            return
+        for shard in shards:
+            if not _is_sound(shard.path, found):
+                logger.warning("%s is damaged, and its rows are made again.", shard.path)
+                self._delete([shard.path])
+            elif (
+                self._has_room(shard)
+                and self._has_same_files(shard, written)
+                and not self._is_mended(shard, pipeline, survives)
+            ):
+                self._add(shard)
+            else:
+                self.outdated.append(shard)
+        self.check_some_rows()
+
+    def check_some_rows(self) -> None:
+        """Start again if they come out otherwise now."""
+        if not recheck.reproduces(replace(self.pipeline, seed=self._manifest.seed), self.rows, self.shards):
+            logger.warning("The rows in %s are no longer what this call makes, so they are made again.", self.folder)
+            self.start_again()
+            self._trusts_relatives = False  # They were made under the same key.
+
+    def start_again(self) -> None:
+        self._manifest, self.shards, self.outdated = self._new_manifest(), [], []
+
+    def begin(self, pipeline: Pipeline, is_seeded: bool) -> Writing:
+        """The work of filling the gaps."""
+        self._check_can_write()
+        self._manifest = replace(self._manifest, is_finished=False)
+        self._manifest.write(self.folder)
+        self._sweep([*self.shards, *self.outdated])
+        return self._work(replace(pipeline, seed=self._manifest.seed if is_seeded else None))
+
+    def take_new_shards(self) -> None:
+        for shard in self._unseen_shards():
+            if self._has_room(shard):
+                self._add(shard)
 
     def gaps(self) -> list[tuple[int, int]]:
         """The ranges of rows that no shard covers."""
-        edges = [0, *(edge for shard in self.shards() for edge in (shard.start, shard.stop)), len(self.rows)]
+        edges = [0, *(edge for shard in self.shards for edge in (shard.start, shard.stop)), len(self.rows)]
         return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
 
     def schema(self) -> Schema | None:
         """The schema that fits all finished rows. None if there are none."""
-        shards, schema = self.shards(), self.pipeline.schema.blank()
-        for shard in shards:
-            schema = schema.widened(schema.from_json(shard.seen))
-        return schema if shards else None
+        schema = self.pipeline.schema.blank()
+        for shard in self.shards:
+            schema = schema.widened(schema.from_json(shard.about.seen))
+        return schema if self.shards else None
 
-    def conformed(self, common: Schema) -> list[Shard]:
+    def finish(self, common: Schema) -> list[Shard]:
         """Shards that can be relabelled as `common`.
 
         A shard that is behind its own split's schema is replaced. What only other splits require goes in a file beside
         it, so that the entry does not depend on the company that the split was processed in.
         """
         own = self.schema()
-        if own is None:
-            return []
-        shards = [shard if shard.fits(own) else shard.rewrite(own, shard.path) for shard in self.shards()]
-        for number, shard in enumerate(shards):
-            if not shard.fits(common):
-                path = (
-                    self.folder / f"like-{digest([common.to_json(), shard.path.name, file_version(shard.path)])}.arrow"
-                )
-                earlier = Shard.read(path)
-                shards[number] = shard.rewrite(common, path) if earlier is None else earlier
-        return shards
+        for number, shard in enumerate(self.shards):
+            if own is not None and not shard.fits(own):
+                self._check_can_write()
+                self.shards[number] = shard.rewrite(own)
+                self._delete([shard.path] if self.lease.is_alone() else [])
+        result = [shard if shard.fits(common) else self._like(shard, common) for shard in self.shards]
+        files = {shard.path.name: stamp(shard.path) for shard in (*self.shards, *result)}
+        finished = replace(self._manifest, is_finished=True, files=files)
+        if self._can_write and finished != Manifest.read(self.folder):
+            finished.write(self.folder)
+        self._manifest = finished
+        self._sweep(self.shards)
+        note_use(self.folder)
+        return result
 
-    def write(self, start: int, stop: int, carry_on: Callable[[int], bool]) -> None:
-        with ShardWriter(self.folder, start, self.pipeline.schema) as writer:
-            for chunk, files in self._chunks(start, stop, writer):
-                if chunk.schema is not writer.schema and chunk.schema.features != writer.schema.features:
-                    writer.commit()
-                writer.add(chunk, files)
-                if time.monotonic() - writer.began > engines.COMMIT_SECONDS:
-                    writer.commit()
-                if not carry_on(writer.stop - start):
-                    break
-            writer.commit()
+    def relatives(self, distrusted: Collection[str]) -> tuple[list[Shard], list[Lease]]:
+        """The shards that rows may be copied from, the newest first, and the leases that keep them."""
+        shards, leases = list(self.outdated if str(self.folder) not in distrusted else ()), []
+        for folder in self.key.root.glob(f"*-{self.key.recipe}") if self._trusts_relatives else ():
+            if folder == self.folder or str(folder) in distrusted:
+                continue
+            lease, manifest = Lease(folder), Manifest.read(folder)
+            found = filter(None, map(Shard.read, folder.glob("rows-*.arrow")))
+            if manifest is not None:
+                shards += [
+                    each
+                    for each in found
+                    if each.about.generation == manifest.generation and _is_sound(each.path, manifest)
+                ]
+                leases.append(lease)
+        return sorted(shards, key=lambda shard: -shard.about.time), leases
 
-    def for_another_thread(self) -> "CacheEntry":
-        # A tokenizer keeps each call's settings on itself, so threads cannot share one.
-        if self.pipeline.transform.processor.tokenizer is None:
-            return self
-        return replace(self, pipeline=self.pipeline.private())
+    def _new_manifest(self) -> Manifest:
+        title = self.pipeline.transform.title()
+        return Manifest(title, described(self.rows), self.key.source, len(self.rows), self.key.seed)
 
-    def source_files(self) -> list[str]:
-        media = filter(os.path.exists, self.files.scan(self.rows, 0, min(len(self.rows), _ROWS_CHECKED)))
-        return [*{file["filename"] for file in self.rows.cache_files}, *media]
+    def _work(self, pipeline: Pipeline) -> Writing:
+        pipeline = replace(pipeline, source=self.rows)
+        return Writing(pipeline, self.rows, self.key.files, self.folder, self._manifest.generation, autocasts())
 
-    def _chunks(self, start: int, stop: int, writer: ShardWriter) -> Iterator[tuple[Chunk, int]]:
-        """Each chunk of a range, and the stamp of the files behind it."""
-        for first in range(start, stop, self.pipeline.batch_size):
-            last = min(first + self.pipeline.batch_size, stop)
-            try:
-                table = self.rows[first:last]
-                stamps = {path: stamp(path) for path in self.files.paths(table)}
-                for chunk in self.pipeline.run(table, np.arange(first, last), writer.schema):
-                    yield chunk, sum(stamps[path] for path in self.files.paths(table[: chunk.consumed]))
-                    table = table[chunk.consumed :]
-            except (Exception, KeyboardInterrupt):
-                writer.commit()  # A bad row or Ctrl-C loses none of the rows before it.
-                raise
+    def _unseen_shards(self) -> list[Shard]:
+        """Of this generation, the newest first. No name is used twice, so each file is read once."""
+        paths = set(self.folder.glob("rows-*.arrow")) - self._seen
+        self._seen |= paths
+        shards = [
+            each for each in map(Shard.read, paths) if each and each.about.generation == self._manifest.generation
+        ]
+        return sorted(shards, key=lambda shard: -shard.about.time)
 
+    def _has_room(self, shard: Shard) -> bool:
+        at = bisect_left(self.shards, shard.stop, key=lambda each: each.start)
+        return at == 0 or self.shards[at - 1].stop <= shard.start
 
-def _key(pipeline: Pipeline, paths: Iterable[str]) -> str | None:
-    if not datasets.is_caching_enabled():
-        return None
-    try:
-        for path in paths:
-            check_stampable(path)
-        return digest([pipeline.cache_key(), _versions()])
-    except Unhashable as error:
-        logger.warning(
-            "The result is not cached and cannot be resumed, because its inputs cannot be hashed: %s.", error
+    def _add(self, shard: Shard) -> None:
+        self.shards.insert(bisect_left(self.shards, shard.start, key=lambda each: each.start), shard)
+
+    def _has_same_files(self, shard: Shard, written: Collection[str]) -> bool:
+        """A file whose stamp has changed, as it does under chmod, may still hold the same."""
+        about = shard.about
+        named = [path for path in self.key.files.scan(self.rows, shard.start, shard.stop) if path not in written]
+        opened = [(path, *state) for path, state in about.opened.items() if path not in written]
+        if not all(stamp(path) == before or content_at(path) == held for path, before, held in opened):
+            return False
+        return about.stamp == sum(map(stamp, named)) or about.content == sum(map(content_at, named))
+
+    def _is_mended(
+        self, shard: Shard, pipeline: Pipeline, survives: Callable[[Writing, int, int], bool] | None
+    ) -> bool:
+        crashed = recheck.crashed_rows(shard)
+        if survives is not None and any(survives(self._work(pipeline), row, row + 1) for row in crashed):
+            return True
+        return recheck.is_mended(
+            pipeline, self.rows, shard, [row for row, _ in shard.about.skipped if row not in crashed]
         )
-        return None
+
+    def _like(self, shard: Shard, common: Schema) -> Shard:
+        name = f"like-{_short(shard)}-{digest(common.to_json())[:8]}"
+        for path in self.folder.glob(f"{name}-*.arrow"):
+            if _is_sound(path, self._manifest) and (earlier := Shard.read(path)):
+                return earlier
+        self._check_can_write()
+        return shard.rewrite(common, name)
+
+    def _sweep(self, kept: list[Shard]) -> None:
+        """Earlier results keep their files for as long as they are read, since a spawned worker opens them anew."""
+        self._delete(list(self.folder.glob("*.partial")))
+        if self.lease.is_alone():
+            names = {shard.path.name for shard in kept}
+            likes = {_short(shard) for shard in kept}
+            self._delete([path for path in self.folder.glob("rows-*.arrow") if path.name not in names])
+            self._delete([path for path in self.folder.glob("like-*.arrow") if path.name.split("-")[1] not in likes])
+
+    def _delete(self, paths: list[Path]) -> None:
+        for path in paths if self._can_write else ():
+            with suppress(OSError):  # On Windows, another process may have it mapped.
+                path.unlink()
+
+    def _check_can_write(self) -> None:
+        if not self._can_write:
+            raise ProcFeaturesError(
+                f"{self.folder} can only be read, and lacks rows that this call needs. Pass a writable cache_dir."
+            )
 
 
-@cache
-def _versions() -> list[object]:
-    package = Path(str(sys.modules["procfeatures"].__file__)).parent
-    own_code = [path.read_text("utf-8") for path in sorted(package.rglob("*.py"))]
-    versions: list[object] = [sys.version_info[:2], digest("".join(own_code))]
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions.append((name, metadata.version(name)))
-    return versions
+def _is_sound(path: Path, manifest: Manifest) -> bool:
+    """The files of a finished entry are read through only if something has touched them."""
+    return (manifest.is_finished and manifest.files.get(path.name) == stamp(path)) or is_whole(path)
 
 
-def _temporary_folder(root: Path | None) -> Path:
-    if root is not None:
-        root.mkdir(parents=True, exist_ok=True)
-    folder, owner = tempfile.mkdtemp(prefix="procfeatures-", dir=root), os.getpid()
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == owner:  # and not in a forked worker
-            shutil.rmtree(folder, ignore_errors=True)
-
-    return Path(folder)
+def _short(shard: Shard) -> str:
+    return shard.path.stem[-12:]

@@ -6,16 +6,20 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
+import pyarrow.compute as pc
 from datasets import Dataset
 
-from procfeatures.columns.arrays import is_list, storage
+from procfeatures.columns.arrays import is_list, list_lengths, storage
 from procfeatures.columns.marks import LISTS, innermost, is_string
 from procfeatures.compat.hf_dataset import Feature
-from procfeatures.hashing.digest import Unhashable, file_version
+from procfeatures.errors import without_secrets
+from procfeatures.hashing.digest import Unhashable
+from procfeatures.hashing.files import outermost
 from procfeatures.inputs.chat import SOURCES, Chat, paths_in
 from procfeatures.transform.base import Transform
 
@@ -24,52 +28,64 @@ Route = tuple[str, ...]
 
 _PINNED = re.compile(r"hf://[^@]+@[0-9a-f]{40}/")  # a file of one commit on the Hub never changes
 _JSON = "{}"  # ends a route to JSON text, inside which the paths are
-_SAMPLE = 64
 _SCAN = 10_000
+_FILE_NAME = r"^[^\n]{1,1000}\.\w{1,8}$"
+
+
+class Named(NamedTuple):
+    """A file that a row names."""
+
+    row: int
+    column: str
+    #: As the row has it, and under its folder.
+    name: str
+    path: str
 
 
 @dataclass(frozen=True)
 class Files:
-    """Where in a row there are paths, and the folder that each is relative to."""
+    """Where in a row there may be paths."""
 
-    routes: tuple[tuple[Route, str], ...] = ()
+    #: Each route, and whether its strings are sure to be paths.
+    routes: tuple[tuple[Route, bool], ...] = ()
+    #: Where to look for the others.
+    folders: tuple[str, ...] = ()
 
     @classmethod
-    def behind(cls, source: Dataset, transform: Transform) -> "Files":
-        """The media inputs are sure to name files. Any other string does if a sample finds one in some folder."""
-        inputs, (columns, folders) = transform.inputs, transform.file_sources()
-        media = [column for column, modality in inputs.modalities.items() if modality.reads_files]
-        sample = source[np.linspace(0, len(source) - 1, min(len(source), _SAMPLE)).astype(int).tolist()]
-        routes = []
-        for name in columns:
-            is_json_text = isinstance(inputs.modalities.get(name), Chat) and is_string(innermost(inputs.features[name]))
-            own = _routes((name,), inputs.features[name], name in media)
-            for route, certain in [((name, _JSON), True)] if is_json_text and name in media else own:
-                for folder in [""] if certain else folders:
-                    if certain or any(os.path.isfile(os.path.join(folder, s)) for s in _strings(sample, route)):
-                        routes.append((route, folder))
-        return cls(tuple(routes))
+    def behind(cls, transform: Transform) -> "Files":
+        """Media inputs name files. For a function any string may, since it can have them opened out of our sight."""
+        inputs, is_function = transform.inputs, transform.code.function is not None
+        routes: list[tuple[Route, bool]] = []
+        for name in inputs.features if is_function else dict.fromkeys(inputs.columns):
+            feature, modality = inputs.features[name], inputs.modalities.get(name)
+            is_media = modality is not None and modality.reads_files
+            if is_media and isinstance(modality, Chat) and is_string(innermost(feature)):
+                routes.append(((name, _JSON), True))
+            else:
+                routes += [each for each in _routes((name,), feature, is_media) if is_function or each[1]]
+        return cls(tuple(routes), ("", *transform.code.captured.folders))
 
-    def paths(self, table: pa.Table) -> list[str]:
-        return [os.path.join(folder, path) for route, folder in self.routes for path in _strings(table, route)]
+    def named(self, table: pa.Table, only_certain: bool = False) -> list[Named]:
+        found = []
+        for route, is_certain in self.routes:
+            if is_certain:
+                found += [Named(row, route[0], name, name) for row, name in _strings(table, route, None)]
+            elif not only_certain:
+                for (row, name), folder in product(_strings(table, route, _FILE_NAME), self.folders):
+                    if os.path.isfile(path := os.path.join(folder, name)):
+                        found.append(Named(row, route[0], name, path))
+        return found
 
-    def scan(self, source: Dataset, start: int, stop: int) -> Iterator[str]:
-        for first in range(start, stop, _SCAN) if self.routes else ():
-            yield from self.paths(source[first : min(first + _SCAN, stop)])
-
-
-def stamp(path: str) -> int:
-    """A number for a file's present state. A shard's stamp is the sum for its rows, however they were batched."""
-    return xxhash.xxh3_64_intdigest(ascii((path, file_version(_outermost(path)))).encode())
+    def scan(self, source: Dataset, start: int, stop: int, only_certain: bool = False) -> Iterator[str]:
+        if not any(is_certain or not only_certain for _, is_certain in self.routes):
+            return
+        for first in range(start, stop, _SCAN):
+            yield from (each.path for each in self.named(source[first : min(first + _SCAN, stop)], only_certain))
 
 
 def check_stampable(path: str) -> None:
-    if "://" in _outermost(path)[:16] and not _PINNED.match(_outermost(path)):
-        raise Unhashable(f"the file behind {path!r:.100} may change without notice")
-
-
-def _outermost(path: str) -> str:
-    return path.rpartition("::")[2].removeprefix("file://")  # as in zip://inner.jpg::/data/archive.zip
+    if "://" in outermost(path)[:16] and not _PINNED.match(outermost(path)):
+        raise Unhashable(f"the file behind {without_secrets(path)!r:.100} may change without notice")
 
 
 def _routes(route: Route, feature: Feature, is_media: bool) -> Iterator[tuple[Route, bool]]:
@@ -87,23 +103,39 @@ def _routes(route: Route, feature: Feature, is_media: bool) -> Iterator[tuple[Ro
         yield (*route, "path"), True
 
 
-def _strings(table: pa.Table, route: Route) -> Iterator[str]:
-    for array in table[route[0]].chunks:
-        for name in (*route[1:], None):
-            while is_list(storage(array).type):
-                array = storage(array).flatten()
-            if name in (None, _JSON):
-                break
-            fields = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
-            array = fields[name]
-            # Where a file's bytes or samples are in the row, its path is only a name.
-            for content in fields.keys() & {"bytes", "array"} if name == "path" else ():
-                array = array.filter(fields[content].is_null())
-                break
-        strings = filter(None, storage(array).to_pylist())
-        for string in strings:
-            if route[-1] == _JSON:
+def _strings(table: pa.Table, route: Route, pattern: str | None) -> Iterator[tuple[int, str]]:
+    """Those that match `pattern`, each with its row."""
+    first = 0
+    for chunk in table[route[0]].chunks:
+        array, rows = _follow(chunk, route[1:])
+        rows, first = rows + first, first + len(chunk)
+        if array.null_count == len(array):
+            continue
+        if pattern is not None:
+            matches = pc.match_substring_regex(array.cast(pa.large_string()), pattern).fill_null(False)
+            array, rows = array.filter(matches), rows[matches.to_numpy(zero_copy_only=False)]
+        for row, string in zip(rows.tolist(), array.to_pylist(), strict=True):
+            if string and route[-1] == _JSON:
                 with suppress(ValueError):  # It is a bad row, which is reported when it is processed.
-                    yield from paths_in(json.loads(string))
-            elif not string.startswith("data:"):
-                yield string
+                    yield from ((row, path) for path in paths_in(json.loads(string)))
+            elif string and not string.startswith("data:"):
+                yield row, string
+
+
+def _follow(array: pa.Array, fields: Route) -> tuple[pa.Array, np.ndarray]:
+    """The strings at the end of these fields, and the row of each."""
+    rows = np.arange(len(array))
+    for name in (*fields, None):
+        while is_list(storage(array).type):
+            array, rows = storage(array).flatten(), rows.repeat(np.maximum(list_lengths(array), 0))
+        if name in (None, _JSON):
+            break
+        children = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
+        array = children[name]
+        # Where a file's bytes or samples are in the row, its path is only a name.
+        held = next((children[each] for each in ("bytes", "array") if name == "path" and each in children), None)
+        if held is not None and not held.null_count:
+            return pa.nulls(0), rows[:0]
+        if held is not None:
+            array, rows = array.filter(held.is_null()), rows[held.is_null().to_numpy(zero_copy_only=False)]
+    return storage(array), rows

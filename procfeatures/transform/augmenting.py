@@ -21,14 +21,14 @@ from procfeatures.inputs.images import Images, as_tensor
 from procfeatures.inputs.parts import parameters
 from procfeatures.inputs.video import Frames
 from procfeatures.inputs.wiring import MAPS, MEDIA
-from procfeatures.transform.reseeding import WorkerSeeds
+from procfeatures.transform.user_code import UserCode
 
 _NORMALISES = "The processor rescales and normalises, and would do so again. End the transform with uint8 pixels"
 
 
 class Augmenter:
     def __init__(self, transform: Callable[[Any], Any], inputs: Inputs) -> None:
-        self.transform, self.inputs, self._seeds = transform, inputs, WorkerSeeds()
+        self.transform, self.inputs, self._code = transform, inputs, UserCode(transform)
         wiring, name = inputs.wiring, inputs.processor.name
         kinds = [kind for kind in MEDIA if kind in wiring]
         if len(kinds) != 1:
@@ -54,9 +54,9 @@ class Augmenter:
         return twin
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        self._seeds.reseed(self.transform)
+        self._code.follow_worker()
         value = row[self.kind]
-        with _own_draws_in_each_rank():
+        with _own_draws_in_each_rank(self._code):
             if self.map or "annotations" in row:
                 return self._with_targets(row)
             if self._takes_frames and isinstance(value, list):
@@ -103,7 +103,7 @@ class Augmenter:
         if not clip.size or not np.isfinite(clip).all():
             raise Misfit("augment= returned a clip with no samples, or with NaN or infinite ones")
         assert isinstance(audio, Audio)
-        audio.check_is_heard(clip)
+        audio.check_is_heard(clip.shape[-1])
         return clip
 
     def _with_targets(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -184,7 +184,7 @@ def _annotations(result: dict, pixels: torch.Tensor, objects: list[dict], sample
 
 
 @contextmanager
-def _own_draws_in_each_rank() -> Iterator[None]:
+def _own_draws_in_each_rank(code: UserCode) -> Iterator[None]:
     """`set_seed` gives every process the same draws. The first keeps them, and the others get their own from them."""
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank = torch.distributed.get_rank() if is_distributed else int(os.environ.get("RANK", 0))
@@ -194,6 +194,7 @@ def _own_draws_in_each_rank() -> Iterator[None]:
     seed = hash((int(torch.randint(2**62, ())), rank)) % 2**63
     with keep_random_state():
         seed_all(seed)
+        code.seed(seed)
         yield
 
 

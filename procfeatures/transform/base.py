@@ -2,23 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import cloudpickle
 import numpy as np
 import pyarrow as pa
 
 from procfeatures.columns.arrays import to_arrow
-from procfeatures.columns.shapes import Axis, Spec
+from procfeatures.columns.shapes import MOST_LEVELS, Axis, Spec, depth_of
 from procfeatures.errors import Misfit
-from procfeatures.hashing.digest import Captured
+from procfeatures.hashing.opened import Opened
 from procfeatures.inputs.arguments import Inputs
 from procfeatures.inputs.processor import Processor
+from procfeatures.transform.user_code import UserCode
 
 #: The column that gives, for each output row, the row that it came from.
 ORIGINS = "overflow_to_sample_mapping"
+#: Among the columns that were looked at, this stands for the names of all.
+COLUMN_NAMES = ""
 #: The rows that a tokenizer gets at once, unless the user says otherwise.
 TEXT_BATCH = 1000
+
+
+class Record(NamedTuple):
+    #: A hash of one row's inputs, a description of its outputs in JSON, and how many rows those are.
+    key: str
+    form: str
+    made: int
 
 
 @dataclass
@@ -34,6 +44,11 @@ class Outputs:
     #: Source columns that were consumed, and those that were returned as they came.
     read: set[str] = field(default_factory=set)
     returned: set[str] = field(default_factory=set)
+    #: The columns that were looked at, and the files that a function opened.
+    used: Sequence[str] = ()
+    opened: Opened = field(default_factory=Opened)
+    #: For each input row, what a later run needs to find and copy its outputs. It is empty if none can.
+    records: Sequence[Record] = ()
     #: The outputs of calls on single rows, as they came. `encoded` turns them into more columns.
     rows: list[Mapping[str, object]] = field(default_factory=list)
 
@@ -48,6 +63,7 @@ class Transform(Protocol):
 
     processor: Processor
     inputs: Inputs
+    code: UserCode
     #: The most rows in one call.
     batch_size: int
     #: Whether a row's outputs depend on that row alone. If not, batches keep their exact bounds, and are seeded.
@@ -77,11 +93,8 @@ class Transform(Protocol):
     def threads(self, seconds: float) -> int:
         """How many threads are safe and worth starting for a job that takes this long on one."""
 
-    def captured(self) -> Captured:
-        """What the user's own code holds."""
-
-    def file_sources(self) -> tuple[list[str], list[str]]:
-        """The columns that it may read, and the folders in which it may look for files that their strings name."""
+    def is_reusable(self) -> bool:
+        """Whether each row is processed by itself, and takes long enough to be worth finding in earlier results."""
 
     def ignored(self, table: pa.Table) -> set[str]:
         """The arguments without which the first row of `table` comes out the same."""
@@ -121,6 +134,11 @@ def single_row_outputs(name: str, values: list) -> tuple[pa.Array, Spec]:
 
 def encode_output(name: str, values: list) -> tuple[pa.Array, Spec]:
     try:
-        return to_arrow(values)
+        array, spec = to_arrow(values)
     except Misfit as error:
         raise Misfit(f"the output {name!r} cannot be stored: {error}") from None
+    except RecursionError:
+        array, spec = None, None
+    if array is None or depth_of(spec) > MOST_LEVELS:
+        raise Misfit(f"the output {name!r} nests over {MOST_LEVELS} levels. Return it as JSON text")
+    return array, spec

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 
 from datasets import Dataset, Features
 
 from procfeatures.columns.schema import Schema
+from procfeatures.columns.shapes import MOST_LEVELS, depth_of, spec_of
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.inputs.images import Images
+from procfeatures.inputs.parts import parts_of
 from procfeatures.options import Options
 from procfeatures.sources import Source, Split, features_of
 from procfeatures.transform.base import Transform
@@ -21,7 +24,9 @@ def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, option
     options.check_augmented_splits(splits)
     features = {split: _source_features(source, options) for split, source in splits.items()}
     first = next(iter(splits))
-    make_transform = choose_transform(original, splits[first], features[first], options)
+    parts_of(original)  # which refuses what is no processor
+    # Calls leave settings on a processor, where another thread of the user's would find them.
+    make_transform = choose_transform(copy.deepcopy(original), splits[first], features[first], options)
     pipelines = {}
     for split, source in splits.items():
         try:
@@ -30,7 +35,16 @@ def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, option
             raise error if split is None else ProcFeaturesError(f"Split {split!r}: {error}") from None
         schema = _blank_schema(transform, options)
         skip = options.on_error == "skip"
-        pipelines[split] = Pipeline(source, split, transform, schema, transform.batch_size, options.removed, skip)
+        pipelines[split] = Pipeline(
+            source,
+            split,
+            transform,
+            schema,
+            transform.batch_size,
+            options.removed,
+            skip,
+            knows_rows=isinstance(source, Dataset),
+        )
     return pipelines
 
 
@@ -56,6 +70,11 @@ def _source_features(source: Source, options: Options) -> Features:
             "dataset.with_format(None)."
         )
     features = features_of(source)
+    for name, feature in features.items():
+        if depth_of(spec_of(feature)) > MOST_LEVELS:
+            raise ProcFeaturesError(
+                f"Column {name!r} nests over {MOST_LEVELS} levels. Store it as JSON text, or remove it."
+            )
     if options.removed and (missing := [name for name in options.removed if name not in features]):
         raise ProcFeaturesError(f"remove_columns has {missing}, but the columns are {list(features)}.")
     return features

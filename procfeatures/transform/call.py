@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from datasets import Features
 
 from procfeatures.columns.shapes import Axis
 from procfeatures.errors import BadInput, cause
-from procfeatures.hashing.digest import Captured
 from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.arguments import OPTIONAL, Inputs
 from procfeatures.inputs.processor import Processor
@@ -25,6 +23,7 @@ from procfeatures.transform.augmenting import Augmenter
 from procfeatures.transform.base import ORIGINS, TEXT_BATCH, Outputs, Portable, length_of
 from procfeatures.transform.cutting import call_with_whole_media
 from procfeatures.transform.tokenizing import Columns, tokenize
+from procfeatures.transform.user_code import UserCode
 from procfeatures.transform.words import WORD_LABELS, check_counts
 
 _MOST_THREADS = 8  # Beyond this they mostly wait for the GIL, and each holds a chunk in memory.
@@ -42,7 +41,7 @@ class ProcessorCall(Portable):
         self.batch_size = TEXT_BATCH if options.batch_size is None else options.batch_size
         self.vectorised = self.processor.is_tokenizer
         self.augmenter = Augmenter(options.augment, inputs) if callable(options.augment) else None
-        self._shortcut = Shortcut()
+        self.code, self._shortcut = UserCode(None), Shortcut()
 
     def for_features(self, features: Features) -> ProcessorCall:
         """A twin for the same rows in another form."""
@@ -54,11 +53,11 @@ class ProcessorCall(Portable):
         return self.inputs.consumed
 
     def __call__(self, table: pa.Table) -> Outputs:
-        arguments = self.inputs.arguments(table)
-        if WORD_LABELS in arguments:
-            check_counts(arguments, self.inputs.wiring[WORD_LABELS][0])
-        outputs = self._together(arguments) if self.vectorised else self._one_by_one(arguments, len(table))
-        outputs.read = self.consumed()
+        if self.vectorised:
+            outputs = self._together(self._checked_words(self.inputs.arguments(table)))
+        else:
+            outputs = self._one_by_one(table)
+        outputs.read, outputs.used = self.consumed(), self.inputs.used
         return outputs
 
     def title(self) -> str:
@@ -94,11 +93,9 @@ class ProcessorCall(Portable):
         each = _SECONDS_PER_THREAD if self.processor.tokenizer is None else 8 * _SECONDS_PER_THREAD
         return min(most, 1 + int(seconds / each))
 
-    def captured(self) -> Captured:
-        return Captured()
-
-    def file_sources(self) -> tuple[list[str], list[str]]:
-        return self.inputs.columns, []
+    def is_reusable(self) -> bool:
+        has_windows = self.processor.kwargs.get("text", {}).get("return_overflowing_tokens")
+        return not has_windows and any(modality.reads_files for modality in self.inputs.modalities.values())
 
     def ignored(self, table: pa.Table) -> set[str]:
         wiring = self.inputs.wiring
@@ -118,17 +115,21 @@ class ProcessorCall(Portable):
     def _together(self, arguments: dict[str, list]) -> Outputs:
         return outputs_of(tokenize(self.processor, arguments))
 
-    def _one_by_one(self, arguments: dict[str, list], count: int) -> Outputs:
-        rows: list[Mapping[str, object]] = []
-        origins, windowed = [], False
-        for number in range(count):
-            row = {name: values[number] for name, values in arguments.items()}
-            output = self._one(row if self.augmenter is None else self.augmenter(row))
-            windowed |= ORIGINS in output
-            windows = _windows(output)
-            rows += windows
-            origins += [number] * len(windows)
-        return Outputs({}, np.array(origins) if windowed else None, rows=rows)
+    def _checked_words(self, arguments: dict[str, list]) -> dict[str, list]:
+        if WORD_LABELS in arguments:
+            check_counts(arguments, self.inputs.wiring[WORD_LABELS][0])
+        return arguments
+
+    def _one_by_one(self, table: pa.Table) -> Outputs:
+        def process(row: dict[str, object]) -> dict[str, object]:
+            self._checked_words({name: [value] for name, value in row.items()})
+            return self._one(row if self.augmenter is None else self.augmenter(row))
+
+        outputs = self.inputs.each_row(table, process)
+        is_windowed = any(ORIGINS in output for output in outputs)
+        windows = list(map(_windows, outputs))
+        origins = np.repeat(np.arange(len(table)), list(map(len, windows))) if is_windowed else None
+        return Outputs({}, origins, rows=[window for each in windows for window in each])
 
     def _one(self, row: dict[str, object]) -> dict[str, object]:
         if row.keys() == {"images"} and (output := self._shortcut(self.processor, row["images"])) is not None:

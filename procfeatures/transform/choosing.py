@@ -34,6 +34,7 @@ from procfeatures.transform.call import ProcessorCall
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.language import LanguageCall
 from procfeatures.transform.multilingual import MultilingualCall
+from procfeatures.transform.user_code import UserCode
 from procfeatures.transform.words import with_word_labels
 
 # The processor_kwargs that bear on how inputs are prepared, which is all that they can do beside a function.
@@ -60,7 +61,7 @@ def choose_transform(
 
     if options.function is not None:
         processor = _for_a_function(Processor(original, given, chat="messages" in wiring))
-        return partial(_function_call, processor, wiring)
+        return partial(_function_call, UserCode(options.function), processor, wiring)
     if not wiring:
         raise ProcFeaturesError("inputs= is empty. Name a column, or leave it out to have it inferred.")
     wiring = with_language(wiring, features, bare)
@@ -74,9 +75,9 @@ def choose_transform(
 
 
 def _function_call(
-    processor: Processor, wiring: Wiring, source: Source, features: Features, options: Options
+    code: UserCode, processor: Processor, wiring: Wiring, source: Source, features: Features, options: Options
 ) -> Transform:
-    return FunctionCall(Inputs(features, processor, wiring, _reading(source, options)), options)
+    return FunctionCall(code, Inputs(features, processor, wiring, _reading(source, options)), options)
 
 
 def _plain_call(

@@ -20,11 +20,11 @@ class DecodeCall(ProcessorCall):
         self.keeps = keeps
 
     def __call__(self, table: pa.Table) -> Outputs:
-        values = self.inputs.values(table)
-        self.inputs.arguments_of(values)
         if not self.keeps:
+            self.inputs.each_row(table, len)
             return Outputs({"is_good": (pa.repeat(True, len(table)), Axis(1, "bool"))}, read=set(table.column_names))
-        outputs = Outputs({})
+        outputs, values = Outputs({}), self.inputs.values(table)
+        self.inputs.arguments_of(values)
         for argument, columns in self.inputs.wiring.items():
             for column in columns if argument in (*MEDIA, *MAPS) else ():
                 feature, rows = self.inputs.features[column], values[column]
@@ -38,6 +38,9 @@ class DecodeCall(ProcessorCall):
 
     def cache_key(self) -> list[object]:
         return ["decoded", self.keeps, *super().cache_key()]
+
+    def is_reusable(self) -> bool:
+        return False
 
     def ignored(self, table: pa.Table) -> set[str]:
         return set()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +18,13 @@ from procfeatures.columns.shapes import Axis
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import Misfit, cause
-from procfeatures.hashing.digest import Captured, captured_by
+from procfeatures.hashing.digest import Unhashable
 from procfeatures.hashing.equality import same_bits
+from procfeatures.hashing.opened import files_opened
 from procfeatures.inputs.arguments import Inputs
 from procfeatures.options import Options
 from procfeatures.transform.base import (
+    COLUMN_NAMES,
     ORIGINS,
     TEXT_BATCH,
     Outputs,
@@ -29,7 +33,7 @@ from procfeatures.transform.base import (
     length_of,
 )
 from procfeatures.transform.listening import Listening
-from procfeatures.transform.reseeding import WorkerSeeds
+from procfeatures.transform.user_code import UserCode
 
 
 class FunctionCall(Portable):
@@ -39,29 +43,29 @@ class FunctionCall(Portable):
     vectorised = False
     remedy = "Mend the function or the row"
 
-    def __init__(self, inputs: Inputs, options: Options) -> None:
-        assert options.function is not None
-        self.function = options.function
+    def __init__(self, code: UserCode, inputs: Inputs, options: Options) -> None:
+        self.code = code
         self.processor, self.inputs = inputs.processor, inputs
         # A processor given several pictures or clips pads them to each other, so a function gets those one at a time.
         usual = TEXT_BATCH if set(self.processor.parts) == {"text"} else 1
         self.batch_size = usual if options.batch_size is None else options.batch_size
-        self._seeds, self._listening = WorkerSeeds(), Listening()
+        self._listening = Listening()
 
     def __call__(self, table: pa.Table) -> Outputs:
-        self._seeds.reseed(self.function)
         batch = _Batch(self.inputs, table)
         listens = "audio" in self.processor.parts and not self.processor.may_cut_audio
-        with self._listening.to(self.processor.parts["audio"]) if listens else nullcontext():
-            result = self.function(batch, self.processor.original)
+        with self._listening.to(type(self.processor.parts["audio"])) if listens else nullcontext():
+            result, opened = self.code.run(batch, self.processor.original, names=batch.names_of_files)
         if not isinstance(result, Mapping):
             raise Misfit(f"the function must return a dict of columns, and returned {type(result).__name__}")
-        outputs = Outputs({}, read=set(batch.handed))
+        outputs = Outputs({}, read=set(batch.handed), opened=opened)
         if result is batch:
             outputs.read |= set(table.column_names) - set(batch)
+        outputs.used = [*batch.handed, *[COLUMN_NAMES] * batch.was_listed]
         returned: dict = dict(batch.values_so_far if result is batch else result)
         as_one_row = len(table) == 1 and self._is_one_row(returned)
         row: dict[str, object] = {}
+        made: dict[str, Any] = {}
         for name, values in returned.items():
             source = batch.unchanged_column(values)
             if source == name:
@@ -71,15 +75,20 @@ class FunctionCall(Portable):
                     outputs.returned.add(name)
             elif source and tensor_leaf(self.inputs.features[source]):  # renamed, so it keeps its dtype
                 outputs.columns[name] = storage(table[source].combine_chunks()), Axis(1, spec_in(table[source]))
-            elif as_one_row or (len(table) == 1 and name != ORIGINS and length_of(values) == 1 and not outputs.columns):
+            elif as_one_row:
                 row[name] = values
             elif length_of(values) is None:
                 raise Misfit(f"the function must return a list or array of rows for {name!r}, not {values!r:.80}")
             elif name == ORIGINS:
                 outputs.origins = to_numpy(values).astype(np.int64)
             else:
-                array, spec = encode_output(name, list(values))
-                outputs.columns[name] = array, Axis(1, spec)
+                made[name] = values
+        if len(table) == 1 and not outputs.columns and len(counts := set(map(len, made.values()))) == 1 and min(counts):
+            outputs.rows = [{name: [values[at]] for name, values in made.items()} for at in range(min(counts))]
+            return outputs
+        for name, values in made.items():
+            array, spec = encode_output(name, list(values))
+            outputs.columns[name] = array, Axis(1, spec)
         outputs.rows = [row] if row else []
         return outputs
 
@@ -90,7 +99,11 @@ class FunctionCall(Portable):
         return f"the function failed: {cause(error)}"
 
     def cache_key(self) -> list[object]:
-        return [self.processor.cache_key(), self.inputs.wiring, self.function, self.batch_size]
+        captured = self.code.captured
+        if captured.fault is not None:
+            raise Unhashable(captured.fault)
+        call = [captured.digest, captured.draws, self.batch_size]
+        return [self.processor.cache_key(), self.inputs.wiring, call]
 
     def notes(self) -> list[str]:
         return []
@@ -103,11 +116,8 @@ class FunctionCall(Portable):
     def threads(self, seconds: float) -> int:
         return 1  # It need not be thread-safe.
 
-    def captured(self) -> Captured:
-        return captured_by(self.function)
-
-    def file_sources(self) -> tuple[list[str], list[str]]:
-        return list(self.inputs.features), ["", *self.captured().folders]
+    def is_reusable(self) -> bool:
+        return self.batch_size == 1 and not self.code.captured.generators
 
     def ignored(self, table: pa.Table) -> set[str]:
         return set()
@@ -125,15 +135,19 @@ class _Batch(MutableMapping[str, object]):
     def __init__(self, inputs: Inputs, table: pa.Table) -> None:
         self._inputs, self._table = inputs, table
         self._names = dict.fromkeys(table.column_names)
+        #: Whether the function has seen which columns there are.
+        self.was_listed = False
         self.values_so_far: dict[str, object] = {}
         #: For each column that was read: the list that was handed out, and its items at that time.
         self.handed: dict[str, tuple[list, list]] = {}
 
     def __getitem__(self, name: str) -> object:
         if name not in self._names:
+            self.was_listed = True
             raise KeyError(f"{name!r}; the columns are {list(self._names)}")
         if name not in self.values_so_far:
-            values = self.values_so_far[name] = self._inputs.read(self._table, name)
+            with files_opened():  # The files of an input are known from its column.
+                values = self.values_so_far[name] = self._inputs.read(self._table, name)
             self.handed[name] = values, list(values)
         return self.values_so_far[name]
 
@@ -145,12 +159,15 @@ class _Batch(MutableMapping[str, object]):
         self.values_so_far.pop(name, None)
 
     def __contains__(self, name: object) -> bool:
+        self.was_listed = True
         return name in self._names
 
     def __iter__(self) -> Iterator[str]:
+        self.was_listed = True
         return iter(self._names)
 
     def __len__(self) -> int:
+        self.was_listed = True
         return len(self._names)
 
     def __repr__(self) -> str:
@@ -158,6 +175,12 @@ class _Batch(MutableMapping[str, object]):
 
     def copy(self) -> dict[str, object]:
         return dict(self)
+
+    def names_of_files(self) -> list[str]:
+        """The short values that were read, after any of which a file of these rows may be named."""
+        columns = [name for name in self.handed if name not in self._inputs.modalities]
+        cells = [cell for name in columns for cell in self.handed[name][1] if isinstance(cell, (str, int))]
+        return [Path(str(cell)).stem for cell in cells if len(str(cell)) < 1000]
 
     def unchanged_column(self, values: list) -> str | None:
         """The source column that `values` is, if the function gave one back as it got it."""

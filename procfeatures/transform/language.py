@@ -13,13 +13,13 @@ import torch
 from procfeatures.columns.arrays import nest
 from procfeatures.columns.roles import IGNORED
 from procfeatures.compat import hf_processor
-from procfeatures.errors import BadInput, Misfit, ProcFeaturesError
+from procfeatures.errors import BadInput, BadRows, Misfit, ProcFeaturesError, for_each_row
 from procfeatures.inputs.arguments import Inputs
 from procfeatures.inputs.dialogues import is_dialogue
 from procfeatures.inputs.processor import Processor
 from procfeatures.options import Options
 from procfeatures.transform import losses
-from procfeatures.transform.base import Outputs
+from procfeatures.transform.base import ORIGINS, Outputs
 from procfeatures.transform.call import ProcessorCall, outputs_of
 from procfeatures.transform.composing import Composer, Text
 from procfeatures.transform.cutting import call_with_whole_media, may_be_cut
@@ -62,27 +62,30 @@ class LanguageCall(ProcessorCall):
         return set()
 
     def _together(self, arguments: dict[str, list]) -> Outputs:
-        texts = [self.composer(dict(zip(arguments, row, strict=True))) for row in zip(*arguments.values(), strict=True)]
+        rows = (dict(zip(arguments, row, strict=True)) for row in zip(*arguments.values(), strict=True))
+        texts = for_each_row(self.composer, rows)
         processor, strings = self._encoder(), {"text": [text.text for text in texts]}
         if not self.labels:
             return outputs_of(tokenize(processor, strings))
         encoded: Any = processor(strings, tensors=None)
-        columns, flags = as_columns(encoded), []
-        for number, origin in enumerate(encoded.get("overflow_to_sample_mapping", range(len(texts)))):
-            tokens = _tokens(encoded, number)
-            spans = texts[origin].spans
-            if spans is None:
-                flags.append(self._checked(tokens.real, tokens))
-                continue
-            encoding = encoded.encodings[number]
-            inside = losses.overlapping(np.array(encoding.offsets).reshape(-1, 2), spans)
-            if self.composer.tokenizer_ends_text and (last := np.flatnonzero(tokens.real)[-1:]).size:
-                inside[last] = inside[last - 1]  # The EOS that it adds stands for no characters.
-            flags.append(self._checked(inside & tokens.real, tokens))
+        columns, origins = as_columns(encoded), encoded.get(ORIGINS, range(len(texts)))
+        try:
+            flags = for_each_row(lambda at: self._flags_in(encoded, at, texts[origins[at]]), range(len(origins)))
+        except BadRows as error:
+            raise BadRows({origins[at]: fault for at, fault in error.faults.items()}) from None
         ids, spec = columns["input_ids"]
         labels = np.where(np.concatenate(flags), ids.flatten().to_numpy(), IGNORED).astype(np.int32)
         columns["labels"] = nest(pa.array(labels), np.array(list(map(len, flags)))), spec._replace(item="int32")  # type: ignore[union-attr]
         return outputs_of(columns)
+
+    def _flags_in(self, encoded: Any, number: int, text: Text) -> np.ndarray:
+        tokens = _tokens(encoded, number)
+        if text.spans is None:
+            return self._checked(tokens.real, tokens)
+        inside = losses.overlapping(np.array(encoded.encodings[number].offsets).reshape(-1, 2), text.spans)
+        if self.composer.tokenizer_ends_text and (last := np.flatnonzero(tokens.real)[-1:]).size:
+            inside[last] = inside[last - 1]  # The EOS that it adds stands for no characters.
+        return self._checked(inside & tokens.real, tokens)
 
     def _one(self, row: dict[str, object]) -> dict[str, object]:
         text = self.composer(row)

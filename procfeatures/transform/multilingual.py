@@ -21,7 +21,7 @@ _ENGLISH_ONLY_EOS = 50256  # Those checkpoints have GPT-2's vocabulary, and know
 
 class MultilingualCall(ProcessorCall):
     def __init__(self, inputs: Inputs, options: Options) -> None:
-        super().__init__(copy.deepcopy(inputs), options)  # The language is set on the tokenizer.
+        super().__init__(copy.deepcopy(inputs), options)  # The language is set on the tokenizer, which splits share.
         (self.column,) = inputs.wiring["language"]
         self.vectorised = False
 

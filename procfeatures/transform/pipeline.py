@@ -1,7 +1,8 @@
 """Rows in, checked tables out. Stored, lazy and streaming runs all go through a pipeline."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,16 +13,31 @@ from procfeatures.columns.narrowing import narrowest, with_dtype
 from procfeatures.columns.schema import Schema, row_spec
 from procfeatures.columns.shapes import Axis, Spec, describe, spec_of, unwrap
 from procfeatures.compat.hf_dataset import no_rows
-from procfeatures.compat.state import one_torch_thread, seed_all
-from procfeatures.errors import BadInput, Misfit, ProcFeaturesError, is_row_fault
+from procfeatures.compat.state import one_torch_thread, random_position, seed_all
+from procfeatures.errors import (
+    BadInput,
+    BadRows,
+    Interrupted,
+    Misfit,
+    ProcFeaturesError,
+    cause,
+    is_row_fault,
+    passing_fault,
+)
+from procfeatures.hashing.equality import same_bits
+from procfeatures.hashing.opened import Opened
 from procfeatures.sources import Source, Split
-from procfeatures.transform.base import ORIGINS, Outputs, Transform
+from procfeatures.transform.base import ORIGINS, Outputs, Record, Transform
 
 #: The most output to hold in memory, and to write, in one piece.
 CHUNK_BYTES = 8 << 20
 # A row-wise transform takes no more source data than this at once, which bounds its memory on very long texts.
 _SOURCE_BYTES = 2 << 20
 
+_PAUSES = (0.5, 1.0, 2.0)  # in seconds, between the tries after a fault that may pass
+
+#: Why a row in `Pipeline.fatal` is bad.
+CRASHED = "the worker process crashes on it, or runs out of memory"
 #: A source row's index, and why it was left out.
 Skip = tuple[int, str]
 
@@ -34,6 +50,13 @@ class Chunk:
     schema: Schema
     consumed: int
     skipped: tuple[Skip, ...] = ()
+    #: As in `Outputs`.
+    opened: Opened = field(default_factory=Opened)
+    records: Sequence[Record] = ()
+    #: Whether its rows are windows or the like, even if there happens to be one for each source row.
+    is_regrouped: bool = False
+    #: Whether seeded generators were drawn from.
+    has_drawn: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,12 +72,18 @@ class Pipeline:
     #: None drops the columns that were consumed.
     remove_columns: tuple[str, ...] | None
     skip: bool
-    #: Seed the global generators with this plus each batch's position, so that draws do not depend on the worker.
+    #: Seed all random generators with this plus each batch's position, so that draws do not depend on the worker.
     seed: int | None = None
     #: Refuse a row that would change the features.
     fixed: bool = False
     #: Positions count from the start of a batch, because nothing says where in the source it lies.
     in_batch: bool = False
+    #: False for a stream, whose positions start again in each worker and shard.
+    knows_rows: bool = True
+    #: Rows that are not tried, because they have crashed a worker.
+    fatal: frozenset[int] = frozenset()
+    #: Calls the transform, and may spare it the rows that were processed before.
+    through: Callable[[Transform, pa.Table], Outputs] | None = None
 
     def private(self) -> "Pipeline":
         """A twin with a processor of its own, which another thread may use and later changes do not reach."""
@@ -64,24 +93,11 @@ class Pipeline:
         """A private twin for a caller that brings the rows and has declared their features. It holds no rows."""
         return replace(self.private(), source=Dataset(no_rows(self.schema.source.arrow_schema)), fixed=True)
 
-    def cache_key(self) -> list[object]:
-        """`skip` is no part of it, so that a job stopped by a bad row can go on with on_error="skip"."""
-        schema = self.schema
-        return [
-            self.source,
-            self.transform.cache_key(),
-            self.remove_columns,
-            schema.dtypes,
-            schema.casts,
-            schema.compact,
-            schema.prefix,
-        ]
-
     def run(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Iterator[Chunk]:
         """Process one batch. `positions` are its rows' indices in the source, and `schema` fits the rows so far."""
         can_halve = self.transform.row_wise and len(table) > 1
         if not can_halve or table.nbytes <= _SOURCE_BYTES:
-            outcome = self._try(table, positions, schema)
+            outcome = self._without_known_faults(table, positions, schema)
             if isinstance(outcome, Chunk):
                 yield outcome
                 return
@@ -100,12 +116,10 @@ class Pipeline:
 
     def outputs(self, table: pa.Table, position: int) -> Outputs:
         """What the transform makes of one row, unchecked and not yet in Arrow. It cannot be skipped."""
-        try:
-            return self.transform(table)
-        except Exception as error:
-            if isinstance(error, Misfit) or is_row_fault(error):
-                raise self._failure(np.array([position]), error) from error
-            raise
+        outcome = self._call(table, np.array([position]))
+        if isinstance(outcome, Exception):
+            raise self._failure(np.array([position]), outcome) from outcome
+        return outcome
 
     def where(self, positions: np.ndarray | Sequence[int]) -> str:
         rows = f"Row {positions[0]}" if len(positions) == 1 else f"Rows {positions[0]} to {positions[-1]}"
@@ -117,20 +131,76 @@ class Pipeline:
         advice = f'{self.transform.remedy}, or pass on_error="skip".' if len(positions) == 1 else "No row fails alone."
         return ProcFeaturesError(f"{self.where(positions)}, {reason.rstrip('.')}. {advice}")
 
+    def _call(self, table: pa.Table, positions: np.ndarray) -> Outputs | Exception:
+        """A fault of the rows or of their outputs is returned. One that may pass is tried again, and then raised."""
+        if self.fatal and (fatal := [at for at, row in enumerate(positions.tolist()) if row in self.fatal]):
+            return BadRows(dict.fromkeys(fatal, BadInput(CRASHED)))
+        pauses = iter(_PAUSES)
+        while True:
+            if self.seed is not None:
+                seed_all(self.seed + int(positions[0]))
+                self.transform.code.seed(self.seed + int(positions[0]))
+            try:
+                return self.transform(table) if self.through is None else self.through(self.transform, table)
+            except Exception as error:
+                if isinstance(error, Misfit) or is_row_fault(error):
+                    return error
+                if (fault := passing_fault(error)) is None:
+                    raise
+                if (pause := next(pauses, None)) is None:
+                    raise Interrupted(
+                        f"{self.where(positions)}: {cause(fault).rstrip('.: ')}, in {len(_PAUSES) + 1} tries. That may "
+                        "pass, so it is not skipped. Make the same call again to go on."
+                    ) from error
+            time.sleep(pause)
+
     def _try(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk | Exception:
-        if self.seed is not None:
-            seed_all(self.seed + int(positions[0]))
+        with one_torch_thread():
+            outputs = self._call(table, positions)
+        if isinstance(outputs, Exception):
+            return outputs
         try:
-            with one_torch_thread():
-                outputs = self.transform(table).encoded()
-        except Exception as error:
-            if isinstance(error, Misfit) or is_row_fault(error):
-                return error
-            raise
-        try:
-            return self._fit(outputs, table, positions, schema)
+            chunk = self._fit(outputs.encoded(), table, positions, schema)
         except Misfit as error:
             return error
+        return replace(chunk, has_drawn=True) if self._has_drawn(positions) else chunk
+
+    def _has_drawn(self, positions: np.ndarray) -> bool:
+        if self.seed is None:
+            return False
+        reached = random_position()
+        seed_all(self.seed + int(positions[0]))
+        return not same_bits(reached, random_position())
+
+    def _without_known_faults(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk | Exception:
+        """Where an error says which rows are bad, they need no search."""
+        good, skipped = np.arange(len(table)), []
+        outcome = self._try(table, positions, schema)
+        while self.skip and (faults := self._known_faults(table, positions, good, outcome)):
+            skipped += [(int(positions[good[at]]), self._reason(fault)) for at, fault in faults.items()]
+            good = np.delete(good, list(faults))
+            outcome = self._try(table.take(good), positions[good], schema) if good.size else Chunk(None, schema, 0)
+        if not skipped:
+            return outcome
+        if isinstance(outcome, Chunk):
+            return replace(outcome, consumed=len(table), skipped=tuple(sorted(skipped)))
+        return outcome
+
+    def _known_faults(
+        self, table: pa.Table, positions: np.ndarray, good: np.ndarray, outcome: Chunk | Exception
+    ) -> Mapping[int, Exception]:
+        if isinstance(outcome, BadRows):
+            return outcome.faults
+        if isinstance(outcome, (Chunk, Misfit)) or self.transform.row_wise or len(table) == 1:
+            return {}
+        # A function does not say which row it failed on. Those with a None are the likeliest.
+        has_null = np.logical_or.reduce([column.is_null().to_numpy() for column in table.columns])
+        tried = {
+            at: self._call(table[row : row + 1], positions[row : row + 1])
+            for at, row in enumerate(good)
+            if has_null[row]
+        }
+        return {at: each for at, each in tried.items() if not isinstance(each, (Outputs, Misfit))}
 
     def _without_bad_rows(self, table: pa.Table, positions: np.ndarray, schema: Schema, error: Exception) -> Chunk:
         """The rest of a batch that failed, as one batch, so that a function sees what it would have seen."""
@@ -160,8 +230,11 @@ class Pipeline:
             raise self._failure(positions, error) from error
 
     def _reason(self, error: Exception) -> str:
+        error = next(iter(error.faults.values())) if isinstance(error, BadRows) else error
+        if str(error) == CRASHED:
+            return CRASHED
         if isinstance(error, BadInput) and error.column is not None:
-            return f"column {error.column!r}: {error}"
+            return f"column {error.column!r}: {cause(error)}"
         return self.transform.explain(error)
 
     def _failure(self, positions: np.ndarray, error: Exception) -> ProcFeaturesError:
@@ -180,6 +253,8 @@ class Pipeline:
                 raise _Misaligned(f"{ORIGINS} must hold indices into the batch of {len(table)} rows")
             columns[ORIGINS] = pa.array(positions[origins]), Axis(1, "int64")
         rows = _row_count(columns, len(table))
+        if origins is not None and not self.knows_rows:
+            del columns[ORIGINS]
         if origins is None and rows != len(table) and kept:
             raise _Misaligned(
                 f"the function made {rows} rows of {len(table)}, so the columns {kept} no longer line up. Pass "
@@ -198,7 +273,7 @@ class Pipeline:
         result, widened = fit(arrays, own, rows, schema)
         if self.fixed and widened is not schema and widened.features != schema.features:
             raise unplanned(schema, widened, specs)
-        return Chunk(result, widened, len(table))
+        return Chunk(result, widened, len(table), (), outputs.opened, outputs.records, origins is not None)
 
 
 def concatenated(chunks: Iterable[Chunk], schema: Schema) -> pa.Table:

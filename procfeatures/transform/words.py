@@ -12,7 +12,7 @@ from procfeatures.columns.marks import LISTS, is_leaf
 from procfeatures.columns.roles import IGNORED, LABELS
 from procfeatures.compat import hf_processor
 from procfeatures.compat.hf_dataset import Feature
-from procfeatures.errors import BadInput, ProcFeaturesError
+from procfeatures.errors import BadInput, ProcFeaturesError, for_each_row
 from procfeatures.inputs.processor import Processor
 from procfeatures.inputs.text import takes_words
 from procfeatures.inputs.wiring import Wiring
@@ -56,10 +56,14 @@ def with_word_labels(wiring: Wiring, processor: Processor, source: Source, featu
 
 def check_counts(arguments: Mapping[str, list], column: str) -> None:
     words = arguments["text_pair"] if "boxes" in arguments and "text_pair" in arguments else arguments.get("text", ())
-    for row, labels in zip(words, arguments[WORD_LABELS], strict=False):
-        if len(row) != len(labels) or None in labels:
+
+    def check(row: tuple[list, list]) -> None:
+        own, labels = row
+        if len(own) != len(labels) or None in labels:
             found = "a None among them" if None in labels else str(len(labels))
-            raise BadInput(f"expected a label for each of the {len(row)} words, found {found}", column)
+            raise BadInput(f"expected a label for each of the {len(own)} words, found {found}")
+
+    for_each_row(check, zip(words, arguments[WORD_LABELS], strict=False), column)
 
 
 def aligned(encoded: Any, labels: Sequence[Sequence[int]]) -> list[list[int]]:

@@ -27,6 +27,7 @@ from helpers import (
 )
 
 from procfeatures import ProcFeaturesError, infer_features, map_with_processor
+from procfeatures.inputs.images import Images
 
 PT = {"return_tensors": "pt"}
 
@@ -35,11 +36,11 @@ def test_a_late_shape_widens_without_processing_any_row_twice(monkeypatch):
     processor, source = transformers.ViTImageProcessor(do_resize=False), image_dataset(late((8, 12), (12, 8)))
     assert infer_features(source, processor).features["pixel_values"] == Array3D((3, 8, 12), "float32")
     expected = [processor([image], **PT) for image in source["image"]]
-    calls, preprocess = [], type(processor).preprocess
-    monkeypatch.setattr(type(processor), "preprocess", lambda *a, **k: calls.append(1) or preprocess(*a, **k))
+    calls, load = [], Images.load
+    monkeypatch.setattr(Images, "load", lambda *args: calls.append(1) or load(*args))
     map_with_processor(image_dataset([(8, 12)] * 100), processor)
     without_widening = len(calls)
-    processed = map_with_processor(source, processor)
+    processed = map_with_processor(source, processor, load_from_cache_file=False)
     assert len(calls) == 2 * without_widening
     assert processed.features["pixel_values"] == List(List(List(Value("float32"))))
     assert_rows(processed, expected)

@@ -39,7 +39,9 @@ def test_relabelling_copies_nothing_and_pickles_by_path(tmp_path):
     nested = hf_dataset.relabel(source, Features(x=List(List(Value("int64")))), "other")
     assert pa.total_allocated_bytes() - before < 10_000
     assert len(pickle.dumps(nested)) < 10_000
-    assert [type(block) for block in hf_dataset.blocks(concatenate_datasets([nested, numbers()]))] == [str, pa.Table]
+    blocks = hf_dataset.blocks(concatenate_datasets([nested, numbers()]))
+    assert [hasattr(block, "path") for block in blocks] == [True, False]
+    assert [name for name, *_ in blocks[0].replays][-1] in ("cast", "replace_schema_metadata")
 
 
 def test_map_hands_over_its_table():

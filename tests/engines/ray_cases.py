@@ -121,6 +121,28 @@ def test_storage_that_workers_cannot_see(cluster, processor, tmp_path, monkeypat
         map_with_processor(image_dataset(1), processor, engine="ray", cache_dir="/proc/self/cwd/private")
 
 
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_a_row_that_always_kills_its_worker_is_skipped_on_request(cluster, processor, monkeypatch):
+    driver = os.getpid()
+
+    def function(batch, _):
+        if batch["row"] == [22] and os.getpid() != driver:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"x": batch["row"]}
+
+    monkeypatch.setattr("procfeatures.engines.cluster._RETRIES", 0)
+    processed = map_with_processor(numbers(24), processor, function=function, engine="ray", on_error="skip")
+    assert ([row for row, _ in processed.skipped], len(processed)) == ([22], 23)
+
+
+def test_a_node_that_was_not_there_at_the_start_is_checked_too(cluster, processor, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    image_dataset(1)[0]["image"].save("a.png")
+    monkeypatch.setattr(ray, "nodes", list)
+    with pytest.raises(ProcFeaturesError, match=r"cannot see a\.png"):
+        map_with_processor(Dataset.from_dict({"image": ["a.png"]}), processor, engine="ray", on_error="skip")
+
+
 def test_a_lost_node_is_retried(cluster, processor, tmp_path):
     def remove_the_second_node_while_it_works():
         deadline = time.monotonic() + 120

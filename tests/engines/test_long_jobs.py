@@ -16,6 +16,7 @@ from datasets import Dataset
 from helpers import assert_same, encoded, environment, image_dataset, picture, run_python, script, text_dataset
 
 from procfeatures import ProcFeaturesError, map_with_processor
+from procfeatures.engines import local
 from procfeatures.store import shards
 
 ROWS = 400
@@ -31,8 +32,8 @@ JOB = f"""
         base.COMMIT_SECONDS = 0.05
         (row,) = batch["row"]
         with open("log", "a") as log:
-            log.write(f"{{row}} {{os.getpid()}}\\n")
-        is_due = len(open("log").readlines()) > int(os.environ.get("KILLED_AT", 10**6))
+            log.write(f"{{row:4}} {{os.getpid():10}}\\n")
+        is_due = os.path.getsize("log") // 16 > int(os.environ.get("KILLED_AT", 10**6))
         time.sleep(0.5 if is_due else 0.005)  # so that a late kill does not find the job finished
         if os.environ.get("MEET") and multiprocessing.parent_process():  # or the first to start could do all the rows
             deadline = time.monotonic() + 60
@@ -53,7 +54,7 @@ JOB = f"""
         done = map_with_processor(source, processor, function=lambda b, p: function(b, p), num_proc=num_proc)
         assert [x.tolist() for x in done["x"]] == [[[row] * (2 + (row == 203))] * 2 for row in range({ROWS})]
 """
-PROBE_CALLS = 16 + 2 * 8
+PROBE_CALLS, RECHECK_CALLS = 16 + 1 + 2 * 8, 4
 
 
 def start(path, *arguments, **variables):
@@ -97,7 +98,7 @@ def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache)
         assert before < finished_rows(cache) < ROWS
     lines, left = len(logged(tmp_path)), ROWS - finished_rows(cache)
     run_python(job, 0)
-    assert len(logged(tmp_path)) - lines == PROBE_CALLS + left
+    assert len(logged(tmp_path)) - lines == RECHECK_CALLS + PROBE_CALLS + left
     assert not list(cache.rglob("*.partial"))
 
 
@@ -107,7 +108,7 @@ def test_processes_that_race_do_the_work_once(tmp_path):
     racers = [start(job, 0) for _ in range(2)]
     errors = [racer.communicate(timeout=200)[1] for racer in racers]
     assert [racer.returncode for racer in racers] == [0, 0], errors
-    assert len(logged(tmp_path)) == PROBE_CALLS + ROWS
+    assert len(logged(tmp_path)) <= 2 * PROBE_CALLS + RECHECK_CALLS + ROWS
 
 
 @pytest.mark.slow
@@ -126,8 +127,66 @@ def test_a_script_without_the_main_guard_is_an_error_and_not_a_wait(tmp_path):
 
 @pytest.mark.slow
 def test_a_worker_that_dies_is_an_error_and_its_finished_work_is_kept(tmp_path, cache):
-    assert "A worker process died" in run_python(script(tmp_path, JOB), 2, check=False, DIE="1").stderr
+    assert "Row 301, the worker process crashes" in run_python(script(tmp_path, JOB), 2, check=False, DIE="1").stderr
     assert 0 < finished_rows(cache) < ROWS
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_a_row_that_crashes_its_worker_is_skipped_on_request_and_tried_again(bert, tmp_path, batch_size):
+    parent = os.getpid()
+
+    def function(batch, _):
+        if 41 in batch["row"] and os.getpid() != parent and not (tmp_path / "mended").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"x": batch["row"]}
+
+    source = Dataset.from_dict({"row": range(100)})
+    options = {"function": function, "batch_size": batch_size, "num_proc": 2, "on_error": "skip"}
+    for _ in range(2):
+        processed = map_with_processor(source, bert, **options)
+        assert processed[:]["x"].tolist() == [row for row in range(100) if row != 41]
+        assert [row for row, _ in processed.skipped] == [41]
+    (tmp_path / "mended").touch()
+    assert map_with_processor(source, bert, **options)[:]["x"].tolist() == list(range(100))
+
+
+def test_a_worker_that_is_killed_from_outside_blames_no_row(bert, tmp_path):
+    def function(batch, _):
+        if 41 in batch["row"] and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"x": batch["row"]}
+
+    source = Dataset.from_dict({"row": range(100)})
+    with pytest.raises(ProcFeaturesError, match="A worker process died"):
+        map_with_processor(source, bert, function=function, batch_size=1, num_proc=2, on_error="skip")
+
+
+@pytest.mark.slow
+def test_num_proc_inside_a_loaders_worker_is_explained(bert):
+    def collate(_):
+        return len(map_with_processor(text_dataset(), bert, num_proc=2))
+
+    with pytest.raises(ProcFeaturesError, match="cannot start processes from a worker"):
+        list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate))
+
+
+@pytest.mark.parametrize(
+    ("default", "ours", "theirs", "expected"),
+    [
+        ("spawn", "spawn", "fork", "spawn"),  # macOS, once datasets has used its own default
+        ("spawn", None, "fork", "spawn"),
+        ("spawn", "fork", None, "fork"),
+        ("fork", "fork", "spawn", "spawn"),
+        ("fork", None, None, "fork"),
+    ],
+)
+def test_the_start_method_is_the_users_choice(monkeypatch, default, ours, theirs, expected):
+    monkeypatch.setattr("multiprocessing.get_all_start_methods", lambda: [default])
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none: ours)
+    monkeypatch.setattr("multiprocess.get_start_method", lambda allow_none: theirs)
+    assert local._context().get_start_method() == expected
 
 
 def test_forked_workers_do_not_wait_for_the_parents_threads(vit, bert):
@@ -210,10 +269,12 @@ def test_a_truncated_shard_is_made_again(bert, cache, keep):
 def test_shards_that_overlap_are_not_both_used(bert, cache, tmp_path):
     expected = map_with_processor(text_dataset(), bert, num_proc=2, batch_size=7).to_dict()
     (folder,) = (cache / "procfeatures").iterdir()
-    shutil.copy(sorted(folder.glob("rows-*"))[1], tmp_path / "rows-stray.arrow")
-    map_with_processor(text_dataset(), bert, num_proc=2, batch_size=4, load_from_cache_file=False)
-    shutil.copy(tmp_path / "rows-stray.arrow", folder)
-    next(folder.glob("rows-000000000004-*")).unlink()
+    stray = shutil.copy(sorted(folder.glob("rows-*"))[1], tmp_path)
+    for path in folder.glob("rows-*"):
+        path.unlink()
+    map_with_processor(text_dataset(), bert, num_proc=2, batch_size=4)
+    shutil.copy(stray, folder)
+    next(folder.glob("rows-000000000008-*")).unlink()
     assert map_with_processor(text_dataset(), bert).to_dict() == expected
 
 

@@ -54,6 +54,8 @@ def test_a_format_that_is_not_read_is_named(plain, content, name):
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
+        if "busy" in self.path or "dropped" in self.path:
+            return self.send_error(503) if "busy" in self.path else None
         is_refused = "private" in self.path and self.headers.get("Authorization") != "Bearer sesame"
         self.send_response(401 if is_refused else 200)
         body = b"" if is_refused else encoded(PHOTO)
@@ -80,6 +82,15 @@ def server():
 def test_urls(plain, server, name):
     processed = map_with_processor(Dataset.from_dict({"image": [f"{server}/{name}"]}), plain)
     assert_rows(processed, [plain(PHOTO, return_tensors="pt")])
+
+
+@pytest.mark.parametrize("name", ["busy.png", "dropped.png"])
+def test_a_server_that_fails_for_now_makes_no_bad_row(plain, server, name, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    with pytest.raises(ProcFeaturesError, match=r"Row 1: .* in 4 tries"):
+        map_with_processor(
+            Dataset.from_dict({"image": [f"{server}/a.png", f"{server}/{name}"]}), plain, on_error="skip"
+        )
 
 
 def test_storage_options_reach_the_server(plain, server):

@@ -231,14 +231,17 @@ def test_one_good_row_is_found_and_none_is_an_error(bert):
 @pytest.mark.parametrize(
     "error", [MemoryError(), torch.OutOfMemoryError("CUDA out of memory"), OSError(28, "No space left"), ImportError()]
 )
-def test_a_fault_of_the_machine_is_not_skipped(bert, error):
+def test_a_fault_of_the_machine_is_not_skipped(bert, error, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+
     def function(batch, _):
         if 1 in batch["label"]:
             raise error
         return {"x": batch["label"]}
 
-    with pytest.raises(type(error)):
+    with pytest.raises((type(error), ProcFeaturesError)) as raised:
         map_with_processor(text_dataset(), bert, function=function, on_error="skip")
+    assert error in (raised.value, raised.value.__cause__)
 
 
 def test_a_row_over_arrows_limit_is_refused_before_it_is_copied(bert):

@@ -45,6 +45,7 @@ def test_rows_and_features_are_those_of_a_stored_result(bert, gpt2, vit, whisper
     ):
         streamed, stored = (map_with_processor(data, processor, **options) for data in (as_stream(source), source))
         assert isinstance(streamed, IterableDataset)
+        stored = stored.select_columns([name for name in stored.column_names if name != "overflow_to_sample_mapping"])
         assert streamed.features == stored.features
         assert_same(list(streamed), list(stored))
         assert_same(next(streamed.with_format("numpy").iter(2)), stored.with_format("numpy")[:2])

@@ -17,31 +17,37 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from datasets import Dataset, Image
+from datasets import Dataset, Image, Value
 from helpers import assert_same, image_dataset, picture, run_python, script, text_dataset
 
 import procfeatures
-from procfeatures import ProcFeaturesError, map_with_processor
+from procfeatures import ProcFeaturesError, map_with_processor, with_format
+from procfeatures.hashing.code import _release
 from procfeatures.hashing.digest import digest
-from procfeatures.store import cache as store
-from procfeatures.transform.pipeline import Pipeline
+from procfeatures.store import keys
 
 
 def folder_of(processed):
     return os.path.dirname(processed.cache_files[0]["filename"])
 
 
-def refuse_to_process(monkeypatch):
-    monkeypatch.setattr(Pipeline, "run", lambda *_: pytest.fail("rows were processed again"))
-
-
-def test_a_second_call_processes_nothing(bert, monkeypatch, cache):
+def test_a_second_call_writes_nothing(bert, cache):
     first = map_with_processor(text_dataset(), bert)
     bert(["a"], truncation=True, max_length=4, padding="max_length")
-    refuse_to_process(monkeypatch)
     second = map_with_processor(text_dataset(), bert, batch_size=3, num_proc=2, desc="again")
-    assert_same(second[:], first[:])
+    assert second.cache_files == first.cache_files
     assert folder_of(second).startswith(str(cache))
+
+
+def test_what_makes_no_difference_causes_no_work(bert, tmp_path):
+    text_dataset().cast_column("label", Value("int8")).save_to_disk(tmp_path / "a")
+    options = {"truncation": True, "max_length": 8}
+    first = map_with_processor(datasets.load_from_disk(tmp_path / "a"), bert, processor_kwargs=options)
+    source = datasets.load_from_disk(shutil.move(tmp_path / "a", tmp_path / "b"))
+    os.chmod(source.cache_files[0]["filename"], 0o400)
+    for formatted in (source.with_format("numpy"), with_format(source)):
+        again = map_with_processor(formatted, bert, processor_kwargs=dict(reversed(options.items())))
+        assert again.cache_files == first.cache_files
 
 
 @pytest.mark.slow
@@ -115,11 +121,11 @@ def folder_now(bert):
     """The folder of one call, with the versions read afresh."""
 
     def find():
-        store._versions.cache_clear()
+        keys._versions.cache_clear()
         return folder_of(map_with_processor(text_dataset(), bert))
 
     yield find
-    store._versions.cache_clear()
+    keys._versions.cache_clear()
 
 
 @pytest.mark.parametrize("library", ["transformers", "tokenizers", "datasets", "torch", "numpy", "pillow"])
@@ -134,6 +140,8 @@ def test_an_edit_to_our_own_code(folder_now, monkeypatch, tmp_path, module):
     before = folder_now()
     package = shutil.copytree(Path(procfeatures.__file__).parent, tmp_path / "procfeatures")
     monkeypatch.setattr(procfeatures, "__file__", str(package / "__init__.py"))
+    with open(package / module, "a") as file:
+        file.write("\n# a comment\n")
     assert folder_now() == before
     with open(package / module, "a") as file:
         file.write("EDITED = True\n")
@@ -282,3 +290,37 @@ def test_a_library_outside_site_packages_is_hashed_by_its_files(tmp_path, monkey
     before = digest(helper)
     script(tmp_path, "def helper(): return 1", "vendored.py")
     assert digest(helper) != before
+
+
+def test_a_package_without_a_version_is_hashed_by_all_its_files(tmp_path, monkeypatch):
+    package = tmp_path / "site-packages" / "tidy"
+    package.mkdir(parents=True)
+    script(package, "from tidy import rules\ndef clean(): return rules.VALUE", "__init__.py")
+    monkeypatch.syspath_prepend(package.parent)
+    digests = set()
+    for value in (1, 2):
+        script(package, f"VALUE = {value}", "rules.py")
+        _release.cache_clear()  # as in a new process
+        digests.add(digest(importlib.import_module("tidy").clean))
+    assert len(digests) == 2
+
+
+def test_shared_sublists_are_visited_once():
+    def doubled(value):
+        for _ in range(100):
+            value = [value, value]
+        return value
+
+    assert digest(doubled(1)) == digest(doubled(1)) != digest(doubled(2))
+
+
+def test_what_a_function_holds_is_walked_once_in_a_call(bert):
+    class Held:
+        def __reduce__(self):
+            walks.append(1)
+            return str, ()
+
+    walks, held = [], Held()
+    splits = datasets.DatasetDict(train=text_dataset(3), test=text_dataset(2))
+    map_with_processor(splits, bert, function=lambda batch, p: held and p(batch["text"]))
+    assert walks == [1]

@@ -1,0 +1,78 @@
+"""A hash of a source's rows as they lie in memory. The file that they were mapped from may be another by now."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from datasets import Dataset
+
+from procfeatures.columns.marks import mark_features
+from procfeatures.compat import hf_dataset
+from procfeatures.compat.hf_dataset import Table
+from procfeatures.hashing.digest import Unhashable, digest, digest_table
+from procfeatures.hashing.files import stamp
+from procfeatures.sources import take_rows
+
+#: The folder in the cache that remembers the hashes of large files.
+NOTES = "hashes"
+
+_WORTH_A_NOTE = 32 << 20
+_WINDOW_BYTES = 32 << 20
+
+
+def fingerprint(source: Dataset, root: Path) -> str:
+    indices, table = hf_dataset.indices(source), source.data.table
+    features = mark_features(source.features, {}).to_dict()  # so that `with_format` makes no difference
+    if indices is None or 4 * len(indices) > len(table):
+        return digest([features, indices, [_of_block(block, root / NOTES) for block in hf_dataset.blocks(source)]])
+    batches, step = table.to_batches(), max(1, _WINDOW_BYTES * len(table) // max(table.nbytes, 1))
+    windows = (take_rows(batches, indices[start : start + step]) for start in range(0, len(indices), step))
+    return digest([features, list(map(digest_table, windows))])
+
+
+def reopens_alike(source: Dataset) -> bool:
+    """Whether another process, which opens the source's files by their paths, gets these rows."""
+    try:
+        return all(
+            _is_still_mapped(block)
+            or digest_table(pickle.loads(pickle.dumps(block)).table) == digest_table(block.table)
+            for block in hf_dataset.blocks(source)
+            if hasattr(block, "path")
+        )
+    except (OSError, ValueError, LookupError):
+        return False
+
+
+def _of_block(block: Table, notes: Path) -> str:
+    if not hasattr(block, "path") or block.table.nbytes < _WORTH_A_NOTE or not _is_still_mapped(block):
+        return digest_table(block.table)
+    try:
+        note = notes / digest([stamp(block.path), block.replays])
+    except Unhashable:
+        return digest_table(block.table)
+    with suppress(OSError):
+        if len(noted := note.read_text()) == 32:
+            return noted
+    found = digest_table(block.table)
+    with suppress(OSError):
+        notes.mkdir(parents=True, exist_ok=True)
+        note.write_text(found)
+    return found
+
+
+def _is_still_mapped(block: Table) -> bool:
+    """Whether the file at a block's path is the one that it was read from. Only Linux can tell."""
+    chunks = (chunk for column in block.table.columns for chunk in column.chunks[:1])
+    addresses = [buffer.address for chunk in chunks for buffer in chunk.buffers() if buffer is not None and buffer.size]
+    try:
+        mappings = Path("/proc/self/maps").read_text(errors="surrogateescape")
+        inode = os.stat(block.path).st_ino
+    except OSError:
+        return False
+    own = rf"^(\w+)-(\w+) \S+ \S+ \S+ {inode} +{re.escape(os.path.realpath(block.path))}$"
+    spans = [(int(start, 16), int(stop, 16)) for start, stop in re.findall(own, mappings, re.MULTILINE)]
+    return any(start <= address < stop for start, stop in spans for address in addresses)
