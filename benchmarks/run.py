@@ -19,6 +19,8 @@ SUITES = {
     "map-text": "mapping.text",
     "map-audio": "mapping.audio",
     "small-jobs": "mapping.small_jobs",
+    "new-rows": "caching.new_rows",
+    "bad-rows": "caching.bad_rows",
     "reads": "reading.rows",
     "epochs": "reading.epochs",
     "float32": "reading.float32",
