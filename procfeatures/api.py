@@ -131,7 +131,7 @@ def map_with_processor(
         lazy: Process rows on every read, and store nothing.
         engine: "local", or "ray" to spread the work over a Ray cluster.
         batch_size: The rows in each batch of `function`. It never changes the result of a plain call.
-        num_proc: Work in this many processes. None uses threads where that is safe.
+        num_proc: Work in this many processes. None uses threads, or processes for a long plain call.
         cache_dir: Where the result is stored. The default is datasets' cache folder.
         load_from_cache_file: False processes the rows again.
         desc: The label of the progress bar.
@@ -175,6 +175,8 @@ def map_with_processor(
         pipelines = make_pipelines(splits, processor, options)
         augmented = _augmented(pipelines)
         others = {split: pipeline for split, pipeline in pipelines.items() if split not in augmented}
+        if compact and not others:
+            raise ProcFeaturesError("compact= is for stored outputs, and augment= makes them on every read. Remove it.")
         made = {
             **(run_augmented(augmented, options) if augmented else {}),
             **(run_stored(others, options) if others else {}),

@@ -23,7 +23,8 @@ from procfeatures.errors import ProcFeaturesError
 class Cells:
     """An array, a list, a dict or None for each row, and the dtype to hand them over in."""
 
-    rows: Sequence
+    #: Single numbers may come as one array.
+    rows: Any
     dtype: Any = None
     bfloat16: bool = False
 
@@ -65,7 +66,7 @@ class Cells:
     @property
     def absent(self) -> bool:
         """Whether every row is None, as the labels of a test split may be."""
-        return not isinstance(self.rows, Joined) and all(row is None for row in self.rows)
+        return not isinstance(self.rows, (Joined, np.ndarray)) and all(row is None for row in self.rows)
 
     def lengths(self, name: str) -> list[int]:
         """The length of each row of a column that is to be padded."""

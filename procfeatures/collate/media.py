@@ -45,6 +45,8 @@ class Media:
         return name in self.rules or (bool(self.rules) and is_mask(name))
 
     def stack(self, name: str, cells: Cells, dtype: np.dtype) -> np.ndarray:
+        if isinstance(cells.rows, np.ndarray):
+            return cells.rows.astype(dtype)
         rows = list(cells.rows)
         check_arrays(name, rows)
         shapes = {row.shape for row in rows}

@@ -58,9 +58,11 @@ class Padding:
         self.places = (columns[::-1] if left else columns) < np.array(lengths, np.int32)[:, None]
 
     def apply(self, rows: Sequence[np.ndarray], fill: Fill, dtype: DTypeLike) -> np.ndarray:
-        if rows[0].ndim > 1:
+        if not isinstance(rows, Joined) and rows[0].ndim > 1:
             return self._apply_to_arrays(rows, fill, dtype)
         values = rows.values if isinstance(rows, Joined) else np.concatenate(rows)
+        if values.strides == (0,) and values.size and fill == 0 and (value := values.item(0)) in (0, 1):
+            return self.places.astype(dtype) if value else np.zeros(self.places.shape, dtype)
         # Padding with zeros is quicker in the narrow dtype that masks are stored in.
         out = np.zeros(self.places.shape, values.dtype) if fill == 0 else np.full(self.places.shape, fill, dtype)
         out[self.places] = values.astype(out.dtype, copy=False)

@@ -1,7 +1,7 @@
 """Zero-copy NumPy views of the rows of one Arrow array. Buffers are resolved once; a row is then arithmetic."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
@@ -38,24 +38,29 @@ class Joined(Sequence[np.ndarray]):
         return (self.values[start:stop] for start, stop in pairwise(accumulate(self.lengths, initial=0)))
 
 
-class _IntegerVectors:
-    """The viewer of a column of tokens. `gather` reads its buffers directly."""
+class Block(partial):
+    """The viewer of rows that have one shape and no nulls. As a `partial` it costs no Python step."""
 
-    __slots__ = ("bounds", "memory", "values")
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray, as_arrays: bool) -> "Block":
+        """With `as_arrays`, even a row of one number is a view."""
+        block = cls(lambda row: rows[row, ...]) if as_arrays and rows.ndim == 1 else cls(rows.__getitem__)
+        block.rows = rows
+        return block
+
+
+class IntegerVectors:
+    """The viewer of a column of tokens. `Gatherer` reads its buffers directly."""
+
+    __slots__ = ("bounds", "values")
 
     def __init__(self, values: np.ndarray, bounds: memoryview) -> None:
-        self.values, self.memory, self.bounds = values, values.data, bounds
+        self.values, self.bounds = values, bounds
 
     def __call__(self, row: int) -> np.ndarray:
         return self.values[self.bounds[row] : self.bounds[row + 1]]
-
-
-def gather(viewers: Sequence[Any], rows: Sequence[int]) -> Sequence[Any]:
-    """`viewer(row)` for each pair. Uneven vectors of integers, which is what tokens are, come `Joined`."""
-    if set(map(type, viewers)) != {_IntegerVectors}:
-        return [view(row) for view, row in zip(viewers, rows, strict=True)]
-    pieces = [view.memory[view.bounds[row] : view.bounds[row + 1]] for view, row in zip(viewers, rows, strict=True)]
-    return Joined(np.frombuffer(b"".join(pieces), viewers[0].values.dtype), list(map(len, pieces)))
 
 
 def stack(views: Sequence[Any], dtype: np.dtype) -> np.ndarray:
@@ -85,27 +90,28 @@ def python_viewer(array: pa.Array, feature: Feature) -> Viewer:
     return lambda row: array[row].as_py()
 
 
-def viewer(array: pa.Array, feature: Feature, other: OtherViewer = python_viewer) -> Viewer:
+def viewer(array: pa.Array, feature: Feature, other: OtherViewer = python_viewer, writable: bool = False) -> Viewer:
     """A function from a row number to that row.
 
     Numbers come as read-only arrays, a struct as a dict, a compact row as a `CompactRow` and a null as None. Lists that
     do not form an array, being jagged or holding nulls, come as lists. `other` reads whatever holds no numbers.
+    `writable` is for an array in private memory. Its numbers, single ones too, then come as arrays that can be changed.
     """
     if not has_numbers(feature):
         return other(array, feature)
     array = storage(array)
     view: Viewer
     if tensor_leaf(feature) is not None:
-        view = _tensors(array, unwrap(spec_of(feature))[0])
+        view = _tensors(array, unwrap(spec_of(feature))[0], writable)
     elif isinstance(feature, dict):
-        fields = {name: viewer(array.field(name), field, other) for name, field in feature.items()}
+        fields = {name: viewer(array.field(name), field, other, writable) for name, field in feature.items()}
         make = CompactRow if is_compact(feature) else dict
 
         def view(row: int) -> object:
             return make(**{name: field(row) for name, field in fields.items()})
     else:
         assert isinstance(feature, LISTS)
-        view = _lists(array, lambda: viewer(array.values, feature.feature, other))
+        view = _lists(array, lambda: viewer(array.values, feature.feature, other, writable))
     return _or_none(array, view)
 
 
@@ -121,7 +127,7 @@ def _lists(array: pa.Array, items: Callable[[], Viewer]) -> Viewer:
     return lambda row: list(map(items(), range(offsets[row], offsets[row + 1])))
 
 
-def _tensors(array: pa.Array, declared: tuple[int | None, ...]) -> Viewer:
+def _tensors(array: pa.Array, declared: tuple[int | None, ...], writable: bool) -> Viewer:
     """Shapes come from the offsets. The declared shape only supplies the axes below an empty one."""
     rows = len(array)
     bounds = np.arange(rows + 1)  # where each row starts in the level that the loop has reached
@@ -141,8 +147,11 @@ def _tensors(array: pa.Array, declared: tuple[int | None, ...]) -> Viewer:
             irregular |= _rows_with(level[bounds[0] : bounds[-1]].is_null().to_numpy(zero_copy_only=False), bounds)
 
     values = _Bits(level) if pa.types.is_boolean(level.type) else _values(level)
+    if writable and isinstance(values, np.ndarray) and values.size:
+        values = np.asarray(_Writable(values))
     if rows and isinstance(values, np.ndarray) and not irregular.any() and (shapes == shapes[0]).all():
-        return values[bounds[0] : bounds[-1]].reshape(rows, *shapes[0]).__getitem__
+        block = values[bounds[0] : bounds[-1]].reshape(rows, *shapes[0])
+        return Block.of(block, writable)
     at = bounds.data  # indexing a memoryview gives Python ints, which slice faster than NumPy's
 
     def vector(row: int) -> np.ndarray:
@@ -154,9 +163,9 @@ def _tensors(array: pa.Array, declared: tuple[int | None, ...]) -> Viewer:
     view = vector if len(declared) == 1 else tensor
     if not irregular.any():
         if view is vector and isinstance(values, np.ndarray) and values.dtype.kind in "iu":
-            return _IntegerVectors(values, at)
+            return IntegerVectors(values, at)
         return view
-    as_list = _lists(array, lambda: _or_none(array.values, _tensors(storage(array.values), declared[1:])))
+    as_list = _lists(array, lambda: _or_none(array.values, _tensors(storage(array.values), declared[1:], writable)))
     return lambda row: as_list(row) if irregular[row] else view(row)
 
 
@@ -182,6 +191,14 @@ def _values(array: pa.Array) -> np.ndarray:
     values = np.frombuffer(_data(array), dtype, array.offset + len(array))[array.offset :]
     values.flags.writeable = False
     return values
+
+
+class _Writable:
+    """Arrow calls every buffer that it has read immutable."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+        self.__array_interface__ = {**values.__array_interface__, "data": (values.ctypes.data, False)}
 
 
 class _Bits:

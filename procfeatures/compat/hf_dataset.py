@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from typing import IO, Any, TypeVar
 
@@ -12,7 +12,7 @@ from datasets import Dataset, DownloadConfig, Features, config
 from datasets.features.features import FeatureType as Feature
 from datasets.formatting import Formatter, get_format_type_from_alias, get_formatter
 from datasets.formatting.formatting import LazyDict
-from datasets.table import ConcatenationTable, MemoryMappedTable, Table, concat_tables
+from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, Table, concat_tables
 from datasets.utils import tqdm as progress_bar
 from datasets.utils.file_utils import xopen
 
@@ -86,6 +86,19 @@ def blocks(dataset: Dataset) -> list[Table]:
     """The pieces of a dataset's table. One from a file has a `path`, and `replays` says what was done to it since."""
     data = dataset.data
     return list(chain.from_iterable(data.blocks)) if isinstance(data, ConcatenationTable) else [data]
+
+
+def rebuilt(dataset: Dataset, make: Callable[[Table], pa.Table]) -> pa.Table:
+    """A dataset's table with `make(block)` in place of each block."""
+    data = dataset.data
+    if not isinstance(data, ConcatenationTable):
+        return make(data)
+    return ConcatenationTable.from_blocks([[InMemoryTable(make(block)) for block in row] for row in data.blocks]).table
+
+
+def replayed(block: MemoryMappedTable, table: pa.Table) -> pa.Table:
+    """The table of a block's file, after all that was done to the block."""
+    return MemoryMappedTable._apply_replays(table, block.replays)
 
 
 def table_behind(batch: object) -> pa.Table | None:

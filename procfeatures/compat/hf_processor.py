@@ -8,8 +8,8 @@ from __future__ import annotations
 import copy
 import inspect
 import typing
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Mapping, Sized
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import tokenizers
     from transformers import FeatureExtractionMixin, ImageProcessingMixin, PreTrainedTokenizerBase, ProcessorMixin
 
+T = TypeVar("T")
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 #: A tokenizer, an image or video processor, or a feature extractor.
 Part: TypeAlias = "PreTrainedTokenizerBase | ImageProcessingMixin | FeatureExtractionMixin"
@@ -29,6 +30,12 @@ def rust_tokenizer(tokenizer: object) -> tokenizers.Tokenizer | None:
     """The `tokenizers.Tokenizer` behind a tokenizer, if there is one."""
     backend = getattr(tokenizer, "__dict__", {}).get("_tokenizer")
     return backend if hasattr(backend, "no_padding") else None
+
+
+def copy_sharing_vocabulary(value: T, tokenizer: object) -> T:
+    """A deep copy of what holds `tokenizer`. The lists that it was built from take long to copy, and never change."""
+    tables = (getattr(tokenizer, "__dict__", {}).get(name) for name in ("_vocab", "_merges"))
+    return copy.deepcopy(value, {id(table): table for table in tables if table is not None})
 
 
 def drops_merges(tokenizer: object) -> bool:
@@ -47,9 +54,9 @@ def encodes_plainly(tokenizer: Tokenizer) -> bool:
     )
 
 
-def warn_if_too_long(tokenizer: Tokenizer, ids: list[int], max_length: int | None, verbose: bool) -> None:
+def warn_if_too_long(tokenizer: Tokenizer, ids: Sized, max_length: int | None, verbose: bool) -> None:
     """The warning that a tokenizer's own call gives, once, for a text longer than its model takes."""
-    tokenizer._eventual_warn_about_too_long_sequence(ids, max_length, verbose)
+    tokenizer._eventual_warn_about_too_long_sequence(ids, max_length, verbose)  # type: ignore[arg-type]
 
 
 def lasting_state(tokenizer: Tokenizer) -> dict[str, object]:
@@ -121,6 +128,13 @@ def whisper_languages() -> dict[str, str]:
     return {**TO_LANGUAGE_CODE, **{code: code for code in LANGUAGES}}
 
 
+def batch_feature(outputs: dict[str, object]) -> Mapping[str, object]:
+    """As a processor returns them."""
+    from transformers import BatchFeature
+
+    return BatchFeature(outputs)
+
+
 def sampled_frames(part: Any, metadata: Mapping[str, Any], kwargs: Mapping[str, object]) -> np.ndarray:
     """The indices of the frames that a video processor would take from a file."""
     from transformers.video_utils import VideoMetadata
@@ -146,4 +160,12 @@ def direct_call(
     twin([picture], **kwargs, return_tensors="pt")
     ((is_nested, args, settings),) = calls
     twin.rescale_and_normalize = normalize
-    return lambda tensor: type(part)._preprocess(twin, [[tensor]] if is_nested else [tensor], *args, **settings)
+
+    def call(tensor: torch.Tensor) -> Mapping[str, object]:
+        images = [[tensor]] if is_nested else [tensor]
+        output = type(part)._preprocess(twin, images, *args, **{**settings, "return_tensors": None})
+        if all(type(value) is list and list(map(type, value)) == [torch.Tensor] for value in output.values()):
+            return {name: value[0][None] for name, value in output.items()}  # which stacking would copy
+        return output.convert_to_tensors("pt")
+
+    return call

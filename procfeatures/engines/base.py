@@ -47,6 +47,8 @@ class Load:
     seconds: float
     #: How many threads are safe and worth starting, however many cores there are.
     threads: int
+    #: Whether it may run in processes that the user did not ask for. A user's own code may not survive a fork.
+    may_fork: bool
 
 
 class Engine(Protocol):

@@ -17,6 +17,7 @@ from typing import cast
 
 import torch
 
+from procfeatures.engines import machine
 from procfeatures.engines.base import Load, Progress, Ranges, Work, WorkerDied, split_ranges
 from procfeatures.errors import ProcFeaturesError
 
@@ -29,21 +30,26 @@ _DIED = (
     'from them. A script that spawns workers needs the guard `if __name__ == "__main__":`.'
 )
 
+_THREADS_THAT_SCALE = 3  # More than these spend much of their time waiting for the GIL.
+_SECONDS_PER_PROCESS = 1.5  # what a job must take to be worth one more
+_PROCESS_BYTES, _ROWS_IN_MEMORY = 400e6, 10
+
 _worker = threading.local()
 
 
 @dataclass(frozen=True)
 class LocalEngine:
-    #: The number of processes. None uses threads.
+    #: The number of processes. None chooses between threads and processes.
     num_proc: int | None
 
     def run(self, work: Work, load: Load, progress: Progress) -> None:
-        workers = _thread_count(load) if self.num_proc is None else self.num_proc
+        processes = _process_count(load) if self.num_proc is None else self.num_proc
+        workers = _thread_count(load) if processes is None else processes
         if workers == 1:
             _run_here(work, split_ranges(load, 1), progress)
             return
         ranges = split_ranges(load, 6 * workers)
-        start_pool = _threads if self.num_proc is None else _processes
+        start_pool = _threads if processes is None else _processes
         with start_pool(work, len(ranges) + 1, min(workers, len(ranges))) as (pool, board):
             try:
                 _run_in(pool, board, ranges, progress)
@@ -65,8 +71,21 @@ def refuse_while_spawning() -> None:
 
 
 def _thread_count(load: Load) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return 1 if cores is None else min(cores, load.threads)
+    return min(machine.cores(), load.threads)
+
+
+def _process_count(load: Load) -> int | None:
+    """None where threads do as well, or where processes that nobody asked for would not be safe.
+
+    Any start method but fork would run the user's script again.
+    """
+    if not load.may_fork or sys.platform != "linux" or _context().get_start_method() != "fork":
+        return None
+    if multiprocessing.current_process().daemon or threading.current_thread() is not threading.main_thread():
+        return None
+    fitting = machine.memory() / 2 / (_PROCESS_BYTES + _ROWS_IN_MEMORY * load.row_bytes)
+    count = int(min(machine.cores(), load.seconds / _SECONDS_PER_PROCESS, fitting))
+    return count if count > min(load.threads, _THREADS_THAT_SCALE) else None
 
 
 def _run_here(work: Work, ranges: Ranges, progress: Progress) -> None:

@@ -42,6 +42,8 @@ class Reading:
     #: What the values go to before the processor. A function gets its texts as they are, whatever they hold.
     for_function: bool = False
     for_augment: bool = False
+    #: Whether there is enough to read for a fast path that takes a moment to set up.
+    is_large: bool = False
 
 
 class Inputs:

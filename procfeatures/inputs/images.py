@@ -19,6 +19,7 @@ from procfeatures.inputs import limits, picture_files
 from procfeatures.inputs.access import Access
 from procfeatures.inputs.modality import Modality
 from procfeatures.inputs.processor import Processor
+from procfeatures.inputs.trust import Trust
 
 _GREY_MODES = ("1", "L", "LA", "La")
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
@@ -47,6 +48,7 @@ class Images(Modality):
         self._shortest_edge = size.get("shortest_edge") if is_unbounded else None
         # For each way of encoding a JPEG: whether torchcodec decoded it as Pillow did.
         self._decodes_alike: dict[Hashable, bool] = {}
+        self.trust = Trust("torchcodec's JPEG decoder")
 
     def _setting(self, name: str) -> Any:
         return self.processor.kwargs[self.kind].get(name, getattr(self.processor.parts[self.kind], name, None))
@@ -74,7 +76,7 @@ class Images(Modality):
 
     def load_quickly(self, value: object, feature: Feature) -> Picture | torch.Tensor:
         """Decodes ordinary JPEGs straight to tensors, once the first of their kind has come out the same both ways."""
-        decode = picture_files.jpeg_decoder() if self.takes_tensors else None
+        decode = picture_files.jpeg_decoder() if self.takes_tensors and self.trust.holds else None
         if decode is None or isinstance(value, (np.ndarray, list)) or getattr(feature, "mode", None):
             return self.load(value, feature)
         data = self.access.read(value)
@@ -89,6 +91,9 @@ class Images(Modality):
         if encoding not in self._decodes_alike:
             image = self.load(data, feature)
             self._decodes_alike[encoding] = self._alike(image, tensor)
+            return image
+        if self.trust.is_due() and not torch.equal(as_tensor(image := self.load(data, feature)), tensor):
+            self.trust.lose()
             return image
         return tensor
 

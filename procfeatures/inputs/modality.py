@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import pyarrow as pa
-from datasets import Features
+from datasets import ClassLabel, Features, Value
 
 from procfeatures.columns.marks import LISTS, innermost
 from procfeatures.columns.views import tensor_leaf, viewer
@@ -48,7 +48,10 @@ class Modality:
     def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:
         """A column's values, undecoded, with numbers as read-only arrays."""
         for chunk in column.chunks:
-            yield from map(viewer(chunk, feature), range(len(chunk)))
+            if isinstance(feature, self.feature_type):
+                yield from chunk.to_pylist()
+            else:
+                yield from map(viewer(chunk, feature), range(len(chunk)))
 
     def samples(self) -> list:
         """Made-up inputs of different sizes, from which `Collator` learns how the processor forms a batch."""
@@ -57,4 +60,6 @@ class Modality:
 
 def decoded(column: pa.ChunkedArray, feature: Feature) -> list:
     """A column's values as an unformatted `Dataset` gives them."""
+    if isinstance(innermost(feature), (Value, ClassLabel)):
+        return column.to_pylist()
     return Features({"_": feature}).decode_column(column.to_pylist(), "_")

@@ -54,6 +54,7 @@ class Processor:
         for name, value in sorted(given.items(), key=lambda item: item[0].endswith("_kwargs")) if given else ():
             if name != "return_tensors":  # The container is our concern, so this is accepted and has no effect.
                 self._route(name, value, kinds, chat)
+        self._check_padding_side()
         self._defer_padding()
         text = self.kwargs.get("text", {})
         if chat and "max_length" in text and not text.get("padding"):
@@ -210,6 +211,15 @@ class Processor:
                 f"processor_kwargs has {asked[0]!r}, which do_sample_frames=False turns off. Remove one."
             )
 
+    def _check_padding_side(self) -> None:
+        text = self.kwargs.get("text", {})
+        side = text.get("padding_side")
+        if side is not None and side != self.parts["text"].padding_side and text.get("padding") != "max_length":
+            raise ProcFeaturesError(
+                "Collator does the padding here, and it does not see processor_kwargs. "
+                f"Set tokenizer.padding_side = {side!r} instead of passing padding_side."
+            )
+
     def _defer_padding(self) -> None:
         longest = [kind for kind, kwargs in self.kwargs.items() if kwargs.get("padding") in (True, "longest")]
         if not longest:
@@ -217,11 +227,6 @@ class Processor:
         advice = ""
         if "text" in longest:
             text = self.kwargs["text"]
-            if text.get("padding_side", self.parts["text"].padding_side) != self.parts["text"].padding_side:
-                raise ProcFeaturesError(
-                    "With padding=True, Collator does the padding, and it does not see processor_kwargs. "
-                    f"Set tokenizer.padding_side = {text['padding_side']!r} instead of passing padding_side."
-                )
             text["padding"] = False
             if "max_length" in text and not text.get("truncation"):
                 text["truncation"] = False  # Without padding, max_length alone would be a request to truncate.

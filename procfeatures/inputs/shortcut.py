@@ -6,7 +6,10 @@ twice as long. The shortcut goes straight to the method that does the work, with
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -14,51 +17,83 @@ import torch
 
 from procfeatures.compat import hf_processor
 from procfeatures.compat.state import keep_random_state
-from procfeatures.errors import logger
 from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.images import as_tensor
 from procfeatures.inputs.processor import Processor
+from procfeatures.inputs.trust import Trust
 
 Call = Callable[[torch.Tensor], Mapping[str, object]]
 
 # Smaller and larger than most processors resize to, with both orientations.
 _SIZES = (97, 131), (401, 333)
-_ALL_CHECKED, _THEN_EVERY = 4, 100
 
 
 class Shortcut:
     def __init__(self) -> None:
+        self.trust = Trust("The quick call of the image processor")
         self._call: Call | None = None
-        self._is_known, self._calls = False, 0
+        self._is_known = False
 
-    def __reduce__(self) -> tuple[type, tuple]:
-        return Shortcut, ()  # A copy learns for itself.
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_call": None, "_is_known": False}  # A copy learns for itself.
 
     def __call__(self, processor: Processor, picture: object) -> dict[str, object] | None:
         """The processor's outputs, or None if the plain call has to make them."""
-        is_rgb = isinstance(picture, PIL.Image.Image) and picture.mode == "RGB"
-        if isinstance(picture, torch.Tensor):
-            is_rgb = (
-                picture.dtype == torch.uint8 and picture.ndim == 3 and len(picture) == 3 and min(picture.shape[1:]) > 4
-            )
-        if not self._is_known and is_rgb:
+        if not self.trust.holds or not _is_rgb(picture):
+            return None
+        if not self._is_known:
             self._call, self._is_known = _learn(processor), True
-        if (call := self._call) is None or not is_rgb:
+        if self._call is None:
             return None
         try:
-            output = _contiguous(call(as_tensor(picture)))
+            output = _contiguous(self._call(as_tensor(picture)))
         except Exception:
             return None  # The plain call says why.
-        self._calls += 1
-        if self._calls <= _ALL_CHECKED or self._calls % _THEN_EVERY == 0:
-            plain = dict(processor({"images": [picture]}))
-            if not same_bits(output, plain):
-                logger.info(
-                    "The quick call of %s differs from the plain one, which is used from here on.", processor.name
-                )
-                self._call = None
-                return plain
+        if self.trust.is_due() and not same_bits(output, plain := dict(processor({"images": [picture]}))):
+            self.trust.lose()
+            return plain
         return output
+
+
+class FunctionShortcut:
+    """The same for a function that calls the processor itself, on one picture and with no option but return_tensors."""
+
+    def __init__(self, processor: Processor) -> None:
+        # A twin of its own makes the plain calls. It stands for the processor while their settings are equal.
+        is_suited = not processor.multimodal and "images" in processor.parts and not processor.kwargs["images"]
+        self._twin = Processor(copy.deepcopy(processor.original)) if is_suited else None
+        self._settings, self.shortcut = repr(vars(processor.original)) if is_suited else "", Shortcut()
+
+    @contextmanager
+    def inside(self, part: Any) -> Iterator[None]:
+        twin = self._twin
+        if twin is None or "preprocess" in vars(part):
+            yield
+            return
+
+        def preprocess(*args: object, **kwargs: object) -> object:
+            del part.preprocess
+            try:
+                images = [*args, *([kwargs["images"]] if "images" in kwargs else [])]
+                is_bare = {**kwargs, "images": None} == {"images": None, "return_tensors": "pt"} and len(images) == 1
+                picture = images[0][0] if is_bare and isinstance(images[0], list) and len(images[0]) == 1 else None
+                is_same = picture is not None and repr(vars(part)) == self._settings
+                output = self.shortcut(twin, picture) if is_same else None
+                return part.preprocess(*args, **kwargs) if output is None else hf_processor.batch_feature(output)
+            finally:
+                part.preprocess = preprocess
+
+        part.preprocess = preprocess
+        try:
+            yield
+        finally:
+            del part.preprocess
+
+
+def _is_rgb(picture: object) -> bool:
+    if isinstance(picture, torch.Tensor):
+        return picture.dtype == torch.uint8 and picture.ndim == 3 and len(picture) == 3 and min(picture.shape[1:]) > 4
+    return isinstance(picture, PIL.Image.Image) and picture.mode == "RGB"
 
 
 def _learn(processor: Processor) -> Call | None:

@@ -12,6 +12,7 @@ from datasets import Features
 from procfeatures.columns.compact import expanded, is_compact
 from procfeatures.columns.marks import casts_in
 from procfeatures.compat import hf_dataset
+from procfeatures.engines import machine
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.planning import report
 from procfeatures.sources import encode_rows
@@ -20,7 +21,8 @@ from procfeatures.transform.pipeline import Pipeline, concatenated
 
 RANDOM = "The outputs are random, so a stored map freezes one draw for every epoch. Pass lazy=True for fresh draws."
 
-_WORTH_COMPACTING = 1e9
+_WORTH_COMPACTING = 1e9  # bytes
+_WORTH_PROCESSES = 10  # seconds
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -80,6 +82,10 @@ class Plan:
         result = concatenated(pipeline.run_all(table, positions, schema, pipeline.batch_size), schema)
         return result.to_pydict() if behind is None else result
 
+    def __getstate__(self) -> dict[str, object]:
+        """A time differs from run to run, and `Dataset.map` finds its cache by a hash of the plan."""
+        return {**vars(self), "seconds": 0}
+
     def __repr__(self) -> str:
         return report.as_text(self._report())
 
@@ -119,6 +125,18 @@ class Plan:
             notes.append(f"compact=True would store the same values in about {report.size_text(saved)} less.")
         if schema.compact and not any(map(is_compact, schema.features.values())) and not schema.narrowed:
             notes.append("compact=True saves nothing here: no column is pictures with at most 256 values a channel.")
+        if count is not None and self.pipeline.transform.code.function is not None:
+            notes += _what_processes_gain(count * self.seconds)
         if count is not None and self.random:
             notes.append(RANDOM)
         return [*notes, *self.pipeline.transform.notes()]
+
+
+def _what_processes_gain(seconds: float) -> list[str]:
+    cores = machine.cores()
+    if cores == 1 or seconds < _WORTH_PROCESSES:
+        return []
+    return [
+        f"A function runs in one thread, here for about {report.time_text(seconds)}. num_proc={cores} could bring that "
+        f"down to {report.time_text(seconds / cores)}."
+    ]

@@ -25,6 +25,7 @@ from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
 _RETRIED = 8
 # A batch that may have any size is kept to about this much time, and to `CHUNK_BYTES` of output.
 _BATCH_SECONDS = 1.0
+_WORTH_TIMING_AGAIN = 0.1  # seconds
 _OTHER_SEEDS = 1 << 40, (1 << 41) + 12345
 
 
@@ -90,6 +91,10 @@ def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tup
     started = time.perf_counter()
     chunks = list(pipeline.run(table, positions, pipeline.schema if previous is None else previous.schema))
     seconds = time.perf_counter() - started
+    if pipeline.transform.vectorised and seconds > _WORTH_TIMING_AGAIN:  # A first call sets things up.
+        started = time.perf_counter()
+        list(pipeline.run(table, positions, chunks[-1].schema))
+        seconds = time.perf_counter() - started
     tables = [(chunk.table, chunk.consumed) for chunk in chunks if chunk.table is not None]
     trial = _Trial(
         batch,

@@ -31,6 +31,12 @@ def size_text(size: float) -> str:
     return f"{size:.1f} {unit}" if size < 10 and unit != "B" else f"{size:,.0f} {unit}"
 
 
+def time_text(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"
+
+
 def describe_columns(schema: Schema, sizes: Mapping[str, float]) -> list[tuple[str, ...]]:
     """A row of the table for each column, or for each field of a column of dicts."""
     rows = []

@@ -65,7 +65,7 @@ def plan_together(pipelines: Mapping[Split, Pipeline]) -> Plan:
         made=sum(plan.made for plan in plans),
         column_bytes={name: mean(p.column_bytes.get(name, 0) for p in plans) for name in pipeline.schema.features},
         modest_bytes=mean(plan.modest_bytes for plan in plans),
-        seconds=0,  # A time differs from run to run, and `Dataset.map` finds its cache by a hash of the plan.
+        seconds=mean(plan.seconds for plan in plans),
         draws=any(plan.draws for plan in plans),
         random=any(plan.random for plan in plans),
         compactable=frozenset.intersection(*(plan.compactable for plan in plans)),

@@ -13,7 +13,7 @@ from procfeatures.columns.compact import CompactRow, is_compact
 from procfeatures.columns.dtypes import always_fits, checked_cast, held_as
 from procfeatures.columns.marks import LISTS, Leaf, innermost, read_dtype
 from procfeatures.columns.shapes import spec_of, unwrap
-from procfeatures.columns.views import View, Viewer, has_numbers, python_viewer, stack, tensor_leaf, viewer
+from procfeatures.columns.views import Block, View, Viewer, has_numbers, python_viewer, stack, tensor_leaf, viewer
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.tensors import Array
@@ -97,12 +97,18 @@ class ColumnReader:
         self.name, self.feature, self.type = name, feature, type
         self.ours = type is not None and has_numbers(feature)
         self.kwargs = form.kwargs if type else {}
+        self.is_writable = form.is_writable
         self.own = _owner(name, feature, form) if self.ours else _as_it_is
         leaf = _leaf(feature) if self.ours else None
         self.numbers = None if leaf is None else Numbers(name, leaf, form)
 
-    def viewer(self, array: pa.Array) -> Viewer:
-        return viewer(array, self.feature, self._stock) if self.ours else self._stock(array, self.feature)
+    def resolve(self, array: pa.Array) -> tuple[Viewer, Callable[[Any], object]]:
+        """A function that views a row of `array`, and one that makes of that what the caller gets."""
+        if not self.ours:
+            return self._stock(array, self.feature), self.own
+        view = viewer(array, self.feature, self._stock, self.is_writable)
+        is_ready = self.is_writable and self.numbers and isinstance(view, Block) and view(0).dtype == self.numbers.dtype
+        return view, self.numbers.wrap if self.numbers and is_ready else self.own
 
     def _stock(self, array: pa.Array, feature: Feature) -> Viewer:
         if self.type != "numpy" and _is_plain(feature):

@@ -17,6 +17,7 @@ from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.digest import digest
 from procfeatures.read import remap, trl
+from procfeatures.read.private import private_table
 from procfeatures.read.reader import Format, Key, Reader
 from procfeatures.read.stream import format_stream
 from procfeatures.read.tables import TableReader
@@ -42,10 +43,11 @@ class ProcessedDataset(Dataset):
 
     #: (source row index, reason) for each row that `on_error="skip"` left out.
     skipped: Sequence[tuple[int, str]] = ()
-    _copy = True
+    #: The format in which reads are views, if there is one.
+    _viewed_as: str | None = None
 
     # What a dataset made from this one inherits.
-    INHERITED: tuple[str, ...] = ("skipped", "_copy")
+    INHERITED: tuple[str, ...] = ("skipped", "_viewed_as")
 
     @classmethod
     def wrap(
@@ -65,7 +67,7 @@ class ProcessedDataset(Dataset):
         if isinstance(parent, ProcessedDataset):
             result.__dict__.update({name: getattr(parent, name) for name in parent.INHERITED})
         if copy is not None:
-            result._copy = copy
+            result._viewed_as = None if copy else format["type"]
         result.set_format(**format)
         return result
 
@@ -76,7 +78,7 @@ class ProcessedDataset(Dataset):
         if format["type"] not in TENSOR_FORMATS:
             return None
         kwargs = {name: value for name, value in format["format_kwargs"].items() if (name, value) != ("dtype", None)}
-        copy = self._copy or format["type"] == "torch"
+        copy = format["type"] != self._viewed_as
         return Format(format["type"], hf_dataset.format_columns(self), format["output_all_columns"], kwargs, copy)
 
     @cached_property
@@ -92,7 +94,8 @@ class ProcessedDataset(Dataset):
         return TransformedReader(typed.transform, self.reader_in(Format(typed.type, columns)), passing)
 
     def reader_in(self, form: Format) -> Reader:
-        return TableReader(self.data.table, self.features, form, hf_dataset.indices(self))
+        table = private_table(self) if form.is_writable else self.data.table
+        return TableReader(table, self.features, form, hf_dataset.indices(self))
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in self.__dict__.items() if name != "reader"}

@@ -27,16 +27,13 @@ def with_format(
         dataset: A `Dataset`, `DatasetDict`, `IterableDataset` or `IterableDatasetDict`. The same kind comes back.
         type: "torch" or "numpy".
         casts: The dtype to read a column in. None as a value removes a cast.
-        copy: False gives read-only views of the stored data, for NumPy only.
+        copy: False makes single rows views. NumPy's are read-only. A write to torch's shows in this dataset alone.
     """
     name = hf_dataset.format_name(type)
     if name not in TENSOR_FORMATS:
         raise ProcFeaturesError(f'type must be "torch" or "numpy", not {type!r}. For others, use dataset.with_format.')
-    if not copy and name == "torch":
-        raise ProcFeaturesError(
-            'copy=False needs type="numpy": torch has no read-only tensors, and writing into a view of a mapped file '
-            "would crash the process."
-        )
+    if not copy and name == "torch" and isinstance(dataset, (IterableDataset, IterableDatasetDict)):
+        raise ProcFeaturesError('For a stream, copy=False needs type="numpy", since torch has no read-only tensors.')
     splits, parsed = splits_of(dataset), parse_dtypes("casts", casts)
     features = {split: features_of(data) for split, data in splits.items()}
     paths = dict.fromkeys(path for each in features.values() for path, _ in leaves(expanded(each)))

@@ -23,6 +23,11 @@ class Format:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     copy: bool = True
 
+    @property
+    def is_writable(self) -> bool:
+        """torch has no read-only tensors, so its views need a private table."""
+        return not self.copy and self.type == "torch"
+
     def converts(self, name: str) -> bool:
         return self.columns is None or name in self.columns
 

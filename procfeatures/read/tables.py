@@ -4,16 +4,18 @@ import operator
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
 from datasets import Features
 
-from procfeatures.columns.views import Viewer, gather
+from procfeatures.columns.views import Viewer
 from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import Misfit, ProcFeaturesError
 from procfeatures.read.column import ColumnReader
+from procfeatures.read.gathering import Gatherer
 from procfeatures.read.reader import Format, Key, positions_of
 
 #: A column's name, a function that views one of its rows, and one that makes the caller's copy of that.
@@ -33,6 +35,11 @@ class TableReader:
         self._starts = [0, *accumulate(map(len, self._chunks))]
         self._edges = np.array(self._starts)
         self._resolved = _Chunks(self._chunks, list(self.columns.values()))
+
+    @cached_property
+    def _gatherers(self) -> dict[str, Gatherer]:
+        numeric = [(number, name) for number, (name, column) in enumerate(self.columns.items()) if column.ours]
+        return {name: Gatherer(partial(self._resolved.viewer, number), self._starts) for number, name in numeric}
 
     def only(self, name: str) -> "TableReader":
         form = replace(self._form, output_all_columns=True)
@@ -74,15 +81,12 @@ class TableReader:
                 raise
         return batch
 
-    def views(self, key: Key) -> dict[str, Sequence]:
+    def views(self, key: Key) -> dict[str, Sequence | np.ndarray]:
         """For each column that holds numbers, some rows in their stored dtype. They are not the caller's to change."""
-        chunks, rows = self._locate(np.atleast_1d(positions_of(key, self._size)))
-        resolved = [self._resolved[chunk] for chunk in chunks]
-        return {
-            name: gather([each[number][1] for each in resolved], rows)
-            for number, (name, column) in enumerate(self.columns.items())
-            if column.ours
-        }
+        positions = np.atleast_1d(positions_of(key, self._size))
+        at = positions if self._order is None else self._order[positions]
+        chunks = self._edges.searchsorted(at, "right") - 1
+        return {name: gather(chunks, at) for name, gather in self._gatherers.items()}
 
     def _locate(self, positions: np.ndarray) -> tuple[list[int], list[int]]:
         """The chunk of each row, and the row's number in it."""
@@ -97,7 +101,10 @@ class _Chunks(dict[int, list[_Resolved]]):
     def __init__(self, chunks: list[pa.RecordBatch], columns: list[ColumnReader]) -> None:
         self.chunks, self.columns = chunks, columns
 
+    def viewer(self, column: int, chunk: int) -> Viewer:
+        return self[chunk][column][1]
+
     def __missing__(self, chunk: int) -> list[_Resolved]:
         pairs = zip(self.columns, self.chunks[chunk].columns, strict=True)
-        self[chunk] = resolved = [(column.name, column.viewer(array), column.own) for column, array in pairs]
+        self[chunk] = resolved = [(column.name, *column.resolve(array)) for column, array in pairs]
         return resolved

@@ -22,7 +22,8 @@ def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reuse: bool)
         shards, _leases = entry.relatives(distrusted) if is_reusable and reuse else ([], [])
         through = Reuse(Donors(shards, pipeline.schema), entry.key.files, pipeline.schema) if is_reusable else None
         try:
-            _fill_gaps(entry, entry.begin(replace(pipeline, through=through), is_seeded), plan, engine, label)
+            work = entry.begin(replace(pipeline, through=through, can_start_again=True), is_seeded)
+            _fill_gaps(entry, work, plan, engine, label)
             if shards:
                 entry.check_some_rows()
             if not entry.gaps():
@@ -30,11 +31,14 @@ def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reuse: bool)
         except Mismatch as error:
             logger.warning("%s gave other values than the plain call, so the rows are made again without it.", error)
             distrusted.add(str(error))
+            if not any(str(shard.path.parent) == str(error) for shard in shards):
+                pipeline.transform.go_plain()
+                reuse = False  # Earlier results may have come by the same path.
             entry.start_again()
 
 
 def _fill_gaps(entry: CacheEntry, work: Writing, plan: Plan, engine: Engine, label: str) -> None:
-    total, gaps = len(entry.rows), entry.gaps()
+    total, gaps, is_plain = len(entry.rows), entry.gaps(), work.pipeline.transform.code.function is None
 
     def show(rows: int) -> None:
         bar.update(total - rows_in(gaps) + rows - bar.n)
@@ -46,7 +50,7 @@ def _fill_gaps(entry: CacheEntry, work: Writing, plan: Plan, engine: Engine, lab
             # The seeded generators are global.
             threads = work.pipeline.transform.threads(seconds) if work.pipeline.seed is None else 1
             try:
-                engine.run(work, Load(gaps, work.pipeline.batch_size, plan.row_bytes, seconds, threads), show)
+                engine.run(work, Load(gaps, work.pipeline.batch_size, plan.row_bytes, seconds, threads, is_plain), show)
             except WorkerDied as error:
                 if not (found := frozenset(fatal_rows(engine, work, error.suspects))):
                     raise ProcFeaturesError(str(error)) from error.__cause__

@@ -77,7 +77,9 @@ class LazyDataset(ProcessedDataset):
     def reader_in(self, form: Format) -> Reader:
         names = {name: self._names[name] for name in self.column_names}
         indices = hf_dataset.indices(self)
-        return _LazyReader(self._pipeline, names, self.features, form, np.arange(0) if indices is None else indices)
+        return _LazyReader(
+            self._pipeline, names, self.features, replace(form, copy=True), np.arange(0) if indices is None else indices
+        )
 
     def set_format(self, type: str | None = None, *args: Any, **kwargs: Any) -> None:
         if hf_dataset.format_name(type) not in ("torch", "numpy", "custom"):

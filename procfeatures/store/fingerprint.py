@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import pickle
-import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +10,7 @@ from datasets import Dataset
 from procfeatures.columns.marks import mark_features
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_dataset import Table
+from procfeatures.hashing import mapped
 from procfeatures.hashing.digest import Unhashable, digest, digest_table
 from procfeatures.hashing.files import stamp
 from procfeatures.sources import take_rows
@@ -36,19 +34,11 @@ def fingerprint(source: Dataset, root: Path) -> str:
 
 def reopens_alike(source: Dataset) -> bool:
     """Whether another process, which opens the source's files by their paths, gets these rows."""
-    try:
-        return all(
-            _is_still_mapped(block)
-            or digest_table(pickle.loads(pickle.dumps(block)).table) == digest_table(block.table)
-            for block in hf_dataset.blocks(source)
-            if hasattr(block, "path")
-        )
-    except (OSError, ValueError, LookupError):
-        return False
+    return all(mapped.reopens_alike(block) for block in hf_dataset.blocks(source) if hasattr(block, "path"))
 
 
 def _of_block(block: Table, notes: Path) -> str:
-    if not hasattr(block, "path") or block.table.nbytes < _WORTH_A_NOTE or not _is_still_mapped(block):
+    if not hasattr(block, "path") or block.table.nbytes < _WORTH_A_NOTE or not mapped.is_still_mapped(block):
         return digest_table(block.table)
     try:
         note = notes / digest([stamp(block.path), block.replays])
@@ -62,17 +52,3 @@ def _of_block(block: Table, notes: Path) -> str:
         notes.mkdir(parents=True, exist_ok=True)
         note.write_text(found)
     return found
-
-
-def _is_still_mapped(block: Table) -> bool:
-    """Whether the file at a block's path is the one that it was read from. Only Linux can tell."""
-    chunks = (chunk for column in block.table.columns for chunk in column.chunks[:1])
-    addresses = [buffer.address for chunk in chunks for buffer in chunk.buffers() if buffer is not None and buffer.size]
-    try:
-        mappings = Path("/proc/self/maps").read_text(errors="surrogateescape")
-        inode = os.stat(block.path).st_ino
-    except OSError:
-        return False
-    own = rf"^(\w+)-(\w+) \S+ \S+ \S+ {inode} +{re.escape(os.path.realpath(block.path))}$"
-    spans = [(int(start, 16), int(stop, 16)) for start, stop in re.findall(own, mappings, re.MULTILINE)]
-    return any(start <= address < stop for start, stop in spans for address in addresses)

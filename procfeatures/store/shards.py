@@ -30,6 +30,7 @@ from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Skip
 
 _FOOTER = struct.Struct("<Q12s")
 _MAGIC = b"procfeatures"
+_PIECE_BYTES = 256 << 10  # It is still in the CPU's cache when it is written, and needs no huge page.
 
 
 @dataclass
@@ -235,5 +236,8 @@ class _SummingFile(io.BufferedWriter):
         self.sum = xxhash.xxh3_128()
 
     def write(self, data: bytes) -> int:  # type: ignore[override]
-        self.sum.update(data)
-        return super().write(data)
+        whole = memoryview(data).cast("B")
+        for start in range(0, len(whole), _PIECE_BYTES):
+            self.sum.update(piece := whole[start : start + _PIECE_BYTES])
+            super().write(piece)
+        return len(whole)

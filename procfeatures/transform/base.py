@@ -93,6 +93,9 @@ class Transform(Protocol):
     def threads(self, seconds: float) -> int:
         """How many threads are safe and worth starting for a job that takes this long on one."""
 
+    def go_plain(self) -> None:
+        """Use no fast path from now on."""
+
     def is_reusable(self) -> bool:
         """Whether each row is processed by itself, and takes long enough to be worth finding in earlier results."""
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 
 from datasets import Dataset, Features
 
 from procfeatures.columns.schema import Schema
 from procfeatures.columns.shapes import MOST_LEVELS, depth_of, spec_of
-from procfeatures.compat.hf_processor import HFProcessor
+from procfeatures.compat.hf_processor import HFProcessor, copy_sharing_vocabulary
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.inputs.images import Images
 from procfeatures.inputs.parts import parts_of
@@ -24,9 +23,9 @@ def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, option
     options.check_augmented_splits(splits)
     features = {split: _source_features(source, options) for split, source in splits.items()}
     first = next(iter(splits))
-    parts_of(original)  # which refuses what is no processor
     # Calls leave settings on a processor, where another thread of the user's would find them.
-    make_transform = choose_transform(copy.deepcopy(original), splits[first], features[first], options)
+    private = copy_sharing_vocabulary(original, parts_of(original).get("text"))
+    make_transform = choose_transform(private, splits[first], features[first], options)
     pipelines = {}
     for split, source in splits.items():
         try:

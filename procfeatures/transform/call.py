@@ -10,9 +10,11 @@ import pyarrow as pa
 from datasets import Features
 
 from procfeatures.columns.shapes import Axis
+from procfeatures.compat.hf_processor import copy_sharing_vocabulary
 from procfeatures.errors import BadInput, cause
 from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.arguments import OPTIONAL, Inputs
+from procfeatures.inputs.images import Images
 from procfeatures.inputs.processor import Processor
 from procfeatures.inputs.shortcut import Shortcut
 from procfeatures.inputs.transcripts import Transcripts
@@ -22,7 +24,8 @@ from procfeatures.options import Options
 from procfeatures.transform.augmenting import Augmenter
 from procfeatures.transform.base import ORIGINS, TEXT_BATCH, Outputs, Portable, length_of
 from procfeatures.transform.cutting import call_with_whole_media
-from procfeatures.transform.tokenizing import Columns, tokenize
+from procfeatures.transform.quick import Columns, QuickTokenizer
+from procfeatures.transform.tokenizing import tokenize
 from procfeatures.transform.user_code import UserCode
 from procfeatures.transform.words import WORD_LABELS, check_counts
 
@@ -42,6 +45,7 @@ class ProcessorCall(Portable):
         self.vectorised = self.processor.is_tokenizer
         self.augmenter = Augmenter(options.augment, inputs) if callable(options.augment) else None
         self.code, self._shortcut = UserCode(None), Shortcut()
+        self.quick = QuickTokenizer(inputs.reading.is_large)
 
     def for_features(self, features: Features) -> ProcessorCall:
         """A twin for the same rows in another form."""
@@ -72,6 +76,8 @@ class ProcessorCall(Portable):
 
     def notes(self) -> list[str]:
         notes = [each.note for each in self.inputs.modalities.values() if isinstance(each, Transcripts)][:1]
+        if self.quick.is_in_use:
+            notes.append("Texts go to gigatoken, which has matched this tokenizer and is checked as it runs.")
         if "annotations" not in self.inputs.wiring and "images" in self.inputs.wiring:
             fix = (
                 "Pass box_format= to use them." if "annotations" in self.processor.arguments() else "It is no detector."
@@ -83,15 +89,22 @@ class ProcessorCall(Portable):
 
     def private(self) -> ProcessorCall:
         twin = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self)))
+        vars(twin).update(copy_sharing_vocabulary(vars(self), self.processor.tokenizer))
         return twin
 
     def threads(self, seconds: float) -> int:
+        if self.quick.is_in_use:
+            return 1  # Copying the tokenizer for another would take longer than it saves.
         # A Rust tokenizer uses every core by itself. A second thread only overlaps that with the Python around it.
         most = 2 if self.vectorised else _MOST_THREADS
         # Each thread needs a tokenizer of its own, and copying one is slow.
         each = _SECONDS_PER_THREAD if self.processor.tokenizer is None else 8 * _SECONDS_PER_THREAD
         return min(most, 1 + int(seconds / each))
+
+    def go_plain(self) -> None:
+        images = [medium.trust for medium in self.inputs.media.values() if isinstance(medium, Images)]
+        for trust in (self._shortcut.trust, self.quick.trust, *images):
+            trust.holds = False
 
     def is_reusable(self) -> bool:
         has_windows = self.processor.kwargs.get("text", {}).get("return_overflowing_tokens")
@@ -113,7 +126,7 @@ class ProcessorCall(Portable):
         return {name for name in wiring if name not in OPTIONAL and same_bits(outcome(name), whole)}
 
     def _together(self, arguments: dict[str, list]) -> Outputs:
-        return outputs_of(tokenize(self.processor, arguments))
+        return outputs_of(tokenize(self.processor, arguments, self.quick))
 
     def _checked_words(self, arguments: dict[str, list]) -> dict[str, list]:
         if WORD_LABELS in arguments:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from datasets import Features
+from datasets import Dataset, Features
 
 from procfeatures.columns.marks import LISTS, is_string
 from procfeatures.compat import hf_dataset
@@ -39,6 +39,7 @@ from procfeatures.transform.words import with_word_labels
 
 # The processor_kwargs that bear on how inputs are prepared, which is all that they can do beside a function.
 _PREPARING = {"sampling_rate", "truncation", "do_rescale", "do_convert_rgb"}
+_LARGE_BYTES = 200_000
 
 
 def choose_transform(
@@ -93,7 +94,8 @@ def _plain_call(
 
 def _reading(source: Source, options: Options) -> Reading:
     access = Access(options.storage_options if options.storage_options else {}, hf_dataset.hub_tokens(source))
-    return Reading(access, options.box_format, options.function is not None, options.augment is not None)
+    is_large = not isinstance(source, Dataset) or len(source) * source.data.nbytes > _LARGE_BYTES * len(source.data)
+    return Reading(access, options.box_format, options.function is not None, options.augment is not None, is_large)
 
 
 def _conversations(source: Source, features: Features) -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,14 @@ from procfeatures.columns.arrays import spec_in, storage
 from procfeatures.columns.marks import innermost
 from procfeatures.columns.shapes import Axis
 from procfeatures.columns.views import tensor_leaf
+from procfeatures.compat.hf_processor import copy_sharing_vocabulary
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import Misfit, cause
 from procfeatures.hashing.digest import Unhashable
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.opened import files_opened
 from procfeatures.inputs.arguments import Inputs
+from procfeatures.inputs.shortcut import FunctionShortcut
 from procfeatures.options import Options
 from procfeatures.transform.base import (
     COLUMN_NAMES,
@@ -49,13 +50,14 @@ class FunctionCall(Portable):
         # A processor given several pictures or clips pads them to each other, so a function gets those one at a time.
         usual = TEXT_BATCH if set(self.processor.parts) == {"text"} else 1
         self.batch_size = usual if options.batch_size is None else options.batch_size
-        self._listening = Listening()
+        self._listening, self._quick = Listening(), FunctionShortcut(self.processor)
 
     def __call__(self, table: pa.Table) -> Outputs:
         batch = _Batch(self.inputs, table)
         listens = "audio" in self.processor.parts and not self.processor.may_cut_audio
-        with self._listening.to(type(self.processor.parts["audio"])) if listens else nullcontext():
-            result, opened = self.code.run(batch, self.processor.original, names=batch.names_of_files)
+        original = self.processor.original
+        with self._listening.to(type(self.processor.parts["audio"])) if listens else self._quick.inside(original):
+            result, opened = self.code.run(batch, original, names=batch.names_of_files)
         if not isinstance(result, Mapping):
             raise Misfit(f"the function must return a dict of columns, and returned {type(result).__name__}")
         outputs = Outputs({}, read=set(batch.handed), opened=opened)
@@ -110,11 +112,14 @@ class FunctionCall(Portable):
 
     def private(self) -> FunctionCall:
         twin = copy.copy(self)
-        twin.processor, twin.inputs = copy.deepcopy((self.processor, self.inputs))
+        twin.processor, twin.inputs = copy_sharing_vocabulary((self.processor, self.inputs), self.processor.tokenizer)
         return twin
 
     def threads(self, seconds: float) -> int:
         return 1  # It need not be thread-safe.
+
+    def go_plain(self) -> None:
+        self._quick.shortcut.trust.holds = False
 
     def is_reusable(self) -> bool:
         return self.batch_size == 1 and not self.code.captured.generators

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from procfeatures.columns.arrays import nest
+from procfeatures.columns.arrays import list_lengths, nest
 from procfeatures.columns.roles import IGNORED
 from procfeatures.compat import hf_processor
 from procfeatures.errors import BadInput, BadRows, Misfit, ProcFeaturesError, for_each_row
@@ -23,7 +24,7 @@ from procfeatures.transform.base import ORIGINS, Outputs
 from procfeatures.transform.call import ProcessorCall, outputs_of
 from procfeatures.transform.composing import Composer, Text
 from procfeatures.transform.cutting import call_with_whole_media, may_be_cut
-from procfeatures.transform.tokenizing import as_columns, tokenize
+from procfeatures.transform.tokenizing import tokenize, tokenize_with_offsets
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,15 @@ class LanguageCall(ProcessorCall):
         return [*super().cache_key(), self.labels, self.composer.is_rendered]
 
     def notes(self) -> list[str]:
+        notes = super().notes()
         if self.composer.is_rendered:
-            return ["The texts start with the BOS token already, so no second one is added."]
+            notes.append("The texts start with the BOS token already, so no second one is added.")
         if self.composer.is_chat and not self.labels:
-            return ['There are no labels. To train on these conversations, pass labels="assistant".']
-        return []
+            notes.append('There are no labels. To train on these conversations, pass labels="assistant".')
+        return notes
+
+    def threads(self, seconds: float) -> int:
+        return 1 if self.vectorised and self.composer.is_chat else super().threads(seconds)  # Jinja holds the GIL.
 
     def ignored(self, table: pa.Table) -> set[str]:
         return set()
@@ -66,11 +71,24 @@ class LanguageCall(ProcessorCall):
         texts = for_each_row(self.composer, rows)
         processor, strings = self._encoder(), {"text": [text.text for text in texts]}
         if not self.labels:
-            return outputs_of(tokenize(processor, strings))
-        encoded: Any = processor(strings, tensors=None)
-        columns, origins = as_columns(encoded), encoded.get(ORIGINS, range(len(texts)))
+            return outputs_of(tokenize(processor, strings, self.quick))
+        if self.labels == "all" and not processor.kwargs["text"].get("padding"):
+            columns = tokenize(processor, strings, self.quick)
+            ids, spec = columns["input_ids"]
+            if list_lengths(ids).all():
+                return outputs_of({**columns, "labels": (ids, spec._replace(item="int32"))})  # type: ignore[union-attr]
+        columns, encodings = tokenize_with_offsets(processor, strings["text"])
+        origins = columns[ORIGINS][0].to_pylist() if ORIGINS in columns else range(len(texts))
+        vectors: dict[str, list] = {
+            name: _vectors(columns[name][0]) for name in ("input_ids", "attention_mask") if name in columns
+        }
+
+        def flags_of(at: int) -> np.ndarray:
+            text = texts[origins[at]]
+            return self._flags_in(_tokens(vectors, at), text, None if text.spans is None else encodings[at].offsets)
+
         try:
-            flags = for_each_row(lambda at: self._flags_in(encoded, at, texts[origins[at]]), range(len(origins)))
+            flags = for_each_row(flags_of, range(len(origins)))
         except BadRows as error:
             raise BadRows({origins[at]: fault for at, fault in error.faults.items()}) from None
         ids, spec = columns["input_ids"]
@@ -78,11 +96,10 @@ class LanguageCall(ProcessorCall):
         columns["labels"] = nest(pa.array(labels), np.array(list(map(len, flags)))), spec._replace(item="int32")  # type: ignore[union-attr]
         return outputs_of(columns)
 
-    def _flags_in(self, encoded: Any, number: int, text: Text) -> np.ndarray:
-        tokens = _tokens(encoded, number)
-        if text.spans is None:
+    def _flags_in(self, tokens: _Tokens, text: Text, offsets: list[tuple[int, int]] | None) -> np.ndarray:
+        if text.spans is None or offsets is None:
             return self._checked(tokens.real, tokens)
-        inside = losses.overlapping(np.array(encoded.encodings[number].offsets).reshape(-1, 2), text.spans)
+        inside = losses.overlapping(np.fromiter(chain.from_iterable(offsets), np.int64).reshape(-1, 2), text.spans)
         if self.composer.tokenizer_ends_text and (last := np.flatnonzero(tokens.real)[-1:]).size:
             inside[last] = inside[last - 1]  # The EOS that it adds stands for no characters.
         return self._checked(inside & tokens.real, tokens)
@@ -176,6 +193,10 @@ def _has_own_chat_call(processor: Processor) -> bool:
     sanitizes = options.get("sanitize_control_tokens", getattr(tokenizer, "sanitize_control_tokens", False))
     is_stock = type(tokenizer).apply_chat_template.__module__ == "transformers.tokenization_utils_base"
     return bool(sanitizes or options.get("return_assistant_tokens_mask") or not is_stock)
+
+
+def _vectors(column: pa.Array) -> list[np.ndarray]:
+    return np.split(column.flatten().to_numpy(zero_copy_only=False), list_lengths(column).cumsum()[:-1])
 
 
 def _tokens(output: Mapping[str, Any], row: int) -> _Tokens:

@@ -19,9 +19,11 @@ from procfeatures.errors import (
     BadRows,
     Interrupted,
     Misfit,
+    Mismatch,
     ProcFeaturesError,
     cause,
     is_row_fault,
+    logger,
     passing_fault,
 )
 from procfeatures.hashing.equality import same_bits
@@ -80,6 +82,8 @@ class Pipeline:
     in_batch: bool = False
     #: False for a stream, whose positions start again in each worker and shard.
     knows_rows: bool = True
+    #: Whether the rows so far can be discarded if a fast path turns out wrong.
+    can_start_again: bool = False
     #: Rows that are not tried, because they have crashed a worker.
     fatal: frozenset[int] = frozenset()
     #: Calls the transform, and may spare it the rows that were processed before.
@@ -142,6 +146,11 @@ class Pipeline:
                 self.transform.code.seed(self.seed + int(positions[0]))
             try:
                 return self.transform(table) if self.through is None else self.through(self.transform, table)
+            except Mismatch as error:
+                if self.can_start_again:
+                    raise
+                logger.warning("%s has differed from the plain call, which is used from here on.", error)
+                continue
             except Exception as error:
                 if isinstance(error, Misfit) or is_row_fault(error):
                     return error

@@ -9,6 +9,7 @@ It exits with 1 if any result is wrong without an error.
 import collections
 import dataclasses
 import functools
+import io
 import sys
 import tempfile
 import warnings
@@ -18,6 +19,7 @@ from unittest import mock
 
 import datasets
 import numpy as np
+import PIL.Image
 import torch
 import transformers
 from helpers import MARKED, clip, encoded, picture, same, video_file
@@ -55,8 +57,8 @@ def inputs_for(kind, processor, folder):
     """Pairs of a dataset and its rows in the processor's form. The first pair that the processor takes is used."""
     if kind == "image":
         for sizes in (SIZES, [size for size in SIZES if max(size) < 4 * min(size)]):
-            images = [picture(*size, seed=row) for row, size in enumerate(sizes)]
-            yield datasets.Dataset.from_dict({"image": [encoded(image) for image in images]}), images
+            files = [encoded(picture(*size, seed=row), "JPEG") for row, size in enumerate(sizes)]
+            yield datasets.Dataset.from_dict({"image": files}), [PIL.Image.open(io.BytesIO(file)) for file in files]
     elif kind == "audio":
         rate = processor.sampling_rate
         clips = [clip(seconds, rate, row) for row, seconds in enumerate(SECONDS)]

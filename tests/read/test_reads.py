@@ -2,6 +2,7 @@
 
 import datetime
 import pickle
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +27,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from torch.utils.data import DataLoader
 
-from procfeatures import ProcFeaturesError, map_with_processor, with_format
+from procfeatures import ProcFeaturesError, loader, map_with_processor, with_format
 
 WAYS = {
     "row": lambda d: d[1],
@@ -165,7 +166,7 @@ def test_a_read_belongs_to_the_caller(tmp_path):
     assert_same(data[:], with_format(mixed())[:])
 
 
-def test_views_are_read_only_and_for_numpy_alone():
+def test_views_are_read_only_in_numpy():
     data = with_format(mixed(), "numpy", copy=False).shuffle(seed=0)
     assert np.shares_memory(data[0]["bytes"], data[0]["bytes"])
     with pytest.raises(ValueError, match="read-only"):
@@ -173,7 +174,35 @@ def test_views_are_read_only_and_for_numpy_alone():
     data.with_format("torch")[0]["bytes"].add_(1)
     assert data[0]["bytes"][0, 0] == 255
     with pytest.raises(ProcFeaturesError, match="read-only"):
-        with_format(mixed(), copy=False)
+        with_format(mixed().to_iterable_dataset(), copy=False)
+
+
+@pytest.mark.parametrize("kind", ["in memory", "on disk", "replaced", "joined", "sliced"])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_write_to_a_torch_view_shows_in_that_dataset_alone(tmp_path, kind):
+    mixed().save_to_disk(tmp_path / "saved")
+    source = mixed() if kind == "in memory" else load_from_disk(tmp_path / "saved")
+    if kind == "replaced":
+        shutil.rmtree(tmp_path / "saved")
+        mixed().shuffle(seed=1).save_to_disk(tmp_path / "saved")
+    source = {"joined": concatenate_datasets([source, mixed()]), "sliced": source.select(range(1, 5))}.get(kind, source)
+    expected, file = with_format(source)[:], next((tmp_path / "saved").glob("*.arrow"))
+    before, data, twin = file.read_bytes(), with_format(source, copy=False), with_format(source, copy=False)
+    assert_same(list(data), list(with_format(source)))
+    for row in (data[0], data[-1]):
+        for value in row.values():
+            value.fill_(7)
+    for name in ("precise", "half", "bytes"):
+        reads = (
+            data[0][name],
+            data[name][-1],
+            data[:1][name],
+            next(iter(loader(data.select_columns(name), batch_size=1)))[name],
+        )
+        assert [bool((read == 7).all()) for read in reads] == [True, True, True, False]
+    for other in (twin, with_format(source), with_format(data), data.select(range(len(data)))):
+        assert_same(other[:], expected)
+    assert file.read_bytes() == before
 
 
 def test_casts():

@@ -1,0 +1,165 @@
+"""A fast path gives the plain call's bits, or gives way to it."""
+
+import copy
+import random
+import string
+
+import pytest
+import transformers
+from datasets import Dataset, Image
+from helpers import assert_rows, encoded, image_dataset, picture, texts
+
+from procfeatures import infer_features, map_with_processor
+from procfeatures.compat import hf_processor
+from procfeatures.engines import local, machine
+from procfeatures.inputs import picture_files, trust
+from procfeatures.transform import choosing, quick
+
+
+@pytest.fixture(autouse=True)
+def every_job_is_large(monkeypatch):
+    monkeypatch.setattr(choosing, "_LARGE_BYTES", 0)
+
+
+def strange_texts(tokenizer, count, seed):
+    choose = random.Random(seed)
+    code_points = [*range(0xD800), *range(0xE000, 0x20000)]
+    kinds = [
+        lambda: choose.choice(string.printable),
+        lambda: choose.choice([" ", "\n", "  ", "'s", "'LL", "the", " The", "123"]),
+        lambda: chr(choose.choice(code_points)),
+        lambda: choose.choice(list(tokenizer.get_added_vocab()))[: choose.choice([3, 99])],
+    ]
+    return [
+        "".join(kind() for kind in choose.choices(kinds, [4, 4, 2, 1], k=choose.randrange(30))) for _ in range(count)
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "FacebookAI/roberta-base"])
+@pytest.mark.parametrize(
+    ("options", "side"),
+    [
+        ({}, "right"),
+        ({"add_special_tokens": False}, "right"),
+        *(({"truncation": True, "max_length": 9}, s) for s in ("left", "right")),
+    ],
+)
+def test_gigatoken_gives_the_tokenizers_own_outputs(name, options, side):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, truncation_side=side)
+    tokenizer.add_tokens(["<new>", "a phrase"])
+    rows = strange_texts(tokenizer, 3000, len(options))
+    rows[2041] = "\U00018dee's"  # a letter since Unicode 17
+    source = Dataset.from_dict({"text": rows})
+    assert "gigatoken" in str(infer_features(source, tokenizer, processor_kwargs=options))
+    assert map_with_processor(source, tokenizer, processor_kwargs=options, batch_size=10).to_dict() == dict(
+        tokenizer(rows, **options)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"split_special_tokens": True}, {"return_offsets_mapping": True}, {"return_length": True}]
+)
+def test_options_that_it_does_not_follow_keep_it_out(gpt2, options):
+    rows = strange_texts(gpt2, 50, 0)
+    source = Dataset.from_dict({"text": rows})
+    assert "gigatoken" not in str(infer_features(source, gpt2, processor_kwargs=options))
+    assert (
+        map_with_processor(source, gpt2, processor_kwargs=options).to_dict()["input_ids"]
+        == gpt2(rows, **options).input_ids
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("num_proc", [None, 2])
+def test_a_later_mismatch_discards_what_gigatoken_wrote(gpt2, monkeypatch, caplog, num_proc):
+    encode, rows = quick._Encoder.encode, texts(3000)
+    rows[1001:1400] = ["odd " + text for text in rows[1001:1400]]
+
+    def wrong_in_the_job(encoder, batch):
+        ids, lengths = encode(encoder, batch)
+        return ids + (len(batch) == 100 and batch[-1].startswith("odd")), lengths
+
+    monkeypatch.setattr(quick._Encoder, "encode", wrong_in_the_job)
+    monkeypatch.setattr(trust, "_THEN_ONE_IN", 50)
+    processed = map_with_processor(Dataset.from_dict({"text": rows}), gpt2, batch_size=100, num_proc=num_proc)
+    assert processed.to_dict() == dict(gpt2(rows))
+    assert "gigatoken gave other values" in caplog.text
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("faulty", ["call", "decoder"])
+def test_a_later_mismatch_discards_the_pictures_of_a_fast_path(monkeypatch, caplog, faulty):
+    direct, decode = hf_processor.direct_call, picture_files.jpeg_decoder()
+
+    def spoilt(pixels):
+        return pixels.flip(-1) if pixels.shape[-1] == 40 else pixels
+
+    if faulty == "call":
+        monkeypatch.setattr(hf_processor, "direct_call", lambda *args: lambda pixels: direct(*args)(spoilt(pixels)))
+    else:
+        monkeypatch.setattr(picture_files, "jpeg_decoder", lambda: lambda data: spoilt(decode(data)))
+    monkeypatch.setattr(trust, "_THEN_ONE_IN", 7)
+    processor = transformers.ViTImageProcessor(size={"height": 8, "width": 8})
+    source = image_dataset([(32, 32)] * 78 + [(32, 40)] * 12 + [(32, 32)] * 10, "JPEG")
+    assert_rows(map_with_processor(source, processor), [processor(row["image"], return_tensors="pt") for row in source])
+    assert "gave other values" in caplog.text
+
+
+@pytest.mark.newest
+def test_files_of_every_kind_take_the_quick_call(vit, monkeypatch):
+    photo, calls, call = picture(60, 80), [], type(vit).__call__
+    files = [encoded(photo), encoded(photo.convert("L"), "JPEG"), encoded(photo, "JPEG", progressive=True)] * 20
+    source = Dataset.from_dict({"image": files}).cast_column("image", Image())
+    expected = [vit(row["image"].convert("RGB"), return_tensors="pt") for row in source]
+    monkeypatch.setattr(type(vit), "__call__", lambda *args, **options: calls.append(1) or call(*args, **options))
+    assert_rows(map_with_processor(source, vit), expected)
+    assert len(calls) < 10
+
+
+@pytest.mark.newest
+def test_a_functions_calls_are_quick_while_it_leaves_the_settings_alone(monkeypatch):
+    def function(batch, processor):
+        processor.image_mean = [0.1] * 3 if batch["label"] == [1] else (0.5, 0.5, 0.5)
+        return processor(batch["image"], return_tensors="pt")
+
+    processor, source = transformers.ViTImageProcessor(size={"height": 8, "width": 8}), image_dataset(60)
+    expected = [function(source[row : row + 1], copy.deepcopy(processor)) for row in range(60)]
+    calls, plain = [], type(processor).preprocess
+    monkeypatch.setattr(
+        type(processor), "preprocess", lambda *args, **options: calls.append(1) or plain(*args, **options)
+    )
+    lazy = map_with_processor(source, processor, function=function, lazy=True)
+    calls.clear()
+    assert_rows(lazy, expected)
+    assert 30 <= len(calls) < 36
+
+
+def test_a_damaged_header_is_left_to_pillow():
+    data = encoded(picture(32, 32), "JPEG")
+    assert picture_files.jpeg_encoding(data) is not None
+    for cut in range(4, 600):
+        assert picture_files.jpeg_encoding(data[:cut] + b"\xff\xd9") is None
+
+
+@pytest.mark.parametrize(("has_function", "expected"), [(False, 6), (True, 1)])
+def test_a_long_plain_job_takes_a_process_for_each_core(monkeypatch, has_function, expected):
+    counts, start = [1], local._processes
+    monkeypatch.setattr(machine, "cores", lambda: 6)
+    monkeypatch.setattr(machine, "memory", lambda: 10**11)
+    monkeypatch.setattr(local, "_SECONDS_PER_PROCESS", 1e-9)
+    monkeypatch.setattr(local, "_processes", lambda *args: counts.append(args[2]) or start(*args))
+    processor, source = transformers.ViTImageProcessor(do_resize=False), image_dataset(12)
+    function = (lambda batch, p: p(batch["image"], return_tensors="pt")) if has_function else None
+    processed = map_with_processor(source, processor, function=function, batch_size=1)
+    assert_rows(processed, [processor(row["image"], return_tensors="pt") for row in source])
+    assert counts[-1] == expected
+
+
+def test_the_plan_of_a_function_says_what_processes_would_gain(bert, monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 16)
+    monkeypatch.setattr("procfeatures.planning.plan._WORTH_PROCESSES", 0)
+    source = Dataset.from_dict({"text": texts(4)})
+    assert "num_proc=16 could" in str(infer_features(source, bert, function=lambda batch, p: p(batch["text"])))
+    assert "num_proc" not in str(infer_features(source, bert))
