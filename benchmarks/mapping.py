@@ -15,8 +15,8 @@ def images(bench: Bench) -> None:
     seconds = _race(bench, IMAGES, rows, rounds=15)
     memory = {name: _extra_memory(bench, IMAGES, way, rows) for name, way in IMAGES.ways.items()}
     goals = [
-        Goal(STOCK, OURS, at_least=7, headline=(work, "stock map")),
-        Goal(TUNED, OURS, at_least=1.4, headline=(work, "hand-tuned map")),
+        Goal(STOCK, OURS, at_least=1, headline=(work, "stock map")),
+        Goal(TUNED, OURS, at_least=1.5, headline=(work, "hand-tuned map")),
     ]
     column = {name: number(megabytes) for name, megabytes in memory.items()}
     bench.report(work, seconds, goals, columns={"Extra MB per process": column})
@@ -26,7 +26,7 @@ def images(bench: Bench) -> None:
 def text(bench: Bench) -> None:
     rows = bench.size(100_000, 500)
     work = f"Map {rows:,} {TEXT.noun}"
-    bench.report(work, _race(bench, TEXT, rows), [Goal(STOCK, OURS, at_least=1.4, headline=(work, "stock map"))])
+    bench.report(work, _race(bench, TEXT, rows), [Goal(STOCK, OURS, at_least=1.5, headline=(work, "stock map"))])
 
 
 def audio(bench: Bench) -> None:

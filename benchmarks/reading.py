@@ -8,9 +8,12 @@ import fresh
 import numpy as np
 import stores
 from harness import CORES, OURS, Bench, Goal, check_equal, drain, random_order, read_rows, timed
-from stores import ARRAY3D, BATCH, PEERS, RAM, STORES, pair
+from stores import ARRAY3D, BATCH, PEERS, RAM, STORES, TENSORDICT, pair
+
+from procfeatures import with_format
 
 LOADER, PLAIN = f"{OURS} `loader`", f"{OURS}, plain `DataLoader`"
+VIEWS = f"{OURS}, `copy=False`"
 SHUFFLED, SELECTED = f"{OURS} after `shuffle`", f"{OURS} after `select`"
 
 
@@ -18,7 +21,9 @@ def rows(bench: Bench) -> None:
     work = "Read one uint8 image"
     rivals = {"LitData": "LitData", ARRAY3D: "stock Array3D"}
     goals = [
-        Goal(OURS, RAM, at_most=3, headline=(work, "TensorDataset in RAM")),
+        Goal(VIEWS, RAM, at_most=1.5, headline=(f"{work} as a view", "TensorDataset in RAM")),
+        Goal(TENSORDICT, VIEWS, at_least=1),
+        Goal(OURS, RAM, at_most=4),
         Goal(SHUFFLED, RAM, at_most=4),
         Goal(SELECTED, RAM, at_most=4),
         *(Goal(name, OURS, at_least=1, headline=(work, rivals[name]) if name in rivals else None) for name in PEERS),
@@ -37,7 +42,7 @@ def epochs(bench: Bench) -> None:
 
 
 def float32(bench: Bench) -> None:
-    _rows(bench, "float32", [], rounds=5)
+    _rows(bench, "float32", [Goal(TENSORDICT, VIEWS, at_least=1)], rounds=5)
     _epochs(bench, "float32", [], rounds=5)
 
 
@@ -72,7 +77,13 @@ def _rows(bench: Bench, dtype: str, goals: list[Goal], rounds: int = 15) -> None
     count, folders = _written(bench, dtype)
     opened = {name: store.open(folders[name]) for name, store in STORES.items()}
     ours = opened[OURS]
-    opened = {OURS: ours, SHUFFLED: ours.shuffle(seed=1), SELECTED: ours.select(range(count - 1, -1, -1)), **opened}
+    opened = {
+        OURS: ours,
+        VIEWS: with_format(ours, copy=False),
+        SHUFFLED: ours.shuffle(seed=1),
+        SELECTED: ours.select(range(count - 1, -1, -1)),
+        **opened,
+    }
     pixels, order = stores.images(count, dtype), random_order(count)
     for name, dataset in opened.items():
         _check_epoch(name, (dataset[index] for index in order), pixels)

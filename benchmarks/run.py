@@ -16,7 +16,10 @@ from harness import CORES, Bench
 
 SUITES = {
     "map-images": "mapping.images",
+    "floor": "floor.images",
     "map-text": "mapping.text",
+    "map-gpt2": "chats.text",
+    "map-chats": "chats.conversations",
     "map-audio": "mapping.audio",
     "small-jobs": "mapping.small_jobs",
     "new-rows": "caching.new_rows",
@@ -36,7 +39,19 @@ SUITES = {
     "import": "importing.times",
     "ray": "ray_engine.images",
 }
-PACKAGES = ("datasets", "transformers", "torch", "pyarrow", "litdata", "tensordict", "pylance", "ray", "trl")
+PACKAGES = (
+    "datasets",
+    "transformers",
+    "torch",
+    "pyarrow",
+    "litdata",
+    "tensordict",
+    "pylance",
+    "ray",
+    "trl",
+    "spdl",
+    "gigatoken",
+)
 
 
 def main() -> None:

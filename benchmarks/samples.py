@@ -2,6 +2,7 @@
 
 import io
 import re
+import sysconfig
 import wave
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Audio, ClassLabel, Dataset, Features, Value, load_from_disk
+from datasets import Audio, ClassLabel, Dataset, Features, List, Value, load_from_disk
 from datasets import Image as ImageFeature
 from PIL import Image
 from transformers import AutoFeatureExtractor, AutoImageProcessor, AutoTokenizer
@@ -23,6 +24,14 @@ def vit() -> Any:
 
 def bert() -> Any:
     return _load(AutoTokenizer, "google-bert/bert-base-uncased")
+
+
+def gpt2() -> Any:
+    return _load(AutoTokenizer, "openai-community/gpt2")
+
+
+def smollm() -> Any:
+    return _load(AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def whisper() -> Any:
@@ -44,6 +53,16 @@ def photos(folder: Path, rows: int) -> Dataset:
 def paragraphs(folder: Path, rows: int) -> Dataset:
     """Passages of 20 to 120 words from Python's language reference."""
     return _stored(folder, "text", Value("string"), _passages, rows)
+
+
+def documents(folder: Path, rows: int) -> Dataset:
+    """Texts of 2,500 characters from the source files of Python and of the installed packages. None repeats."""
+    return _stored(folder, "document", Value("string"), _pieces_of_files, rows).rename_column("document", "text")
+
+
+def conversations(folder: Path, rows: int) -> Dataset:
+    """One to three questions and answers, each a passage."""
+    return _stored(folder, "messages", List({"role": Value("string"), "content": Value("string")}), _dialogues, rows)
 
 
 def clips(folder: Path, rows: int) -> Dataset:
@@ -80,6 +99,19 @@ def _passages(random: np.random.Generator) -> Iterator[str]:
     while True:
         start = random.integers(len(words) - 120)
         yield " ".join(words[start : start + random.integers(20, 121)])
+
+
+def _pieces_of_files(random: np.random.Generator) -> Iterator[str]:
+    libraries = Path(np.__file__).parents[1], Path(sysconfig.get_path("stdlib"))
+    for path in (path for folder in libraries for path in sorted(folder.rglob("*.py"))):
+        text = path.read_text("utf-8", errors="replace")
+        yield from (text[start : start + 2500] for start in range(0, len(text) - 2500, 2500))
+
+
+def _dialogues(random: np.random.Generator) -> Iterator[list[dict[str, str]]]:
+    passages = _passages(random)
+    while True:
+        yield [{"role": role, "content": next(passages)} for role in ("user", "assistant") * int(random.integers(1, 4))]
 
 
 def _wavs(random: np.random.Generator) -> Iterator[dict[str, Any]]:

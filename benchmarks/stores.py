@@ -18,6 +18,7 @@ from procfeatures import loader, with_format
 
 SHAPE = (3, 224, 224)
 BATCH = 64
+TENSORDICT = "tensordict memmap"
 RAM, ARRAY3D = "`TensorDataset` in RAM", "stock `Array3D`"
 
 
@@ -168,7 +169,7 @@ def _as_is(batch: Any) -> Any:
 
 PEERS = {
     "LitData": Store(_write_litdata, _open_litdata, _litdata_loader),
-    "tensordict memmap": Store(_write_tensordict, _open_tensordict, _tensordict_loader),
+    TENSORDICT: Store(_write_tensordict, _open_tensordict, _tensordict_loader),
     "Lance": Store(_write_lance, _LanceRows, _lance_loader),
     ARRAY3D: Store(_write_arrow, _open_stock),
 }
