@@ -7,16 +7,16 @@ twice as long. The shortcut goes straight to the method that does the work, with
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 import PIL.Image
 import torch
 
 from procfeatures.compat import hf_processor
-from procfeatures.compat.state import keep_random_state
+from procfeatures.compat.state import intercepted, keep_random_state
 from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.images import as_tensor
 from procfeatures.inputs.processor import Processor
@@ -64,30 +64,18 @@ class FunctionShortcut:
         self._twin = Processor(copy.deepcopy(processor.original)) if is_suited else None
         self._settings, self.shortcut = repr(vars(processor.original)) if is_suited else "", Shortcut()
 
-    @contextmanager
-    def inside(self, part: Any) -> Iterator[None]:
-        twin = self._twin
-        if twin is None or "preprocess" in vars(part):
-            yield
-            return
+    def inside(self, part: object) -> AbstractContextManager[None]:
+        return nullcontext() if self._twin is None else intercepted(type(part), "__call__", partial(self._call, part))
 
-        def preprocess(*args: object, **kwargs: object) -> object:
-            del part.preprocess
-            try:
-                images = [*args, *([kwargs["images"]] if "images" in kwargs else [])]
-                is_bare = {**kwargs, "images": None} == {"images": None, "return_tensors": "pt"} and len(images) == 1
-                picture = images[0][0] if is_bare and isinstance(images[0], list) and len(images[0]) == 1 else None
-                is_same = picture is not None and repr(vars(part)) == self._settings
-                output = self.shortcut(twin, picture) if is_same else None
-                return part.preprocess(*args, **kwargs) if output is None else hf_processor.batch_feature(output)
-            finally:
-                part.preprocess = preprocess
-
-        part.preprocess = preprocess
-        try:
-            yield
-        finally:
-            del part.preprocess
+    def _call(self, own: object, stock: Callable, part: object, /, *args: object, **kwargs: object) -> object:
+        images = [*args, *([kwargs["images"]] if "images" in kwargs else [])]
+        is_bare = kwargs.keys() <= {"images", "return_tensors"} and kwargs.get("return_tensors") == "pt"
+        is_one = len(images) == 1 and isinstance(images[0], list) and len(images[0]) == 1
+        if self._twin and part is own and is_bare and is_one and repr(vars(part)) == self._settings:
+            output = self.shortcut(self._twin, images[0][0])  # type: ignore[index]
+            if output is not None:
+                return hf_processor.batch_feature(output)
+        return stock(part, *args, **kwargs)
 
 
 def _is_rgb(picture: object) -> bool:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import wraps
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
+from procfeatures.compat.state import intercepted
 from procfeatures.inputs.hearing import Hearing
 
 _CLIP_ARGUMENTS = ("raw_speech", "raw_audio", "audio")
-_PATCHING = threading.RLock()
 
 
 class Listening:
@@ -21,26 +19,15 @@ class Listening:
         #: By the options of a call, which may change how much is heard.
         self._hearings: dict[str, Hearing] = {}
 
-    @contextmanager
-    def to(self, cls: Any) -> Iterator[None]:
-        """For a while, this thread's calls of any extractor of that class are checked, however it reaches them."""
-        with _PATCHING:
-            own, stock, thread = vars(cls).get("__call__"), cls.__call__, threading.get_ident()
+    def to(self, cls: type) -> AbstractContextManager[None]:
+        """Within it, calls of any extractor of that class are checked."""
+        return intercepted(cls, "__call__", self._call)
 
-            @wraps(stock)
-            def call(part: Any, *args: Any, **kwargs: Any) -> object:
-                name = next((name for name in _CLIP_ARGUMENTS if name in kwargs), None)
-                if threading.get_ident() == thread and not kwargs.get("truncation") and (args or name):
-                    self._check(stock, part, args[0] if args else kwargs[str(name)], {**kwargs, str(name): None})
-                return stock(part, *args, **kwargs)
-
-            cls.__call__ = call
-            try:
-                yield
-            finally:
-                del cls.__call__
-                if own is not None:
-                    cls.__call__ = own
+    def _call(self, stock: Callable, part: Any, /, *args: Any, **kwargs: Any) -> object:
+        name = next((name for name in _CLIP_ARGUMENTS if name in kwargs), None)
+        if not kwargs.get("truncation") and (args or name):
+            self._check(stock, part, args[0] if args else kwargs[str(name)], {**kwargs, str(name): None})
+        return stock(part, *args, **kwargs)
 
     def _check(self, stock: Callable, part: Any, clips: Any, kwargs: dict[str, object]) -> None:
         options = {name: value for name, value in kwargs.items() if value is not None or name == "truncation"}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
+import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -14,19 +14,21 @@ import pyarrow as pa
 from procfeatures.columns.arrays import nest
 from procfeatures.columns.shapes import Axis, Spec
 from procfeatures.compat import hf_processor
+from procfeatures.compat.hf_processor import Tokenizer
 from procfeatures.inputs.processor import Processor
 from procfeatures.inputs.text import frame_of
 from procfeatures.inputs.trust import Trust
+from procfeatures.transform.doubts import Doubts
 from procfeatures.transform.hostile import hostile_texts
 
 if TYPE_CHECKING:
+    import awkward
     import gigatoken
 
 Columns = dict[str, tuple[pa.Array, Spec]]
 
 # The outputs beside the ids, and the one value that each has for a single text without padding.
 _CONSTANTS = {"attention_mask": 1, "token_type_ids": 0}
-_UNTRIED, _ALIKE, _UNLIKE = range(3)
 
 
 class QuickTokenizer:
@@ -53,9 +55,7 @@ class QuickTokenizer:
             self._encoder, self._is_known = _learn(processor) if self._is_worthwhile else None, True
         if self._encoder is None or not self.trust.holds:
             return None
-        if not self._knows_characters(processor, self._encoder, texts):
-            return None
-        ids, lengths = self._encoder.encode(texts)
+        ids, lengths = self._encoder.encode(processor.original, texts)
         row = int(ids[: len(ids) // 2 + 1][-1:].sum()) % len(texts)  # one that nothing in the data's order decides
         if self.trust.is_due(sum(map(len, texts)), len(texts[row])):
             start = lengths[:row].sum()
@@ -74,18 +74,6 @@ class QuickTokenizer:
         }
         return {name: (nest(pa.array(each), lengths), spec) for name, each in values.items()}
 
-    def _knows_characters(self, processor: Processor, encoder: _Encoder, texts: Sequence[str]) -> bool:
-        """Each character is tried when it first occurs. The two libraries may know different versions of Unicode."""
-        foreign = "".join(text for text in texts if not text.isascii())
-        points = np.frombuffer(foreign.encode("utf-32-le"), np.uint32)
-        points = points[points > 127]
-        if new := np.unique(points[encoder.verdicts[points] == _UNTRIED]).tolist():
-            trials = [f"{char}'s {char}1 a{char}\u0301{char} .{char}A" for char in map(chr, new)]
-            expected = processor.original(trials, add_special_tokens=False, verbose=False)["input_ids"]
-            found = encoder.backend.encode_batch_list(trials)
-            encoder.verdicts[new] = [_ALIKE if a == b else _UNLIKE for a, b in zip(found, expected, strict=True)]
-        return bool((encoder.verdicts[points] == _ALIKE).all())
-
 
 @dataclass(frozen=True)
 class _Encoder:
@@ -96,14 +84,13 @@ class _Encoder:
     after: Sequence[int]
     room: int | None
     keeps_end: bool
-    #: For each code point.
-    verdicts: np.ndarray = field(default_factory=lambda: np.full(sys.maxunicode + 1, _UNTRIED, np.int8))
+    doubts: Doubts
 
-    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    def encode(self, tokenizer: Tokenizer, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """All ids end to end, and how many each text has."""
         import awkward
 
-        rows = self.backend.encode_batch(list(texts))
+        rows = self.uncut(tokenizer, texts)
         if self.room is not None:
             rows = rows[:, -self.room :] if self.keeps_end else rows[:, : self.room]
         ids, lengths = np.asarray(awkward.flatten(rows)).view(np.int32), np.asarray(awkward.num(rows))
@@ -113,6 +100,25 @@ class _Encoder:
         places = np.column_stack([ends - lengths] * len(self.before) + [ends] * len(self.after))
         return np.insert(ids, places.ravel(), np.tile(frame, len(texts))), lengths + len(frame)
 
+    def uncut(self, tokenizer: Tokenizer, texts: Sequence[str]) -> awkward.Array:
+        """The ids of each text, without special tokens around them."""
+        import awkward
+
+        def compare(trials: list[str]) -> list[bool]:
+            return list(map(operator.eq, self.backend.encode_batch_list(trials), _bare(tokenizer, trials)))
+
+        rows = self.backend.encode_batch(list(texts))
+        if doubted := self.doubts.rows(texts, compare):
+            own = awkward.values_astype(awkward.Array(_bare(tokenizer, [texts[row] for row in doubted])), np.uint32)
+            order = np.arange(len(texts))
+            order[doubted] = len(texts) + np.arange(len(doubted))
+            rows = awkward.concatenate([rows, own])[order]
+        return rows
+
+
+def _bare(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
 
 def _learn(processor: Processor) -> _Encoder | None:
     tokenizer, options = processor.original, processor.kwargs["text"]
@@ -120,6 +126,8 @@ def _learn(processor: Processor) -> _Encoder | None:
     if backend is None or type(backend.model).__name__ != "BPE" or hf_processor.drops_merges(tokenizer):
         return None
     if find_spec("gigatoken") is None or options.get("padding") or options.get("is_split_into_words"):
+        return None
+    if options.get("split_special_tokens", getattr(tokenizer, "split_special_tokens", False)):
         return None
     import gigatoken
 
@@ -131,19 +139,18 @@ def _learn(processor: Processor) -> _Encoder | None:
         before, after = frame_of(tokenizer) if options.get("add_special_tokens", True) else ([], [])
         room = None if cut is None else cut["max_length"] - len(before) - len(after)
         keeps_end = cut is not None and cut["direction"] == "left"
-        encoder = _Encoder(
-            gigatoken.Tokenizer.from_json(backend.to_str()), tuple(expected), before, after, room, keeps_end
-        )
-        # Truncation would hide most of a long text.
-        uncut = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if cut else None
-        is_right = _gives(encoder, texts, expected) and uncut in (None, encoder.backend.encode_batch_list(texts))
+        quick = gigatoken.Tokenizer.from_json(backend.to_str())
+        encoder = _Encoder(quick, tuple(expected), before, after, room, keeps_end, Doubts(backend))
+        if not _gives(*encoder.encode(tokenizer, texts), expected):
+            return None
+        if cut and encoder.uncut(tokenizer, texts).to_list() != _bare(tokenizer, texts):  # Truncation hides most.
+            return None
     except Exception:  # It does not take this tokenizer.
         return None
-    return encoder if is_right else None
+    return encoder
 
 
-def _gives(encoder: _Encoder, texts: Sequence[str], expected: Mapping[str, list]) -> bool:
-    ids, lengths = encoder.encode(texts)
+def _gives(ids: np.ndarray, lengths: np.ndarray, expected: Mapping[str, list]) -> bool:
     found = {name: [[value] * length for length in lengths] for name, value in _CONSTANTS.items()}
     found["input_ids"] = [row.tolist() for row in np.split(ids, lengths.cumsum()[:-1])]
     return all(found.get(name) == rows for name, rows in expected.items())

@@ -36,7 +36,8 @@ def strange_texts(tokenizer, count, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "FacebookAI/roberta-base"])
+@pytest.mark.newest
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "FacebookAI/roberta-base", "answerdotai/ModernBERT-base"])
 @pytest.mark.parametrize(
     ("options", "side"),
     [
@@ -47,14 +48,14 @@ def strange_texts(tokenizer, count, seed):
 )
 def test_gigatoken_gives_the_tokenizers_own_outputs(name, options, side):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, truncation_side=side)
-    tokenizer.add_tokens(["<new>", "a phrase"])
+    tokenizer.add_tokens(["<new>", "a phrase", "<<", "New York"])
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<odd>", "York City"]})
     rows = strange_texts(tokenizer, 3000, len(options))
-    rows[2041] = "\U00018dee's"  # a letter since Unicode 17
+    # A letter of Unicode 17, marks that are reordered or joined, and added tokens that overlap.
+    rows[2041:2046] = "\U00018dee's", "\u0628\u0898\u0650", "\U00011935\U00011930", "x <<odd>", "New York City"
     source = Dataset.from_dict({"text": rows})
     assert "gigatoken" in str(infer_features(source, tokenizer, processor_kwargs=options))
-    assert map_with_processor(source, tokenizer, processor_kwargs=options, batch_size=10).to_dict() == dict(
-        tokenizer(rows, **options)
-    )
+    assert map_with_processor(source, tokenizer, processor_kwargs=options).to_dict() == dict(tokenizer(rows, **options))
 
 
 @pytest.mark.slow
@@ -77,8 +78,8 @@ def test_a_later_mismatch_discards_what_gigatoken_wrote(gpt2, monkeypatch, caplo
     encode, rows = quick._Encoder.encode, texts(3000)
     rows[1001:1400] = ["odd " + text for text in rows[1001:1400]]
 
-    def wrong_in_the_job(encoder, batch):
-        ids, lengths = encode(encoder, batch)
+    def wrong_in_the_job(encoder, tokenizer, batch):
+        ids, lengths = encode(encoder, tokenizer, batch)
         return ids + (len(batch) == 100 and batch[-1].startswith("odd")), lengths
 
     monkeypatch.setattr(quick._Encoder, "encode", wrong_in_the_job)
@@ -134,6 +135,17 @@ def test_a_functions_calls_are_quick_while_it_leaves_the_settings_alone(monkeypa
     calls.clear()
     assert_rows(lazy, expected)
     assert 30 <= len(calls) < 36
+
+
+def test_a_functions_copy_of_the_processor_is_its_own():
+    def function(batch, processor):
+        twin = copy.deepcopy(processor)
+        twin.do_normalize = not repr(processor)
+        return twin(batch["image"], return_tensors="pt")
+
+    processor, source = transformers.ViTImageProcessor(), image_dataset(6)
+    expected = [processor(row["image"], do_normalize=False, return_tensors="pt") for row in source]
+    assert_rows(map_with_processor(source, processor, function=function), expected)
 
 
 def test_a_damaged_header_is_left_to_pillow():
