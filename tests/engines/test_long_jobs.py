@@ -22,7 +22,7 @@ from procfeatures.store import shards
 ROWS = 400
 # Each processed row leaves a line in a log. The arguments are num_proc (0 for none) and, if given, a start method.
 JOB = f"""
-    import multiprocessing, os, sys, time
+    import glob, multiprocessing, os, sys, time
     import numpy as np, torch, transformers
     from datasets import Dataset
     from procfeatures import map_with_processor
@@ -33,7 +33,7 @@ JOB = f"""
         (row,) = batch["row"]
         with open("log", "a") as log:
             log.write(f"{{row:4}} {{os.getpid():10}}\\n")
-        is_due = os.path.getsize("log") // 16 > int(os.environ.get("KILLED_AT", 10**6))
+        is_due = os.path.getsize("log") // 16 > int(next(iter(glob.glob("due-*")), "due-999999")[4:])
         time.sleep(0.5 if is_due else 0.005)  # so that a late kill does not find the job finished
         if os.environ.get("MEET") and multiprocessing.parent_process():  # or the first to start could do all the rows
             deadline = time.monotonic() + 60
@@ -90,11 +90,13 @@ def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache)
     job, moments = script(tmp_path, JOB), random.Random(0)
     for how, num_proc, whole_group in (signal.SIGKILL, 0, True), (signal.SIGINT, 2, True), (signal.SIGKILL, 3, False):
         before, lines = finished_rows(cache), len(logged(tmp_path)) + PROBE_CALLS + moments.randrange(60, 90)
-        process = start(job, num_proc, KILLED_AT=str(lines))
+        (due := tmp_path / f"due-{lines}").touch()  # An environment variable would be part of the key.
+        process = start(job, num_proc)
         wait_until(lambda lines=lines: len(logged(tmp_path)) >= lines)
         (os.killpg if whole_group else os.kill)(process.pid, how)
         process.communicate(timeout=60)
         wait_until(lambda: not any(is_running(pid) for pid in {pid for _, pid in logged(tmp_path)}))
+        due.unlink()
         assert before < finished_rows(cache) < ROWS
     lines, left = len(logged(tmp_path)), ROWS - finished_rows(cache)
     run_python(job, 0)

@@ -29,6 +29,7 @@ def test_a_ramp_runs_from_black_to_white(plain, name):
     assert (pixels.min(), pixels.mean(), pixels.max()) == pytest.approx((0, 0.5, 1), abs=0.03)
 
 
+@pytest.mark.newest
 def test_a_processor_of_one_channel_gets_scaled_pixels_too():
     grey = transformers.ViTImageProcessor(do_resize=False, image_mean=[0], image_std=[1])
     pixels = map_with_processor(Dataset.from_dict({"image": [str(FILES / "ramp-12bit.tif")]}), grey)[0]["pixel_values"]

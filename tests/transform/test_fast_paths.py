@@ -73,6 +73,7 @@ def test_options_that_it_does_not_follow_keep_it_out(gpt2, options):
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 @pytest.mark.parametrize("num_proc", [None, 2])
 def test_a_later_mismatch_discards_what_gigatoken_wrote(gpt2, monkeypatch, caplog, num_proc):
     encode, rows = quick._Encoder.encode, texts(3000)
