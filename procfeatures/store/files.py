@@ -29,7 +29,7 @@ Route = tuple[str, ...]
 _PINNED = re.compile(r"hf://[^@]+@[0-9a-f]{40}/")  # a file of one commit on the Hub never changes
 _JSON = "{}"  # ends a route to JSON text, inside which the paths are
 _SCAN = 10_000
-_FILE_NAME = r"^[^\n]{1,1000}\.\w{1,8}$"
+_FILE_NAME = r"\.\w+$"
 
 
 class Named(NamedTuple):

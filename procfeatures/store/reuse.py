@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -143,7 +144,9 @@ def _process(transform: Transform, table: pa.Table, rows: list[int]) -> tuple[Ou
     """The outputs of some rows, and whether another run would get the same for each of them wherever it stands."""
     before = None if transform.row_wise else random_position()
     try:
-        outputs = transform(table if len(rows) == len(table) else table.take(rows))
+        outputs = transform(
+            table if len(rows) == len(table) else pa.concat_tables([table.slice(row, 1) for row in rows])
+        )
     except BadRows as error:
         raise BadRows({rows[at]: fault for at, fault in error.faults.items()}) from error.__cause__
     has_drawn = before is not None and not same_bits(before, random_position())
@@ -178,5 +181,10 @@ def _spec(name: str, value: object) -> Spec:
     is_numbers = isinstance(inner, torch.Tensor) or (isinstance(inner, np.ndarray) and inner.dtype.kind in "biuf")
     if not is_numbers or not inner.ndim or 0 in inner.shape:
         return single_row_outputs(name, [value])[1]
-    spec = tensor_spec(tuple(inner.shape), str(inner.dtype).removeprefix("torch."))
+    spec = _tensor_spec(inner.shape, inner.dtype)
     return spec if inner is value else Axis(1, spec)
+
+
+@lru_cache(256)
+def _tensor_spec(shape: tuple[int, ...], dtype: np.dtype | torch.dtype) -> Spec:
+    return tensor_spec(shape, str(dtype).removeprefix("torch."))
