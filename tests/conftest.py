@@ -1,10 +1,12 @@
-import copy
 import functools
+import re
 
 import datasets
 import pytest
 import transformers
 from hypothesis import HealthCheck, settings
+
+from procfeatures.compat.hf_processor import copy_sharing_vocabulary
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -28,7 +30,7 @@ def _load(loader, name):
 
 
 def _fixture(loader, name):
-    return pytest.fixture(lambda: copy.deepcopy(_load(loader, name)))
+    return pytest.fixture(lambda: copy_sharing_vocabulary(_load(loader, name), _load(loader, name)))
 
 
 bert = _fixture("AutoTokenizer", "google-bert/bert-base-uncased")
@@ -44,7 +46,8 @@ smolvlm = _fixture("AutoProcessor", "HuggingFaceTB/SmolVLM-256M-Instruct")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """These take a second or more to load."""
+    """These take long to load or to copy. A test may also ask for one by a parameter."""
     for item in items:
-        if {"whisper", "wav2vec2", "smolvlm", "resnet"} & set(item.fixturenames):
+        words = {*item.fixturenames, *re.split(r"[\[\]-]", item.name)}
+        if {"whisper", "wav2vec2", "smolvlm", "resnet", "smollm", "gpt2", "t5", "roberta"} & words:
             item.add_marker(pytest.mark.slow)

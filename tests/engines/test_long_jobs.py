@@ -19,6 +19,8 @@ from procfeatures import ProcFeaturesError, map_with_processor
 from procfeatures.engines import local
 from procfeatures.store import shards
 
+pytestmark = pytest.mark.slow
+
 ROWS = 400
 # Each processed row leaves a line in a log. The arguments are num_proc (0 for none) and, if given, a start method.
 JOB = f"""
@@ -85,7 +87,6 @@ def finished_rows(cache):
     return sum(shard.stop - shard.start for shard in map(shards.Shard.read, cache.rglob("rows-*.arrow")))
 
 
-@pytest.mark.slow
 def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache):
     job, moments = script(tmp_path, JOB), random.Random(0)
     for how, num_proc, whole_group in (signal.SIGKILL, 0, True), (signal.SIGINT, 2, True), (signal.SIGKILL, 3, False):
@@ -104,7 +105,6 @@ def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache)
     assert not list(cache.rglob("*.partial"))
 
 
-@pytest.mark.slow
 def test_processes_that_race_do_the_work_once(tmp_path):
     job = script(tmp_path, JOB)
     racers = [start(job, 0) for _ in range(2)]
@@ -113,7 +113,6 @@ def test_processes_that_race_do_the_work_once(tmp_path):
     assert len(logged(tmp_path)) <= 2 * PROBE_CALLS + RECHECK_CALLS + ROWS
 
 
-@pytest.mark.slow
 def test_spawned_workers(tmp_path):
     run_python(script(tmp_path, JOB), 2, "spawn", MEET="1")
     probe, work = logged(tmp_path)[:PROBE_CALLS], logged(tmp_path)[PROBE_CALLS:]
@@ -121,13 +120,11 @@ def test_spawned_workers(tmp_path):
     assert len({pid for _, pid in work} - {pid for _, pid in probe}) == 2
 
 
-@pytest.mark.slow
 def test_a_script_without_the_main_guard_is_an_error_and_not_a_wait(tmp_path):
     unguarded = JOB.replace('__name__ == "__main__"', "True").replace("sys.argv[2])", "sys.argv[2], force=True)")
     assert "needs the guard" in run_python(script(tmp_path, unguarded), 2, "spawn", check=False).stderr.splitlines()[-1]
 
 
-@pytest.mark.slow
 def test_a_worker_that_dies_is_an_error_and_its_finished_work_is_kept(tmp_path, cache):
     assert "Row 301, the worker process crashes" in run_python(script(tmp_path, JOB), 2, check=False, DIE="1").stderr
     assert 0 < finished_rows(cache) < ROWS
@@ -165,7 +162,6 @@ def test_a_worker_that_is_killed_from_outside_blames_no_row(bert, tmp_path):
         map_with_processor(source, bert, function=function, batch_size=1, num_proc=2, on_error="skip")
 
 
-@pytest.mark.slow
 def test_num_proc_inside_a_loaders_worker_is_explained(bert):
     def collate(_):
         return len(map_with_processor(text_dataset(), bert, num_proc=2))
@@ -207,7 +203,6 @@ def test_forked_workers_do_not_wait_for_the_parents_threads(vit, bert):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.slow
 @pytest.mark.newest
 def test_threads_give_the_same_rows(vit, t5, monkeypatch):
     texts = text_dataset(300).add_column("text_target", text_dataset(300, 1)[:]["text"])

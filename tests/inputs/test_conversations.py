@@ -12,6 +12,8 @@ from helpers import assert_same, encoded, picture, video_file
 
 from procfeatures import Collator, ProcFeaturesError, infer_features, map_with_processor
 
+pytestmark = pytest.mark.slow
+
 MESSAGES = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Add.\n\n1 and 2"},
@@ -190,7 +192,6 @@ def asking(block):
     return {"messages": [{"role": "user", "content": [block, {"type": "text", "text": "What?"}]}]}
 
 
-@pytest.mark.slow
 def test_each_way_of_giving_a_picture(vlm, tmp_path):
     image = picture(30, 40)
     image.save(tmp_path / "a.png")

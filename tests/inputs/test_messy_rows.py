@@ -12,6 +12,8 @@ from helpers import assert_rows, assert_same, clip, encoded, image_dataset, pict
 from procfeatures import ProcFeaturesError, map_with_processor
 from procfeatures.columns import arrays
 
+pytestmark = pytest.mark.slow
+
 PT = {"return_tensors": "pt"}
 
 
@@ -136,7 +138,6 @@ def test_a_bare_array_needs_its_rate(wav2vec2):
     assert len(slow[0]["input_values"]) == 16000
 
 
-@pytest.mark.slow
 def test_a_clip_that_would_be_cut_is_a_bad_row(whisper, wav2vec2):
     clips = [clip(30), clip(31)[:480_001]]
     source = column("audio", [{"array": each, "sampling_rate": 16000} for each in clips]).add_column("text", ["A", "B"])
@@ -252,7 +253,6 @@ def test_a_row_over_arrows_limit_is_refused_before_it_is_copied(bert):
         map_with_processor(column("n", [1]), bert, function=giant)
 
 
-@pytest.mark.slow
 @pytest.mark.newest
 def test_a_column_may_hold_more_values_than_one_arrow_array(bert):
     def function(batch, _):

@@ -9,6 +9,8 @@ from helpers import assert_rows, assert_same, clip, encoded, image_dataset, pict
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor
 
+pytestmark = pytest.mark.slow
+
 PT = {"return_tensors": "pt"}
 
 

@@ -13,6 +13,8 @@ from helpers import image_dataset, speech_dataset, text_dataset
 
 from procfeatures import check, map_with_processor, with_format
 
+pytestmark = pytest.mark.slow
+
 ONE_OF_EACH_KIND = {case.kind: name for name, case in reversed(cases.CASES.items())}
 
 
@@ -20,7 +22,6 @@ def assert_problem(report, pattern):
     assert len(report.problems) == 1 and re.search(pattern, report.problems[0]), report
 
 
-@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND.values())
 def test_healthy_data_has_no_problems_and_the_model_is_left_as_it_was(name):
@@ -109,7 +110,6 @@ def test_roberta_takes_two_tokens_fewer_than_its_positions():
     assert_problem(check(data, None, model), "more tokens than the model's 4 in row 1")
 
 
-@pytest.mark.slow
 def test_whispers_limits(whisper):
     model = cases.CASES["Whisper"].model(whisper)
     source = speech_dataset([0.1, 0.1]).remove_columns("sentence").add_column("text", [" a" * 446, " a" * 447])

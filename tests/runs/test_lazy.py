@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader
 
 from procfeatures import Collator, ProcFeaturesError, infer_features, loader, map_with_processor, with_format
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_rows_dtypes_and_features_are_those_of_a_stored_result(bert, vit, whisper, cache, tmp_path):
     detr = small_detr()
     for source, processor in (

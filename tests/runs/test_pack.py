@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 from procfeatures import Collator, ProcFeaturesError, check, loader, map_with_processor, pack, with_format
 from procfeatures.collate.packing import best_fit
 
+pytestmark = pytest.mark.slow
+
 
 def numbered(lengths):
     """Rows in which every token is another number."""
@@ -46,7 +48,6 @@ def test_best_fit_is_that_of_placing_items_one_by_one(lengths, capacity):
     assert sorted(np.bincount(packs, lengths).tolist()) == sorted(fills)
 
 
-@pytest.mark.slow
 @given(
     st.lists(st.integers(0, 25), min_size=1, max_size=30).filter(any), st.sampled_from(["stored", "shuffled", "stream"])
 )

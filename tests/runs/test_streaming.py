@@ -25,6 +25,8 @@ from torch.utils.data import DataLoader
 from procfeatures import ProcFeaturesError, loader, map_with_processor, with_format
 from procfeatures.read import stream
 
+pytestmark = pytest.mark.slow
+
 WINDOWS = {"truncation": True, "max_length": 10, "return_overflowing_tokens": True}
 
 
@@ -32,7 +34,6 @@ def generated(source, **options):
     return IterableDataset.from_generator(lambda: iter(source), **options)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("as_stream", [Dataset.to_iterable_dataset, lambda d: generated(d, features=d.features)])
 def test_rows_and_features_are_those_of_a_stored_result(bert, gpt2, vit, whisper, as_stream):
     for source, processor, options in (
@@ -96,7 +97,6 @@ def test_nodes(both, world):
     assert sorted(row for part in parts for row in part) == list(range(48))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("taken", [0, 1, 13, 14, 47])
 @pytest.mark.parametrize("as_stream", [lambda d: d.to_iterable_dataset(2), generated])
 def test_resuming(bert, taken, as_stream):
@@ -189,7 +189,6 @@ def test_a_cast_that_is_pending_on_the_source(bert):
     assert [row["label"].item() for row in streamed] == [1, 0]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("late", [{"label": 0.5}, {"label": "a"}, {"new": 1}, {"meta": {"a": 1, "b": 2}}])
 def test_inferred_features_never_change_or_drop_a_value(bert, late):
     def streamed(count):

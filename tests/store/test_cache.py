@@ -26,6 +26,8 @@ from procfeatures.hashing.code import _release
 from procfeatures.hashing.digest import digest
 from procfeatures.store import keys
 
+pytestmark = pytest.mark.slow
+
 
 def folder_of(processed):
     return os.path.dirname(processed.cache_files[0]["filename"])
@@ -50,7 +52,6 @@ def test_what_makes_no_difference_causes_no_work(bert, tmp_path):
         assert again.cache_files == first.cache_files
 
 
-@pytest.mark.slow
 @pytest.mark.newest
 def test_a_new_process_finds_the_same_entries(tmp_path):
     code = """

@@ -15,6 +15,8 @@ from helpers import assert_same, boxes_dataset, encoded, image_dataset, picture,
 from procfeatures import cli, map_with_processor
 from procfeatures.store import reuse, shards
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def compare(tmp_path_factory, monkeypatch):
@@ -96,7 +98,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.parametrize("seed", range(6))
 def test_after_any_history_the_result_is_that_of_an_empty_cache(compare, tmp_path, monkeypatch, cache, seed):
     choose, processor = random.Random(seed), transformers.ViTImageProcessor(do_resize=False)
     rows, options, lookup, held = [], {"on_error": "skip"}, tmp_path / "lookup", []

@@ -25,6 +25,8 @@ from procfeatures.compat.state import keep_random_state
 from procfeatures.hashing.digest import digest
 from procfeatures.store import fingerprint
 
+pytestmark = pytest.mark.slow
+
 ANY = transformers.ViTImageProcessor(do_resize=False)
 
 
@@ -66,7 +68,6 @@ def test_an_earlier_result_keeps_its_values_in_a_new_process(tmp_path, reuse):
         assert_same(pickle.loads(pickle.dumps(result))[0]["pixel_values"], expected)
 
 
-@pytest.mark.slow
 def test_threads_that_share_a_tokenizer(bert):
     source = Dataset.from_dict({"text": ["word " * 40] * 3000})
 

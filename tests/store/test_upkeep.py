@@ -19,6 +19,8 @@ from helpers import assert_same, environment, picture, run_python, script, text_
 from procfeatures import ProcFeaturesError, cli, map_with_processor, pack
 from procfeatures.errors import cause
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def command(capsys):
@@ -125,7 +127,6 @@ def test_prune_clears_leftovers_and_nothing_else(bert, command, cache):
     assert "No shard is damaged" in command("verify", folder.name)
 
 
-@pytest.mark.slow
 def test_the_command_runs_as_a_module(bert, tmp_path):
     folder = folder_of(map_with_processor(text_dataset(), bert, cache_dir=tmp_path))
     words = [sys.executable, "-m", "procfeatures", "cache", "ls", "-q", "--cache-dir", tmp_path]
@@ -194,7 +195,6 @@ def test_no_secret_reaches_the_cache_or_a_log(vit, tmp_path, caplog):
     assert "hunter2" not in f"{caplog.text} {[str(each.message) for each in warned]} {stored}"
 
 
-@pytest.mark.slow
 def test_spawned_workers_get_their_function_through_no_file(tmp_path):
     code = """
         import multiprocessing, pathlib, pyarrow as pa, transformers

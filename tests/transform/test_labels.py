@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 from procfeatures import ProcFeaturesError, infer_features, map_with_processor
 
+pytestmark = pytest.mark.slow
+
 END = "<|im_end|>"
 
 
@@ -48,7 +50,6 @@ def test_each_choice(smollm, how):
         )
 
 
-@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize(
     ("name", "header", "end"),
@@ -71,7 +72,6 @@ def test_no_content_confuses_it(name, header, end):
     holds()
 
 
-@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize(
     "name", ["qwen3", "gptoss", "gemma4", "glm4moe", "mistral_7b_v0_3", "llama3_1_v2", "deepseekv3", "idefics3", "phi3"]
@@ -152,7 +152,6 @@ def test_a_row_without_loss_is_a_bad_row(smollm):
         assert [row for row, _ in map_with_processor(source, smollm, on_error="skip", **options).skipped] == [1, 2]
 
 
-@pytest.mark.slow
 def test_pictures_carry_no_loss(smolvlm):
     smolvlm.image_processor.size = {"longest_edge": 1024}
     columns = {
