@@ -30,7 +30,7 @@ _DIED = (
     'from them. A script that spawns workers needs the guard `if __name__ == "__main__":`.'
 )
 
-_THREADS_THAT_SCALE = 3  # More than these spend much of their time waiting for the GIL.
+_THREADS_THAT_SCALE = 2  # More than these spend much of their time waiting for the GIL.
 _SECONDS_PER_PROCESS = 1.5  # what a job must take to be worth one more
 _PROCESS_BYTES, _ROWS_IN_MEMORY = 400e6, 10
 
