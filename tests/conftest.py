@@ -5,6 +5,7 @@ import datasets
 import pytest
 import transformers
 from hypothesis import HealthCheck, settings
+from support import data, oracle, programs
 
 from procfeatures.compat.hf_processor import copy_sharing_vocabulary
 
@@ -42,6 +43,38 @@ resnet = _fixture("AutoImageProcessor", "microsoft/resnet-50")
 whisper = _fixture("AutoProcessor", "openai/whisper-tiny")
 wav2vec2 = _fixture("AutoProcessor", "facebook/wav2vec2-base-960h")
 smolvlm = _fixture("AutoProcessor", "HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+def _shared(value):
+    return pytest.fixture(lambda: value, scope="session")
+
+
+# Most of these are functions, which a test calls to make or compare what it needs.
+texts = _shared(data.texts)
+picture = _shared(data.picture)
+encoded = _shared(data.encoded)
+clip = _shared(data.clip)
+video_file = _shared(data.video_file)
+text_dataset = _shared(data.text_dataset)
+image_dataset = _shared(data.image_dataset)
+speech_dataset = _shared(data.speech_dataset)
+boxes_dataset = _shared(data.boxes_dataset)
+small_detr = _shared(data.small_detr)
+unprobed = _shared(data.UNPROBED)
+late = _shared(data.late)
+by_function = _shared(data.by_function)
+pack = _shared(data.pack)
+mixed = _shared(data.mixed)
+read_as = _shared(data.READ_AS)
+same = _shared(oracle.same)
+assert_same = _shared(oracle.assert_same)
+assert_rows = _shared(oracle.assert_rows)
+unbatched = _shared(oracle.unbatched)
+dtypes_of = _shared(oracle.dtypes_of)
+examples = _shared(programs.examples)
+script = _shared(programs.script)
+environment = _shared(programs.environment)
+run_python = _shared(programs.run_python)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -2,19 +2,22 @@
 
 import inspect
 import re
+from pathlib import Path
 
 import pytest
-from helpers import ROOT, examples
 
 import procfeatures
 
+ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.slow
 @pytest.mark.newest
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples(page, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_examples(page, tmp_path, monkeypatch, capsys, examples):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     for code in examples(page):

@@ -5,7 +5,6 @@ from itertools import combinations
 import pytest
 import torch
 from datasets import Dataset
-from helpers import image_dataset, small_detr
 
 from procfeatures import ProcFeaturesError, map_with_processor
 
@@ -29,20 +28,22 @@ REFUSED = [
 ]
 
 
+@pytest.fixture
 def chats(smollm):
     messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "That."}]
     return Dataset.from_dict({"messages": [messages, messages * 2, messages]}), smollm, {"labels": "assistant"}, {}
 
 
-def scenes(_):
+@pytest.fixture
+def scenes(image_dataset, small_detr):
     source = image_dataset(3).add_column("objects", [{"bbox": [[2, 4, 20, 10]], "category": [1]}] * 3)
     return source, small_detr(), {"box_format": "xywh"}, {"augment": lambda sample: sample}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("job", [chats, scenes])
-def test_every_pair(job, smollm):
-    source, processor, always, more = job(smollm)
+@pytest.mark.parametrize("job", ["chats", "scenes"])
+def test_every_pair(job, request):
+    source, processor, always, more = request.getfixturevalue(job)
     expected, choices = list(map_with_processor(source, processor, **always)), {**COMMON, **more}
     source = source.add_column("note", ["a"] * 3)
     for pair in combinations(choices, 2):

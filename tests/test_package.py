@@ -6,12 +6,13 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from helpers import ROOT, examples, run_python, script
 
 import procfeatures
 
+ROOT = Path(__file__).parent.parent
 SOURCES = sorted((ROOT / "procfeatures").rglob("*.py"))
 
 
@@ -74,10 +75,12 @@ def test_any_is_rare():
 
 def test_tests_do_not_import_each_other():
     assert [name for path in (ROOT / "tests").rglob("*.py") for name in imported_by(path) if "test_" in name] == []
+    tests = list((ROOT / "tests").rglob("test_*.py"))
+    assert [path.name for path in tests if any(name.startswith("support") for name in imported_by(path))] == []
 
 
 @pytest.mark.slow
-def test_importing_changes_nothing(tmp_path):
+def test_importing_changes_nothing(tmp_path, run_python, script):
     code = """
         import sys, datasets, torch
         from datasets import formatting
@@ -95,7 +98,7 @@ def test_importing_changes_nothing(tmp_path):
 @pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_installed_elsewhere_it_runs_the_first_example(way, tmp_path):
+def test_installed_elsewhere_it_runs_the_first_example(way, tmp_path, examples, run_python, script):
     def run(*command):
         subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
 

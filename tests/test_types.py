@@ -4,9 +4,9 @@ import dataclasses
 import inspect
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from helpers import ROOT, script
 
 from procfeatures import api, map_with_processor
 from procfeatures.options import Options
@@ -53,10 +53,10 @@ SETTINGS = """
 
 @pytest.mark.slow
 @pytest.mark.newest
-def test_a_program_is_checked(tmp_path):
+def test_a_program_is_checked(tmp_path, script):
     settings, program = script(tmp_path, SETTINGS, "mypy.ini"), script(tmp_path, PROGRAM)
     command = [sys.executable, "-m", "mypy", "--config-file", settings, "--cache-dir", ".mypy_cache/program", program]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

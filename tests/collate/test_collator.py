@@ -6,7 +6,6 @@ import torch
 import transformers
 from conformance import processors
 from datasets import Dataset, DatasetDict
-from helpers import assert_same, boxes_dataset, image_dataset, small_detr, speech_dataset, text_dataset, texts
 from torch.utils.data import DataLoader, DistributedSampler
 
 from procfeatures import Collator, ProcFeaturesError, loader, map_with_processor
@@ -14,17 +13,21 @@ from procfeatures import Collator, ProcFeaturesError, loader, map_with_processor
 PT = {"return_tensors": "pt"}
 
 
-def collated(processed, processor, **options):
-    """All rows as one batch, which the collator and the loader must agree on."""
-    collator = Collator(processed, processor, **options)
-    batch = collator(list(processed))
-    assert_same(next(iter(loader(processed, batch_size=len(processed), collate_fn=collator))), batch)
-    return batch
+@pytest.fixture
+def collated(assert_same):
+    def collated(processed, processor, **options):
+        """All rows as one batch, which the collator and the loader must agree on."""
+        collator = Collator(processed, processor, **options)
+        batch = collator(list(processed))
+        assert_same(next(iter(loader(processed, batch_size=len(processed), collate_fn=collator))), batch)
+        return batch
+
+    return collated
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("multiple", [None, 8])
-def test_tokens(bert, side, multiple):
+def test_tokens(bert, side, multiple, assert_same, collated, text_dataset, texts):
     bert.padding_side = side
     source = text_dataset(5).add_column("text_pair", texts(5, 1)).add_column("id", list("abcde"))
     options = {"return_special_tokens_mask": True}
@@ -38,7 +41,7 @@ def test_tokens(bert, side, multiple):
 
 @pytest.mark.parametrize("padding", [False, "max_length"])
 @pytest.mark.parametrize("name", ["t5", "bert"])
-def test_targets_are_padded_with_minus_100(name, padding, request):
+def test_targets_are_padded_with_minus_100(name, padding, request, assert_same, collated, texts):
     tokenizer = request.getfixturevalue(name)
     source = Dataset.from_dict({"text": texts(4, longest=8), "text_target": texts(4, 1, longest=5)})
     options = {"padding": padding, "max_length": 64, "truncation": True}
@@ -57,13 +60,13 @@ def test_classes_equal_to_the_pad_or_end_id_are_kept(name, request):
     assert batch["attention_mask"].tolist() == [[1, 1, 1], [1, 1, 0]]
 
 
-def test_classes_beside_audio_are_kept(wav2vec2):
+def test_classes_beside_audio_are_kept(wav2vec2, collated, speech_dataset):
     source = speech_dataset([0.2]).remove_columns("sentence").add_column("labels", [[1, 0, 0]])
     assert collated(map_with_processor(source, wav2vec2), wav2vec2)["labels"].tolist() == [[1, 0, 0]]
 
 
 @pytest.mark.parametrize("padding", [False, True])
-def test_multiple_choice(bert, padding):
+def test_multiple_choice(bert, padding, assert_same, collated, texts):
     choices = [texts(3, seed, 6) for seed in range(2)]
 
     def function(batch, tokenizer):
@@ -75,14 +78,14 @@ def test_multiple_choice(bert, padding):
     assert_same(collated(processed, bert, pad_to_multiple_of=8), {n: v.view(2, 3, -1) for n, v in expected.items()})
 
 
-def test_float_labels_are_float32_and_never_padded(bert):
+def test_float_labels_are_float32_and_never_padded(bert, assert_same, collated):
     source = Dataset.from_dict({"text": ["a", "a b"], "label": [[0.1, 0, 1], [1, 0, 0]]})
     processed = map_with_processor(source, bert)
     assert processed[0]["label"].dtype == torch.float64
     assert_same(collated(processed, bert, pad_to_multiple_of=8)["labels"], torch.tensor([[0.1, 0, 1], [1, 0, 0]]))
 
 
-def test_a_missing_pad_token_matters_only_when_rows_differ(gpt2):
+def test_a_missing_pad_token_matters_only_when_rows_differ(gpt2, collated):
     processed = map_with_processor(Dataset.from_dict({"text": ["a", "b", "a b"]}), gpt2)
     assert collated(processed.take(2), gpt2)["input_ids"].shape == (2, 1)
     with pytest.raises(ProcFeaturesError, match="no pad token"):
@@ -90,7 +93,7 @@ def test_a_missing_pad_token_matters_only_when_rows_differ(gpt2):
 
 
 @pytest.mark.parametrize("padding", [{}, {"padding": "max_length", "max_length": 12}])
-def test_whisper_labels_lose_the_start_token_and_keep_one_end_token(whisper, padding):
+def test_whisper_labels_lose_the_start_token_and_keep_one_end_token(whisper, padding, collated, speech_dataset):
     source = speech_dataset([0.3, 0.5, 0.4])
     batch = collated(map_with_processor(source, whisper, processor_kwargs=padding), whisper)
     for labels, text in zip(batch["labels"].tolist(), source["sentence"], strict=True):
@@ -101,7 +104,7 @@ def test_whisper_labels_lose_the_start_token_and_keep_one_end_token(whisper, pad
 
 @pytest.mark.parametrize("mask", [False, True])
 @pytest.mark.parametrize("multiple", [None, 1024])
-def test_wav2vec2_as_the_recipes_collate_it(wav2vec2, mask, multiple):
+def test_wav2vec2_as_the_recipes_collate_it(wav2vec2, mask, multiple, assert_same, collated, speech_dataset):
     wav2vec2.feature_extractor.return_attention_mask = mask
     processed = map_with_processor(speech_dataset([0.3, 0.5, 0.4]), wav2vec2)
     rows = processed.with_format("numpy")
@@ -119,7 +122,7 @@ def test_wav2vec2_as_the_recipes_collate_it(wav2vec2, mask, multiple):
     "name", ["YolosImageProcessor", pytest.param("YolosImageProcessorPil", marks=pytest.mark.newest)]
 )
 @pytest.mark.parametrize("options", [{}, {"do_pad": False}, {"do_convert_annotations": False}])
-def test_boxes_on_a_canvas_are_the_processors_own(name, options):
+def test_boxes_on_a_canvas_are_the_processors_own(name, options, assert_same, boxes_dataset, collated, small_detr):
     source, detr = boxes_dataset(), small_detr(name)
     processed = map_with_processor(source, detr, processor_kwargs=options)
     expected = detr(source[:]["image"], annotations=source[:]["annotations"], **{**options, "do_pad": True}, **PT)
@@ -128,7 +131,7 @@ def test_boxes_on_a_canvas_are_the_processors_own(name, options):
 
 
 @pytest.mark.newest
-def test_instance_masks_follow_the_padding():
+def test_instance_masks_follow_the_padding(assert_same, collated, image_dataset):
     processor = transformers.Mask2FormerImageProcessor(
         size={"shortest_edge": 64, "longest_edge": 128}, ignore_index=255
     )
@@ -170,7 +173,7 @@ def test_a_layout_that_cannot_be_reproduced(bert, column, message):
         next(iter(loader(processed, bert, batch_size=2)))
 
 
-def test_loader_without_a_processor(bert, vit):
+def test_loader_without_a_processor(bert, vit, image_dataset, text_dataset):
     batch = next(iter(loader(map_with_processor(image_dataset(3), vit), batch_size=2)))
     assert (batch["pixel_values"].shape, batch["labels"].tolist()) == ((2, 3, 224, 224), [0, 1])
     with pytest.raises(ProcFeaturesError, match="no processor was given"):
@@ -188,7 +191,7 @@ def test_loader_without_a_processor(bert, vit):
         pytest.param({"num_workers": 1, "multiprocessing_context": "spawn"}, marks=pytest.mark.slow),
     ],
 )
-def test_loader_is_a_real_dataloader(bert, options):
+def test_loader_is_a_real_dataloader(bert, options, assert_same, text_dataset):
     processed = map_with_processor(text_dataset(20).add_column("row", range(20)), bert)
     batches = loader(processed, bert, batch_size=8, **options)
     assert type(batches) is DataLoader
@@ -200,20 +203,20 @@ def test_loader_is_a_real_dataloader(bert, options):
     assert (rows != sorted(rows)) == ("shuffle" in options)
 
 
-def test_loader_with_a_sampler_and_accelerate(bert):
+def test_loader_with_a_sampler_and_accelerate(bert, text_dataset):
     processed = map_with_processor(text_dataset(20).add_column("row", range(20)), bert)
     sampler = DistributedSampler(processed, num_replicas=2, rank=1)
     batches = accelerate.Accelerator(cpu=True).prepare(loader(processed, bert, batch_size=4, sampler=sampler))
     assert [row for batch in batches for row in batch["row"].tolist()] == list(sampler)
 
 
-def test_a_mask_that_was_asked_for_in_the_call(wav2vec2):
+def test_a_mask_that_was_asked_for_in_the_call(wav2vec2, collated, speech_dataset):
     options = {"audio_kwargs": {"return_attention_mask": True}}
     batch = collated(map_with_processor(speech_dataset([0.25, 0.5]), wav2vec2, processor_kwargs=options), wav2vec2)
     assert batch["attention_mask"].sum(1).tolist() == [4000, 8000]
 
 
-def test_columns_that_no_model_takes_and_absent_labels_are_left_out(bert):
+def test_columns_that_no_model_takes_and_absent_labels_are_left_out(bert, collated):
     row = {"text": "a", "idx": 7, "answers": {"text": ["a"], "answer_start": [0]}, "label": None}
     source = Dataset.from_list([row, {**row, "label": 1}]).take(1)
     assert set(collated(map_with_processor(source, bert), bert)) == set(bert.model_input_names)

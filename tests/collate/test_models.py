@@ -11,7 +11,6 @@ import torch
 import transformers as tf
 from conformance import cases, judges, models, tiny
 from datasets import Dataset
-from helpers import assert_same, picture, speech_dataset
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor
 from procfeatures.collate.models import BOX_FRAMES, TEXT_FILLS
@@ -36,7 +35,7 @@ def test_the_frame_of_every_detector():
     assert {family: "picture" if within else "canvas" for family, within in found.items()} == BOX_FRAMES
 
 
-def test_the_model_decides_the_frame_over_the_processor():
+def test_the_model_decides_the_frame_over_the_processor(assert_same):
     processor = tf.DetrImageProcessor(do_resize=False)
     data = cases.CASES["DetrForObjectDetection"].data(processor, {})
     boxes = Collator(data, processor, model=cases.detector("Yolos"))(list(data))["labels"][2]["boxes"]
@@ -45,7 +44,7 @@ def test_the_model_decides_the_frame_over_the_processor():
 
 @torch.no_grad()
 @pytest.mark.parametrize("options", [{}, {"pad_size": {"height": 640, "width": 640}}])
-def test_pretrained_detr_finds_in_a_padded_batch_the_boxes_that_its_labels_expect(options):
+def test_pretrained_detr_finds_in_a_padded_batch_the_boxes_that_its_labels_expect(options, picture):
     processor = tf.AutoImageProcessor.from_pretrained("facebook/detr-resnet-50", do_resize=False)
     model = tf.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
     ball = picture(320, 320).point(lambda value: 200 + value // 8)
@@ -96,7 +95,7 @@ def test_an_encoder_decoder_trains_with_label_smoothing(name, tmp_path):
     assert tf.Trainer(model, arguments, collator, data).train().training_loss > 0
 
 
-def test_the_collator_neither_keeps_nor_changes_the_model():
+def test_the_collator_neither_keeps_nor_changes_the_model(assert_same):
     tokenizer = tiny.t5()
     tokenizer.padding_side = "left"
     case = cases.CASES["T5ForConditionalGeneration"]
@@ -119,7 +118,7 @@ def test_a_model_that_mixes_documents_is_refused(name):
         Collator(data, tokenizer, model=tiny.model(name, tokenizer))
 
 
-def test_prompts_stay_on_the_left_for_generation():
+def test_prompts_stay_on_the_left_for_generation(assert_same):
     tokenizer = tiny.gpt2()
     tokenizer.padding_side = "left"
     model = tiny.model("GPT2LMHeadModel", tokenizer)
@@ -144,6 +143,6 @@ def test_positions_for_three_axes():
     judges.next_tokens(model, batch, list(data))
 
 
-def test_a_model_that_is_no_transformers_model(wav2vec2):
+def test_a_model_that_is_no_transformers_model(wav2vec2, speech_dataset):
     with pytest.raises(ProcFeaturesError, match=r"model= takes a transformers model.*found str"):
         Collator(speech_dataset([0.1]), wav2vec2, model="facebook/wav2vec2-base-960h")

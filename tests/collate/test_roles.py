@@ -5,7 +5,6 @@ import pytest
 import torch
 import transformers
 from datasets import ClassLabel, Dataset, DatasetDict, List, load_from_disk
-from helpers import assert_same, image_dataset, picture, text_dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler
@@ -18,7 +17,7 @@ def batch_of(data, processor, **options):
 
 
 @pytest.mark.slow
-def test_no_column_is_batched_by_lengths_that_coincide(bert, t5):
+def test_no_column_is_batched_by_lengths_that_coincide(bert, t5, assert_same):
     """Whichever rows meet in a batch, and however many tokens the rows of a dataset have."""
 
     @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.integers(3, 5), st.sampled_from([None, 8]))
@@ -45,7 +44,7 @@ def test_no_column_is_batched_by_lengths_that_coincide(bert, t5):
     holds()
 
 
-def test_zeros_and_ones_that_fit_both_classes_and_tokens_are_refused(bert):
+def test_zeros_and_ones_that_fit_both_classes_and_tokens_are_refused(bert, assert_same):
     data = Dataset.from_dict({"input_ids": [[101, 1037, 102]], "labels": [[1, 0, 1]]})
     with pytest.raises(ProcFeaturesError, match=r"'labels'.*one for each class or one for each token. Pass model="):
         Collator(data, bert)
@@ -85,7 +84,7 @@ def test_a_padded_target_that_mostly_copies_its_source_stays_whole(t5):
     assert [row[row != -100].tolist() for row in labels] == t5(source["fixed"]).input_ids
 
 
-def test_a_mask_that_was_dropped_later_is_added(bert):
+def test_a_mask_that_was_dropped_later_is_added(bert, assert_same, image_dataset, text_dataset):
     data = map_with_processor(text_dataset(4), bert)
     collator = Collator(data, bert)
     assert_same(collator(list(data.remove_columns("attention_mask"))), collator(list(data)))
@@ -95,12 +94,12 @@ def test_a_mask_that_was_dropped_later_is_added(bert):
     assert_same(collator(list(data.remove_columns("pixel_mask"))), collator(list(data)))
 
 
-def test_a_column_that_was_added_later_is_settled_when_it_is_first_seen(t5):
+def test_a_column_that_was_added_later_is_settled_when_it_is_first_seen(t5, assert_same):
     data = map_with_processor(Dataset.from_dict({"text": ["a", "a b"], "text_target": ["the house", "the"]}), t5)
     assert_same(Collator(data.remove_columns("labels"), t5)(list(data)), batch_of(data, t5))
 
 
-def test_rows_that_a_transform_makes(bert):
+def test_rows_that_a_transform_makes(bert, assert_same, text_dataset):
     data = text_dataset(4).with_transform(lambda rows: {**bert(rows["text"]), "label": rows["label"]})
     assert_same(batch_of(data, bert), batch_of(map_with_processor(text_dataset(4), bert), bert))
 
@@ -110,7 +109,7 @@ def test_two_columns_that_would_both_be_the_labels(bert):
         Collator(Dataset.from_dict({"input_ids": [[5]], "label": [0], "label_ids": [1]}), bert)
 
 
-def test_labels_that_only_one_split_has(bert):
+def test_labels_that_only_one_split_has(bert, text_dataset):
     splits = DatasetDict(train=text_dataset(2), test=Dataset.from_dict({"text": ["a"], "label": [None]}))
     data = map_with_processor(splits, bert)
     assert ["labels" in Collator(data, bert)(list(rows)) for rows in data.values()] == [True, False]
@@ -133,7 +132,7 @@ def test_a_row_whose_labels_do_not_follow_its_tokens_is_named(bert):
 
 
 @pytest.mark.parametrize("form", ["x_{}", "{}_x"])
-def test_each_text_of_a_row_is_padded_by_itself(bert, form):
+def test_each_text_of_a_row_is_padded_by_itself(bert, form, assert_same):
     def function(batch, tokenizer):
         other = tokenizer(batch["other"], batch["text"])
         return {**tokenizer(batch["text"]), **{form.format(name): value for name, value in other.items()}}
@@ -150,7 +149,7 @@ def test_documents_are_refused_for_an_encoder(bert):
         Collator(Dataset.from_dict({"input_ids": [[5, 6, 7]], "position_ids": [[0, 1, 0]]}), bert)
 
 
-def test_maps_keep_their_scale_beside_padded_pictures():
+def test_maps_keep_their_scale_beside_padded_pictures(picture):
     def function(batch, processor):
         (image,) = batch["image"]
         return {**processor(image, return_tensors="pt"), "labels": np.full((1, image.height // 2, image.width // 2), 7)}
@@ -166,7 +165,7 @@ def test_maps_keep_their_scale_beside_padded_pictures():
 
 @pytest.mark.parametrize("format", [None, "torch", "numpy"])
 @pytest.mark.parametrize("compact", [False, True])
-def test_a_reloaded_dataset_gives_the_same_batches(tmp_path, compact, format):
+def test_a_reloaded_dataset_gives_the_same_batches(tmp_path, compact, format, assert_same, image_dataset):
     processor = transformers.ViTImageProcessor(size={"height": 8, "width": 8})
     data = map_with_processor(image_dataset(2), processor, compact=compact)
     data.save_to_disk(tmp_path / "saved")
@@ -176,7 +175,7 @@ def test_a_reloaded_dataset_gives_the_same_batches(tmp_path, compact, format):
         assert_same(batch_of(transformed, processor), batch_of(data, processor))
 
 
-def test_loader_with_a_batch_sampler(bert):
+def test_loader_with_a_batch_sampler(bert, assert_same, text_dataset):
     data = map_with_processor(text_dataset(5), bert)
     batches = loader(data, bert, batch_sampler=BatchSampler([4, 0, 2], 2, False))
     assert_same(list(batches), [Collator(data, bert)([data[row] for row in rows]) for rows in ([4, 0], [2])])
@@ -213,7 +212,7 @@ def test_a_row_with_too_few_labels_for_its_words_is_a_bad_row(bert):
         map_with_processor(source, bert, processor_kwargs=WORDS)
 
 
-def test_classes_beside_words_are_left_alone(bert):
+def test_classes_beside_words_are_left_alone(bert, assert_same):
     source = Dataset.from_dict({"tokens": [["a", "b"], ["a", "b"], ["a"]], "labels": [[1, 0]] * 3})
     assert_same(
         batch_of(map_with_processor(source, bert, processor_kwargs=WORDS), bert)["labels"], torch.eye(2)[[0] * 3]
@@ -230,7 +229,7 @@ def test_labels_for_words_in_only_one_split(bert, unlabelled, order):
     assert "labels" not in Collator(data, bert)(list(data["test"]))
 
 
-def test_columns_that_were_padded_with_their_tokens(bert):
+def test_columns_that_were_padded_with_their_tokens(bert, assert_same):
     tokens = {"input_ids": [[5, 6, 0], [5, 0, 0]], "attention_mask": [[1, 1, 0], [1, 0, 0]]}
     columns = {
         "labels": [[1, 0, 0], [1, 0, 0]],
@@ -283,7 +282,7 @@ def test_positions_that_were_padded_with_zeros_are_no_documents(bert):
 
 
 @pytest.mark.newest
-def test_a_processor_with_a_small_canvas():
+def test_a_processor_with_a_small_canvas(picture):
     processor = transformers.Mask2FormerImageProcessor(do_resize=False, pad_size={"height": 64, "width": 64})
     maps = [np.ones((32, 32), np.uint8), np.eye(32, dtype=np.uint8)]
     data = map_with_processor(Dataset.from_dict({"image": [picture(32, 32)] * 2, "segmentation_maps": maps}), processor)

@@ -9,7 +9,6 @@ import torch
 import transformers as tf
 from conformance import cases, templates, tiny
 from datasets import Dataset
-from helpers import environment, script, texts
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor, pack
 
@@ -18,11 +17,15 @@ pytestmark = [pytest.mark.newest, pytest.mark.slow]
 STEPS = {"max_steps": 2, "logging_steps": 1, "save_strategy": "no", "use_cpu": True, "bf16": False}
 
 
-def chats(count):
-    pairs = zip(texts(count, longest=6), texts(count, 1, longest=12), strict=True)
-    return Dataset.from_dict(
-        {"messages": [[{"role": "user", "content": a}, {"role": "assistant", "content": b}] * 2 for a, b in pairs]}
-    )
+@pytest.fixture
+def chats(texts):
+    def chats(count):
+        pairs = zip(texts(count, longest=6), texts(count, 1, longest=12), strict=True)
+        return Dataset.from_dict(
+            {"messages": [[{"role": "user", "content": a}, {"role": "assistant", "content": b}] * 2 for a, b in pairs]}
+        )
+
+    return chats
 
 
 def sft(folder, model, data, processor, collator=None, **options):
@@ -32,7 +35,7 @@ def sft(folder, model, data, processor, collator=None, **options):
     return trl.SFTTrainer(model, config, collator, data, data, processor)
 
 
-def test_the_loss_is_sft_trainers_own(smollm, tmp_path):
+def test_the_loss_is_sft_trainers_own(smollm, tmp_path, chats):
     model = tf.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
     data = map_with_processor(chats(3), smollm, labels="assistant")
     theirs = sft(tmp_path, model, chats(3), smollm, assistant_only_loss=True)
@@ -51,7 +54,7 @@ def test_the_loss_is_sft_trainers_own(smollm, tmp_path):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("prepared", [False, True])
-def test_sft_trainer_with_our_collator(smollm, tmp_path, packed, prepared):
+def test_sft_trainer_with_our_collator(smollm, tmp_path, packed, prepared, chats):
     model, data = tiny.model("LlamaForCausalLM", smollm), map_with_processor(chats(6), smollm, labels="assistant")
     with torch.no_grad():
         expected = model(**Collator(data, smollm)(list(data))).loss.item()
@@ -139,7 +142,7 @@ JOB = """
 """
 
 
-def test_streams_in_two_processes(tmp_path):
+def test_streams_in_two_processes(tmp_path, environment, script):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launch += [
         "--rdzv-backend=c10d",

@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers as tf
 from datasets import Dataset
-from helpers import boxes_dataset, image_dataset, small_detr, speech_dataset, text_dataset, texts
 
 from procfeatures import Collator, map_with_processor
 
@@ -34,7 +33,7 @@ def losses(tmp_path):
     return train
 
 
-def test_bert_learns_as_through_the_stock_recipe(bert, losses):
+def test_bert_learns_as_through_the_stock_recipe(bert, losses, text_dataset):
     source, model = text_dataset(), (tf.BertForSequenceClassification, tf.BertConfig(**TINY))
     stock = losses(*model, source.map(lambda b: bert(b["text"]), batched=True), tf.DataCollatorWithPadding(bert))
     processed = map_with_processor(source, bert)
@@ -43,36 +42,36 @@ def test_bert_learns_as_through_the_stock_recipe(bert, losses):
 
 
 @pytest.mark.parametrize("options", [{}, {"compact": True}, {"lazy": True}])
-def test_vit_learns_as_through_the_stock_recipe(vit, losses, options):
+def test_vit_learns_as_through_the_stock_recipe(vit, losses, options, image_dataset):
     source, model = image_dataset(10), (tf.ViTForImageClassification, tf.ViTConfig(**TINY, patch_size=56))
     stock = losses(*model, source.map(lambda b: vit(b["image"]), batched=True).with_format("torch"))
     assert losses(*model, map_with_processor(source, vit, **options)) == stock
 
 
-def test_a_stream(bert, losses):
+def test_a_stream(bert, losses, text_dataset):
     stream = map_with_processor(text_dataset().to_iterable_dataset(), bert)
     losses(tf.BertForSequenceClassification, tf.BertConfig(**TINY), stream, Collator(stream, bert))
 
 
-def test_t5(t5, losses):
+def test_t5(t5, losses, texts):
     processed = map_with_processor(Dataset.from_dict({"text": texts(4), "text_target": texts(4, 1)}), t5)
     config = tf.T5Config(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=0)
     losses(tf.T5ForConditionalGeneration, config, processed, Collator(processed, t5), 1)
 
 
-def test_whisper(whisper, losses):
+def test_whisper(whisper, losses, speech_dataset):
     processed = map_with_processor(speech_dataset([0.3, 0.5]), whisper)
     losses(tf.WhisperForConditionalGeneration, tf.WhisperConfig(**SEQ2SEQ), processed, Collator(processed, whisper), 1)
 
 
-def test_wav2vec2(wav2vec2, losses):
+def test_wav2vec2(wav2vec2, losses, speech_dataset):
     processed = map_with_processor(speech_dataset([0.6, 0.9]), wav2vec2)
     config = tf.Wav2Vec2Config(**TINY, conv_dim=[8] * 7, num_conv_pos_embedding_groups=2)
     losses(tf.Wav2Vec2ForCTC, config, processed, Collator(processed, wav2vec2), 1)
 
 
 @pytest.mark.newest
-def test_detr(losses):
+def test_detr(losses, boxes_dataset, small_detr):
     detr = small_detr()
     processed = map_with_processor(boxes_dataset(), detr)
     backbone = tf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"])
@@ -81,7 +80,7 @@ def test_detr(losses):
 
 
 @pytest.mark.newest
-def test_qwen2_vl(smollm, losses):
+def test_qwen2_vl(smollm, losses, image_dataset, texts):
     smollm.add_special_tokens({"extra_special_tokens": ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>"]})
     processor = tf.Qwen2VLProcessor(tf.Qwen2VLImageProcessor(), smollm, tf.Qwen2VLVideoProcessor())
     source = image_dataset([(56, 84), (112, 112)]).remove_columns("label")

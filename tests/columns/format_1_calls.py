@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import transformers
 from datasets import ClassLabel, Dataset
-from helpers import image_dataset, speech_dataset
+from support.data import image_dataset, speech_dataset
 
 from procfeatures import Collator, map_with_processor
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from datasets import Array3D, Dataset, DatasetDict, load_from_disk
-from helpers import assert_same, boxes_dataset, by_function, image_dataset, late, small_detr
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -22,7 +21,7 @@ from procfeatures.columns.compact import is_compact, to_compact
     ),
     st.booleans(),
 )
-def test_any_floats_come_back_bit_for_bit(row, guess):
+def test_any_floats_come_back_bit_for_bit(assert_same, row, guess):
     formula = np.full((row.shape[1], 2), 127.5, "f4") if guess else None
     assert_same(to_compact(row, formula).expand(), row)
 
@@ -31,7 +30,7 @@ def test_any_floats_come_back_bit_for_bit(row, guess):
     "options", [{}, {"dtypes": {"pixel_values": "float16"}}, {"casts": {"pixel_values": "bfloat16"}}]
 )
 @pytest.mark.parametrize("name", ["vit", "resnet", pytest.param("pil", marks=pytest.mark.newest)])
-def test_reads_equal_those_of_whole_floats(name, options, request):
+def test_reads_equal_those_of_whole_floats(name, options, request, assert_same, image_dataset):
     processor = transformers.CLIPImageProcessorPil() if name == "pil" else request.getfixturevalue(name)
     whole, compact = (map_with_processor(image_dataset(4), processor, compact=c, **options) for c in (False, True))
     assert is_compact(compact.features["pixel_values"])
@@ -41,7 +40,7 @@ def test_reads_equal_those_of_whole_floats(name, options, request):
     assert_same(next(iter(loader(compact, processor, batch_size=3))), Collator(whole, processor)(list(whole)[:3]))
 
 
-def test_ragged_pictures_with_workers():
+def test_ragged_pictures_with_workers(assert_same, boxes_dataset, small_detr):
     detr = small_detr()
     whole = map_with_processor(boxes_dataset(), detr)
     compact = map_with_processor(boxes_dataset(), detr, compact=True, num_proc=2, batch_size=1)
@@ -49,7 +48,7 @@ def test_ragged_pictures_with_workers():
     assert_same(next(iter(loader(compact, detr, batch_size=3))), Collator(whole, detr)(list(whole)))
 
 
-def test_it_describes_itself(vit, tmp_path):
+def test_it_describes_itself(vit, tmp_path, assert_same, image_dataset):
     compact = map_with_processor(image_dataset(3), vit, compact=True)
     compact.save_to_disk(tmp_path / "saved")
     compact.to_parquet(tmp_path / "saved.parquet")
@@ -62,14 +61,14 @@ def test_it_describes_itself(vit, tmp_path):
 
 
 @pytest.mark.parametrize("change", [lambda x: x, lambda x: x.flip(2), lambda x: x + torch.arange(224) / 999])
-def test_later_maps(vit, change):
+def test_later_maps(vit, change, assert_same, image_dataset):
     compact = map_with_processor(image_dataset(3), vit, compact=True)
     mapped = compact.map(lambda row: {"pixel_values": change(row["pixel_values"]), "mean": row["pixel_values"].mean()})
     assert_same(list(mapped["pixel_values"]), [change(row) for row in compact["pixel_values"]])
     assert_same(list(mapped["mean"]), [row.mean() for row in compact["pixel_values"]])
 
 
-def test_a_late_row_that_does_not_fit_makes_the_column_whole(bert, caplog):
+def test_a_late_row_that_does_not_fit_makes_the_column_whole(bert, caplog, assert_same, by_function, late):
     noise = np.random.default_rng(0).random((3, 20, 20), np.float32)
     rows = late(noise.round(1), noise)
     with caplog.at_level(logging.WARNING, "procfeatures"):
@@ -79,7 +78,7 @@ def test_a_late_row_that_does_not_fit_makes_the_column_whole(bert, caplog):
     assert_same(processed.with_format("numpy")[:]["x"], np.stack(rows))
 
 
-def test_the_plan_says_what_is_stored_whole(bert):
+def test_the_plan_says_what_is_stored_whole(bert, assert_same):
     noise = np.random.default_rng(0).random((2, 3, 20, 20), np.float32)
     splits = DatasetDict(a=Dataset.from_dict({"row": [0]}), b=Dataset.from_dict({"row": [1]}))
 

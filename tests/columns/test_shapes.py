@@ -8,23 +8,6 @@ import pytest
 import torch
 import transformers
 from datasets import Array2D, Array3D, Array4D, ClassLabel, Dataset, DatasetDict, Image, List, Value
-from helpers import (
-    UNPROBED,
-    assert_rows,
-    assert_same,
-    boxes_dataset,
-    by_function,
-    encoded,
-    image_dataset,
-    late,
-    pack,
-    picture,
-    small_detr,
-    text_dataset,
-    texts,
-    unbatched,
-    video_file,
-)
 
 from procfeatures import ProcFeaturesError, infer_features, map_with_processor
 from procfeatures.inputs.images import Images
@@ -32,7 +15,7 @@ from procfeatures.inputs.images import Images
 PT = {"return_tensors": "pt"}
 
 
-def test_a_late_shape_widens_without_processing_any_row_twice(monkeypatch):
+def test_a_late_shape_widens_without_processing_any_row_twice(monkeypatch, assert_rows, image_dataset, late):
     processor, source = transformers.ViTImageProcessor(do_resize=False), image_dataset(late((8, 12), (12, 8)))
     assert infer_features(source, processor).features["pixel_values"] == Array3D((3, 8, 12), "float32")
     expected = [processor([image], **PT) for image in source["image"]]
@@ -61,22 +44,24 @@ def test_a_late_shape_widens_without_processing_any_row_twice(monkeypatch):
         ({"a": 1}, {"a": 2, "b": ["x"]}, {"a": Value("int64"), "b": List(Value("string"))}),
     ],
 )
-def test_features_do_not_depend_on_the_probe_or_the_batch_size(bert, usual, odd, feature, batch_size):
+def test_features_do_not_depend_on_the_probe_or_the_batch_size(
+    bert, usual, odd, feature, batch_size, unprobed, by_function, late
+):
     processed = by_function(bert, late(usual, odd), batch_size=batch_size)
     assert processed.features["x"] == feature
     stored = processed.with_format(None)
-    assert stored[UNPROBED]["x"] == (odd.tolist() if isinstance(odd, np.ndarray) else odd)
+    assert stored[unprobed]["x"] == (odd.tolist() if isinstance(odd, np.ndarray) else odd)
     assert len(stored) == 100
 
 
 @pytest.mark.parametrize("batch_size", [1, None])
 @pytest.mark.parametrize("odd", [np.ones((2, 2)), "text", object()])
-def test_rows_that_cannot_share_a_column(bert, odd, batch_size):
-    with pytest.raises(ProcFeaturesError, match=rf"Row {UNPROBED}: .*'x'"):
+def test_rows_that_cannot_share_a_column(bert, odd, batch_size, unprobed, by_function, late):
+    with pytest.raises(ProcFeaturesError, match=rf"Row {unprobed}: .*'x'"):
         by_function(bert, late(np.ones(2), odd), batch_size=batch_size, on_error="skip")
 
 
-def test_detr():
+def test_detr(assert_rows, boxes_dataset, small_detr):
     source, detr = boxes_dataset(), small_detr()
     processed = map_with_processor(source, detr)
     assert_rows(processed, [detr([row["image"]], annotations=[row["annotations"]], **PT) for row in source])
@@ -84,7 +69,7 @@ def test_detr():
     assert processed.features["labels"]["boxes"] == Array2D((None, 4), "float32")
 
 
-def test_coco_annotations_made_by_a_function():
+def test_coco_annotations_made_by_a_function(assert_rows, boxes_dataset, small_detr):
     def function(batch, processor):
         annotations = [{"image_id": 7, "annotations": each["annotations"]} for each in batch["annotations"]]
         return processor(batch["image"], annotations=annotations, **PT)
@@ -94,7 +79,7 @@ def test_coco_annotations_made_by_a_function():
     assert_rows(map_with_processor(source, detr, function=function), expected)
 
 
-def test_qwen2_vl_rows_have_their_own_patches():
+def test_qwen2_vl_rows_have_their_own_patches(assert_same, image_dataset):
     processor, source = transformers.Qwen2VLImageProcessor(), image_dataset([(56, 84), (112, 112)])
     processed = map_with_processor(source, processor)
     assert processed.features["pixel_values"] == Array2D((None, 1176), "float32")
@@ -104,7 +89,7 @@ def test_qwen2_vl_rows_have_their_own_patches():
 
 
 @pytest.mark.parametrize("compact", [False, True])
-def test_a_leading_axis_that_turns_out_not_to_be_the_batch(compact):
+def test_a_leading_axis_that_turns_out_not_to_be_the_batch(compact, assert_same, image_dataset, late):
     processor = transformers.GotOcr2ImageProcessor(size={"height": 16, "width": 16}, crop_to_patches=True)
     source = image_dataset(late((16, 16), (16, 48)))
     assert infer_features(source, processor).features["pixel_values"] == Array3D((3, 16, 16), "float32")
@@ -114,7 +99,7 @@ def test_a_leading_axis_that_turns_out_not_to_be_the_batch(compact):
     assert_same(list(processed["pixel_values"]), [processor([image], **PT).pixel_values for image in source["image"]])
 
 
-def test_splits_that_disagree_on_the_leading_axis():
+def test_splits_that_disagree_on_the_leading_axis(image_dataset):
     processor = transformers.GotOcr2ImageProcessor(size={"height": 16, "width": 16}, crop_to_patches=True)
     splits = DatasetDict(a=image_dataset([(16, 16)]), b=image_dataset([(16, 48)]))
     for _ in range(2):
@@ -123,7 +108,7 @@ def test_splits_that_disagree_on_the_leading_axis():
 
 
 @pytest.mark.newest
-def test_bfloat16():
+def test_bfloat16(assert_same, image_dataset):
     processor, source = transformers.Llama4ImageProcessor(), image_dataset([(40, 40), (400, 700)])
     processed = map_with_processor(source, processor)
     assert processed.features["pixel_values"].dtype == "float32"
@@ -132,7 +117,7 @@ def test_bfloat16():
 
 
 @pytest.mark.parametrize("mode", ["L", "P"])
-def test_segmentation_maps_are_not_converted(mode):
+def test_segmentation_maps_are_not_converted(mode, assert_rows, encoded, image_dataset, picture):
     processor = transformers.SegformerImageProcessor(size={"height": 32, "width": 32})
     classes = picture(40, 56).convert("L").point(lambda value: value // 64)
     if mode == "P":
@@ -144,7 +129,7 @@ def test_segmentation_maps_are_not_converted(mode):
 
 
 @pytest.mark.parametrize("form", ["path", "bytes", "feature", "array", "frames"])
-def test_video(form, tmp_path):
+def test_video(form, tmp_path, assert_rows, encoded, video_file):
     from datasets import Video
     from torchcodec.decoders import VideoDecoder
 
@@ -164,7 +149,7 @@ def test_video(form, tmp_path):
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, None])
-def test_windows_repeat_kept_columns_and_know_their_source_row(bert, batch_size):
+def test_windows_repeat_kept_columns_and_know_their_source_row(bert, batch_size, text_dataset):
     options = {"truncation": True, "max_length": 12, "stride": 2, "return_overflowing_tokens": True}
     source = text_dataset(30)
     processed = map_with_processor(source, bert, processor_kwargs=options, batch_size=batch_size)
@@ -178,7 +163,7 @@ def test_windows_repeat_kept_columns_and_know_their_source_row(bert, batch_size)
         source.map(plan, batched=True)
 
 
-def test_padding_to_the_longest_is_left_to_the_collator(gpt2, caplog):
+def test_padding_to_the_longest_is_left_to_the_collator(gpt2, caplog, assert_rows, text_dataset):
     with caplog.at_level(logging.WARNING, "procfeatures"):
         processed = map_with_processor(
             DatasetDict(a=text_dataset(), b=text_dataset(3)), gpt2, processor_kwargs={"padding": True}
@@ -201,20 +186,20 @@ def test_label_alignment_with_word_ids(bert):
 
 
 @pytest.mark.parametrize("num_proc", [None, 2])
-def test_packing_depends_on_the_batch_size_alone(gpt2, num_proc):
+def test_packing_depends_on_the_batch_size_alone(gpt2, num_proc, pack, texts):
     source = Dataset.from_dict({"text": texts(50)})
     processed = map_with_processor(source, gpt2, function=pack, batch_size=7, num_proc=num_proc)
     assert processed[:]["input_ids"].tolist() == [row for b in source.iter(7) for row in pack(b, gpt2)["input_ids"]]
 
 
-def test_packing_with_columns_that_no_longer_line_up(gpt2):
+def test_packing_with_columns_that_no_longer_line_up(gpt2, pack, text_dataset):
     with pytest.raises(
         ProcFeaturesError, match=r"\['label'\] no longer line up. Pass remove_columns=\['text', 'label'\]"
     ):
         map_with_processor(text_dataset(), gpt2, function=pack)
 
 
-def test_a_function_that_returns_the_mapping_keeps_other_columns_aligned(bert):
+def test_a_function_that_returns_the_mapping_keeps_other_columns_aligned(bert, text_dataset):
     def function(batch, tokenizer):
         return tokenizer(batch["text"], truncation=True, max_length=10, return_overflowing_tokens=True)
 
@@ -223,7 +208,7 @@ def test_a_function_that_returns_the_mapping_keeps_other_columns_aligned(bert):
     assert stored["label"].tolist() == (stored["overflow_to_sample_mapping"] % 2).tolist()
 
 
-def test_a_returned_column_has_its_own_dtype_unless_it_is_unchanged(bert):
+def test_a_returned_column_has_its_own_dtype_unless_it_is_unchanged(bert, text_dataset):
     source = text_dataset(4)
     floats = map_with_processor(source, bert, function=lambda b, _: {"label": [float(x) for x in b["label"]]})
     assert floats.features == {"text": Value("string"), "label": Value("float64")}
@@ -239,13 +224,13 @@ def test_a_returned_column_has_its_own_dtype_unless_it_is_unchanged(bert):
     assert (changed.column_names, changed[:]["label"].tolist()) == (["text", "label", "n"], [5, 1, 0, 1])
 
 
-def test_a_column_read_only_for_late_rows_is_dropped_all_the_same(bert):
+def test_a_column_read_only_for_late_rows_is_dropped_all_the_same(bert, unprobed):
     def function(batch, _):
-        return {"x": [len(batch["note"][0]) if batch["row"][0] == UNPROBED else 0]}
+        return {"x": [len(batch["note"][0]) if batch["row"][0] == unprobed else 0]}
 
     source = Dataset.from_dict({"row": range(100), "note": ["abc"] * 100})
     processed = map_with_processor(source, bert, function=function, batch_size=1)
-    assert (processed.column_names, processed[UNPROBED]["x"].item()) == (["x"], 3)
+    assert (processed.column_names, processed[unprobed]["x"].item()) == (["x"], 3)
 
 
 def test_a_function_may_reuse_its_output_buffer(bert):
@@ -268,12 +253,12 @@ def test_a_function_may_reuse_its_output_buffer(bert):
         (lambda b, p: p(b["txt"]), r"'txt'; the columns are \['text', 'label'\]"),
     ],
 )
-def test_mistakes_in_a_function(bert, function, message):
+def test_mistakes_in_a_function(bert, function, message, text_dataset):
     with pytest.raises(ProcFeaturesError, match=message):
         map_with_processor(text_dataset(4), bert, function=function)
 
 
-def test_rows_are_the_same_for_any_batch_size(vit):
+def test_rows_are_the_same_for_any_batch_size(vit, assert_same, image_dataset, unbatched):
     source = image_dataset(9)
     for batch_size in (1, 7, None):
         processed = map_with_processor(source, vit, batch_size=batch_size, load_from_cache_file=False)
@@ -282,7 +267,7 @@ def test_rows_are_the_same_for_any_batch_size(vit):
         )
 
 
-def test_remove_columns_spares_a_column_that_the_function_returns(bert):
+def test_remove_columns_spares_a_column_that_the_function_returns(bert, text_dataset):
     def function(batch, tokenizer):
         return {**tokenizer(batch["text"]), "label": batch["label"]}
 
@@ -290,7 +275,7 @@ def test_remove_columns_spares_a_column_that_the_function_returns(bert):
     assert processed.features["label"] == text_dataset().features["label"]
 
 
-def test_a_picture_edited_in_place_is_not_passed_off_as_unchanged(vit):
+def test_a_picture_edited_in_place_is_not_passed_off_as_unchanged(vit, image_dataset):
     def function(batch, _):
         batch["image"][0].thumbnail((8, 8))
         return batch
@@ -301,12 +286,12 @@ def test_a_picture_edited_in_place_is_not_passed_off_as_unchanged(vit):
 
 @pytest.mark.parametrize("batch_size", [1, 3])
 @pytest.mark.parametrize("filled", [torch.tensor([3, 4]), torch.ones(2, 4, dtype=torch.float16)])
-def test_an_empty_tensor_takes_the_dtype_and_axes_of_the_other_rows(bert, filled, batch_size):
+def test_an_empty_tensor_takes_the_dtype_and_axes_of_the_other_rows(bert, filled, batch_size, assert_same, by_function):
     processed = by_function(bert, [torch.tensor([]), filled, torch.tensor([])], batch_size=batch_size)
     assert_same(list(processed["x"]), [filled[:0], filled, filled[:0]])
 
 
-def test_a_function_that_remembers_earlier_batches_is_refused(bert):
+def test_a_function_that_remembers_earlier_batches_is_refused(bert, text_dataset):
     seen, calls = set(), []
 
     def first_time(batch, _):
@@ -317,7 +302,7 @@ def test_a_function_that_remembers_earlier_batches_is_refused(bert):
     assert len(map_with_processor(text_dataset(), bert, function=lambda b, p: calls.append(1) or p(b["text"]))) == 40
 
 
-def test_max_length_beside_padding_does_not_truncate(bert):
+def test_max_length_beside_padding_does_not_truncate(bert, assert_rows, text_dataset):
     processed = map_with_processor(text_dataset(), bert, processor_kwargs={"padding": True, "max_length": 5})
     assert_rows(processed, [bert([text], **PT) for text in text_dataset()["text"]])
 

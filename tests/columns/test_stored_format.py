@@ -7,7 +7,6 @@ import pytest
 import torch
 from columns import format_1_calls
 from datasets import Array2D, Array3D, Dataset, Features, List, Value, concatenate_datasets, load_from_disk
-from helpers import assert_same
 
 from procfeatures import Collator, map_with_processor, with_format
 
@@ -17,7 +16,7 @@ def saved(folder, columns, features):
     return with_format(load_from_disk(folder / "saved"))
 
 
-def test_marks(tmp_path):
+def test_marks(tmp_path, assert_same):
     features = {
         "ids": List(Value("uint16", id="procfeatures:int64")),
         "pixels": Array2D((1, 1), "float32", id="their own id procfeatures:bfloat16"),

@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 from datasets import Array2D, Dataset, Features, IterableDataset, List, Value, concatenate_datasets, load_from_disk
-from helpers import picture
 
 from procfeatures.compat import hf_dataset, hf_processor, hf_stream
 from procfeatures.inputs.images import as_tensor
@@ -121,7 +120,7 @@ def test_whispers_languages():
 
 
 @pytest.mark.newest
-def test_the_direct_call_of_an_image_processor():
+def test_the_direct_call_of_an_image_processor(picture):
     processor, photo = transformers.ViTImageProcessor(), picture(20, 30)
     direct = hf_processor.direct_call(processor, photo, {"do_resize": False})(as_tensor(photo))
     assert torch.equal(direct["pixel_values"], processor(photo, do_resize=False, return_tensors="pt")["pixel_values"])

@@ -9,7 +9,7 @@ import PIL.Image
 import torch
 import transformers as tf
 from datasets import Dataset
-from helpers import clip, picture
+from support.data import clip, picture
 
 from conformance import tiny
 from procfeatures import map_with_processor

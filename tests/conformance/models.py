@@ -14,7 +14,7 @@ import warnings
 import datasets
 import torch
 import transformers
-from helpers import same
+from support.oracle import same
 
 from conformance import judges
 from conformance.cases import CASES

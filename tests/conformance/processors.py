@@ -22,7 +22,8 @@ import numpy as np
 import PIL.Image
 import torch
 import transformers
-from helpers import MARKED, clip, encoded, picture, same, video_file
+from support.data import clip, encoded, picture, video_file
+from support.oracle import MARKED, same
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor
 from procfeatures.compat.state import one_torch_thread, seed_all

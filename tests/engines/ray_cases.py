@@ -11,7 +11,6 @@ import pytest
 import ray
 import transformers
 from datasets import Dataset, load_from_disk
-from helpers import assert_same, image_dataset
 from ray.cluster_utils import Cluster
 
 from procfeatures import ProcFeaturesError, map_with_processor
@@ -69,7 +68,9 @@ def assert_complete(processed, count=60):
 
 @pytest.mark.filterwarnings("ignore:Skipped")
 @pytest.mark.parametrize("compact", [False, True])
-def test_the_result_and_the_cache_entry_are_those_of_a_local_run(cluster, processor, tmp_path, compact):
+def test_the_result_and_the_cache_entry_are_those_of_a_local_run(
+    cluster, processor, tmp_path, compact, assert_same, image_dataset
+):
     sizes = [(12, 8) if row == 41 else (8, 12) for row in range(100)]
     source = image_dataset(sizes).add_item({"image": None, "label": 0}).shuffle(seed=0)
     source.save_to_disk(tmp_path / "source")
@@ -112,7 +113,7 @@ def test_a_local_job_resumes_on_ray(cluster, processor, tmp_path):
     assert sorted(int(row) for row, _ in logged(tmp_path)) == list(range(41, 100))
 
 
-def test_storage_that_workers_cannot_see(cluster, processor, tmp_path, monkeypatch):
+def test_storage_that_workers_cannot_see(cluster, processor, tmp_path, monkeypatch, image_dataset):
     monkeypatch.chdir(tmp_path)  # The workers' working directory is another.
     image_dataset(1)[0]["image"].save("a.png")
     with pytest.raises(ProcFeaturesError, match=r"cannot see a\.png\. The source"):
@@ -135,7 +136,9 @@ def test_a_row_that_always_kills_its_worker_is_skipped_on_request(cluster, proce
     assert ([row for row, _ in processed.skipped], len(processed)) == ([22], 23)
 
 
-def test_a_node_that_was_not_there_at_the_start_is_checked_too(cluster, processor, tmp_path, monkeypatch):
+def test_a_node_that_was_not_there_at_the_start_is_checked_too(
+    cluster, processor, tmp_path, monkeypatch, image_dataset
+):
     monkeypatch.chdir(tmp_path)
     image_dataset(1)[0]["image"].save("a.png")
     monkeypatch.setattr(ray, "nodes", list)

@@ -13,7 +13,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from datasets import Dataset
-from helpers import assert_same, encoded, environment, image_dataset, picture, run_python, script, text_dataset
 
 from procfeatures import ProcFeaturesError, map_with_processor
 from procfeatures.engines import local
@@ -59,11 +58,15 @@ JOB = f"""
 PROBE_CALLS, RECHECK_CALLS = 16 + 1 + 2 * 8, 4
 
 
-def start(path, *arguments, **variables):
-    command = [sys.executable, str(path), *map(str, arguments)]
-    return subprocess.Popen(
-        command, cwd=path.parent, env=environment(**variables), stderr=subprocess.PIPE, start_new_session=True
-    )
+@pytest.fixture
+def start(environment):
+    def start(path, *arguments, **variables):
+        command = [sys.executable, str(path), *map(str, arguments)]
+        return subprocess.Popen(
+            command, cwd=path.parent, env=environment(**variables), stderr=subprocess.PIPE, start_new_session=True
+        )
+
+    return start
 
 
 def logged(folder):
@@ -87,7 +90,7 @@ def finished_rows(cache):
     return sum(shard.stop - shard.start for shard in map(shards.Shard.read, cache.rglob("rows-*.arrow")))
 
 
-def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache):
+def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache, run_python, script, start):
     job, moments = script(tmp_path, JOB), random.Random(0)
     for how, num_proc, whole_group in (signal.SIGKILL, 0, True), (signal.SIGINT, 2, True), (signal.SIGKILL, 3, False):
         before, lines = finished_rows(cache), len(logged(tmp_path)) + PROBE_CALLS + moments.randrange(60, 90)
@@ -105,7 +108,7 @@ def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache)
     assert not list(cache.rglob("*.partial"))
 
 
-def test_processes_that_race_do_the_work_once(tmp_path):
+def test_processes_that_race_do_the_work_once(tmp_path, script, start):
     job = script(tmp_path, JOB)
     racers = [start(job, 0) for _ in range(2)]
     errors = [racer.communicate(timeout=200)[1] for racer in racers]
@@ -113,19 +116,19 @@ def test_processes_that_race_do_the_work_once(tmp_path):
     assert len(logged(tmp_path)) <= 2 * PROBE_CALLS + RECHECK_CALLS + ROWS
 
 
-def test_spawned_workers(tmp_path):
+def test_spawned_workers(tmp_path, run_python, script):
     run_python(script(tmp_path, JOB), 2, "spawn", MEET="1")
     probe, work = logged(tmp_path)[:PROBE_CALLS], logged(tmp_path)[PROBE_CALLS:]
     assert sorted(row for row, _ in work) == list(range(ROWS))
     assert len({pid for _, pid in work} - {pid for _, pid in probe}) == 2
 
 
-def test_a_script_without_the_main_guard_is_an_error_and_not_a_wait(tmp_path):
+def test_a_script_without_the_main_guard_is_an_error_and_not_a_wait(tmp_path, run_python, script):
     unguarded = JOB.replace('__name__ == "__main__"', "True").replace("sys.argv[2])", "sys.argv[2], force=True)")
     assert "needs the guard" in run_python(script(tmp_path, unguarded), 2, "spawn", check=False).stderr.splitlines()[-1]
 
 
-def test_a_worker_that_dies_is_an_error_and_its_finished_work_is_kept(tmp_path, cache):
+def test_a_worker_that_dies_is_an_error_and_its_finished_work_is_kept(tmp_path, cache, run_python, script):
     assert "Row 301, the worker process crashes" in run_python(script(tmp_path, JOB), 2, check=False, DIE="1").stderr
     assert 0 < finished_rows(cache) < ROWS
 
@@ -162,7 +165,7 @@ def test_a_worker_that_is_killed_from_outside_blames_no_row(bert, tmp_path):
         map_with_processor(source, bert, function=function, batch_size=1, num_proc=2, on_error="skip")
 
 
-def test_num_proc_inside_a_loaders_worker_is_explained(bert):
+def test_num_proc_inside_a_loaders_worker_is_explained(bert, text_dataset):
     def collate(_):
         return len(map_with_processor(text_dataset(), bert, num_proc=2))
 
@@ -187,7 +190,7 @@ def test_the_start_method_is_the_users_choice(monkeypatch, default, ours, theirs
     assert local._context().get_start_method() == expected
 
 
-def test_forked_workers_do_not_wait_for_the_parents_threads(vit, bert):
+def test_forked_workers_do_not_wait_for_the_parents_threads(vit, bert, assert_same, image_dataset, text_dataset):
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
@@ -204,7 +207,7 @@ def test_forked_workers_do_not_wait_for_the_parents_threads(vit, bert):
 
 
 @pytest.mark.newest
-def test_threads_give_the_same_rows(vit, t5, monkeypatch):
+def test_threads_give_the_same_rows(vit, t5, monkeypatch, assert_same, image_dataset, text_dataset):
     texts = text_dataset(300).add_column("text_target", text_dataset(300, 1)[:]["text"])
     options = {"processor_kwargs": {"truncation": True, "max_length": 9, "max_target_length": 4}, "batch_size": 2}
     for source, processor, more in ((image_dataset(40, "JPEG"), vit, {}), (texts, t5, options)):
@@ -215,7 +218,7 @@ def test_threads_give_the_same_rows(vit, t5, monkeypatch):
         assert_same(threaded[:], expected)
 
 
-def test_a_full_disk_is_an_error_that_loses_no_finished_shard(vit, cache, monkeypatch):
+def test_a_full_disk_is_an_error_that_loses_no_finished_shard(vit, cache, monkeypatch, assert_same, image_dataset):
     import resource
 
     source = image_dataset(40)
@@ -256,14 +259,14 @@ def test_the_rows_before_a_failure_are_kept(bert, cache, tmp_path, error):
 
 
 @pytest.mark.parametrize("keep", [0, 0.5, 0.999])
-def test_a_truncated_shard_is_made_again(bert, cache, keep):
+def test_a_truncated_shard_is_made_again(bert, cache, keep, text_dataset):
     expected = map_with_processor(text_dataset(), bert, num_proc=2, batch_size=4).to_dict()
     victim = sorted(cache.rglob("rows-*.arrow"))[2]
     os.truncate(victim, int(victim.stat().st_size * keep))
     assert map_with_processor(text_dataset(), bert).to_dict() == expected
 
 
-def test_shards_that_overlap_are_not_both_used(bert, cache, tmp_path):
+def test_shards_that_overlap_are_not_both_used(bert, cache, tmp_path, text_dataset):
     expected = map_with_processor(text_dataset(), bert, num_proc=2, batch_size=7).to_dict()
     (folder,) = (cache / "procfeatures").iterdir()
     stray = shutil.copy(sorted(folder.glob("rows-*"))[1], tmp_path)
@@ -275,7 +278,7 @@ def test_shards_that_overlap_are_not_both_used(bert, cache, tmp_path):
     assert map_with_processor(text_dataset(), bert).to_dict() == expected
 
 
-def test_a_job_too_big_for_the_disk_is_refused_before_it_starts(vit, cache, monkeypatch):
+def test_a_job_too_big_for_the_disk_is_refused_before_it_starts(vit, cache, monkeypatch, image_dataset):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000_000))
     with pytest.raises(ProcFeaturesError, match=r"needs about 302 MB.*100 MB free.*compact=True.*lazy=True"):
         map_with_processor(image_dataset(5).select([0, 1, 2, 3, 4] * 100), vit)
@@ -284,7 +287,9 @@ def test_a_job_too_big_for_the_disk_is_refused_before_it_starts(vit, cache, monk
 
 @pytest.mark.filterwarnings("ignore:Skipped")
 @pytest.mark.parametrize("remedy", ["mend", "skip"])
-def test_either_remedy_for_a_bad_file_keeps_the_finished_work(vit, cache, tmp_path, remedy):
+def test_either_remedy_for_a_bad_file_keeps_the_finished_work(
+    vit, cache, tmp_path, remedy, assert_same, encoded, picture
+):
     paths = [tmp_path / f"{row}.png" for row in range(30)]
     for row, path in enumerate(paths):
         path.write_bytes(b"corrupt" if row == 26 else encoded(picture(9, 9, row)))

@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import environment, text_dataset
 
 from procfeatures import ProcFeaturesError, map_with_processor
 
@@ -28,7 +27,7 @@ def loopback_only():
 
 
 @pytest.mark.slow
-def test_a_two_node_cluster():
+def test_a_two_node_cluster(environment):
     # Without these settings a starting Ray queries cloud metadata addresses and looks for an outward address.
     with tempfile.TemporaryDirectory() as home:
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
@@ -51,13 +50,13 @@ def test_a_two_node_cluster():
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
 
 
-def test_without_a_connection(bert, monkeypatch):
+def test_without_a_connection(bert, monkeypatch, text_dataset):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with pytest.raises(ProcFeaturesError, match=r"ray\.init.*RAY_ADDRESS"):
         map_with_processor(text_dataset(), bert, engine="ray")
 
 
-def test_without_ray(bert, monkeypatch):
+def test_without_ray(bert, monkeypatch, text_dataset):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ProcFeaturesError, match='"ray" extra'):
         map_with_processor(text_dataset(), bert, engine="ray")

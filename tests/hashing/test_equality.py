@@ -5,22 +5,25 @@ import itertools
 
 import numpy as np
 import pyarrow as pa
+import pytest
 import torch
-from helpers import picture
 
 from procfeatures.hashing.equality import same_bits
 
-VALUES = [
-    *(0, 0.0, -0.0, float("nan"), False, "0", None, [0], [[0]], [0, 0], {"a": 0}, {"b": 0}, np.float32(0)),
-    *(np.zeros(2, "f4"), -np.zeros(2, "f4"), np.zeros(2, "i4"), np.zeros((1, 2), "f4"), np.full(2, np.nan, "f4")),
-    *(torch.zeros(2), torch.zeros(2, dtype=torch.bfloat16), picture(4, 4), picture(4, 4, 1)),
-    *(pa.table({"x": [0.0]}), pa.table({"x": [-0.0]}), pa.table({"x": [float("nan")]})),
-]
+
+@pytest.fixture
+def values(picture):
+    return [
+        *(0, 0.0, -0.0, float("nan"), False, "0", None, [0], [[0]], [0, 0], {"a": 0}, {"b": 0}, np.float32(0)),
+        *(np.zeros(2, "f4"), -np.zeros(2, "f4"), np.zeros(2, "i4"), np.zeros((1, 2), "f4"), np.full(2, np.nan, "f4")),
+        *(torch.zeros(2), torch.zeros(2, dtype=torch.bfloat16), picture(4, 4), picture(4, 4, 1)),
+        *(pa.table({"x": [0.0]}), pa.table({"x": [-0.0]}), pa.table({"x": [float("nan")]})),
+    ]
 
 
-def test_a_value_equals_its_copy():
-    assert [value for value in VALUES if not same_bits({"x": [value]}, {"x": [copy.deepcopy(value)]})] == []
+def test_a_value_equals_its_copy(values):
+    assert [value for value in values if not same_bits({"x": [value]}, {"x": [copy.deepcopy(value)]})] == []
 
 
-def test_no_two_of_these_are_the_same():
-    assert [pair for pair in itertools.permutations(VALUES, 2) if same_bits(*pair)] == []
+def test_no_two_of_these_are_the_same(values):
+    assert [pair for pair in itertools.permutations(values, 2) if same_bits(*pair)] == []

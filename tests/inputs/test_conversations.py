@@ -8,7 +8,6 @@ import pytest
 import torch
 from conformance import templates, tiny
 from datasets import Dataset, load_dataset
-from helpers import assert_same, encoded, picture, video_file
 
 from procfeatures import Collator, ProcFeaturesError, infer_features, map_with_processor
 
@@ -52,7 +51,7 @@ def text_of(processor, columns, **options):
         {"prompt": MESSAGES[:2], "completion": MESSAGES[2:]},
     ],
 )
-def test_each_form(smollm, columns, labels):
+def test_each_form(smollm, columns, labels, assert_same):
     found, expected = (process(smollm, each, labels=labels)[0] for each in (columns, {"messages": MESSAGES}))
     assert_same({name: found[name] for name in expected}, expected)
     assert smollm.decode(found["input_ids"]) == smollm.apply_chat_template(MESSAGES, tokenize=False)
@@ -81,7 +80,7 @@ def test_preferences_are_two_texts(smollm, prompt):
     assert answers == ["3<|im_end|>", "no no<|im_end|>"]
 
 
-def test_a_prefix_lets_a_row_hold_several_texts(bert):
+def test_a_prefix_lets_a_row_hold_several_texts(bert, assert_same):
     texts = {"anchor": ["a", "a b c"], "positive": ["a b c d e", "b"]}
     data = Dataset.from_dict(texts)
     for name in texts:
@@ -192,7 +191,7 @@ def asking(block):
     return {"messages": [{"role": "user", "content": [block, {"type": "text", "text": "What?"}]}]}
 
 
-def test_each_way_of_giving_a_picture(vlm, tmp_path):
+def test_each_way_of_giving_a_picture(vlm, tmp_path, assert_same, encoded, picture):
     image = picture(30, 40)
     image.save(tmp_path / "a.png")
     data = base64.b64encode(encoded(image)).decode()
@@ -209,7 +208,7 @@ def test_each_way_of_giving_a_picture(vlm, tmp_path):
         assert_same(process(vlm, columns)[0], expected)
 
 
-def test_special_tokens_may_be_turned_off_for_a_multimodal_template(vlm):
+def test_special_tokens_may_be_turned_off_for_a_multimodal_template(vlm, assert_same, picture):
     columns = {**asking({"type": "image"}), "images": [picture(30, 40)]}
     assert_same(process(vlm, columns, processor_kwargs={"add_special_tokens": False})[0], process(vlm, columns)[0])
 
@@ -218,7 +217,7 @@ def test_special_tokens_may_be_turned_off_for_a_multimodal_template(vlm):
 @pytest.mark.parametrize(
     ("options", "frames"), [({"num_frames": 4}, 4), ({"fps": 2}, 6), ({"videos_kwargs": {"num_frames": 8}}, 8)]
 )
-def test_a_video_in_a_chat_is_sampled(tmp_path, options, frames):
+def test_a_video_in_a_chat_is_sampled(tmp_path, options, frames, video_file):
     processor = tiny.qwen2_vl()
     processor.chat_template = (templates.FOLDER / "qwen2_5_vl.jinja").read_text()
     columns = asking({"type": "video", "path": video_file(tmp_path / "a.mp4", 12, 56, 56)})
@@ -226,7 +225,7 @@ def test_a_video_in_a_chat_is_sampled(tmp_path, options, frames):
 
 
 @pytest.mark.newest
-def test_a_stream_of_json_messages(smollm, tmp_path):
+def test_a_stream_of_json_messages(smollm, tmp_path, assert_same):
     rows = [{"messages": [{**MESSAGES[1], "name": None}, {**MESSAGES[2], "weight": 1}]}] * 2
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     stored, stream = (

@@ -9,13 +9,16 @@ import numpy as np
 import pytest
 import transformers
 from datasets import Array2D, Dataset, Features
-from helpers import assert_rows, encoded, picture
 
 from procfeatures import ProcFeaturesError, map_with_processor
 from procfeatures.compat import hf_dataset
 
 FILES = Path(__file__).parent / "files"
-PHOTO = picture(40, 56)
+
+
+@pytest.fixture
+def photo(picture):
+    return picture(40, 56)
 
 
 @pytest.fixture
@@ -59,7 +62,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.send_error(503) if "busy" in self.path else None
         is_refused = "private" in self.path and self.headers.get("Authorization") != "Bearer sesame"
         self.send_response(401 if is_refused else 200)
-        body = b"" if is_refused else encoded(PHOTO)
+        body = b"" if is_refused else self.server.content
         if "unmeasured" not in self.path:
             self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -72,17 +75,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def server():
+def server(encoded, photo):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.content = encoded(photo)
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield f"http://127.0.0.1:{running.server_port}"
         running.shutdown()
 
 
 @pytest.mark.parametrize("name", ["a.png", "unmeasured.png"])
-def test_urls(plain, server, name):
+def test_urls(plain, server, name, assert_rows, photo):
     processed = map_with_processor(Dataset.from_dict({"image": [f"{server}/{name}"]}), plain)
-    assert_rows(processed, [plain(PHOTO, return_tensors="pt")])
+    assert_rows(processed, [plain(photo, return_tensors="pt")])
 
 
 @pytest.mark.parametrize("name", ["busy.png", "dropped.png"])
@@ -94,20 +98,20 @@ def test_a_server_that_fails_for_now_makes_no_bad_row(plain, server, name, monke
         )
 
 
-def test_storage_options_reach_the_server(plain, server):
+def test_storage_options_reach_the_server(plain, server, assert_rows, photo):
     source = Dataset.from_dict({"image": [f"{server}/private.png"]})
     with pytest.raises(ProcFeaturesError, match="Row 0, column 'image'"):
         map_with_processor(source, plain)
     options = {"http": {"headers": {"Authorization": "Bearer sesame"}}}
-    assert_rows(map_with_processor(source, plain, storage_options=options), [plain(PHOTO, return_tensors="pt")])
+    assert_rows(map_with_processor(source, plain, storage_options=options), [plain(photo, return_tensors="pt")])
 
 
-def test_a_streams_token_goes_to_its_own_repository_alone(plain, monkeypatch):
+def test_a_streams_token_goes_to_its_own_repository_alone(plain, monkeypatch, encoded, photo):
     tokens = {}
 
     def opened(path, mode, download_config):
         tokens[path] = download_config.token
-        return io.BytesIO(encoded(PHOTO))
+        return io.BytesIO(encoded(photo))
 
     monkeypatch.setattr(hf_dataset, "xopen", opened)
     own, other = "hf://datasets/us/photos@main/a.png", "hf://datasets/them/photos/a.png"

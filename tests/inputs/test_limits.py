@@ -3,7 +3,6 @@
 import pytest
 import transformers
 from datasets import Dataset
-from helpers import run_python, script, video_file
 
 from procfeatures import ProcFeaturesError, map_with_processor
 from procfeatures.transform.call import ProcessorCall
@@ -45,7 +44,7 @@ CAPPED = """
 
 @pytest.mark.slow
 @pytest.mark.newest
-def test_giants_are_refused_as_bad_rows(tmp_path):
+def test_giants_are_refused_as_bad_rows(tmp_path, run_python, script):
     lines = run_python(script(tmp_path, CAPPED)).stdout.splitlines()
     causes = ["1x30000", "400000000 pixels", "found 100,000,000", "found 10,800 s", "1800.00 s long"]
     for line, cause in zip(lines, causes, strict=True):
@@ -53,7 +52,7 @@ def test_giants_are_refused_as_bad_rows(tmp_path):
 
 
 @pytest.mark.newest
-def test_a_video_that_would_be_decoded_whole(tmp_path, monkeypatch):
+def test_a_video_that_would_be_decoded_whole(tmp_path, monkeypatch, video_file):
     monkeypatch.setattr("procfeatures.inputs.limits.MOST_VIDEO_PIXELS", 5000)
     source = Dataset.from_dict({"video": [video_file(tmp_path / "a.mp4", 8, 32, 32)]})
     with pytest.raises(ProcFeaturesError, match="found 8 frames of 32x32"):

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from datasets import Array3D, Audio, Dataset, DatasetDict, Features, Image, Value
-from helpers import assert_rows, assert_same, clip, encoded, image_dataset, picture, speech_dataset, text_dataset
 
 from procfeatures import ProcFeaturesError, map_with_processor
 from procfeatures.columns import arrays
@@ -26,32 +25,28 @@ def column(name, values, feature=None):
     return source if feature is None else source.cast_column(name, feature)
 
 
-def rotated():
-    exif = PIL.Image.Exif()
-    exif[0x0112] = 6
-    return encoded(picture(30, 50), "JPEG", exif=exif)
+@pytest.fixture(params=["L", "P", "RGBA", "LA", "1", "CMYK", "grey JPEG", "rotated"])
+def odd_file(request, encoded, picture):
+    if request.param == "rotated":
+        exif = PIL.Image.Exif()
+        exif[0x0112] = 6
+        return encoded(picture(30, 50), "JPEG", exif=exif)
+    if request.param in ("CMYK", "grey JPEG"):
+        return encoded(picture(30, 50).convert("CMYK" if request.param == "CMYK" else "L"), "JPEG")
+    return encoded(picture(30, 50).convert(request.param))
 
 
-FILES = {
-    **{mode: lambda mode=mode: encoded(picture(30, 50).convert(mode)) for mode in ("L", "P", "RGBA", "LA", "1")},
-    "CMYK": lambda: encoded(picture(30, 50).convert("CMYK"), "JPEG"),
-    "grey JPEG": lambda: encoded(picture(30, 50).convert("L"), "JPEG"),
-    "rotated": rotated,
-}
-
-
-@pytest.mark.parametrize("kind", FILES)
 @pytest.mark.parametrize("form", ["feature", "undecoded", "bytes", "path"])
-def test_any_picture_is_the_same_picture_in_rgb(vit, kind, form, tmp_path):
-    (tmp_path / "picture").write_bytes(FILES[kind]())
+def test_any_picture_is_the_same_picture_in_rgb(vit, form, tmp_path, assert_same, odd_file):
+    (tmp_path / "picture").write_bytes(odd_file)
     clean = PIL.ImageOps.exif_transpose(PIL.Image.open(tmp_path / "picture")).convert("RGB")
-    value = str(tmp_path / "picture") if form == "path" else FILES[kind]()
+    value = str(tmp_path / "picture") if form == "path" else odd_file
     source = column("image", [value], {"feature": Image(), "undecoded": Image(decode=False)}.get(form))
     assert_same(pixels(vit, source), vit(clean, **PT).pixel_values[0])
 
 
 @pytest.mark.parametrize("form", ["lists", "channels first", "grey", "16-bit", "16-bit file"])
-def test_arrays(vit, form):
+def test_arrays(vit, form, assert_same, encoded, picture):
     clean = picture(30, 50) if form in ("lists", "channels first") else picture(30, 50).convert("L")
     array = np.asarray(clean)
     values = {
@@ -63,14 +58,14 @@ def test_arrays(vit, form):
     assert_same(pixels(vit, source), vit(clean.convert("RGB"), **PT).pixel_values[0])
 
 
-def test_transparent_pixels_are_white(vit):
+def test_transparent_pixels_are_white(vit, assert_same, encoded, picture):
     hidden = picture(30, 50).convert("RGBA")
     hidden.putalpha(0)
     white = PIL.Image.new("RGB", (50, 30), "white")
     assert_same(pixels(vit, column("image", [encoded(hidden)])), vit(white, **PT).pixel_values[0])
 
 
-def test_floats_and_wide_integers_are_never_clipped(vit):
+def test_floats_and_wide_integers_are_never_clipped(vit, assert_same, encoded, picture):
     floats = np.asarray(picture(30, 50), np.float32) / 255
     source = Dataset.from_dict({"image": [floats]}, features=Features(image=Array3D((30, 50, 3), "float32")))
     for bad in (source, column("image", [encoded(PIL.Image.fromarray(floats[..., 0]), "TIFF")])):
@@ -83,20 +78,20 @@ def test_floats_and_wide_integers_are_never_clipped(vit):
 
 
 @pytest.mark.newest
-def test_a_model_that_takes_one_channel_gets_one():
+def test_a_model_that_takes_one_channel_gets_one(assert_same, encoded, picture):
     processor, grey = transformers.ViTImageProcessor(image_mean=[0.5], image_std=[0.5]), picture(30, 50).convert("L")
     for image in (grey, grey.convert("P"), grey.convert("LA")):
         assert_same(pixels(processor, column("image", [encoded(image)])), processor(grey, **PT).pixel_values[0])
 
 
-def test_jpegs_of_every_encoding_are_decoded_as_pillow_does(vit):
+def test_jpegs_of_every_encoding_are_decoded_as_pillow_does(vit, assert_rows, encoded, picture):
     options = [{"subsampling": s, "quality": q, "progressive": p} for s in (0, 1, 2) for q in (30, 95) for p in (0, 1)]
     files = [encoded(picture(33 + n, 47 + 2 * n, n), "JPEG", **each) for n, each in enumerate(options * 3)]
     source = column("image", files, Image())
     assert_rows(map_with_processor(source, vit), [vit([image], **PT) for image in source["image"]])
 
 
-def test_a_decoder_that_differs_from_pillow_is_not_used(vit, monkeypatch):
+def test_a_decoder_that_differs_from_pillow_is_not_used(vit, monkeypatch, assert_rows, image_dataset):
     monkeypatch.setattr(
         "procfeatures.inputs.picture_files.jpeg_decoder", lambda: lambda _: torch.zeros(3, 40, 56, dtype=torch.uint8)
     )
@@ -106,7 +101,7 @@ def test_a_decoder_that_differs_from_pillow_is_not_used(vit, monkeypatch):
 
 @pytest.mark.parametrize("form", ["feature", "cast elsewhere", "path", "bytes", "dict", "channels last"])
 @pytest.mark.parametrize("channels", [1, 2])
-def test_audio_is_resampled_and_mixed_as_cast_column_does(wav2vec2, form, channels, tmp_path):
+def test_audio_is_resampled_and_mixed_as_cast_column_does(wav2vec2, form, channels, tmp_path, assert_rows, clip):
     array = np.stack([clip(0.5, 44100, seed) for seed in range(channels)])
     file = Audio().encode_example({"array": array, "sampling_rate": 44100})
     (tmp_path / "a.wav").write_bytes(file["bytes"])
@@ -122,13 +117,13 @@ def test_audio_is_resampled_and_mixed_as_cast_column_does(wav2vec2, form, channe
     assert_rows(processed, [wav2vec2(audio=[expected], sampling_rate=16000, **PT)])
 
 
-def test_loud_samples_are_not_clipped_by_resampling():
+def test_loud_samples_are_not_clipped_by_resampling(clip):
     extractor = transformers.Wav2Vec2FeatureExtractor(do_normalize=False)
     processed = map_with_processor(column("audio", [{"array": clip(0.5, 8000) * 10, "sampling_rate": 8000}]), extractor)
     assert processed[0]["input_values"].max() > 3
 
 
-def test_a_bare_array_needs_its_rate(wav2vec2):
+def test_a_bare_array_needs_its_rate(wav2vec2, assert_rows, clip):
     source = column("audio", [clip(0.5)])
     with pytest.raises(ProcFeaturesError, match=r'rate is unknown.*\{"sampling_rate": 16000\}'):
         map_with_processor(source, wav2vec2)
@@ -138,7 +133,7 @@ def test_a_bare_array_needs_its_rate(wav2vec2):
     assert len(slow[0]["input_values"]) == 16000
 
 
-def test_a_clip_that_would_be_cut_is_a_bad_row(whisper, wav2vec2):
+def test_a_clip_that_would_be_cut_is_a_bad_row(whisper, wav2vec2, clip):
     clips = [clip(30), clip(31)[:480_001]]
     source = column("audio", [{"array": each, "sampling_rate": 16000} for each in clips]).add_column("text", ["A", "B"])
     cut = r"Row 1, column 'audio'.*cut it to 30.00 s"
@@ -160,28 +155,32 @@ def test_a_clip_that_would_be_cut_is_a_bad_row(whisper, wav2vec2):
         (lambda: transformers.WhisperFeatureExtractor(chunk_length=2, dither=0.01), 3),
     ],
 )
-def test_other_extractors_that_cut(extractor, seconds):
+def test_other_extractors_that_cut(extractor, seconds, speech_dataset):
     with pytest.raises(ProcFeaturesError, match=r"Row 1.*would cut it"):
         map_with_processor(speech_dataset([1, seconds]), extractor())
 
 
-def damaged_images(rows):
-    files = [encoded(picture(20 + row % 5, 24, row), "JPEG") for row in range(60)]
-    for row, damage in zip(rows, (b"not a picture", None, files[0][:400], b""), strict=False):
-        files[row] = damage
-    return column("image", files, Image()).add_column("row", range(60))
+@pytest.fixture
+def damaged_images(encoded, picture):
+    def damaged_images(rows):
+        files = [encoded(picture(20 + row % 5, 24, row), "JPEG") for row in range(60)]
+        for row, damage in zip(rows, (b"not a picture", None, files[0][:400], b""), strict=False):
+            files[row] = damage
+        return column("image", files, Image()).add_column("row", range(60))
+
+    return damaged_images
 
 
 @pytest.mark.parametrize("num_proc", [None, 2])
 @pytest.mark.parametrize("row", [0, 25])
-def test_the_error_names_the_split_the_row_the_column_and_the_cause(vit, num_proc, row):
+def test_the_error_names_the_split_the_row_the_column_and_the_cause(vit, num_proc, row, damaged_images):
     splits = DatasetDict(train=damaged_images([]), test=damaged_images([row]))
     with pytest.raises(ProcFeaturesError, match=rf"Row {row} of split 'test', column 'image': .*no known.*on_error"):
         map_with_processor(splits, vit, num_proc=num_proc)
 
 
 @pytest.mark.parametrize("num_proc", [None, 2])
-def test_skipping_keeps_columns_aligned_and_lists_the_rows(vit, num_proc):
+def test_skipping_keeps_columns_aligned_and_lists_the_rows(vit, num_proc, assert_rows, damaged_images):
     bad = [0, 25, 26, 59]
     source = damaged_images(bad)
     for _ in ("processed", "cached"):
@@ -195,7 +194,7 @@ def test_skipping_keeps_columns_aligned_and_lists_the_rows(vit, num_proc):
 
 
 @pytest.mark.filterwarnings("ignore:Skipped")
-def test_other_bad_rows(bert, wav2vec2, vit, tmp_path):
+def test_other_bad_rows(bert, wav2vec2, vit, tmp_path, picture):
     def skipped(source, processor, **options):
         return dict(map_with_processor(source, processor, on_error="skip", **options).skipped)
 
@@ -232,7 +231,7 @@ def test_one_good_row_is_found_and_none_is_an_error(bert):
 @pytest.mark.parametrize(
     "error", [MemoryError(), torch.OutOfMemoryError("CUDA out of memory"), OSError(28, "No space left"), ImportError()]
 )
-def test_a_fault_of_the_machine_is_not_skipped(bert, error, monkeypatch):
+def test_a_fault_of_the_machine_is_not_skipped(bert, error, monkeypatch, text_dataset):
     monkeypatch.setattr("time.sleep", lambda _: None)
 
     def function(batch, _):

@@ -5,7 +5,6 @@ import copy
 import pytest
 import transformers
 from datasets import Dataset, Image, List
-from helpers import assert_rows, assert_same, clip, encoded, image_dataset, picture, speech_dataset, texts
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor
 
@@ -15,7 +14,7 @@ PT = {"return_tensors": "pt"}
 
 
 @pytest.mark.parametrize("name", ["whisper", "wav2vec2"])
-def test_audio_and_transcript(name, request):
+def test_audio_and_transcript(name, request, assert_rows, speech_dataset):
     processor, source = request.getfixturevalue(name), speech_dataset([0.4, 1.1, 0.7])
     expected = [processor(audio=[r["audio"]["array"]], text=[r["sentence"]], sampling_rate=16000, **PT) for r in source]
     processed = map_with_processor(source, processor)
@@ -25,7 +24,7 @@ def test_audio_and_transcript(name, request):
 
 @pytest.mark.parametrize("name", ["whisper", "wav2vec2"])
 @pytest.mark.parametrize("nested", [False, True])
-def test_each_option_reaches_its_own_side(name, nested, request):
+def test_each_option_reaches_its_own_side(name, nested, request, assert_rows, speech_dataset):
     processor, source = request.getfixturevalue(name), speech_dataset([0.4])
     text = {"padding": "max_length", "max_length": 448, "truncation": True}
     options = {**({"text_kwargs": text} if nested else text), "audio_kwargs": {"return_attention_mask": True}}
@@ -47,18 +46,18 @@ def test_each_option_reaches_its_own_side(name, nested, request):
         ({"inputs": ["audio", "sentence"]}, "Say which argument"),
     ],
 )
-def test_what_would_be_ignored_is_an_error(whisper, options, message):
+def test_what_would_be_ignored_is_an_error(whisper, options, message, speech_dataset):
     with pytest.raises(ProcFeaturesError, match=message):
         map_with_processor(speech_dataset([0.4]), whisper, **options)
 
 
-def test_a_file_name_is_not_taken_for_a_transcript(whisper):
+def test_a_file_name_is_not_taken_for_a_transcript(whisper, speech_dataset):
     with pytest.raises(ProcFeaturesError, match=r"inputs=\{'audio': 'audio'\}"):
         map_with_processor(speech_dataset([0.4]).rename_column("sentence", "file"), whisper)
 
 
 @pytest.mark.parametrize("name", ["CLIPProcessor", "TrOCRProcessor"])
-def test_image_and_text(name, bert):
+def test_image_and_text(name, bert, assert_rows, image_dataset, texts):
     processor = getattr(transformers, name)(image_processor=transformers.CLIPImageProcessor(), tokenizer=bert)
     source = image_dataset(3).add_column("caption", texts(3))
     options = {"truncation": True, "max_length": 6, "images_kwargs": {"do_normalize": False}}
@@ -77,13 +76,17 @@ def vlm(smolvlm):
     return smolvlm
 
 
-def albums(counts):
-    pictures = [[picture(40, 30 + 30 * n, n) for n in range(count)] for count in counts]
-    source = Dataset.from_dict({"images": [[{"bytes": encoded(each)} for each in row] for row in pictures]})
-    return source.cast_column("images", List(Image())), pictures
+@pytest.fixture
+def albums(encoded, picture):
+    def albums(counts):
+        pictures = [[picture(40, 30 + 30 * n, n) for n in range(count)] for count in counts]
+        source = Dataset.from_dict({"images": [[{"bytes": encoded(each)} for each in row] for row in pictures]})
+        return source.cast_column("images", List(Image())), pictures
+
+    return albums
 
 
-def test_several_images_in_a_row_and_rows_with_none(vlm):
+def test_several_images_in_a_row_and_rows_with_none(vlm, albums, assert_rows, assert_same):
     source, pictures = albums([0, 2, 1])
     prompts = ["<image>" * len(row) + "Describe." for row in pictures]
     processed = map_with_processor(source.add_column("text", prompts), vlm)
@@ -96,7 +99,7 @@ def test_several_images_in_a_row_and_rows_with_none(vlm):
     assert set(collate([processed[0]])) == {"input_ids", "attention_mask"}
 
 
-def test_messages_with_images(vlm):
+def test_messages_with_images(vlm, albums, assert_rows):
     def conversation(images, fill):
         blocks = [{"type": "image", **({"image": image} if fill else {})} for image in images]
         return [{"role": "user", "content": [*blocks, {"type": "text", "text": "What is this?"}]}]
@@ -111,7 +114,7 @@ def test_messages_with_images(vlm):
         map_with_processor(mismatched, vlm)
 
 
-def test_messages_that_name_their_own_files(vlm, tmp_path):
+def test_messages_that_name_their_own_files(vlm, tmp_path, assert_rows, picture):
     picture(30, 30).convert("CMYK").save(tmp_path / "a.tiff")
     content = [{"type": "image", "path": str(tmp_path / "a.tiff")}, {"type": "text", "text": "Hi"}]
     processed = map_with_processor(Dataset.from_dict({"messages": [[{"role": "user", "content": content}]]}), vlm)
@@ -125,7 +128,7 @@ def test_plain_string_content_reaches_a_multimodal_template(vlm):
     assert "Marmalade" in vlm.decode(processed[0]["input_ids"])
 
 
-def test_messages_with_a_tokenizer(smollm, bert):
+def test_messages_with_a_tokenizer(smollm, bert, assert_rows, texts):
     chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": "Yes."}] for text in texts(3)]
     source, options = Dataset.from_dict({"messages": chats}), {"truncation": True, "max_length": 45}
     expected = [smollm.apply_chat_template([chat], return_dict=True, **options, **PT) for chat in chats]
@@ -137,7 +140,7 @@ def test_messages_with_a_tokenizer(smollm, bert):
 
 
 @pytest.mark.newest
-def test_json_messages_keep_their_nulls_and_their_files_are_watched(vlm, smollm, tmp_path):
+def test_json_messages_keep_their_nulls_and_their_files_are_watched(vlm, smollm, tmp_path, assert_same, picture):
     from datasets import Features, Json
 
     def as_json(messages):
@@ -154,13 +157,13 @@ def test_json_messages_keep_their_nulls_and_their_files_are_watched(vlm, smollm,
         assert_same(map_with_processor(source, vlm)[0]["pixel_values"], expected)
 
 
-def test_a_function_may_return_one_rows_outputs_as_the_processor_gives_them():
+def test_a_function_may_return_one_rows_outputs_as_the_processor_gives_them(assert_same, image_dataset):
     processor, source = transformers.Qwen2VLImageProcessor(), image_dataset([(56, 84), (112, 112)])
     by_function = map_with_processor(source, processor, function=lambda b, p: p(b["image"], **PT))
     assert_same(list(by_function), list(map_with_processor(source, processor)))
 
 
-def test_windows_that_could_not_be_right_are_refused(t5):
+def test_windows_that_could_not_be_right_are_refused(t5, assert_same, image_dataset):
     options = {"truncation": True, "max_length": 4, "return_overflowing_tokens": True}
     with pytest.raises(ProcFeaturesError, match="do not correspond"):
         map_with_processor(Dataset.from_dict({"text": ["a"], "text_target": ["b"]}), t5, processor_kwargs=options)
@@ -174,7 +177,7 @@ def test_windows_that_could_not_be_right_are_refused(t5):
 
 
 @pytest.mark.newest
-def test_several_clips_in_a_row(whisper, smollm):
+def test_several_clips_in_a_row(whisper, smollm, assert_same, clip):
     smollm.add_special_tokens({"extra_special_tokens": ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]})
     processor = transformers.Qwen2AudioProcessor(whisper.feature_extractor, smollm)
     clips, prompts = [[clip(0.5), clip(0.7)], [clip(0.3)]], ["<|AUDIO|> <|AUDIO|>", "<|AUDIO|>"]

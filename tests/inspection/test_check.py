@@ -9,7 +9,6 @@ import torch
 import transformers as tf
 from conformance import cases, tiny
 from datasets import Dataset, DatasetDict, concatenate_datasets
-from helpers import image_dataset, speech_dataset, text_dataset
 
 from procfeatures import check, map_with_processor, with_format
 
@@ -39,7 +38,7 @@ def test_healthy_data_has_no_problems_and_the_model_is_left_as_it_was(name):
     assert torch.equal(torch.get_rng_state(), random)
 
 
-def test_the_figures(bert):
+def test_the_figures(bert, text_dataset):
     source = Dataset.from_dict({"text": ["a", "a 🦊", "a b c d e", "a b c d e f"], "label": [0, 1, 1, 1]})
     source = source.cast_column("label", text_dataset().features["label"])
     options = {"truncation": True, "max_length": 6, "padding": "max_length"}
@@ -84,7 +83,7 @@ def test_boxes_outside_the_picture():
     assert_problem(check(data, tf.DetrImageProcessor()), "'labels.boxes' has boxes .* outside the picture in row 2")
 
 
-def test_transcripts_in_the_wrong_case(wav2vec2):
+def test_transcripts_in_the_wrong_case(wav2vec2, speech_dataset):
     data = map_with_processor(speech_dataset([0.5]), wav2vec2)
     data = data.map(lambda row: {"labels": [wav2vec2.tokenizer.unk_token_id] * 4})
     assert_problem(check(data, wav2vec2), "Most tokens in column 'labels' are unknown")
@@ -110,7 +109,7 @@ def test_roberta_takes_two_tokens_fewer_than_its_positions():
     assert_problem(check(data, None, model), "more tokens than the model's 4 in row 1")
 
 
-def test_whispers_limits(whisper):
+def test_whispers_limits(whisper, speech_dataset):
     model = cases.CASES["Whisper"].model(whisper)
     source = speech_dataset([0.1, 0.1]).remove_columns("sentence").add_column("text", [" a" * 446, " a" * 447])
     data = map_with_processor(source, whisper)
@@ -120,7 +119,7 @@ def test_whispers_limits(whisper):
     assert_problem(check(short, whisper, model), "another number of frames than the model's 3,000 in row 0")
 
 
-def test_a_transcript_that_is_too_long_for_its_clip(wav2vec2):
+def test_a_transcript_that_is_too_long_for_its_clip(wav2vec2, speech_dataset):
     data = map_with_processor(speech_dataset([0.5, 0.1]), wav2vec2)
     model = cases.CASES["WavLMForCTC"].model(wav2vec2)
     assert_problem(check(data, wav2vec2, model), "'labels' has more tokens than the model makes frames .* in row 1")
@@ -132,12 +131,12 @@ def test_the_wrong_number_of_video_frames():
     assert_problem(check(data, tf.VideoMAEImageProcessor(), model), "number of frames than the model's 2 in row 1")
 
 
-def test_a_model_that_fails_on_the_rows(vit):
+def test_a_model_that_fails_on_the_rows(vit, image_dataset):
     model = tiny.model("ViTForImageClassification", image_size=32)
     assert_problem(check(map_with_processor(image_dataset(2), vit), vit, model), "The model fails on row 0.*224")
 
 
-def test_outputs_that_differ_between_a_batch_and_alone(bert):
+def test_outputs_that_differ_between_a_batch_and_alone(bert, text_dataset):
     data, model = map_with_processor(text_dataset(8), bert), tiny.model("BertForSequenceClassification", bert)
     bert.padding_side = "left"
     assert_problem(check(data, bert, model), "differ between a batch and alone in rows .* unless Collator is given")
@@ -156,7 +155,7 @@ def test_a_model_that_mixes_documents():
     assert_problem(check(data, tokenizer, tiny.model("BloomForCausalLM", tokenizer)), "does not keep them apart")
 
 
-def test_what_the_collator_would_refuse(gpt2):
+def test_what_the_collator_would_refuse(gpt2, text_dataset):
     assert_problem(check(map_with_processor(text_dataset(4), gpt2), gpt2), "no pad token")
 
 
@@ -179,7 +178,7 @@ def test_columns_that_cannot_be_trained_on(bert, columns, problem):
     assert_problem(check(Dataset.from_dict({"input_ids": [[5]] * 3, **columns}), bert), problem)
 
 
-def test_a_split_without_labels_is_healthy(bert):
+def test_a_split_without_labels_is_healthy(bert, text_dataset):
     splits = DatasetDict(
         train=text_dataset(2), test=text_dataset(2).map(lambda row: {"label": None}, features=text_dataset().features)
     )

@@ -9,11 +9,13 @@ import PIL.Image
 import pytest
 import transformers
 from datasets import Dataset, DatasetDict
-from helpers import image_dataset, picture, small_detr, speech_dataset, text_dataset, video_file
 
 from procfeatures import ProcFeaturesError, map_with_processor, pack, show
 
-PHOTO = picture(280, 280).resize((14, 14)).resize((280, 280), PIL.Image.Resampling.BICUBIC)
+
+@pytest.fixture
+def photo(picture):
+    return picture(280, 280).resize((14, 14)).resize((280, 280), PIL.Image.Resampling.BICUBIC)
 
 
 def shown(source, processor, **options):
@@ -32,7 +34,7 @@ def test_loss_and_the_documents_of_a_pack_are_marked(smollm):
     assert "Tokyo?⟦ 東京<|im_end|>⟧" in text and "Fox?⟦ 🦊<|im_end|>⟧" in text
 
 
-def test_classes_of_words_and_of_rows(bert):
+def test_classes_of_words_and_of_rows(bert, text_dataset):
     words = Dataset.from_dict({"tokens": [["Visit", "Timbuktu"]], "labels": [[0, 5]]})
     options = {"is_split_into_words": True, "padding": "max_length", "max_length": 20}
     assert "[CLS]⟦ visit{0} tim{5}⟧buktu [SEP] [PAD]{x13}" in str(shown(words, bert, processor_kwargs=options))
@@ -66,20 +68,20 @@ def test_users_text_stays_text(gpt2, tmp_path):
         ("Qwen2VLImageProcessor", {}),
     ],
 )
-def test_a_picture_is_rebuilt_from_its_tensor(name, options):
+def test_a_picture_is_rebuilt_from_its_tensor(name, options, photo):
     (found,) = pictures(
-        shown(Dataset.from_dict({"image": [PHOTO]}), getattr(transformers, name)(**options), compact=True)
+        shown(Dataset.from_dict({"image": [photo]}), getattr(transformers, name)(**options), compact=True)
     )
-    assert np.abs(found - np.asarray(PHOTO)).mean() < 2
+    assert np.abs(found - np.asarray(photo)).mean() < 2
 
 
 @pytest.mark.newest
-def test_it_says_where_it_cannot_rebuild_a_picture():
+def test_it_says_where_it_cannot_rebuild_a_picture(image_dataset):
     page = shown(image_dataset(1), transformers.Siglip2ImageProcessor())
     assert "cannot be rebuilt as a picture, because" in str(page) and not pictures(page)
 
 
-def test_boxes_and_masks_are_drawn_where_they_lie():
+def test_boxes_and_masks_are_drawn_where_they_lie(small_detr):
     black, mask = PIL.Image.new("RGB", (64, 64)), np.full((64, 64), 255, np.uint8)
     mask[16:32, 32:] = 2
     objects = {"bbox": [[32, 16, 32, 16]], "category": [2]}
@@ -92,7 +94,7 @@ def test_boxes_and_masks_are_drawn_where_they_lie():
         assert [*drawn.min(0), *drawn.max(0)] == pytest.approx([70, 140, 140, 280], abs=2)
 
 
-def test_sound_comes_with_its_transcript(whisper, wav2vec2):
+def test_sound_comes_with_its_transcript(whisper, wav2vec2, speech_dataset):
     spectrogram, waveform = (shown(speech_dataset([0.5, 1]), each) for each in (whisper, wav2vec2))
     assert "spectrogram of 80 bands and 3,000 frames" in str(spectrogram) and "HELLO WORLD<|endoftext|>⟧" in str(
         spectrogram
@@ -102,12 +104,12 @@ def test_sound_comes_with_its_transcript(whisper, wav2vec2):
 
 
 @pytest.mark.newest
-def test_a_video_is_its_frames(tmp_path):
+def test_a_video_is_its_frames(tmp_path, video_file):
     source = Dataset.from_dict({"video": [video_file(tmp_path / "a.mp4", 6, 48, 64)]})
     assert len(pictures(shown(source, transformers.VideoMAEVideoProcessor()))) == 6
 
 
-def test_rows_of_splits_and_streams(bert):
+def test_rows_of_splits_and_streams(bert, text_dataset):
     processed = map_with_processor(DatasetDict(train=text_dataset(9), test=text_dataset(2)), bert)
     assert re.findall(r"Row (\d) of (\w+)", str(show(processed, bert)))[3:] == [
         ("3", "train"),

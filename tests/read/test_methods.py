@@ -6,16 +6,19 @@ import numpy as np
 import pytest
 import torch
 from datasets import Array2D, ClassLabel, Dataset, DatasetDict, Features, Image, List, Value
-from helpers import READ_AS, assert_same, dtypes_of, encoded, mixed, picture
 
 from procfeatures import with_format
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.runs.lazy import REFUSED, LazyDataset
 
 
-def data():
-    extra = mixed().add_column("id", range(6)).add_column("kind", [0, 1] * 3).add_column("number", [7, 8] * 3)
-    return with_format(extra.cast_column("kind", ClassLabel(names=["a", "b"])))
+@pytest.fixture
+def data(mixed):
+    def data():
+        extra = mixed().add_column("id", range(6)).add_column("kind", [0, 1] * 3).add_column("number", [7, 8] * 3)
+        return with_format(extra.cast_column("kind", ClassLabel(names=["a", "b"])))
+
+    return data
 
 
 CALLS = {
@@ -34,7 +37,7 @@ CALLS = {
     "rename_columns": lambda d: d.rename_columns({"number": "other"}),
     "repeat": lambda d: d.repeat(2),
     "select": lambda d: d.select([4, 1]),
-    "select_columns": lambda d: d.select_columns([*READ_AS, "id"]),
+    "select_columns": lambda d: d.select_columns([name for name in d.column_names if name not in ("kind", "number")]),
     "shard": lambda d: d.shard(2, 1),
     "shuffle": lambda d: d.shuffle(seed=1),
     "skip": lambda d: d.skip(2),
@@ -66,47 +69,47 @@ def test_every_public_method_is_accounted_for():
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_method_keeps_values_features_dtypes_and_class(name, shuffled):
+def test_method_keeps_values_features_dtypes_and_class(name, shuffled, assert_same, data, read_as):
     before = data()
     after = CALLS[name](before.shuffle(seed=0) if shuffled else before)
     assert type(after) is ProcessedDataset
-    assert {column: after.features[column] for column in READ_AS} == {c: before.features[c] for c in READ_AS}
+    assert {column: after.features[column] for column in read_as} == {c: before.features[c] for c in read_as}
     for row in after:
-        assert_same({column: row[column] for column in READ_AS}, {c: before[int(row["id"])][c] for c in READ_AS})
+        assert_same({column: row[column] for column in read_as}, {c: before[int(row["id"])][c] for c in read_as})
 
 
 @pytest.mark.newest
-def test_batch():
-    assert dtypes_of(with_format(mixed()).batch(2)[0]) == READ_AS
+def test_batch(dtypes_of, mixed, read_as):
+    assert dtypes_of(with_format(mixed()).batch(2)[0]) == read_as
 
 
-def test_class_names_are_made_from_values_and_not_from_tensors():
+def test_class_names_are_made_from_values_and_not_from_tensors(data):
     assert data().class_encode_column("number").features["number"].names == ["7", "8"]
 
 
-def test_format_columns_follow():
+def test_format_columns_follow(data):
     chosen = data().with_format("numpy", columns=["half", "label"])
     assert set(chosen.rename_column("half", "h").map(lambda row: {"new": 1}).shuffle()[0]) == {"h", "label", "new"}
     assert set(chosen.filter(lambda row: row["id"] > 1).remove_columns("half")[0]) == {"label"}
     assert set(chosen.add_item(data()[0])[-1]) == {"half", "label"}
 
 
-def test_a_dict_of_them_carries_too():
+def test_a_dict_of_them_carries_too(data, dtypes_of, read_as):
     splits = DatasetDict(train=data()).map(lambda row: {"new": 1}).with_format("numpy").shuffle().flatten_indices()
-    assert dtypes_of(splits["train"].select_columns(list(READ_AS))[0]) == READ_AS
+    assert dtypes_of(splits["train"].select_columns(list(read_as))[0]) == read_as
 
 
 @pytest.mark.parametrize("batched", [False, True])
 @pytest.mark.parametrize("type", ["torch", "numpy"])
-def test_functions_see_true_dtypes(batched, type):
+def test_functions_see_true_dtypes(batched, type, dtypes_of, mixed, read_as):
     seen = []
     source = with_format(mixed(), type)
     source.map(lambda row: seen.append(dtypes_of(row)), batched=batched)
     source.filter(lambda row: seen.append(dtypes_of(row)) or row["label"] > 2, batched=batched)
-    assert seen == [READ_AS] * (2 if batched else 12)
+    assert seen == [read_as] * (2 if batched else 12)
 
 
-def test_map_options():
+def test_map_options(assert_same, data):
     def function(half, index, rank, scale):
         return {"new": half * scale, "index": index}
 
@@ -119,14 +122,14 @@ def test_map_options():
     assert len(data().filter(lambda label, index: label == index, with_indices=True, input_columns="label")) == 6
 
 
-def test_async_functions():
+def test_async_functions(data):
     async def double(row):
         return {"new": row["precise"] * 2}
 
     assert data().map(double)[0]["new"].item() == 0.2
 
 
-def test_a_column_changed_in_place_is_stored_as_before():
+def test_a_column_changed_in_place_is_stored_as_before(data):
     def function(row):
         row["input_ids"] += 1
         row["bytes"] = row["bytes"].flip(0)
@@ -137,7 +140,7 @@ def test_a_column_changed_in_place_is_stored_as_before():
     assert (result[0]["input_ids"].tolist(), result[0]["bytes"].tolist()) == ([30002, 1], [[0, 1], [255, 0]])
 
 
-def test_new_shapes_and_dtypes_win_and_are_never_mislabelled():
+def test_new_shapes_and_dtypes_win_and_are_never_mislabelled(data):
     def function(row):
         grid = row["bytes"].reshape(1, 4) if row["label"] > 3 else row["bytes"]
         return {"bytes": grid, "label": row["label"] / 2, "new": np.ones((2, 3), "int8"), "labels": np.int16(1)}
@@ -152,18 +155,18 @@ def test_new_shapes_and_dtypes_win_and_are_never_mislabelled():
     )
 
 
-def test_a_lossy_cast_does_not_leak_into_storage():
+def test_a_lossy_cast_does_not_leak_into_storage(mixed):
     source = with_format(mixed(), casts={"precise": "float16"})
     assert source.map(lambda row: {**row, "new": 1}).with_format(None)[0]["precise"] == 0.1
 
 
-def test_pictures_pass_through_a_map_and_can_be_made_by_one():
+def test_pictures_pass_through_a_map_and_can_be_made_by_one(encoded, picture):
     source = with_format(Dataset.from_dict({"image": [encoded(picture(8, 8))]}).cast_column("image", Image()))
     result = source.map(lambda row: {**row, "thumbnail": picture(4, 4)})
     assert result.features == Features(image=Image(), thumbnail=Image())
 
 
-def test_a_batched_map_may_change_the_number_of_rows():
+def test_a_batched_map_may_change_the_number_of_rows(assert_same, data):
     source = data()
     result = source.map(lambda batch: {"x": batch["half"].flatten()}, batched=True, remove_columns=source.column_names)
     assert_same(result[:4]["x"], torch.tensor([0.5, 0, 0.5, 1], dtype=torch.float16))

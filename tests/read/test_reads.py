@@ -21,7 +21,6 @@ from datasets import (
     concatenate_datasets,
     load_from_disk,
 )
-from helpers import READ_AS, assert_same, dtypes_of, encoded, mixed, picture, run_python, script
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -52,17 +51,17 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("type", ["torch", "numpy"])
-def test_every_way_of_reading_gives_the_same_dtypes(way, type):
-    assert dtypes_of(WAYS[way](with_format(mixed(), type))) == READ_AS
-    assert dtypes_of(WAYS[way](with_format(mixed().shuffle(seed=0)).with_format(type))) == READ_AS
+def test_every_way_of_reading_gives_the_same_dtypes(way, type, dtypes_of, mixed, read_as):
+    assert dtypes_of(WAYS[way](with_format(mixed(), type))) == read_as
+    assert dtypes_of(WAYS[way](with_format(mixed().shuffle(seed=0)).with_format(type))) == read_as
 
 
-def test_values_survive():
+def test_values_survive(mixed):
     row = with_format(mixed())[0]
     assert (row["precise"].item(), row["input_ids"][0].item(), row["bytes"][0, 0].item()) == (0.1, 30001, 255)
 
 
-def test_chosen_columns():
+def test_chosen_columns(dtypes_of, mixed):
     data = with_format(mixed())
     assert dtypes_of(data.with_format("torch", columns=["half", "label"])[0]) == {"half": "float16", "label": "int64"}
     everything = data.with_format("np", columns=["half"], output_all_columns=True)
@@ -86,7 +85,7 @@ def _has_a_value(rows):
 
 
 @given(tensor_columns(), st.data())
-def test_any_column_reads_back_through_any_chunks_and_mapping(rows, data):
+def test_any_column_reads_back_through_any_chunks_and_mapping(assert_same, rows, data):
     model = next(row for row in rows if row is not None)
     kind = pa.from_numpy_dtype(model.dtype)
     wide = pa.float64() if model.dtype.kind == "f" else kind
@@ -108,7 +107,7 @@ def test_any_column_reads_back_through_any_chunks_and_mapping(rows, data):
 
 @pytest.mark.slow
 @given(tensor_columns(), st.integers(1, 4))
-def test_any_column_is_stored_as_it_was_returned(bert, rows, batch_size):
+def test_any_column_is_stored_as_it_was_returned(assert_same, bert, rows, batch_size):
     source = Dataset.from_dict({"row": range(len(rows))})
 
     def run(size):
@@ -122,13 +121,13 @@ def test_any_column_is_stored_as_it_was_returned(bert, rows, batch_size):
 
 
 @pytest.mark.parametrize("feature", [Array2D((1, 2), "uint8"), List(List(Value("uint8"), length=2))])
-def test_a_null_row_is_none_and_leaves_its_neighbours_alone(feature):
+def test_a_null_row_is_none_and_leaves_its_neighbours_alone(feature, assert_same):
     data = with_format(Dataset.from_dict({"x": [[[1, 2]], None]}, features=Features(x=feature)))
     assert_same(data[:]["x"], [torch.tensor([[1, 2]], dtype=torch.uint8), None])
     assert data[1]["x"] is None
 
 
-def test_lists_that_are_not_arrays_stay_lists():
+def test_lists_that_are_not_arrays_stay_lists(assert_same):
     features = Features(jagged=List(List(Value("int8"))), holes=LargeList(Value("int16")))
     columns = {"jagged": [[[1], [2, 3, 4]], [[1, 2], [3, 4]]], "holes": [[1, None], [2, 3]]}
     data = with_format(Dataset.from_dict(columns, features=features), "numpy")
@@ -136,13 +135,13 @@ def test_lists_that_are_not_arrays_stay_lists():
     assert_same(data[1], {"jagged": np.int8([[1, 2], [3, 4]]), "holes": np.int16([2, 3])})
 
 
-def test_a_row_under_a_wrong_declared_shape_reads_in_its_true_shape():
+def test_a_row_under_a_wrong_declared_shape_reads_in_its_true_shape(assert_same):
     row = np.arange(6, dtype="uint8").reshape(1, 3, 2)
     data = Dataset.from_dict({"x": [row]}, features=Features(x=Array3D((1, 2, 3), "uint8")))
     assert_same(with_format(data, "numpy")[0]["x"], row)
 
 
-def test_numbers_inside_structs_keep_their_dtypes():
+def test_numbers_inside_structs_keep_their_dtypes(assert_same):
     features = Features(objects=List({"area": Value("float64"), "name": Value("string")}))
     data = with_format(Dataset.from_dict({"objects": [[{"area": 0.1, "name": "a"}], []]}, features=features))
     assert_same(data[:]["objects"], [[{"area": torch.tensor(0.1, dtype=torch.float64), "name": "a"}], []])
@@ -150,13 +149,13 @@ def test_numbers_inside_structs_keep_their_dtypes():
 
 @pytest.mark.parametrize("type", ["torch", "numpy"])
 @pytest.mark.parametrize("key", [0, slice(None)])
-def test_other_columns_read_as_in_stock(type, key):
+def test_other_columns_read_as_in_stock(type, key, assert_same, encoded, picture):
     columns = {"text": ["a", "bc"], "words": [["a"], ["b", "c"]], "image": [encoded(picture(8, 8))] * 2}
     data = Dataset.from_dict(columns).cast_column("image", Image())
     assert_same(with_format(data, type)[key], data.with_format(type)[key])
 
 
-def test_a_read_belongs_to_the_caller(tmp_path):
+def test_a_read_belongs_to_the_caller(tmp_path, assert_same, mixed):
     mixed().save_to_disk(tmp_path / "saved")
     data = with_format(load_from_disk(tmp_path / "saved"))
     for read in (data[0], data[:2]):
@@ -166,7 +165,7 @@ def test_a_read_belongs_to_the_caller(tmp_path):
     assert_same(data[:], with_format(mixed())[:])
 
 
-def test_views_are_read_only_in_numpy():
+def test_views_are_read_only_in_numpy(mixed):
     data = with_format(mixed(), "numpy", copy=False).shuffle(seed=0)
     assert np.shares_memory(data[0]["bytes"], data[0]["bytes"])
     with pytest.raises(ValueError, match="read-only"):
@@ -179,7 +178,7 @@ def test_views_are_read_only_in_numpy():
 
 @pytest.mark.parametrize("kind", ["in memory", "on disk", "replaced", "joined", "sliced"])
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_write_to_a_torch_view_shows_in_that_dataset_alone(tmp_path, kind):
+def test_a_write_to_a_torch_view_shows_in_that_dataset_alone(tmp_path, kind, assert_same, mixed):
     mixed().save_to_disk(tmp_path / "saved")
     source = mixed() if kind == "in memory" else load_from_disk(tmp_path / "saved")
     if kind == "replaced":
@@ -205,9 +204,9 @@ def test_a_write_to_a_torch_view_shows_in_that_dataset_alone(tmp_path, kind):
     assert file.read_bytes() == before
 
 
-def test_casts():
+def test_casts(dtypes_of, mixed, read_as):
     data = with_format(DatasetDict(a=mixed()), casts={"input_ids": None, "bytes": torch.float32, "half": "bfloat16"})
-    assert dtypes_of(data["a"][0]) == {**READ_AS, "input_ids": "int32", "bytes": "float32", "half": "bfloat16"}
+    assert dtypes_of(data["a"][0]) == {**read_as, "input_ids": "int32", "bytes": "float32", "half": "bfloat16"}
     assert data["a"].with_format("numpy")[0]["half"].dtype == np.float32
     for key in (3, slice(3, 5)):
         with pytest.raises(ProcFeaturesError, match=r"Row 3: column 'input_ids' holds 30001.*float16"):
@@ -217,24 +216,24 @@ def test_casts():
 
 
 @pytest.mark.parametrize(("key", "error"), [(6, IndexError), (-7, IndexError), ([0, 6], IndexError), (1.5, TypeError)])
-def test_bad_keys(key, error):
+def test_bad_keys(key, error, mixed):
     with pytest.raises(error):
         with_format(mixed())[key]
 
 
-def test_a_mask_is_not_taken_for_indices():
+def test_a_mask_is_not_taken_for_indices(mixed):
     with pytest.raises(TypeError):
         with_format(mixed())[[True, False]]
 
 
 @pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_workers(context):
+def test_workers(context, assert_same, mixed):
     data = with_format(mixed()).shuffle(seed=0)
     data[0]
     assert_same(next(iter(DataLoader(data, 6, num_workers=1, multiprocessing_context=context))), data[:])
 
 
-def test_a_stored_result_pickles_by_path(vit):
+def test_a_stored_result_pickles_by_path(vit, assert_same, picture):
     processed = map_with_processor(Dataset.from_dict({"image": [picture(20, 20)] * 3}), vit)
     row, pickled = processed[1], pickle.dumps(processed)
     assert len(pickled) < 20_000
@@ -250,7 +249,7 @@ def test_a_stored_result_pickles_by_path(vit):
         (["input_ids", "precise"], {"input_ids": "int32", "precise": "float64"}),
     ],
 )
-def test_a_plain_dataset_made_from_ours_loses_no_values(columns, plain, tmp_path):
+def test_a_plain_dataset_made_from_ours_loses_no_values(columns, plain, tmp_path, assert_same, dtypes_of, mixed):
     data = with_format(mixed()).select_columns(columns)
     data.save_to_disk(tmp_path / "saved")
     for result in (load_from_disk(tmp_path / "saved"), concatenate_datasets([data, data])):
@@ -258,12 +257,12 @@ def test_a_plain_dataset_made_from_ours_loses_no_values(columns, plain, tmp_path
         assert_same(with_format(result)[0], data[0])
 
 
-def test_marking_a_twin_makes_it_concatenate():
+def test_marking_a_twin_makes_it_concatenate(mixed):
     assert len(concatenate_datasets([with_format(mixed()), with_format(mixed(2))])) == 8
 
 
 @pytest.mark.slow
-def test_saved_data_opens_without_procfeatures(tmp_path, vit):
+def test_saved_data_opens_without_procfeatures(tmp_path, vit, assert_same, encoded, mixed, picture, run_python, script):
     source = mixed(3).add_column("image", [encoded(picture(20, 20))] * 3)
     processed = map_with_processor(source, vit, casts={"bytes": "int16"})
     processed.save_to_disk(tmp_path / "saved")

@@ -8,18 +8,6 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset, DatasetDict, Image
-from helpers import (
-    assert_rows,
-    assert_same,
-    clip,
-    encoded,
-    image_dataset,
-    picture,
-    same,
-    small_detr,
-    speech_dataset,
-    video_file,
-)
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -47,7 +35,9 @@ def pixels(rows):
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG"])
 @pytest.mark.parametrize("way", ["stored", "lazy", "stream", "too large"])
-def test_a_row_is_the_processors_output_for_the_transformed_picture(small, way, format, monkeypatch):
+def test_a_row_is_the_processors_output_for_the_transformed_picture(
+    small, way, format, monkeypatch, assert_rows, image_dataset
+):
     source = image_dataset(9, format)
     if way == "too large":
         monkeypatch.setattr(augmented, "_MOST_ROW_BYTES", 100)
@@ -60,19 +50,19 @@ def test_a_row_is_the_processors_output_for_the_transformed_picture(small, way, 
         assert words[way] in str(infer_features(given, small, augment=FIXED))
 
 
-def test_an_epoch_decodes_nothing(small, monkeypatch):
+def test_an_epoch_decodes_nothing(small, monkeypatch, assert_same, image_dataset):
     processed = map_with_processor(image_dataset(4), small, augment=FIXED)
     before = list(processed)
     monkeypatch.setattr(picture_files, "open_picture", None)
     assert_same(list(pickle.loads(pickle.dumps(processed))), before)
 
 
-def test_a_transform_that_works_in_place_changes_no_later_read(small):
+def test_a_transform_that_works_in_place_changes_no_later_read(small, assert_same, image_dataset):
     processed = map_with_processor(image_dataset(2), small, augment=lambda image: image.add_(1))
     assert_same(processed[0], processed[0])
 
 
-def test_draws_are_fresh_and_follow_the_seed(small):
+def test_draws_are_fresh_and_follow_the_seed(small, assert_same, image_dataset, same):
     stored, lazy = (map_with_processor(image_dataset(4), small, augment=RANDOM, lazy=lazy) for lazy in (False, True))
     transformers.set_seed(1)
     first, second = pixels(stored), pixels(stored)
@@ -81,7 +71,7 @@ def test_draws_are_fresh_and_follow_the_seed(small):
     assert not any(map(same, first, second))
 
 
-def test_ranks_draw_differently_under_one_seed(small, monkeypatch):
+def test_ranks_draw_differently_under_one_seed(small, monkeypatch, image_dataset):
     processed, drawn = map_with_processor(image_dataset(2), small, augment=RANDOM), []
     for rank in (0, 1, 2, 1):
         monkeypatch.setenv("RANK", str(rank))
@@ -91,7 +81,7 @@ def test_ranks_draw_differently_under_one_seed(small, monkeypatch):
 
 
 @pytest.mark.slow
-def test_workers_and_epochs_draw_differently_also_from_a_generator_of_the_transforms_own(small):
+def test_workers_and_epochs_draw_differently_also_from_a_generator_of_the_transforms_own(small, image_dataset):
     random = np.random.default_rng(0)
 
     def noisy(image):
@@ -101,7 +91,7 @@ def test_workers_and_epochs_draw_differently_also_from_a_generator_of_the_transf
     assert len({batch["pixel_values"].numpy().tobytes() for _ in range(2) for batch in batches}) == 8
 
 
-def test_only_the_named_splits_are_augmented(small):
+def test_only_the_named_splits_are_augmented(small, assert_same, image_dataset, same):
     splits = DatasetDict(train=image_dataset(3), test=image_dataset(2))
     plain, fixed = (map_with_processor(splits["test"], small, augment=each) for each in (None, FIXED))
     usual = map_with_processor(splits, small, augment=RANDOM)
@@ -113,7 +103,7 @@ def test_only_the_named_splits_are_augmented(small):
 
 
 @pytest.mark.parametrize("largest", [1e9, 100])
-def test_bad_rows_are_found_when_mapping(small, largest, monkeypatch):
+def test_bad_rows_are_found_when_mapping(small, largest, monkeypatch, assert_same, encoded, picture):
     monkeypatch.setattr(augmented, "_MOST_ROW_BYTES", largest)
     files = [b"no picture" if row == 41 else encoded(picture(40, 40, row)) for row in range(60)]
     source = Dataset.from_dict({"image": files, "label": range(60)})
@@ -140,27 +130,31 @@ def test_bad_rows_are_found_when_mapping(small, largest, monkeypatch):
         ({"load_from_cache_file": "no"}, "must be True or False"),
     ],
 )
-def test_what_cannot_be_right_is_refused(small, options, message):
+def test_what_cannot_be_right_is_refused(small, options, message, image_dataset):
     with pytest.raises(ProcFeaturesError, match=message):
         map_with_processor(image_dataset(2), small, **options)
 
 
-def patches(count):
-    """Black pictures with one red rectangle each, and its box and mask."""
-    rows = []
-    for number in range(count):
-        array, (x, y) = np.zeros((60 + 8 * number, 90 - 6 * number, 3), np.uint8), (12 + number, 20)
-        array[y : y + 24, x : x + 30, 0] = 255
-        objects = {"bbox": [[x, y, 30, 24]], "category": [number]}
-        mask = PIL.Image.fromarray(array[..., 0] // 255)
-        rows.append({"image": encoded(PIL.Image.fromarray(array)), "objects": objects, "mask": encoded(mask)})
-    return Dataset.from_list(rows).cast_column("image", Image()).cast_column("mask", Image())
+@pytest.fixture
+def patches(encoded):
+    def patches(count):
+        """Black pictures with one red rectangle each, and its box and mask."""
+        rows = []
+        for number in range(count):
+            array, (x, y) = np.zeros((60 + 8 * number, 90 - 6 * number, 3), np.uint8), (12 + number, 20)
+            array[y : y + 24, x : x + 30, 0] = 255
+            objects = {"bbox": [[x, y, 30, 24]], "category": [number]}
+            mask = PIL.Image.fromarray(array[..., 0] // 255)
+            rows.append({"image": encoded(PIL.Image.fromarray(array)), "objects": objects, "mask": encoded(mask)})
+        return Dataset.from_list(rows).cast_column("image", Image()).cast_column("mask", Image())
+
+    return patches
 
 
 MOVES = v2.Compose([v2.RandomCrop((48, 52)), v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()])
 
 
-def test_a_box_still_covers_its_patch_in_the_batch():
+def test_a_box_still_covers_its_patch_in_the_batch(patches, small_detr):
     detr = small_detr()
     moves = v2.Compose([MOVES, v2.RandomApply([v2.Pad([0, 0, 25, 0])]), v2.SanitizeBoundingBoxes()])
     processed = map_with_processor(patches(4).remove_columns("mask"), detr, box_format="xywh", augment=moves)
@@ -178,7 +172,7 @@ def test_a_box_still_covers_its_patch_in_the_batch():
     assert len(seen) > 10
 
 
-def test_a_mask_still_covers_its_patch_in_the_batch():
+def test_a_mask_still_covers_its_patch_in_the_batch(patches):
     segformer = transformers.SegformerImageProcessor(do_resize=False)
     processed = map_with_processor(patches(4).remove_columns("objects"), segformer, augment=MOVES)
     for _ in range(5):
@@ -186,7 +180,7 @@ def test_a_mask_still_covers_its_patch_in_the_batch():
         assert torch.equal(batch["labels"] == 1, batch["pixel_values"][:, 0] > 0) and batch["labels"].any()
 
 
-def test_the_transform_gets_tv_tensors():
+def test_the_transform_gets_tv_tensors(patches, small_detr):
     seen = {}
 
     def look(sample):
@@ -198,7 +192,7 @@ def test_the_transform_gets_tv_tensors():
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_a_waveform_is_transformed_before_the_check_for_cuts(whisper, lazy):
+def test_a_waveform_is_transformed_before_the_check_for_cuts(whisper, lazy, assert_rows, speech_dataset):
     extractor, source = whisper.feature_extractor, speech_dataset([0.5, 31])
     processed = map_with_processor(source, extractor, augment=lambda wave: wave[:4000] / 2, lazy=lazy)
     clips = [row["audio"]["array"][:4000] / 2 for row in source]
@@ -209,7 +203,7 @@ def test_a_waveform_is_transformed_before_the_check_for_cuts(whisper, lazy):
 
 @pytest.mark.newest
 @pytest.mark.parametrize("lazy", [False, True])
-def test_a_video_is_sampled_and_then_transformed(tmp_path, lazy):
+def test_a_video_is_sampled_and_then_transformed(tmp_path, lazy, assert_rows, video_file):
     from torchcodec.decoders import VideoDecoder
 
     processor, path = transformers.VideoMAEVideoProcessor(), video_file(tmp_path / "a.mp4", 8, 48, 64)
@@ -219,7 +213,7 @@ def test_a_video_is_sampled_and_then_transformed(tmp_path, lazy):
     assert_rows(processed, [processor([frames.data], return_tensors="pt")])
 
 
-def test_a_vision_chat_is_augmented(smolvlm):
+def test_a_vision_chat_is_augmented(smolvlm, assert_same, picture):
     smolvlm.image_processor.do_image_splitting = False
     messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "That."}]
     photo = picture(48, 64)
@@ -230,7 +224,7 @@ def test_a_vision_chat_is_augmented(smolvlm):
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_with_transform_gets_tensors_in_their_true_dtypes(small, lazy):
+def test_with_transform_gets_tensors_in_their_true_dtypes(small, lazy, assert_same, image_dataset):
     processed = map_with_processor(image_dataset(3), small, dtypes={"pixel_values": "float16"}, lazy=lazy)
     mirrored = processed.with_transform(lambda batch: {**batch, "pixel_values": batch["pixel_values"].flip(-1)})
     assert_same(mirrored[1], {**processed[1], "pixel_values": processed[1]["pixel_values"].flip(-1)})
@@ -238,20 +232,20 @@ def test_with_transform_gets_tensors_in_their_true_dtypes(small, lazy):
     assert next(iter(DataLoader(mirrored, batch_size=2)))["pixel_values"].dtype == torch.float16
 
 
-def test_a_clip_of_bare_samples_is_augmented():
+def test_a_clip_of_bare_samples_is_augmented(assert_rows, clip):
     extractor, samples = transformers.Wav2Vec2FeatureExtractor(), clip(0.2)
     source = Dataset.from_dict({"audio": [{"array": samples, "sampling_rate": 16000}]})
     processed = map_with_processor(source, extractor, augment=lambda wave: wave.flip(0))
     assert_rows(processed, [extractor(samples[::-1], sampling_rate=16000, return_tensors="pt")])
 
 
-def test_the_frames_of_a_row_get_one_draw():
+def test_the_frames_of_a_row_get_one_draw(picture):
     source = Dataset.from_dict({"images": [[picture(48, 64)] * 4]})
     frames = map_with_processor(source, transformers.VideoMAEImageProcessor(), augment=RANDOM)[0]["pixel_values"]
     assert len(frames) == 4 and (frames == frames[0]).all()
 
 
-def test_an_input_that_is_kept_stays_as_it_was(small):
+def test_an_input_that_is_kept_stays_as_it_was(small, assert_same, image_dataset):
     stored, lazy = (
         map_with_processor(image_dataset(2), small, augment=FIXED, remove_columns=[], lazy=lazy)
         for lazy in (False, True)

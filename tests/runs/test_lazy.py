@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset, DatasetDict, concatenate_datasets, interleave_datasets
-from helpers import assert_same, boxes_dataset, image_dataset, late, small_detr, speech_dataset, text_dataset
 from torch.utils.data import DataLoader
 
 from procfeatures import Collator, ProcFeaturesError, infer_features, loader, map_with_processor, with_format
@@ -18,7 +17,19 @@ from procfeatures import Collator, ProcFeaturesError, infer_features, loader, ma
 pytestmark = pytest.mark.slow
 
 
-def test_rows_dtypes_and_features_are_those_of_a_stored_result(bert, vit, whisper, cache, tmp_path):
+def test_rows_dtypes_and_features_are_those_of_a_stored_result(
+    bert,
+    vit,
+    whisper,
+    cache,
+    tmp_path,
+    assert_same,
+    boxes_dataset,
+    image_dataset,
+    small_detr,
+    speech_dataset,
+    text_dataset,
+):
     detr = small_detr()
     for source, processor in (
         (text_dataset(9), bert),
@@ -49,7 +60,7 @@ def test_rows_dtypes_and_features_are_those_of_a_stored_result(bert, vit, whispe
         lambda d: pickle.loads(pickle.dumps(d)),
     ],
 )
-def test_methods_that_pick_rows_or_columns(bert, change):
+def test_methods_that_pick_rows_or_columns(bert, change, assert_same, text_dataset):
     splits = DatasetDict(train=text_dataset(9))
     lazy, stored = (
         map_with_processor(splits, bert, lazy=lazy, function=lambda b, p: p(b["text"]))["train"]
@@ -58,13 +69,13 @@ def test_methods_that_pick_rows_or_columns(bert, change):
     assert_same(list(change(lazy)), list(change(stored)))
 
 
-def test_a_kept_column_is_read_without_processing(vit):
+def test_a_kept_column_is_read_without_processing(vit, image_dataset):
     lazy = map_with_processor(image_dataset(4), vit, lazy=True)
     lazy._pipeline.transform.processor.original = None
     assert lazy["label"][:].tolist() == [0, 1, 0, 1]
 
 
-def test_shapes_that_the_probe_did_not_see_are_read_as_they_are():
+def test_shapes_that_the_probe_did_not_see_are_read_as_they_are(image_dataset, late):
     lazy = map_with_processor(
         image_dataset(late((8, 12), (12, 8))), transformers.ViTImageProcessor(do_resize=False), lazy=True
     )
@@ -76,13 +87,13 @@ def draw(batch, _):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_epochs_and_workers_draw_differently(bert, workers):
+def test_epochs_and_workers_draw_differently(bert, workers, text_dataset):
     batches = DataLoader(map_with_processor(text_dataset(4), bert, function=draw, lazy=True), 2, num_workers=workers)
     draws = torch.cat([batch["draws"] for _ in range(2) for batch in batches])
     assert len(draws.unique()) == 2 * 4 * 3
 
 
-def test_a_stored_map_says_that_it_freezes_one_draw(bert, caplog):
+def test_a_stored_map_says_that_it_freezes_one_draw(bert, caplog, assert_same, text_dataset):
     with caplog.at_level(logging.WARNING, "procfeatures"):
         map_with_processor(text_dataset(), bert, function=lambda b, p: p(b["text"]))
         assert not caplog.text
@@ -105,14 +116,14 @@ def test_a_stored_map_says_that_it_freezes_one_draw(bert, caplog):
         lambda d: d.map(lambda row: row),
         lambda d: d.save_to_disk("unused"),
         lambda d: d.to_pandas(),
-        lambda d: concatenate_datasets([with_format(text_dataset()).select_columns("label"), d]),
+        lambda d: concatenate_datasets([with_format(Dataset.from_dict({"label": [0]})), d]),
         lambda d: interleave_datasets([d, d]),
         lambda d: d.with_format("pandas"),
         lambda d: d.train_test_split(2, stratify_by_column="label"),
         lambda d: map_with_processor(d, transformers.ViTImageProcessor()),
     ],
 )
-def test_what_needs_stored_values_is_refused(bert, action):
+def test_what_needs_stored_values_is_refused(bert, action, text_dataset):
     with pytest.raises(ProcFeaturesError, match="lazy"):
         action(map_with_processor(text_dataset(), bert, lazy=True))
 
@@ -128,18 +139,18 @@ def test_what_needs_stored_values_is_refused(bert, action):
         ({"function": lambda b, p: {"x": b["text"][:1]}, "remove_columns": ["text", "label"]}, "changes the number"),
     ],
 )
-def test_options_that_cannot_be_lazy(bert, options, message):
+def test_options_that_cannot_be_lazy(bert, options, message, text_dataset):
     with pytest.raises(ProcFeaturesError, match=message):
         map_with_processor(text_dataset(), bert, lazy=True, **options)
 
 
-def test_a_bad_row_is_named_when_it_is_read(bert):
+def test_a_bad_row_is_named_when_it_is_read(bert, late):
     lazy = map_with_processor(Dataset.from_dict({"text": late("a", None)}), bert, lazy=True).skip(40)
     with pytest.raises(ProcFeaturesError, match="Row 41, column 'text'"):
         lazy[:3]
 
 
-def test_a_functions_own_generators_differ_between_workers_and_epochs(bert):
+def test_a_functions_own_generators_differ_between_workers_and_epochs(bert, text_dataset):
     python, numpy, tensors = random.Random(0), np.random.default_rng(0), torch.Generator()
     lock = threading.Lock()  # cannot be hashed, and must not hide the generators
 

@@ -4,12 +4,12 @@ import itertools
 import pickle
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 import transformers
 from conformance import tiny
 from datasets import Dataset, DatasetDict, load_from_disk
-from helpers import assert_same, image_dataset, texts
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,10 +29,14 @@ def documents(packs, column="input_ids"):
     return [part.tolist() for row in packs for part in row[column].split(row["seq_lengths"].tolist())]
 
 
-def chats(count):
-    pairs = zip(texts(count, longest=6), texts(count, 1, longest=12), strict=True)
-    turns = [[{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in pairs]
-    return Dataset.from_dict({"messages": turns})
+@pytest.fixture
+def chats(texts):
+    def chats(count):
+        pairs = zip(texts(count, longest=6), texts(count, 1, longest=12), strict=True)
+        turns = [[{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in pairs]
+        return Dataset.from_dict({"messages": turns})
+
+    return chats
 
 
 @given(st.lists(st.integers(1, 12), max_size=40), st.integers(12, 20))
@@ -51,7 +55,7 @@ def test_best_fit_is_that_of_placing_items_one_by_one(lengths, capacity):
 @given(
     st.lists(st.integers(0, 25), min_size=1, max_size=30).filter(any), st.sampled_from(["stored", "shuffled", "stream"])
 )
-def test_no_token_is_lost_and_every_column_follows(lengths, how):
+def test_no_token_is_lost_and_every_column_follows(assert_same, lengths, how):
     rows = numbered(lengths)
     source = {"stored": rows, "shuffled": rows.shuffle(seed=0), "stream": rows.to_iterable_dataset()}[how]
     packs = list(pack(source, 10, overlong="split"))
@@ -74,7 +78,7 @@ def test_many_windows_of_a_shuffled_dataset(monkeypatch):
         pack(rows.select([*[row for row in range(3400) if len(rows[row]["input_ids"]) < 8][:2000], at]), 7)
 
 
-def test_packs_are_an_ordinary_dataset(tmp_path):
+def test_packs_are_an_ordinary_dataset(tmp_path, assert_same):
     packs = pack(DatasetDict(train=numbered([3, 4, 2, 5]).add_column("url", list("abcd"))), 7)["train"]
     assert packs.column_names == ["input_ids", "labels", "weights", "position_ids", "seq_lengths"]
     packs.save_to_disk(tmp_path / "saved")
@@ -83,7 +87,7 @@ def test_packs_are_an_ordinary_dataset(tmp_path):
     assert sorted(documents(pack(packs.shuffle(seed=1), 14))) == sorted(documents(packs))
 
 
-def test_stored_padding_is_not_packed(smollm):
+def test_stored_padding_is_not_packed(smollm, assert_same, chats):
     options = {"padding": "max_length", "max_length": 300}
     padded, plain = (
         map_with_processor(chats(6), smollm, labels="assistant", processor_kwargs=o) for o in (options, {})
@@ -91,7 +95,7 @@ def test_stored_padding_is_not_packed(smollm):
     assert_same(list(pack(padded, 200)), list(pack(plain, 200)))
 
 
-def test_a_stream_resumes():
+def test_a_stream_resumes(assert_same):
     def stream():
         return pack(numbered([1, 2, 3] * 900).to_iterable_dataset(), 64)
 
@@ -106,7 +110,7 @@ def test_a_stream_resumes():
     ("columns", "message"),
     [
         ({"label": [0, 1]}, "'label' belongs to a whole row"),
-        ({"image": image_dataset(2)[:]["image"]}, "'image' belongs to a whole row"),
+        ({"image": [PIL.Image.new("RGB", (8, 8))] * 2}, "'image' belongs to a whole row"),
         ({"pixel_values": np.zeros((2, 3, 2, 2))}, "'pixel_values' belongs to a whole row"),
         ({"labels": [[1, 2, 3], [1]]}, "Row 1: column 'labels' has 1 values for 2 tokens"),
         ({"input_ids": [[1], None]}, "Row 1: column 'input_ids' is None"),
@@ -122,7 +126,7 @@ def test_what_cannot_be_packed(columns, message, cache):
 @pytest.mark.newest
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @torch.no_grad()
-def test_every_kind_of_batch_has_the_loss_of_the_rows_alone(smollm, attention):
+def test_every_kind_of_batch_has_the_loss_of_the_rows_alone(smollm, attention, chats):
     model = tiny.model("LlamaForCausalLM", smollm, attn_implementation=attention)
     data = map_with_processor(chats(7), smollm, labels="assistant")
 
@@ -140,7 +144,7 @@ def test_every_kind_of_batch_has_the_loss_of_the_rows_alone(smollm, attention):
 
 
 @pytest.mark.parametrize("options", [{}, {"padding": "max_length", "max_length": 200}])
-def test_padding_free_is_what_transformers_flattens(gpt2, options):
+def test_padding_free_is_what_transformers_flattens(gpt2, options, assert_same, texts):
     gpt2.pad_token, gpt2.padding_side = "!", "left"
     source = Dataset.from_dict({"text": texts(3)})
     data = map_with_processor(source, gpt2, processor_kwargs=options)

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from datasets import Audio, load_dataset
-from scripts_support import TINY, UsageError, run, save, script, stock_losses, write_lines
 from transformers import AutoProcessor, EvalPrediction, pipeline
 
 pytestmark = [pytest.mark.newest, pytest.mark.slow]
@@ -19,7 +18,7 @@ WAV2VEC2 = {"conv_dim": [8, 8], "conv_stride": [20, 16], "conv_kernel": [20, 16]
 
 
 @pytest.fixture(scope="module")
-def clips(tmp_path_factory):
+def clips(tmp_path_factory, write_lines):
     root, random = tmp_path_factory.mktemp("clips"), np.random.default_rng(0)
     for split, durations in (("train", SECONDS), ("validation", SECONDS[1:4] + SECONDS[5:6])):
         (root / split).mkdir()
@@ -35,14 +34,14 @@ def clips(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def recogniser(tmp_path_factory):
+def recogniser(tmp_path_factory, save, tiny_sizes):
     torch.manual_seed(0)
-    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**TINY, **WAV2VEC2))
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**tiny_sizes, **WAV2VEC2))
     return save(tmp_path_factory.mktemp("ctc"), model, AutoProcessor.from_pretrained("facebook/wav2vec2-base-960h"))
 
 
 @pytest.fixture(scope="module")
-def transcriber(tmp_path_factory):
+def transcriber(tmp_path_factory, save):
     torch.manual_seed(0)
     sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
     sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
@@ -73,7 +72,7 @@ def stock_collator(processor, skip):
     return collate
 
 
-def test_ctc_trains_as_with_stock_preprocessing(recogniser, wav2vec2, clips, tmp_path, capsys):
+def test_ctc_trains_as_with_stock_preprocessing(recogniser, wav2vec2, clips, tmp_path, capsys, run, stock_losses):
     options = {"dataset_name": clips, **BOUNDS}
     result = run("run_speech_recognition_ctc", recogniser, tmp_path / "out", **options)
     printed = capsys.readouterr().out
@@ -87,8 +86,8 @@ def test_ctc_trains_as_with_stock_preprocessing(recogniser, wav2vec2, clips, tmp
     assert pipeline("automatic-speech-recognition", result.folder)(str(clips / "train" / "1.wav"))["text"]
 
 
-def test_ctc_makes_an_alphabet_for_a_model_without_one(clips, tmp_path):
-    encoder = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**TINY, **WAV2VEC2))
+def test_ctc_makes_an_alphabet_for_a_model_without_one(clips, tmp_path, run, save, tiny_sizes):
+    encoder = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**tiny_sizes, **WAV2VEC2))
     model = save(tmp_path / "encoder", encoder, transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True))
     result = run(
         "run_speech_recognition_ctc", model, tmp_path / "out", dataset_name=clips, chars_to_ignore="!", **BOUNDS
@@ -99,15 +98,15 @@ def test_ctc_makes_an_alphabet_for_a_model_without_one(clips, tmp_path):
     assert recognise(str(clips / "train" / "1.wav"))["text"]
 
 
-def test_ctc_error_rates_merge_repeats_only_in_what_was_heard(wav2vec2):
+def test_ctc_error_rates_merge_repeats_only_in_what_was_heard(wav2vec2, load_script):
     def ids(letters):
         return np.array([[*wav2vec2.tokenizer.convert_tokens_to_ids([c.replace("_", "<pad>") for c in letters]), -100]])
 
     result = EvalPrediction(ids("AAL_L||BEE"), ids("ALL|BEE"))
-    assert script("run_speech_recognition_ctc").metrics(result, wav2vec2.tokenizer) == {"wer": 1 / 2, "cer": 1 / 7}
+    assert load_script("run_speech_recognition_ctc").metrics(result, wav2vec2.tokenizer) == {"wer": 1 / 2, "cer": 1 / 7}
 
 
-def test_whisper_trains_as_with_stock_preprocessing(transcriber, whisper, clips, tmp_path, capsys):
+def test_whisper_trains_as_with_stock_preprocessing(transcriber, whisper, clips, tmp_path, capsys, run, stock_losses):
     options = {"dataset_name": clips, "language": "French", "task": "translate", **BOUNDS}
     result = run("run_speech_recognition_seq2seq", transcriber, tmp_path / "out", **options)
     assert "input_features" in capsys.readouterr().out
@@ -132,7 +131,9 @@ def test_whisper_trains_as_with_stock_preprocessing(transcriber, whisper, clips,
         ("seq2seq", {}, "--language"),
     ],
 )
-def test_flags_that_cannot_work_are_explained(recogniser, transcriber, clips, tmp_path, kind, options, message):
+def test_flags_that_cannot_work_are_explained(
+    recogniser, transcriber, clips, tmp_path, kind, options, message, run, usage_error
+):
     model = recogniser if kind == "ctc" else transcriber
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(usage_error, match=message):
         run(f"run_speech_recognition_{kind}", model, tmp_path, dataset_name=clips, **{**BOUNDS, **options})

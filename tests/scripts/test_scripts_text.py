@@ -15,7 +15,6 @@ import torch
 import transformers
 from conformance import tiny
 from datasets import ClassLabel, Dataset
-from scripts_support import SCRIPTS, STEPS, TINY, UsageError, flags, run, save, script, stock_losses, write_lines
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding, pipeline
 
 pytestmark = [pytest.mark.newest, pytest.mark.slow]
@@ -44,14 +43,14 @@ SAVED_AS = {
 
 
 @pytest.fixture(scope="module")
-def classifier(tmp_path_factory):
+def classifier(tmp_path_factory, save, tiny_sizes):
     torch.manual_seed(0)
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(**TINY))
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**tiny_sizes))
     return save(tmp_path_factory.mktemp("bert"), model, AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"))
 
 
 @pytest.fixture(scope="module")
-def writer(tmp_path_factory):
+def writer(tmp_path_factory, save):
     torch.manual_seed(0)
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, n_positions=32))
     return save(tmp_path_factory.mktemp("gpt2"), model, AutoTokenizer.from_pretrained("openai-community/gpt2"))
@@ -67,17 +66,19 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def glue(classifier, tmp_path_factory):
+def glue(classifier, tmp_path_factory, run):
     return lambda **options: run("run_glue", classifier, tmp_path_factory.mktemp("out"), **options)
 
 
 @pytest.fixture
-def clm(writer, tmp_path_factory):
+def clm(writer, tmp_path_factory, run):
     return lambda **options: run("run_clm", writer, tmp_path_factory.mktemp("out"), **{"block_size": 8, **options})
 
 
 @pytest.mark.parametrize("padded", [False, True])
-def test_pairs_train_as_with_stock_preprocessing(glue, classifier, bert, tmp_path, capsys, padded):
+def test_pairs_train_as_with_stock_preprocessing(
+    glue, classifier, bert, tmp_path, capsys, padded, stock_losses, write_lines
+):
     file = write_lines(tmp_path / "pairs.jsonl", PAIRS)
     result = glue(train_file=file, validation_file=file, max_seq_length=14, pad_to_max_length=padded)
     assert "token_type_ids" in capsys.readouterr().out
@@ -93,7 +94,7 @@ def test_pairs_train_as_with_stock_preprocessing(glue, classifier, bert, tmp_pat
     assert result.metrics["eval_accuracy"] == sum(right) / len(right)
 
 
-def test_scores_train_as_with_stock_preprocessing(glue, classifier, bert, write, tmp_path):
+def test_scores_train_as_with_stock_preprocessing(glue, classifier, bert, write, tmp_path, stock_losses):
     rows = [{"text": text, "label": number / 10} for number, text in enumerate(TEXTS)]
     file = write("scores.csv", as_csv(rows))
     result = glue(train_file=file, validation_file=file)
@@ -106,18 +107,18 @@ def test_scores_train_as_with_stock_preprocessing(glue, classifier, bert, write,
     assert len(pipeline("text-classification", result.folder)("so good", top_k=None)) == 1
 
 
-def test_a_task_is_a_configuration_of_the_dataset(glue, tmp_path):
+def test_a_task_is_a_configuration_of_the_dataset(glue, tmp_path, steps):
     rows = [{"premise": text, "hypothesis": "so", "label": n % 3, "idx": n} for n, text in enumerate(TEXTS)]
     names = ["entailment", "neutral", "contradiction"]
     Dataset.from_list(rows).cast_column("label", ClassLabel(names=names)).to_parquet(tmp_path / "glue" / "a.parquet")
     splits = "".join(f"  - split: {split}\n    path: a.parquet\n" for split in ("train", "validation_matched"))
     (tmp_path / "glue" / "README.md").write_text(f"---\nconfigs:\n- config_name: mnli\n  data_files:\n{splits}---\n")
     result = glue(dataset_name=tmp_path / "glue", task_name="MNLI", max_train_samples=4, max_eval_samples=99)
-    assert result.metrics["epoch"] == STEPS
+    assert result.metrics["epoch"] == steps
     assert transformers.AutoConfig.from_pretrained(result.folder).id2label == dict(enumerate(names))
 
 
-def test_a_model_keeps_its_numbering_of_classes(classifier, bert, tmp_path):
+def test_a_model_keeps_its_numbering_of_classes(classifier, bert, tmp_path, run, save, write_lines):
     names = {0: "POSITIVE", 1: "NEGATIVE"}
     model = save(
         tmp_path / "tuned", AutoModelForSequenceClassification.from_pretrained(classifier, id2label=names), bert
@@ -146,12 +147,12 @@ def test_classification_is_the_same_however_the_file_was_saved(glue, write):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_language_modelling_is_the_same_however_the_file_was_saved(clm, write, streaming):
+def test_language_modelling_is_the_same_however_the_file_was_saved(clm, write, streaming, steps):
     def result(name, content, **options):
         return clm(train_file=write(name, content), do_eval=False, streaming=streaming, **options).losses
 
     expected = result("plain.jsonl", JSONL)
-    assert len(expected) == STEPS
+    assert len(expected) == steps
     for name in ("windows.csv", "blank-lines.csv", "windows.jsonl"):
         assert result(name, SAVED_AS[name]) == expected, name
     assert result("own.jsonl", JSONL.replace('"text"', '"body"'), text_column_name="body") == expected
@@ -186,16 +187,18 @@ def test_language_modelling_is_the_same_however_the_file_was_saved(clm, write, s
         ("a.xlsx", "", "must end in one of"),
     ],
 )
-def test_a_faulty_file_is_explained(glue, write, name, content, message):
-    with pytest.raises(UsageError, match=message):
+def test_a_faulty_file_is_explained(glue, write, name, content, message, usage_error):
+    with pytest.raises(usage_error, match=message):
         glue(train_file=write(name, content))
 
 
 @pytest.mark.parametrize("append_eos", [False, True])
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "BloomForCausalLM"])
-def test_language_modelling_drops_no_token(gpt2, write, tmp_path, monkeypatch, name, append_eos):
+def test_language_modelling_drops_no_token(
+    gpt2, write, tmp_path, monkeypatch, name, append_eos, load_script, run, save
+):
     trainers = []
-    monkeypatch.setattr(script("common"), "run", lambda trainer, _: trainers.append(trainer))
+    monkeypatch.setattr(load_script("common"), "run", lambda trainer, _: trainers.append(trainer))
     model = save(tmp_path / "model", tiny.model(name, gpt2), gpt2)
     run(
         "run_clm",
@@ -233,26 +236,26 @@ def test_perplexity_is_that_of_the_saved_model(clm, write, gpt2, streaming):
         ({"do_predict": True}, "not supported"),
     ],
 )
-def test_flags_that_cannot_work_are_explained(clm, write, options, message):
-    with pytest.raises(UsageError, match=message):
+def test_flags_that_cannot_work_are_explained(clm, write, options, message, usage_error):
+    with pytest.raises(usage_error, match=message):
         clm(train_file=write("a.jsonl", JSONL), **options)
 
 
-def test_command_line_with_workers(glue, classifier, write, tmp_path):
+def test_command_line_with_workers(glue, classifier, write, tmp_path, flags, scripts_folder):
     file = write("a.csv", CSV)
     options = flags(classifier, tmp_path / "out", train_file=file, preprocessing_num_workers=2, overwrite_cache=True)
-    subprocess.run([sys.executable, SCRIPTS / "run_glue.py", *options], check=True, cwd=tmp_path)
+    subprocess.run([sys.executable, scripts_folder / "run_glue.py", *options], check=True, cwd=tmp_path)
     loss = json.loads((tmp_path / "out" / "eval_results.json").read_text())["eval_loss"]
     assert loss == pytest.approx(glue(train_file=file).metrics["eval_loss"])
 
 
-def test_a_refusal_exits_without_a_traceback(classifier, tmp_path):
+def test_a_refusal_exits_without_a_traceback(classifier, tmp_path, flags, load_script):
     with pytest.raises(SystemExit, match="error: There is no data"):
-        script("common").launch(lambda: script("run_glue").main(flags(classifier, tmp_path)))
+        load_script("common").launch(lambda: load_script("run_glue").main(flags(classifier, tmp_path)))
 
 
-def test_a_second_run_reuses_the_cache_unless_told_not_to(clm, write, monkeypatch):
-    file, used, module = write("a.csv", CSV), [], script("run_clm")
+def test_a_second_run_reuses_the_cache_unless_told_not_to(clm, write, monkeypatch, load_script):
+    file, used, module = write("a.csv", CSV), [], load_script("run_clm")
     process = module.map_with_processor
 
     def record(*args, **options):
@@ -268,8 +271,12 @@ def test_a_second_run_reuses_the_cache_unless_told_not_to(clm, write, monkeypatc
     assert used[0] == used[1] != used[2]
 
 
-def test_the_manual_lists_every_flag():
-    manual = (SCRIPTS.parent / "docs" / "scripts.md").read_text(encoding="utf-8")
+def test_the_manual_lists_every_flag(load_script, scripts_folder):
+    manual = (scripts_folder.parent / "docs" / "scripts.md").read_text(encoding="utf-8")
     table = "".join(line for line in manual.partition("## Flags")[2].splitlines() if line.startswith("|"))
-    own = {field.name for file in SCRIPTS.glob("run_*.py") for field in dataclasses.fields(script(file.stem).Arguments)}
+    own = {
+        field.name
+        for file in scripts_folder.glob("run_*.py")
+        for field in dataclasses.fields(load_script(file.stem).Arguments)
+    }
     assert set(re.findall(r"--(\w+)", table)) == own

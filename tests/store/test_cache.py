@@ -18,7 +18,6 @@ import PIL.Image
 import pytest
 import torch
 from datasets import Dataset, Image, Value
-from helpers import assert_same, image_dataset, picture, run_python, script, text_dataset
 
 import procfeatures
 from procfeatures import ProcFeaturesError, map_with_processor, with_format
@@ -33,7 +32,7 @@ def folder_of(processed):
     return os.path.dirname(processed.cache_files[0]["filename"])
 
 
-def test_a_second_call_writes_nothing(bert, cache):
+def test_a_second_call_writes_nothing(bert, cache, text_dataset):
     first = map_with_processor(text_dataset(), bert)
     bert(["a"], truncation=True, max_length=4, padding="max_length")
     second = map_with_processor(text_dataset(), bert, batch_size=3, num_proc=2, desc="again")
@@ -41,7 +40,7 @@ def test_a_second_call_writes_nothing(bert, cache):
     assert folder_of(second).startswith(str(cache))
 
 
-def test_what_makes_no_difference_causes_no_work(bert, tmp_path):
+def test_what_makes_no_difference_causes_no_work(bert, tmp_path, text_dataset):
     text_dataset().cast_column("label", Value("int8")).save_to_disk(tmp_path / "a")
     options = {"truncation": True, "max_length": 8}
     first = map_with_processor(datasets.load_from_disk(tmp_path / "a"), bert, processor_kwargs=options)
@@ -53,10 +52,10 @@ def test_what_makes_no_difference_causes_no_work(bert, tmp_path):
 
 
 @pytest.mark.newest
-def test_a_new_process_finds_the_same_entries(tmp_path):
+def test_a_new_process_finds_the_same_entries(tmp_path, run_python, script):
     code = """
         import os, re, transformers as t
-        from helpers import *
+        from support.data import *
         from procfeatures import map_with_processor
         STOP, PATTERN = {"the", "a", "fox"}, re.compile("o+")
         class Clean:
@@ -79,7 +78,7 @@ def test_a_new_process_finds_the_same_entries(tmp_path):
     assert (first, len(first.splitlines())) == (second, 5)
 
 
-def test_the_key_covers_the_source_the_processor_and_the_options(bert, vit):
+def test_the_key_covers_the_source_the_processor_and_the_options(bert, vit, image_dataset, text_dataset):
     source, folders = text_dataset(), []
 
     def note(*args, **options):
@@ -112,13 +111,13 @@ def test_the_key_covers_the_source_the_processor_and_the_options(bert, vit):
     assert len(set(folders)) == len(folders)
 
 
-def test_a_source_with_a_stale_fingerprint(bert):
+def test_a_source_with_a_stale_fingerprint(bert, text_dataset):
     one, two = (text_dataset().map(lambda _, word=word: {"text": word}, new_fingerprint="same") for word in "ab")
     assert map_with_processor(one, bert)[0]["input_ids"][1] != map_with_processor(two, bert)[0]["input_ids"][1]
 
 
 @pytest.fixture
-def folder_now(bert):
+def folder_now(bert, text_dataset):
     """The folder of one call, with the versions read afresh."""
 
     def find():
@@ -165,7 +164,7 @@ def test_an_edit_to_our_own_code(folder_now, monkeypatch, tmp_path, module):
         " def __call__(self, b, p): return {'x': [self.x]}\n @property\n def x(self): return VALUE\nfunction = F()",
     ],
 )
-def test_an_edit_to_an_imported_function(bert, code, tmp_path, monkeypatch):
+def test_an_edit_to_an_imported_function(bert, code, tmp_path, monkeypatch, script, text_dataset):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     folders = []
@@ -183,7 +182,7 @@ def test_an_edit_to_an_imported_function(bert, code, tmp_path, monkeypatch):
     assert folders[1] == folders[2]
 
 
-def test_values_that_a_function_captures_are_told_apart():
+def test_values_that_a_function_captures_are_told_apart(text_dataset):
     def closure(value):
         return lambda: value
 
@@ -210,7 +209,7 @@ def test_values_that_a_function_captures_are_told_apart():
 
 
 @pytest.mark.parametrize("form", ["strings", "feature", "function"])
-def test_files_behind_a_path_column(vit, form, tmp_path):
+def test_files_behind_a_path_column(vit, form, tmp_path, assert_same, picture):
     path = tmp_path / "a.png"
     source = Dataset.from_dict({"file": [str(path)]})
     source = source.cast_column("file", Image()) if form == "feature" else source
@@ -226,7 +225,7 @@ def test_files_behind_a_path_column(vit, form, tmp_path):
         assert_same(map_with_processor(source, vit, function=function)[0]["pixel_values"], expected)
 
 
-def test_what_cannot_be_hashed_is_not_cached(bert, caplog, cache):
+def test_what_cannot_be_hashed_is_not_cached(bert, caplog, cache, text_dataset):
     lock = threading.Lock()
 
     def function(batch, tokenizer):
@@ -239,7 +238,7 @@ def test_what_cannot_be_hashed_is_not_cached(bert, caplog, cache):
     assert (folder_of(first) != folder_of(second), cache.exists()) == (True, False)
 
 
-def test_caching_can_be_switched_off(bert, cache):
+def test_caching_can_be_switched_off(bert, cache, text_dataset):
     datasets.disable_caching()
     try:
         assert len(map_with_processor(text_dataset(), bert)) == 40
@@ -248,7 +247,7 @@ def test_caching_can_be_switched_off(bert, cache):
     assert not cache.exists()
 
 
-def test_processing_again_also_renews_the_maps_that_follow(bert, tmp_path):
+def test_processing_again_also_renews_the_maps_that_follow(bert, tmp_path, text_dataset):
     def function(batch, _):
         return {"x": [int((tmp_path / "setting").read_text())]}
 
@@ -258,7 +257,9 @@ def test_processing_again_also_renews_the_maps_that_follow(bert, tmp_path):
         assert processed.map(lambda row: {"y": row["x"]})[0]["y"] == value
 
 
-def test_nothing_is_written_beside_the_source_and_deleting_the_folder_frees_it(bert, tmp_path):
+def test_nothing_is_written_beside_the_source_and_deleting_the_folder_frees_it(
+    bert, tmp_path, assert_same, text_dataset
+):
     text_dataset().save_to_disk(tmp_path / "source")
     before, source = sorted(os.listdir(tmp_path / "source")), datasets.load_from_disk(tmp_path / "source")
     processed = map_with_processor(source, bert, cache_dir=tmp_path / "elsewhere")
@@ -282,7 +283,7 @@ def test_files_under_a_folder_that_the_function_captures(bert, folder, tmp_path)
         assert map_with_processor(Dataset.from_dict({"file_name": ["a.txt"]}), bert, function=function)[0]["x"] == value
 
 
-def test_a_library_outside_site_packages_is_hashed_by_its_files(tmp_path, monkeypatch):
+def test_a_library_outside_site_packages_is_hashed_by_its_files(tmp_path, monkeypatch, script):
     script(tmp_path, "import threading\nLOCK = threading.Lock()\ndef helper(): return LOCK", "vendored.py")
     (tmp_path / "vendored-1.dist-info").mkdir()
     (tmp_path / "vendored-1.dist-info/RECORD").write_text("vendored.py,,\n")
@@ -293,7 +294,7 @@ def test_a_library_outside_site_packages_is_hashed_by_its_files(tmp_path, monkey
     assert digest(helper) != before
 
 
-def test_a_package_without_a_version_is_hashed_by_all_its_files(tmp_path, monkeypatch):
+def test_a_package_without_a_version_is_hashed_by_all_its_files(tmp_path, monkeypatch, script):
     package = tmp_path / "site-packages" / "tidy"
     package.mkdir(parents=True)
     script(package, "from tidy import rules\ndef clean(): return rules.VALUE", "__init__.py")
@@ -315,7 +316,7 @@ def test_shared_sublists_are_visited_once():
     assert digest(doubled(1)) == digest(doubled(1)) != digest(doubled(2))
 
 
-def test_what_a_function_holds_is_walked_once_in_a_call(bert):
+def test_what_a_function_holds_is_walked_once_in_a_call(bert, text_dataset):
     class Held:
         def __reduce__(self):
             walks.append(1)

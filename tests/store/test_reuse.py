@@ -10,7 +10,6 @@ import warnings
 import pytest
 import transformers
 from datasets import Dataset
-from helpers import assert_same, boxes_dataset, encoded, image_dataset, picture, small_detr, speech_dataset, video_file
 
 from procfeatures import cli, map_with_processor
 from procfeatures.store import reuse, shards
@@ -19,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def compare(tmp_path_factory, monkeypatch):
+def compare(tmp_path_factory, monkeypatch, assert_same):
     """Makes a call, checks it against one with an empty cache, and returns how many rows it could not copy."""
     counts, process = [], reuse._process
     monkeypatch.setattr(reuse, "_FIRST_CHECKED", 0)
@@ -37,21 +36,23 @@ def compare(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"compact": True}, {"dtypes": {"pixel_values": "float16"}}, {"prefix": "a_"}])
-def test_rows_added_removed_reordered_and_relabelled(compare, options):
+def test_rows_added_removed_reordered_and_relabelled(compare, options, image_dataset):
     processor, source = transformers.ViTImageProcessor(do_resize=False), image_dataset([(8, 8)] * 20 + [(9, 12)])
     assert compare(source.select(range(3, 21)), processor, **options) == 18
     assert compare(source.select([0, 9, 4, 1, 4, 19]), processor, **options) == 2  # and of one shape again
     assert compare(source.map(lambda row: {"label": 1 - row["label"]}).shuffle(seed=0), processor, **options) == 1
 
 
-def test_rows_that_are_copied_pass_their_own_check(caplog):
+def test_rows_that_are_copied_pass_their_own_check(caplog, image_dataset):
     processor, source = transformers.ViTImageProcessor(), image_dataset(6)
     for count in (5, 6):
         map_with_processor(source.select(range(count)), processor, dtypes={"pixel_values": "float16"})
     assert "other values" not in caplog.text
 
 
-def test_detection_speech_and_text_beside_pictures(compare, whisper, wav2vec2, smolvlm):
+def test_detection_speech_and_text_beside_pictures(
+    compare, whisper, wav2vec2, smolvlm, boxes_dataset, picture, small_detr, speech_dataset
+):
     smolvlm.image_processor.do_image_splitting = False
     messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "That."}]
     chats = Dataset.from_dict({"messages": [messages] * 3, "images": [[picture(9, 9)], [], [picture(9, 9, 1)] * 2]})
@@ -61,7 +62,7 @@ def test_detection_speech_and_text_beside_pictures(compare, whisper, wav2vec2, s
 
 
 @pytest.mark.newest
-def test_files_are_known_by_their_content(compare, tmp_path):
+def test_files_are_known_by_their_content(compare, tmp_path, video_file):
     processor = transformers.VideoMAEVideoProcessor(do_resize=False, do_center_crop=False)
 
     def videos(folder):
@@ -99,7 +100,9 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_after_any_history_the_result_is_that_of_an_empty_cache(compare, tmp_path, monkeypatch, cache, seed):
+def test_after_any_history_the_result_is_that_of_an_empty_cache(
+    compare, tmp_path, monkeypatch, cache, seed, assert_same, encoded, picture
+):
     choose, processor = random.Random(seed), transformers.ViTImageProcessor(do_resize=False)
     rows, options, lookup, held = [], {"on_error": "skip"}, tmp_path / "lookup", []
     monkeypatch.setattr("procfeatures.engines.base.COMMIT_SECONDS", 0)

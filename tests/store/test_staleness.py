@@ -18,7 +18,6 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset, DatasetDict, load_from_disk
-from helpers import assert_same, picture, same, text_dataset
 
 from procfeatures import ProcFeaturesError, map_with_processor
 from procfeatures.compat.state import keep_random_state
@@ -58,7 +57,7 @@ def test_a_source_is_known_by_the_rows_that_are_mapped(tmp_path, monkeypatch, ca
 
 
 @pytest.mark.parametrize("reuse", [True, False])
-def test_an_earlier_result_keeps_its_values_in_a_new_process(tmp_path, reuse):
+def test_an_earlier_result_keeps_its_values_in_a_new_process(tmp_path, reuse, assert_same, picture):
     source, results = Dataset.from_dict({"image": [str(tmp_path / "a.png")]}), []
     for seed in (0, 1):
         picture(9, 9, seed).save(tmp_path / "a.png")
@@ -79,7 +78,7 @@ def test_threads_that_share_a_tokenizer(bert):
         assert list(pool.map(lengths, (8, 16))) == [{8}, {16}]
 
 
-def test_a_function_changes_only_a_copy_of_the_processor(bert):
+def test_a_function_changes_only_a_copy_of_the_processor(bert, text_dataset):
     def function(batch, tokenizer):
         tokenizer.padding_side = "left"
         return tokenizer(batch["text"])
@@ -170,7 +169,7 @@ def test_a_rare_path_that_is_opened_out_of_sight(tmp_path):
         assert column(function, Dataset.from_dict({"name": names}), batch_size=10)[41] == size
 
 
-def test_a_picture_in_an_image_url_block(smolvlm, tmp_path):
+def test_a_picture_in_an_image_url_block(smolvlm, tmp_path, picture, same):
     smolvlm.image_processor.do_image_splitting = False
     content = [{"type": "image_url", "image_url": {"url": str(tmp_path / "a.png")}}]
     source, found = Dataset.from_dict({"messages": [[{"role": "user", "content": content}]]}), []
@@ -278,7 +277,7 @@ def test_a_functions_own_generator_repeats_in_no_worker(make):
     assert column(function, batch_size=5, load_from_cache_file=False) == drawn
 
 
-def test_bpe_dropout_counts_as_random(gpt2, caplog):
+def test_bpe_dropout_counts_as_random(gpt2, caplog, text_dataset):
     gpt2.backend_tokenizer.model.dropout = 0.3
     first, second = (map_with_processor(text_dataset(), gpt2) for _ in range(2))
     assert "The outputs are random" in caplog.text and first.cache_files == second.cache_files
@@ -303,7 +302,7 @@ def test_a_damaged_shard_is_made_again(cache, tmp_path, is_finished):
     assert column(function) == [[row] * 1000 for row in range(100)]
 
 
-def test_a_stream_has_no_mapping_to_rows_that_it_cannot_know(bert):
+def test_a_stream_has_no_mapping_to_rows_that_it_cannot_know(bert, assert_same, text_dataset):
     source = text_dataset(6).add_column("id", range(6))
     options = {"processor_kwargs": {"truncation": True, "max_length": 8, "return_overflowing_tokens": True}}
     streamed = list(map_with_processor(source.to_iterable_dataset(), bert, **options))
@@ -311,7 +310,7 @@ def test_a_stream_has_no_mapping_to_rows_that_it_cannot_know(bert):
     assert_same(streamed, list(stored.remove_columns("overflow_to_sample_mapping")))
 
 
-def test_two_files_that_change_places(tmp_path):
+def test_two_files_that_change_places(tmp_path, assert_same, picture):
     paths = [str(tmp_path / f"{row}.png") for row in range(40)]
     for order in (range(40), [*range(5), 6, 5, *range(7, 40)]):
         for path, seed in zip(paths, order, strict=True):

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset, concatenate_datasets
-from helpers import assert_same, environment, picture, run_python, script, text_dataset
 
 from procfeatures import ProcFeaturesError, cli, map_with_processor, pack
 from procfeatures.errors import cause
@@ -37,7 +36,7 @@ def folder_of(processed):
     return Path(processed.cache_files[0]["filename"]).parent
 
 
-def test_ls(bert, command):
+def test_ls(bert, command, text_dataset):
     kept = map_with_processor(text_dataset(7).remove_columns("label"), bert)
     pack(kept, 200)
     packs, entry = json.loads(command("ls", "--format", "json"))
@@ -51,7 +50,7 @@ def test_ls(bert, command):
     assert folder_of(kept).name in command("ls") and "LAST USE" in command("ls")
 
 
-def test_verify_finds_damage_that_left_no_trace_and_the_next_call_mends_it(bert, command, monkeypatch):
+def test_verify_finds_damage_that_left_no_trace_and_the_next_call_mends_it(bert, command, monkeypatch, text_dataset):
     monkeypatch.setattr("procfeatures.store.cache.stamp", lambda _: 1)
     processed = map_with_processor(text_dataset(400), bert)
     expected, path = processed.to_dict(), processed.cache_files[0]["filename"]
@@ -64,7 +63,7 @@ def test_verify_finds_damage_that_left_no_trace_and_the_next_call_mends_it(bert,
     assert "No shard is damaged" in command("verify")
 
 
-def test_prune_by_age_size_and_name(bert, command, monkeypatch):
+def test_prune_by_age_size_and_name(bert, command, monkeypatch, text_dataset):
     folders = [folder_of(map_with_processor(text_dataset(seed=seed), bert)) for seed in range(4)]
     for days, folder in enumerate(folders):
         os.utime(folder / "manifest.json", (time.time() - days * 86400,) * 2)
@@ -86,7 +85,7 @@ def test_prune_by_age_size_and_name(bert, command, monkeypatch):
     command("prune", "nothing", "-y", status=2)
 
 
-def test_prune_spares_what_is_read_or_written(bert, command):
+def test_prune_spares_what_is_read_or_written(bert, command, text_dataset):
     joined = concatenate_datasets([map_with_processor(text_dataset(), bert)] * 2)
 
     def function(batch, tokenizer):
@@ -101,19 +100,19 @@ def test_prune_spares_what_is_read_or_written(bert, command):
     assert command("ls", "-q") == ""
 
 
-def test_prune_spares_what_a_stock_map_or_a_pickle_made_of_a_result(bert, command):
+def test_prune_spares_what_a_stock_map_or_a_pickle_made_of_a_result(bert, command, text_dataset):
     mapped = concatenate_datasets([map_with_processor(text_dataset(), bert)] * 2).map(lambda _: {"x": 1})
     unpickled = pickle.loads(pickle.dumps(map_with_processor(text_dataset(seed=1), bert)))
     command("prune", "--max-size", "0", "--yes")
     assert [len(pickle.loads(pickle.dumps(each))) for each in (mapped, unpickled)] == [80, 40]
 
 
-def test_verify_reports_an_unreadable_manifest(bert, command):
+def test_verify_reports_an_unreadable_manifest(bert, command, text_dataset):
     (folder_of(map_with_processor(text_dataset(), bert)) / "manifest.json").write_text("{")
     assert "manifest.json" in command("verify", status=1)
 
 
-def test_prune_clears_leftovers_and_nothing_else(bert, command, cache):
+def test_prune_clears_leftovers_and_nothing_else(bert, command, cache, text_dataset):
     folder = folder_of(map_with_processor(text_dataset(), bert))
     files = [
         folder / "a.partial",
@@ -127,13 +126,13 @@ def test_prune_clears_leftovers_and_nothing_else(bert, command, cache):
     assert "No shard is damaged" in command("verify", folder.name)
 
 
-def test_the_command_runs_as_a_module(bert, tmp_path):
+def test_the_command_runs_as_a_module(bert, tmp_path, environment, text_dataset):
     folder = folder_of(map_with_processor(text_dataset(), bert, cache_dir=tmp_path))
     words = [sys.executable, "-m", "procfeatures", "cache", "ls", "-q", "--cache-dir", tmp_path]
     assert subprocess.run(words, env=environment(), capture_output=True, text=True).stdout.split() == [folder.name]
 
 
-def test_cleanup_cache_files_deletes_the_other_results_of_a_source(bert):
+def test_cleanup_cache_files_deletes_the_other_results_of_a_source(bert, text_dataset):
     other_source = folder_of(map_with_processor(text_dataset(seed=1), bert))
     dropped = folder_of(map_with_processor(text_dataset(), bert, prefix="a_"))
     in_use, replaced = (map_with_processor(text_dataset(), bert, prefix=prefix) for prefix in ("b_", None))
@@ -162,7 +161,7 @@ def shared():
     shutil.rmtree(folder)
 
 
-def test_a_finished_cache_opens_read_only(bert, shared, monkeypatch):
+def test_a_finished_cache_opens_read_only(bert, shared, monkeypatch, assert_same, text_dataset):
     monkeypatch.setattr("procfeatures.hashing.code.content", len)  # Another user may not read root's libraries.
     (folder, lose_rights), sources = shared, [text_dataset(), text_dataset(seed=1)]
     for _ in range(2):
@@ -175,7 +174,7 @@ def test_a_finished_cache_opens_read_only(bert, shared, monkeypatch):
 
 
 @pytest.mark.parametrize("place", ["memory://bucket", Path("s3://bucket/cache"), "simplecache::gs://bucket"])
-def test_a_url_is_no_cache_dir(bert, place):
+def test_a_url_is_no_cache_dir(bert, place, text_dataset):
     with pytest.raises(ProcFeaturesError, match="local or mounted folder"):
         map_with_processor(text_dataset(), bert, cache_dir=place)
 
@@ -185,7 +184,7 @@ def test_secrets_in_an_errors_text(text):
     assert "ter2" not in cause(ValueError(text))
 
 
-def test_no_secret_reaches_the_cache_or_a_log(vit, tmp_path, caplog):
+def test_no_secret_reaches_the_cache_or_a_log(vit, tmp_path, caplog, picture):
     picture(9, 9).save(tmp_path / "a.png")
     source = Dataset.from_dict({"image": [str(tmp_path / "a.png"), "memory://me:hunter2@host/a.png?key=hunter2"]})
     with caplog.at_level(logging.INFO), pytest.warns(UserWarning) as warned:
@@ -195,7 +194,7 @@ def test_no_secret_reaches_the_cache_or_a_log(vit, tmp_path, caplog):
     assert "hunter2" not in f"{caplog.text} {[str(each.message) for each in warned]} {stored}"
 
 
-def test_spawned_workers_get_their_function_through_no_file(tmp_path):
+def test_spawned_workers_get_their_function_through_no_file(tmp_path, run_python, script):
     code = """
         import multiprocessing, pathlib, pyarrow as pa, transformers
         from datasets import Dataset

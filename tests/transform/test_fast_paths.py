@@ -7,7 +7,6 @@ import string
 import pytest
 import transformers
 from datasets import Dataset, Image
-from helpers import assert_rows, encoded, image_dataset, picture, texts
 
 from procfeatures import infer_features, map_with_processor
 from procfeatures.compat import hf_processor
@@ -75,7 +74,7 @@ def test_options_that_it_does_not_follow_keep_it_out(gpt2, options):
 @pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize("num_proc", [None, 2])
-def test_a_later_mismatch_discards_what_gigatoken_wrote(gpt2, monkeypatch, caplog, num_proc):
+def test_a_later_mismatch_discards_what_gigatoken_wrote(gpt2, monkeypatch, caplog, num_proc, texts):
     encode, rows = quick._Encoder.encode, texts(3000)
     rows[1001:1400] = ["odd " + text for text in rows[1001:1400]]
 
@@ -92,7 +91,7 @@ def test_a_later_mismatch_discards_what_gigatoken_wrote(gpt2, monkeypatch, caplo
 
 @pytest.mark.newest
 @pytest.mark.parametrize("faulty", ["call", "decoder"])
-def test_a_later_mismatch_discards_the_pictures_of_a_fast_path(monkeypatch, caplog, faulty):
+def test_a_later_mismatch_discards_the_pictures_of_a_fast_path(monkeypatch, caplog, faulty, assert_rows, image_dataset):
     direct, decode = hf_processor.direct_call, picture_files.jpeg_decoder()
 
     def spoilt(pixels):
@@ -110,7 +109,7 @@ def test_a_later_mismatch_discards_the_pictures_of_a_fast_path(monkeypatch, capl
 
 
 @pytest.mark.newest
-def test_files_of_every_kind_take_the_quick_call(vit, monkeypatch):
+def test_files_of_every_kind_take_the_quick_call(vit, monkeypatch, assert_rows, encoded, picture):
     photo, calls, call = picture(60, 80), [], type(vit).__call__
     files = [encoded(photo), encoded(photo.convert("L"), "JPEG"), encoded(photo, "JPEG", progressive=True)] * 20
     source = Dataset.from_dict({"image": files}).cast_column("image", Image())
@@ -121,7 +120,7 @@ def test_files_of_every_kind_take_the_quick_call(vit, monkeypatch):
 
 
 @pytest.mark.newest
-def test_a_functions_calls_are_quick_while_it_leaves_the_settings_alone(monkeypatch):
+def test_a_functions_calls_are_quick_while_it_leaves_the_settings_alone(monkeypatch, assert_rows, image_dataset):
     def function(batch, processor):
         processor.image_mean = [0.1] * 3 if batch["label"] == [1] else (0.5, 0.5, 0.5)
         return processor(batch["image"], return_tensors="pt")
@@ -138,7 +137,7 @@ def test_a_functions_calls_are_quick_while_it_leaves_the_settings_alone(monkeypa
     assert 30 <= len(calls) < 36
 
 
-def test_a_functions_copy_of_the_processor_is_its_own():
+def test_a_functions_copy_of_the_processor_is_its_own(assert_rows, image_dataset):
     def function(batch, processor):
         twin = copy.deepcopy(processor)
         twin.do_normalize = not repr(processor)
@@ -149,7 +148,7 @@ def test_a_functions_copy_of_the_processor_is_its_own():
     assert_rows(map_with_processor(source, processor, function=function), expected)
 
 
-def test_a_damaged_header_is_left_to_pillow():
+def test_a_damaged_header_is_left_to_pillow(encoded, picture):
     data = encoded(picture(32, 32), "JPEG")
     assert picture_files.jpeg_encoding(data) is not None
     for cut in range(4, 600):
@@ -157,7 +156,9 @@ def test_a_damaged_header_is_left_to_pillow():
 
 
 @pytest.mark.parametrize(("has_function", "expected"), [(False, 6), (True, 1)])
-def test_a_long_plain_job_takes_a_process_for_each_core(monkeypatch, has_function, expected):
+def test_a_long_plain_job_takes_a_process_for_each_core(
+    monkeypatch, has_function, expected, assert_rows, image_dataset
+):
     counts, start = [1], local._processes
     monkeypatch.setattr(machine, "cores", lambda: 6)
     monkeypatch.setattr(machine, "memory", lambda: 10**11)
@@ -170,7 +171,7 @@ def test_a_long_plain_job_takes_a_process_for_each_core(monkeypatch, has_functio
     assert counts[-1] == expected
 
 
-def test_the_plan_of_a_function_says_what_processes_would_gain(bert, monkeypatch):
+def test_the_plan_of_a_function_says_what_processes_would_gain(bert, monkeypatch, texts):
     monkeypatch.setattr(machine, "cores", lambda: 16)
     monkeypatch.setattr("procfeatures.planning.plan._WORTH_PROCESSES", 0)
     source = Dataset.from_dict({"text": texts(4)})

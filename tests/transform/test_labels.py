@@ -7,7 +7,6 @@ import torch
 import transformers
 from conformance import templates, tiny
 from datasets import Dataset
-from helpers import assert_same, picture
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,7 +35,7 @@ def one_row(processor, labels="assistant", options=None, **columns):
 
 
 @pytest.mark.parametrize("how", ["stored", "lazy", "stream"])
-def test_each_choice(smollm, how):
+def test_each_choice(smollm, how, assert_same):
     messages = chat("Hi", "Hello.", "Well?", "Yes.")
     source = Dataset.from_dict({"messages": [messages]})
     source = source.to_iterable_dataset() if how == "stream" else source
@@ -127,7 +126,7 @@ def test_a_prompt_and_a_completion_of_messages(smollm):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("name", ["smollm", "smolvlm"])
-def test_truncation_and_padding(name, side, request):
+def test_truncation_and_padding(name, side, request, assert_same):
     processor = request.getfixturevalue(name)
     tokenizer = getattr(processor, "tokenizer", processor)
     tokenizer.truncation_side = tokenizer.padding_side = side
@@ -152,7 +151,7 @@ def test_a_row_without_loss_is_a_bad_row(smollm):
         assert [row for row, _ in map_with_processor(source, smollm, on_error="skip", **options).skipped] == [1, 2]
 
 
-def test_pictures_carry_no_loss(smolvlm):
+def test_pictures_carry_no_loss(smolvlm, assert_same, picture):
     smolvlm.image_processor.size = {"longest_edge": 1024}
     columns = {
         "messages": chat("<image>\nWhat?", "A cat.", "And this? <image>", "A dog."),
@@ -169,7 +168,7 @@ def test_pictures_carry_no_loss(smolvlm):
 
 
 @pytest.mark.newest
-def test_a_placeholder_that_is_repeated():
+def test_a_placeholder_that_is_repeated(picture):
     processor = tiny.qwen2_vl()
     processor.tokenizer.add_tokens(["<|vision_end|>"], special_tokens=True)
     processor.chat_template = (templates.FOLDER / "qwen2_5_vl.jinja").read_text()
@@ -213,7 +212,7 @@ def test_what_cannot_be_right_is_refused(smollm, columns, options, message):
         map_with_processor(Dataset.from_dict(columns), smollm, **options)
 
 
-def test_processors_that_are_not_for_language_models(bert):
+def test_processors_that_are_not_for_language_models(bert, picture):
     with pytest.raises(ProcFeaturesError, match="EOS token"):
         one_row(bert, "all", text="a")
     with pytest.raises(ProcFeaturesError, match="reads one text"):

@@ -3,12 +3,12 @@
 import importlib
 import json
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
-from helpers import ROOT
 from transformers import Trainer, TrainingArguments
 
-SCRIPTS = ROOT / "scripts"
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 sys.path.insert(0, str(SCRIPTS))
 UsageError = importlib.import_module("common").UsageError
 

@@ -1,13 +1,6 @@
-"""Made-up data, and comparisons that take the processor called directly as the oracle."""
+"""Made-up texts, pictures, clips and datasets."""
 
 import io
-import os
-import re
-import subprocess
-import sys
-import textwrap
-from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -17,9 +10,7 @@ from datasets import Array2D, Audio, ClassLabel, Dataset, Features, Image, List,
 
 from procfeatures import map_with_processor
 
-ROOT = Path(__file__).parent.parent
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "unbelievable", "antidisestablishment", "naïve", "東京"]
-MARKED = {"input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "mm_token_type_ids"}
 
 
 def texts(count, seed=0, longest=30):
@@ -133,67 +124,3 @@ def mixed(rows=6):
         "label": list(range(rows)),
     }
     return Dataset.from_dict(columns, features=features)
-
-
-def dtypes_of(row):
-    return {name: str(value.dtype).removeprefix("torch.") for name, value in row.items()}
-
-
-def examples(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-def same(found, expected):
-    """Equal in structure, dtype, shape and every bit."""
-    if isinstance(expected, Mapping):
-        return set(found) == set(expected) and all(same(found[name], expected[name]) for name in expected)
-    if isinstance(expected, (list, tuple)) or getattr(expected, "dtype", None) == np.dtype(object):
-        return len(found) == len(expected) and all(map(same, found, expected))
-    if not isinstance(expected, (torch.Tensor, np.ndarray, np.generic)):
-        return bool(found == expected)
-    if type(found) is not type(expected) or (found.dtype, found.shape) != (expected.dtype, expected.shape):
-        return False
-    return _bytes(found) == _bytes(expected)
-
-
-def _bytes(value):
-    if isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-    return value.tobytes()
-
-
-def assert_same(found, expected):
-    assert same(found, expected), f"found {found!r:.1500}\nexpected {expected!r:.1500}"
-
-
-def unbatched(output):
-    """A single-row call's outputs less the batch axis, in the dtypes that marks give them."""
-    return {name: value[0].long() if name in MARKED else value[0] for name, value in output.items()}
-
-
-def assert_rows(processed, outputs):
-    """Each row holds the processor's outputs for that row alone."""
-    rows = list(processed)
-    assert len(rows) == len(outputs)
-    for row, output in zip(rows, outputs, strict=True):
-        assert_same({name: row[name] for name in output}, unbatched(output))
-
-
-def script(folder, code, name="job.py"):
-    path = Path(folder) / name
-    path.write_text(textwrap.dedent(code))
-    return path
-
-
-def environment(**more):
-    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **more}
-
-
-def run_python(path, *arguments, check=True, **variables):
-    command = [sys.executable, str(path), *map(str, arguments)]
-    done = subprocess.run(
-        command, cwd=Path(path).parent, env=environment(**variables), capture_output=True, text=True, timeout=300
-    )
-    assert not check or done.returncode == 0, done.stderr[-4000:]
-    return done
