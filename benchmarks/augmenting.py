@@ -62,7 +62,8 @@ class _Spdl:
 
     def __iter__(self) -> Iterator[Any]:
         rows = (self.rows[index] for index in torch.randperm(len(self.rows)).tolist())
-        stages = PipelineBuilder().add_source(rows).pipe(self._decode, concurrency=CORES).aggregate(BATCH)
+        stages: Any = PipelineBuilder()  # Its type changes with every stage.
+        stages = stages.add_source(rows).pipe(self._decode, concurrency=CORES).aggregate(BATCH)
         pipeline = stages.pipe(self._collate).add_sink(2).build(num_threads=CORES)
         with pipeline.auto_stop():
             yield from pipeline

@@ -61,7 +61,7 @@ def _ls(root: Path, args: argparse.Namespace) -> int:
         print(json.dumps(list(map(_record, listed)), indent=2))
     else:
         _print_table(listed)
-        print(f"{_count(listed)} in {root}, {size_text(sum(entry.size for entry in listed))}.")
+        print(f"{_count(listed)} in {root}, {size_text(upkeep.size_together(listed))}.")
     return 0
 
 
@@ -76,7 +76,7 @@ def _verify(root: Path, args: argparse.Namespace) -> int:
 
 
 def _prune(root: Path, args: argparse.Namespace) -> int:
-    listed = upkeep.entries(root)
+    listed = upkeep.entries(root) + (upkeep.uncached_leftovers() if args.cache_dir is None else [])
     named = {entry.folder for entry in _named(root, args.names)} if args.names else set()
     oldest = 0 if args.older_than is None else time.time() - args.older_than
     wanted = [entry for entry in listed if entry.folder in named or entry.last_use < oldest or entry.manifest is None]
@@ -92,7 +92,8 @@ def _prune(root: Path, args: argparse.Namespace) -> int:
         print("There is nothing to prune.")
         return 0
     _print_table(chosen)
-    size = size_text(sum(entry.size for entry in chosen) + upkeep.size_of(litter))
+    freed = upkeep.size_together(listed) - upkeep.size_together(entry for entry in listed if entry not in chosen)
+    size = size_text(freed + upkeep.size_of(litter))
     print(f"{'Would remove' if args.dry_run else 'To remove'}: {_count(chosen)} and {len(litter)} stray files, {size}.")
     if args.dry_run:
         return 0

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import IO, Any, TypeVar
 
@@ -12,7 +12,7 @@ from datasets import Dataset, DownloadConfig, Features, config
 from datasets.features.features import FeatureType as Feature
 from datasets.formatting import Formatter, get_format_type_from_alias, get_formatter
 from datasets.formatting.formatting import LazyDict
-from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, Table, concat_tables
+from datasets.table import ConcatenationTable, InMemoryTable, Table
 from datasets.utils import tqdm as progress_bar
 from datasets.utils.file_utils import xopen
 
@@ -69,19 +69,6 @@ def no_rows(schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
-def open_files(paths: Iterable[str], schema: pa.Schema, held: object) -> Table | pa.Table:
-    """Arrow stream files as one memory-mapped table of `schema`, which pickles by path. Its buffers hold `held`."""
-    tables = []
-    for path in paths:
-        with pa.memory_map(path) as file:
-            mapped = file.read_buffer()
-        buffer = pa.foreign_buffer(mapped.address, mapped.size, (mapped, held))
-        tables.append(MemoryMappedTable(pa.ipc.open_stream(buffer).read_all(), path))
-    if not tables:
-        return no_rows(schema)
-    return concat_tables([each if each.schema == schema else each.select(schema.names).cast(schema) for each in tables])
-
-
 def blocks(dataset: Dataset) -> list[Table]:
     """The pieces of a dataset's table. One from a file has a `path`, and `replays` says what was done to it since."""
     data = dataset.data
@@ -94,11 +81,6 @@ def rebuilt(dataset: Dataset, make: Callable[[Table], pa.Table]) -> pa.Table:
     if not isinstance(data, ConcatenationTable):
         return make(data)
     return ConcatenationTable.from_blocks([[InMemoryTable(make(block)) for block in row] for row in data.blocks]).table
-
-
-def replayed(block: MemoryMappedTable, table: pa.Table) -> pa.Table:
-    """The table of a block's file, after all that was done to the block."""
-    return MemoryMappedTable._apply_replays(table, block.replays)
 
 
 def table_behind(batch: object) -> pa.Table | None:

@@ -1,6 +1,6 @@
 """What an engine is, and what it may ask of the work that it runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -16,8 +16,15 @@ _SHARD_BYTES = 1 << 30
 COMMIT_SECONDS = 30.0
 
 
-class Work(Protocol):
-    """Rows that can be written a range at a time, in any order and by any worker. It can be pickled."""
+class Rows(Protocol):
+    """Rows that any worker can process. It can be pickled."""
+
+    def attempt(self, start: int, stop: int) -> None:
+        """Process a range of rows and write nothing, to see whether the worker lives."""
+
+
+class Work(Rows, Protocol):
+    """Rows that can be written a range at a time, in any order."""
 
     @property
     def folder(self) -> Path:
@@ -25,9 +32,6 @@ class Work(Protocol):
 
     def write(self, start: int, stop: int, carry_on: Callable[[int], bool]) -> None:
         """Write a range of rows. `carry_on(rows done)` is asked after each batch."""
-
-    def attempt(self, start: int, stop: int) -> None:
-        """Process a range of rows and write nothing, to see whether the worker lives."""
 
     def for_another_thread(self) -> "Work":
         """The same work, safe to run beside this."""
@@ -52,10 +56,14 @@ class Load:
 
 
 class Engine(Protocol):
+    @property
+    def is_isolated(self) -> bool:
+        """Whether its workers are sure to be other processes."""
+
     def run(self, work: Work, load: Load, progress: Progress) -> None:
         """Have every gap written, or raise."""
 
-    def survives(self, work: Work, start: int, stop: int) -> bool:
+    def survives(self, work: Rows, start: int, stop: int) -> bool:
         """Whether a worker lives through an attempt at these rows."""
 
 
@@ -66,15 +74,20 @@ class WorkerDied(ProcFeaturesError):
         self.suspects = suspects
 
 
-def fatal_rows(engine: Engine, work: Work, suspects: Ranges) -> Iterator[int]:
+def fatal_rows(engine: Engine, work: Rows, suspects: Ranges) -> list[int]:
     """The rows on which a worker dies even alone."""
-    for start, stop in suspects:
-        if start == stop or engine.survives(work, start, stop):
+    failing = [(start, stop) for start, stop in suspects if start < stop and not engine.survives(work, start, stop)]
+    if not failing or not engine.survives(work, 0, 0):  # It dies whatever it is given.
+        return []
+    found = []
+    while failing:
+        start, stop = failing.pop()
+        if stop - start == 1:
+            found.append(start)
             continue
-        if stop - start > 1:
-            yield from fatal_rows(engine, work, [(start, (start + stop) // 2), ((start + stop) // 2, stop)])
-        elif engine.survives(work, start, start):  # It does not die whatever it is given.
-            yield start
+        halves = (start, (start + stop) // 2), ((start + stop) // 2, stop)
+        failing += [half for half in halves if not engine.survives(work, *half)]
+    return found
 
 
 def rows_in(ranges: Ranges) -> int:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import cloudpickle
 
-from procfeatures.engines.base import COMMIT_SECONDS, Load, Progress, Ranges, Work, WorkerDied, split_ranges
+from procfeatures.engines.base import COMMIT_SECONDS, Load, Progress, Ranges, Rows, Work, WorkerDied, split_ranges
 from procfeatures.errors import ProcFeaturesError, cause
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ _fetched: dict[str, Work] = {}
 
 class RayEngine:
     """Making one connects to the cluster."""
+
+    is_isolated = True
 
     def __init__(self) -> None:
         try:
@@ -54,7 +56,7 @@ class RayEngine:
         finally:
             token.unlink(missing_ok=True)
 
-    def survives(self, work: Work, start: int, stop: int) -> bool:
+    def survives(self, work: Rows, start: int, stop: int) -> bool:
         import ray
 
         try:
@@ -165,5 +167,5 @@ def _write(shipped: list[ObjectRef], start: int, stop: int) -> ProcFeaturesError
     return None
 
 
-def _attempt(work: Work, start: int, stop: int) -> None:
+def _attempt(work: Rows, start: int, stop: int) -> None:
     work.attempt(start, stop)

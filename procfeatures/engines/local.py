@@ -18,7 +18,7 @@ from typing import cast
 import torch
 
 from procfeatures.engines import machine
-from procfeatures.engines.base import Load, Progress, Ranges, Work, WorkerDied, split_ranges
+from procfeatures.engines.base import Load, Progress, Ranges, Rows, Work, WorkerDied, split_ranges
 from procfeatures.errors import ProcFeaturesError
 
 #: The rows done of each range, or -1 before it starts, then a flag that tells workers to stop. It has no lock, which a
@@ -42,6 +42,10 @@ class LocalEngine:
     #: The number of processes. None chooses between threads and processes.
     num_proc: int | None
 
+    @property
+    def is_isolated(self) -> bool:
+        return self.num_proc not in (None, 1)
+
     def run(self, work: Work, load: Load, progress: Progress) -> None:
         processes = _process_count(load) if self.num_proc is None else self.num_proc
         workers = _thread_count(load) if processes is None else processes
@@ -59,7 +63,7 @@ class LocalEngine:
                 ]
                 raise WorkerDied(_DIED, [(at, min(at + load.batch_size, stop)) for at, stop in started]) from error
 
-    def survives(self, work: Work, start: int, stop: int) -> bool:
+    def survives(self, work: Rows, start: int, stop: int) -> bool:
         with _processes(work, 1, 1) as (pool, _), pool:
             return not isinstance(pool.submit(_attempt, start, stop).exception(), BrokenProcessPool)
 
@@ -129,7 +133,7 @@ def _attempt(start: int, stop: int) -> None:
     _worker.work.attempt(start, stop)
 
 
-def _start_worker(work: Work, board: Board) -> None:
+def _start_worker(work: Rows, board: Board) -> None:
     _worker.work, _worker.board = work, board
 
 
@@ -140,7 +144,7 @@ def _threads(work: Work, places: int, count: int) -> Iterator[tuple[Executor, Bo
 
 
 @contextlib.contextmanager
-def _processes(work: Work, places: int, count: int) -> Iterator[tuple[Executor, Board]]:
+def _processes(work: Rows, places: int, count: int) -> Iterator[tuple[Executor, Board]]:
     if multiprocessing.current_process().daemon:
         raise ProcFeaturesError(
             "num_proc cannot start processes from a worker, such as a DataLoader's. Leave it out, or map beforehand."
@@ -149,7 +153,7 @@ def _processes(work: Work, places: int, count: int) -> Iterator[tuple[Executor, 
     board = cast(Board, context.RawArray("q", places))
     # A spawned worker gets its work through shared memory. A file would outlive a kill, with any secret that the
     # function holds, and the parent blocks for ever on a full pipe if the worker dies early.
-    parcel: Work | ctypes.Array = work
+    parcel: Rows | ctypes.Array = work
     if context.get_start_method() != "fork":
         pickled = pickle.dumps(work)
         parcel = context.RawArray("c", len(pickled))
@@ -164,7 +168,7 @@ def _processes(work: Work, places: int, count: int) -> Iterator[tuple[Executor, 
             os.environ["TOKENIZERS_PARALLELISM"] = before
 
 
-def _start_process(work: Work | ctypes.Array, board: Board) -> None:
+def _start_process(work: Rows | ctypes.Array, board: Board) -> None:
     # Ctrl-C reaches every process. Only the parent acts on it: it sets the stop flag, and each worker then finishes
     # its batch and commits its shard.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from procfeatures.compat.hf_dataset import Table
+from procfeatures.compat.mapped_files import paths_of
 from procfeatures.hashing.digest import digest_table
 
 
@@ -24,9 +25,9 @@ def is_still_mapped(block: Table) -> bool:
     addresses = [buffer.address for chunk in chunks for buffer in chunk.buffers() if buffer is not None and buffer.size]
     try:
         mappings = Path("/proc/self/maps").read_text(errors="surrogateescape")
-        inode = os.stat(block.path).st_ino
+        files = [f"{os.stat(path).st_ino} +{re.escape(os.path.realpath(path))}" for path in paths_of(block)]
     except OSError:
         return False
-    own = rf"^(\w+)-(\w+) \S+ \S+ \S+ {inode} +{re.escape(os.path.realpath(block.path))}$"
+    own = rf"^(\w+)-(\w+) \S+ \S+ \S+ (?:{'|'.join(files)})$"
     spans = [(int(start, 16), int(stop, 16)) for start, stop in re.findall(own, mappings, re.MULTILINE)]
     return any(start <= address < stop for start, stop in spans for address in addresses)

@@ -13,8 +13,9 @@ from procfeatures.options import Options
 from procfeatures.planning.plan import Plan
 from procfeatures.planning.probe import probe
 from procfeatures.planning.report import size_text
+from procfeatures.runs.guarding import guarded
 from procfeatures.runs.lazy import LazyDataset, run_lazy
-from procfeatures.runs.stored import run_stored
+from procfeatures.runs.stored import engine_for, run_stored
 from procfeatures.sources import Split, arrow_rows
 from procfeatures.store.keys import Key, cache_root
 from procfeatures.transform.call import ProcessorCall
@@ -28,7 +29,8 @@ _MOST_ROW_BYTES = 16e6
 def run_augmented(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Split, LazyDataset]:
     ready, skipped = {}, {}
     for split, pipeline in pipelines.items():
-        keeps = _decoded_size(pipeline, options)[1] is None
+        fatal = guarded(_decoding(pipeline, True), engine_for({split: pipeline}, options)).fatal
+        keeps = _decoded_size(replace(pipeline, fatal=fatal), options)[1] is None
         first = run_stored({split: _decoding(pipeline, keeps)}, options)[split] if len(pipeline.source) else None
         skipped[split] = [] if first is None else first.skipped
         ready[split] = replace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 
 from procfeatures.compat import hf_dataset
 from procfeatures.engines.base import Engine, Load, WorkerDied, fatal_rows, rows_in
@@ -10,12 +11,12 @@ from procfeatures.errors import Mismatch, ProcFeaturesError, logger
 from procfeatures.planning.plan import Plan
 from procfeatures.store.cache import CacheEntry
 from procfeatures.store.donors import Donors
-from procfeatures.store.reuse import Reuse
+from procfeatures.store.reuse import Reuse, StaleRows
 from procfeatures.store.writing import Writing
 
 
 def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reuse: bool) -> None:
-    pipeline, distrusted = plan.pipeline, set[str]()
+    pipeline, distrusted = plan.pipeline, set[Path]()
     is_seeded = plan.draws or not pipeline.transform.row_wise
     is_reusable = pipeline.transform.is_reusable() and entry.key.recipe is not None and not (plan.draws or plan.random)
     while True:
@@ -23,15 +24,17 @@ def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reuse: bool)
         through = Reuse(Donors(shards, pipeline.schema), entry.key.files, pipeline.schema) if is_reusable else None
         try:
             work = entry.begin(replace(pipeline, through=through, can_start_again=True), is_seeded)
-            _fill_gaps(entry, work, plan, engine, label)
+            _fill_gaps(entry, replace(work, reuse=through), plan, engine, label)
             if shards:
                 entry.check_some_rows()
             if not entry.gaps():
+                entry.settle_loans()
                 return
         except Mismatch as error:
             logger.warning("%s gave other values than the plain call, so the rows are made again without it.", error)
-            distrusted.add(str(error))
-            if not any(str(shard.path.parent) == str(error) for shard in shards):
+            if isinstance(error, StaleRows):
+                distrusted.add(error.args[0])
+            else:
                 pipeline.transform.go_plain()
                 reuse = False  # Earlier results may have come by the same path.
             entry.start_again()

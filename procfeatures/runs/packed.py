@@ -23,6 +23,7 @@ from procfeatures.columns.shapes import loosen
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_stream import TableFunction
+from procfeatures.compat.mapped_files import MappedFile, Patchwork
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.read.reader import Format
@@ -110,7 +111,7 @@ def pack_split(source: Source, split: Split, max_length: int, overlong: Overlong
     tables = starmap(packer, _windows(source, read))
     manifest = Manifest(f"pack({max_length})", described(source), hf_dataset.fingerprint(source), len(source))
     path, lease = write_packs(tables, packer.features, manifest, _root(source))
-    return CachedDataset.of([path], packer.features, source, lease)
+    return CachedDataset.of([Patchwork(MappedFile(str(path), lease))], packer.features, source, lease)
 
 
 def _same(packer: _Packer) -> TableFunction:

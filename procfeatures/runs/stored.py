@@ -4,9 +4,11 @@ import shutil
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 
 from procfeatures.columns.schema import Schema
+from procfeatures.compat.mapped_files import MappedFile
 from procfeatures.compat.state import keep_random_state, one_torch_thread
 from procfeatures.engines.base import Engine, rows_in
 from procfeatures.engines.cluster import RayEngine
@@ -19,6 +21,7 @@ from procfeatures.planning.splits import common_schemas, plan_splits
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.runs.cached import CachedDataset
 from procfeatures.runs.filling import fill
+from procfeatures.runs.guarding import guarded
 from procfeatures.sources import Split, arrow_rows
 from procfeatures.store.cache import CacheEntry
 from procfeatures.store.fingerprint import reopens_alike
@@ -28,21 +31,21 @@ from procfeatures.transform.pipeline import Pipeline
 
 def run_stored(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Split, ProcessedDataset]:
     refuse_while_spawning()
-    engine, reuse = _engine(pipelines, options), options.load_from_cache_file is not False
+    engine, reuse = engine_for(pipelines, options), options.load_from_cache_file is not False
     with ExitStack() as stack:
         # Once for all threads, which would otherwise restore each other's setting.
         stack.enter_context(one_torch_thread())
         stack.enter_context(keep_random_state(next(iter(pipelines.values())).transform.code.captured.generators))
-        entries, plans = _entries(pipelines, options)
+        entries, plans = _entries(pipelines, options, engine)
         # Equal splits share an entry. Every process locks folders in the same order, so none waits in a circle.
         firsts = {entry: split for split, entry in reversed(entries.items())}
         for entry in sorted(firsts, key=lambda entry: entry.folder):
             stack.enter_context(entry.held())
         for entry in firsts:
-            entry.review(reuse, None if engine == LocalEngine(None) or options.num_proc == 1 else engine.survives)
+            entry.review(reuse, engine.survives if engine.is_isolated else None)
             _check_no_skips(entry)
         lacking = [split for split, entry in entries.items() if firsts[entry] == split and entry.gaps()]
-        plans |= plan_splits({split: pipelines[split] for split in lacking if split not in plans}, brief=True)
+        plans |= _plans({split: pipelines[split] for split in lacking if split not in plans}, engine)
         plans = {split: plans[split] for split in lacking}
         if plans:
             _check_before_the_work(pipelines, plans, entries)
@@ -56,22 +59,21 @@ def run_stored(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Sp
     return results
 
 
-def _engine(pipelines: Mapping[Split, Pipeline], options: Options) -> Engine:
+def engine_for(pipelines: Mapping[Split, Pipeline], options: Options) -> Engine:
     engine: Engine = RayEngine() if options.engine == "ray" else LocalEngine(options.num_proc)
-    has_processes = options.engine == "ray" or options.num_proc not in (None, 1)
-    if has_processes and not all(reopens_alike(arrow_rows(each.source)) for each in pipelines.values()):
+    if engine.is_isolated and not all(reopens_alike(arrow_rows(each.source)) for each in pipelines.values()):
         logger.warning("The source's files have been replaced since it was opened, so no other process can read it.")
         return LocalEngine(None)
     return engine
 
 
 def _entries(
-    pipelines: Mapping[Split, Pipeline], options: Options
+    pipelines: Mapping[Split, Pipeline], options: Options, engine: Engine
 ) -> tuple[dict[Split, CacheEntry], dict[Split, Plan]]:
     """Each split's entry, and the plans of the new ones. Their folders depend on whether the outputs are random."""
     keys = {split: Key(pipeline, options.cache_dir) for split, pipeline in pipelines.items()}
     folders = {split: key.existing() for split, key in keys.items()}
-    plans = plan_splits({split: pipelines[split] for split, folder in folders.items() if folder is None}, brief=True)
+    plans = _plans({split: pipelines[split] for split, folder in folders.items() if folder is None}, engine)
     entries: dict[Split, CacheEntry] = {}
     by_folder: dict[Path, CacheEntry] = {}
     for split, folder in folders.items():
@@ -79,6 +81,10 @@ def _entries(
             folder = keys[split].new_folder(split in plans and (plans[split].draws or plans[split].random))
         entries[split] = by_folder.setdefault(folder, CacheEntry(keys[split], folder))
     return entries, plans
+
+
+def _plans(pipelines: Mapping[Split, Pipeline], engine: Engine) -> dict[Split, Plan]:
+    return plan_splits({split: guarded(pipeline, engine) for split, pipeline in pipelines.items()}, brief=True)
 
 
 def _check_no_skips(entry: CacheEntry) -> None:
@@ -120,9 +126,9 @@ def _label(options: Options, split: Split) -> str:
 
 def _open(entry: CacheEntry, schema: Schema, pipeline: Pipeline) -> ProcessedDataset:
     shards = entry.finish(schema)
-    result = CachedDataset.of(
-        [shard.path for shard in shards], schema.features, arrow_rows(pipeline.source), entry.lease
-    )
+    open_once = cache(partial(MappedFile, held=entry.lease))
+    parts = [shard.patchwork(open_once) for shard in shards]
+    result = CachedDataset.of(parts, schema.features, arrow_rows(pipeline.source), entry.lease)
     result.skipped = [(row, reason) for shard in shards for row, reason in shard.about.skipped]
     return result
 

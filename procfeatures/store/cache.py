@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +13,11 @@ from procfeatures.compat.state import autocasts
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.hashing.digest import digest
 from procfeatures.hashing.files import content_at, stamp
-from procfeatures.store import recheck
+from procfeatures.store import loans, recheck
 from procfeatures.store.keys import Key
 from procfeatures.store.locks import Lease, WriteLock
 from procfeatures.store.manifest import Manifest, described, note_use
-from procfeatures.store.shards import Shard, is_whole
+from procfeatures.store.shards import Shard, checksum_in, is_whole
 from procfeatures.store.writing import Writing
 from procfeatures.transform.pipeline import Pipeline
 
@@ -67,9 +67,12 @@ class CacheEntry:
         if found.seed != self.key.seed and any(shard.about.has_drawn for shard in shards):
             self.start_again()  # It draws too rarely for the probe to have seen that.
             return
+        damaged = {path for path in _files_of(shards) if not _is_sound(path, found)}
+        for path in sorted(damaged):
+            logger.warning("%s is damaged, and its rows are made again.", path)
+        self._delete(list(damaged))
         for shard in shards:
-            if not _is_sound(shard.path, found):
-                logger.warning("%s is damaged, and its rows are made again.", shard.path)
+            if not damaged.isdisjoint(_files_of([shard])):
                 self._delete([shard.path])
             elif (
                 self._has_room(shard)
@@ -116,6 +119,13 @@ class CacheEntry:
             schema = schema.widened(schema.from_json(shard.about.seen))
         return schema if self.shards else None
 
+    def settle_loans(self) -> None:
+        """Copy the borrowed rows after all, unless that saves too little."""
+        if (schema := self.schema()) is not None and not loans.are_worth_keeping(self.shards):
+            for number, shard in enumerate(self.shards):
+                if shard.about.loans:
+                    self._rewrite(number, schema)
+
     def finish(self, common: Schema) -> list[Shard]:
         """Shards that can be relabelled as `common`.
 
@@ -125,11 +135,9 @@ class CacheEntry:
         own = self.schema()
         for number, shard in enumerate(self.shards):
             if own is not None and not shard.fits(own):
-                self._check_can_write()
-                self.shards[number] = shard.rewrite(own)
-                self._delete([shard.path] if self.lease.is_alone() else [])
+                self._rewrite(number, own)
         result = [shard if shard.fits(common) else self._like(shard, common) for shard in self.shards]
-        files = {shard.path.name: stamp(shard.path) for shard in (*self.shards, *result)}
+        files = {path.name: stamp(path) for path in _files_of([*self.shards, *result])}
         finished = replace(self._manifest, is_finished=True, files=files)
         if self._can_write and finished != Manifest.read(self.folder):
             finished.write(self.folder)
@@ -138,22 +146,25 @@ class CacheEntry:
         note_use(self.folder)
         return result
 
-    def relatives(self, distrusted: Collection[str]) -> tuple[list[Shard], list[Lease]]:
-        """The shards that rows may be copied from, the newest first, and the leases that keep them."""
-        shards, leases = list(self.outdated if str(self.folder) not in distrusted else ()), []
+    def relatives(self, distrusted: Collection[Path]) -> tuple[list[Shard], list[Lease]]:
+        """The shards that rows may be taken from, the newest first, and the leases that keep them."""
+        known = _files_of([*self.shards, *self.outdated]) if self.outdated and self.folder not in distrusted else []
+        unchecked, leases = list[Path](), []
         for folder in self.key.root.glob(f"*-{self.key.recipe}") if self._trusts_relatives else ():
-            if folder == self.folder or str(folder) in distrusted:
+            if folder == self.folder or folder in distrusted:
                 continue
             lease, manifest = Lease(folder), Manifest.read(folder)
-            found = filter(None, map(Shard.read, folder.glob("rows-*.arrow")))
             if manifest is not None:
-                shards += [
-                    each
-                    for each in found
-                    if each.about.generation == manifest.generation and _is_sound(each.path, manifest)
-                ]
+                found = filter(None, map(Shard.read, folder.glob("rows-*.arrow")))
+                for path in _files_of(each for each in found if each.about.generation == manifest.generation):
+                    (known if _is_untouched(path, manifest) else unchecked).append(path)
                 leases.append(lease)
-        return sorted(shards, key=lambda shard: -shard.about.time), leases
+        # Entries share files, and one name for each is enough.
+        sound = {checksum_in(path): path for path in reversed(known)}
+        for path in unchecked:
+            if checksum_in(path) not in sound and is_whole(path):
+                sound[checksum_in(path)] = path
+        return sorted(filter(None, map(Shard.read, sound.values())), key=lambda shard: -shard.about.time), leases
 
     def _new_manifest(self) -> Manifest:
         title = self.pipeline.transform.title()
@@ -198,6 +209,11 @@ class CacheEntry:
             pipeline, self.rows, shard, [row for row, _ in shard.about.skipped if row not in crashed]
         )
 
+    def _rewrite(self, number: int, schema: Schema) -> None:
+        self._check_can_write()
+        before, self.shards[number] = self.shards[number], self.shards[number].rewrite(schema)
+        self._delete([before.path] if self.lease.is_alone() else [])
+
     def _like(self, shard: Shard, common: Schema) -> Shard:
         name = f"like-{_short(shard)}-{digest(common.to_json())[:8]}"
         for path in self.folder.glob(f"{name}-*.arrow"):
@@ -210,9 +226,9 @@ class CacheEntry:
         """Earlier results keep their files for as long as they are read, since a spawned worker opens them anew."""
         self._delete(list(self.folder.glob("*.partial")))
         if self.lease.is_alone():
-            names = {shard.path.name for shard in kept}
+            found = {*self.folder.glob("rows-*.arrow"), *self.folder.glob("lent-*.arrow")}
             likes = {_short(shard) for shard in kept}
-            self._delete([path for path in self.folder.glob("rows-*.arrow") if path.name not in names])
+            self._delete(list(found.difference(_files_of(kept))))
             self._delete([path for path in self.folder.glob("like-*.arrow") if path.name.split("-")[1] not in likes])
 
     def _delete(self, paths: list[Path]) -> None:
@@ -228,8 +244,16 @@ class CacheEntry:
 
 
 def _is_sound(path: Path, manifest: Manifest) -> bool:
-    """The files of a finished entry are read through only if something has touched them."""
-    return (manifest.is_finished and manifest.files.get(path.name) == stamp(path)) or is_whole(path)
+    """The files of a finished entry are read through only if something has touched them, as a new link does."""
+    return _is_untouched(path, manifest) or is_whole(path)
+
+
+def _is_untouched(path: Path, manifest: Manifest) -> bool:
+    return manifest.is_finished and manifest.files.get(path.name) == stamp(path)
+
+
+def _files_of(shards: Iterable[Shard]) -> list[Path]:
+    return list(dict.fromkeys(path for shard in shards for path in (shard.path, *shard.lenders)))
 
 
 def _short(shard: Shard) -> str:

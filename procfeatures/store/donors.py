@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 from datasets import Features
 
@@ -18,7 +20,9 @@ from procfeatures.columns.dtypes import NUMBERS, held_as
 from procfeatures.columns.schema import Schema, has_batch_axis
 from procfeatures.columns.shapes import Axis, Spec, unwrap
 from procfeatures.columns.views import Viewer, viewer
+from procfeatures.compat.mapped_files import MappedFile
 from procfeatures.store.shards import Shard
+from procfeatures.transform.base import Record
 
 
 class Form(NamedTuple):
@@ -38,6 +42,8 @@ class Found(NamedTuple):
     donor: Donor
     form: Form
     first: int
+    #: What another shard would record for it.
+    record: Record
 
 
 class Donor:
@@ -46,7 +52,7 @@ class Donor:
     def __init__(self, shard: Shard, forms: list[str], settings: Schema) -> None:
         self.shard, self.forms, self.schema = shard, forms, settings.from_json(shard.about.seen)
         self._parsed: dict[int, Form] = {}
-        self._opened: tuple[Features, list, list[int], dict[tuple[int, str], Viewer]] | None = None
+        self._viewers: dict[tuple[int, str], Viewer] = {}
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Donor, (self.shard, self.forms, self.schema)
@@ -58,13 +64,22 @@ class Donor:
             self._parsed[kind] = form._replace(specs=specs)
         return self._parsed[kind]
 
+    @cached_property
+    def _opened(self) -> tuple[Features, list[pa.RecordBatch], list[int]]:
+        table = MappedFile(str(self.shard.path)).table
+        batches = table.to_batches()
+        return Features.from_arrow_schema(table.schema), batches, [0, *accumulate(map(len, batches))]
+
+    def is_stored_as(self, schema: Schema) -> bool:
+        """Whether its outputs could stand in a shard of `schema` as they lie, and would widen nothing."""
+        own, features = self.schema, self._opened[0]
+        if (own.outputs, own.whole, own.narrowed) != (schema.outputs, schema.whole, schema.narrowed):
+            return False
+        return all(features[name] == schema.features[name] for name in schema.outputs)
+
     def output(self, row: int, name: str, spec: Spec) -> object:
         """A value as it was before it was stored, when it had `spec`."""
-        if self._opened is None:
-            table = self.shard.table()
-            batches, features = table.to_batches(), Features.from_arrow_schema(table.schema)
-            self._opened = features, batches, [0, *accumulate(map(len, batches))], {}
-        features, batches, starts, viewers = self._opened
+        (features, batches, starts), viewers = self._opened, self._viewers
         at, name = bisect_right(starts, row) - 1, self.schema.prefix + name
         if (at, name) not in viewers:
             viewers[at, name] = viewer(batches[at][name], features[name])
@@ -85,8 +100,12 @@ class Donors:
         for shard in shards:
             records = shard.records()
             if records.keys:
-                keys.append(np.array(records.keys, "S32"))
-                places.append(np.column_stack(np.broadcast_arrays(len(self._donors), records.kinds, records.firsts)))
+                is_own = np.ones(records.firsts[-1] + 1, bool)
+                for at, _, _, count in shard.about.loans:  # Those are found in the file that lends them.
+                    is_own[at : at + count] = False
+                place = np.column_stack(np.broadcast_arrays(len(self._donors), records.kinds, records.firsts))
+                keys.append(np.array(records.keys, "S32")[is_own[records.firsts]])
+                places.append(place[is_own[records.firsts]])
                 used |= {tuple(json.loads(form)[0]) for form in records.forms}
                 self._donors.append(Donor(shard, list(records.forms), settings))
         self._keys, first = np.unique(np.concatenate(keys), return_index=True)
@@ -99,7 +118,12 @@ class Donors:
         if at == len(self._keys) or self._keys[at] != key.encode():
             return None
         number, kind, first = self._places[at].tolist()
-        return Found(self._donors[number], self._donors[number].form(kind), first)
+        donor = self._donors[number]
+        form = donor.form(kind)
+        return Found(donor, form, first, Record(key, donor.forms[kind], len(form.specs)))
+
+    def __bool__(self) -> bool:
+        return bool(self._donors)
 
 
 def _restored(value: Any, spec: Spec) -> object:

@@ -28,6 +28,8 @@ from procfeatures.transform.pipeline import Pipeline
 
 #: How the folder of a result that is not cached starts.
 TEMPORARY = "procfeatures-"
+#: The same in the system's temporary folder, where other things may have the package's name too.
+UNCACHED = f"{TEMPORARY}uncached_result_"
 
 _LIBRARIES = ("transformers", "tokenizers", "datasets", "torch", "torchvision", "torchcodec", "numpy", "pillow")
 _COMMENT = re.compile(r"^ *#.*\n|  #.*|^ *\n", re.MULTILINE)
@@ -102,7 +104,7 @@ def _versions() -> list[object]:
 def _temporary_folder(root: Path | None) -> Path:
     if root is not None:
         root.mkdir(parents=True, exist_ok=True)
-    folder, owner = tempfile.mkdtemp(prefix=TEMPORARY, dir=root), os.getpid()
+    folder, owner = tempfile.mkdtemp(prefix=UNCACHED, dir=root), os.getpid()
 
     @atexit.register
     def remove() -> None:

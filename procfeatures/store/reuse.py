@@ -16,7 +16,8 @@ import torch
 import xxhash
 
 from procfeatures.columns.arrays import arrow_type, convert
-from procfeatures.columns.schema import Schema
+from procfeatures.columns.fitting import fit
+from procfeatures.columns.schema import Schema, row_spec
 from procfeatures.columns.shapes import Axis, Spec, feature_of, loosen, tensor_spec
 from procfeatures.columns.views import viewer
 from procfeatures.compat.state import random_position
@@ -25,12 +26,18 @@ from procfeatures.hashing.digest import digest
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.files import content, stamp
 from procfeatures.hashing.opened import Opened
-from procfeatures.store.donors import Donors, Form, Found
+from procfeatures.store.donors import Donor, Donors, Form, Found
 from procfeatures.store.files import Files, Named
+from procfeatures.store.loans import link
 from procfeatures.transform.base import COLUMN_NAMES, Outputs, Record, Transform, single_row_outputs
+from procfeatures.transform.pipeline import Chunk, Pipeline
 
 # So many of the rows that a worker finds in one entry are processed all the same, and compared.
 _FIRST_CHECKED, _THEN_EVERY = 2, 250
+
+
+class StaleRows(Mismatch):
+    """A row in the entry whose folder is the one argument is not what the call makes now."""
 
 
 class Reuse:
@@ -41,6 +48,25 @@ class Reuse:
         self._columns = {name: digest([name, feature]) for name, feature in schema.source.to_dict().items()}
         self._columns[COLUMN_NAMES] = digest(list(schema.source))
         self._hits: Counter[Path] = Counter()
+        self._due: set[str] = set()
+        self._links: dict[tuple[Donor, Schema], str | None] = {}
+
+    def offers(self, pipeline: Pipeline, table: pa.Table, schema: Schema, folder: Path) -> list[Found | None]:
+        """For each row, where a shard of `schema` in `folder` can borrow it. The others are copied or processed."""
+        if not self.donors:
+            return []
+        keys = _Keys(table, self._columns, pipeline.transform, self.files.named(table))
+        offers: list[Found | None] = [None] * len(table)
+        for row in range(len(table)):
+            found = self._find(keys, row)
+            if found is None or not _widens_nothing(found.form, pipeline, schema):
+                continue
+            if (found.donor, schema) not in self._links:
+                fits = found.donor.is_stored_as(schema)
+                self._links[found.donor, schema] = link(found.donor.shard.path, folder) if fits else None
+            if (name := self._links[found.donor, schema]) is not None and not self._is_due(found):
+                offers[row] = found._replace(record=found.record._replace(lent=(name, found.first)))
+        return offers
 
     def __call__(self, transform: Transform, table: pa.Table) -> Outputs:
         keys = _Keys(table, self._columns, transform, self.files.named(table))
@@ -51,14 +77,14 @@ class Reuse:
             outputs, can_copy = _process(transform, table, fresh)
             if not can_copy:
                 for row in set(fresh) & set(copied):  # Those outputs could be copied, so they were others.
-                    raise Mismatch(str(earlier[row].donor.shard.path.parent))
+                    raise StaleRows(earlier[row].donor.shard.path.parent)
                 return outputs
             made = dict(zip(fresh, [outputs.rows] if len(fresh) == 1 else [[row] for row in outputs.rows], strict=True))
         else:
             outputs, made = _outputs(earlier[0].form), {}
         for row in made.keys() & copied.keys():
             if not same_bits(*([self._as_stored(each) for each in rows[row]] for rows in (made, copied))):
-                raise Mismatch(str(earlier[row].donor.shard.path.parent))
+                raise StaleRows(earlier[row].donor.shard.path.parent)
         groups = [made[row] if row in made else copied[row] for row in range(len(table))]
         about = sorted(outputs.used), sorted(outputs.read), sorted(outputs.returned), outputs.origins is not None
         files = {path: content(path) for path in outputs.opened.read}
@@ -78,7 +104,9 @@ class Reuse:
     def _is_due(self, found: Found) -> bool:
         folder = found.donor.shard.path.parent
         self._hits[folder] += 1
-        return self._hits[folder] <= _FIRST_CHECKED or self._hits[folder] % _THEN_EVERY == 0
+        if self._hits[folder] <= _FIRST_CHECKED or self._hits[folder] % _THEN_EVERY == 0:
+            self._due.add(found.record.key)  # It is asked for again, on its way from `offers` to the processor.
+        return found.record.key in self._due
 
     def _as_stored(self, row: Mapping[str, object]) -> dict[str, object]:
         """`dtypes=` may have rounded what was stored."""
@@ -86,10 +114,25 @@ class Reuse:
         for name, value in row.items():
             array, spec = single_row_outputs(name, [value])
             stored = self.schema.stored(self.schema.prefix + name, spec)
-            has_axis = isinstance(stored, Axis) and stored.length == 1
-            feature = loosen(feature_of(stored.item if has_axis else stored))  # type: ignore[union-attr]
+            feature = loosen(feature_of(row_spec(stored)))
             found[name] = spec, viewer(convert(array, arrow_type(feature), name), feature)(0)
         return found
+
+
+def borrowed(table: pa.Table, offers: Sequence[Found], schema: Schema) -> Chunk:
+    """These source rows, with their own values in the columns that pass through, and null for every output."""
+    kept = {name: table[name] for name in schema.features if name not in schema.outputs}
+    opened = Opened({path: stamp(path) for found in offers for path in found.form.files})
+    return Chunk(*fit(kept, schema, len(table), schema), len(table), (), opened, [found.record for found in offers])
+
+
+def _widens_nothing(form: Form, pipeline: Pipeline, schema: Schema) -> bool:
+    """Whether a row makes one row, with the outputs of `schema` and no column dropped that it keeps."""
+    if len(form.specs) != 1 or form.has_origins:
+        return False
+    names = {schema.prefix + name for name in form.specs[0]}
+    dropped = pipeline.dropped(Outputs({}, read=set(form.read), returned=set(form.returned)))
+    return names == schema.outputs.keys() and dropped - names <= schema.dropped
 
 
 class _Keys:

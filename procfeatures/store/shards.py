@@ -1,7 +1,7 @@
 """Shards: a range of source rows, written to one file whose name ends in its checksum, so that it never changes.
 
 A file is an Arrow stream, the rows' records as JSON, a JSON trailer, the trailer's length and a magic word. Arrow stops
-reading before the records.
+reading before the records. The outputs of a row that is borrowed from another file are null in this one.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from procfeatures.columns.arrays import arrow_type
 from procfeatures.columns.fitting import fit
 from procfeatures.columns.schema import Schema
 from procfeatures.columns.shapes import loosen
+from procfeatures.compat.mapped_files import MappedFile, Patch, Patchwork
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.files import checksum
 from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Skip
@@ -51,6 +52,8 @@ class Trailer:
     has_drawn: bool = False
     #: How many source rows each chunk took and how many it made. Empty if every row made one, or was skipped.
     counts: list[tuple[int, int]] = field(default_factory=list)
+    #: For each run of borrowed rows: its first row here, the lender's name, its first row there, and its length.
+    loans: list[tuple[int, str, int, int]] = field(default_factory=list)
     #: When it was written, and where in the file its records start and stop.
     time: int = 0
     records: tuple[int, int] = (0, 0)
@@ -98,9 +101,24 @@ class Shard:
             file.seek(self.about.records[0])
             return Records(**json.loads(file.read(self.about.records[1] - self.about.records[0])))
 
+    @property
+    def lenders(self) -> list[Path]:
+        return [self.path.with_name(name) for name in dict.fromkeys(loan[1] for loan in self.about.loans)]
+
+    @property
+    def own_rows(self) -> int:
+        """How many rows have their outputs in this file."""
+        about = self.about
+        rows = sum(made for _, made in about.counts) if about.counts else self.stop - self.start - len(about.skipped)
+        return rows - sum(count for *_, count in about.loans)
+
+    def patchwork(self, open_file: Callable[[str], MappedFile]) -> Patchwork:
+        lenders = {path.name: open_file(str(path)) for path in self.lenders}
+        patches = [Patch(at, lenders[name], first, count) for at, name, first, count in self.about.loans]
+        return Patchwork(open_file(str(self.path)), list(self.about.seen[0]), patches)
+
     def table(self) -> pa.Table:
-        with pa.memory_map(str(self.path)) as file:
-            return pa.ipc.open_stream(file).read_all()
+        return self.patchwork(MappedFile).table()
 
     def fits(self, schema: Schema) -> bool:
         """Whether the file can be read as `schema` by relabelling alone."""
@@ -111,21 +129,25 @@ class Shard:
         )
 
     def rewrite(self, schema: Schema, name: str | None = None) -> Shard:
-        """A new file of the same rows as `schema`, made without calling the processor."""
+        """A new file of the same rows as `schema`, made without calling the processor. It borrows nothing."""
         own = schema.from_json(self.about.seen)
         with ShardWriter(self.path.parent, self.about.generation, self.start, schema) as writer:
             for batch in self.table().to_batches():
                 arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
                 writer.add(Chunk(*fit(arrays, own, len(batch), schema), 0))
-            writer.about, writer.records = replace(self.about), self.records()
+            writer.about, writer.records = replace(self.about, loans=[]), self.records()
             shard = Shard.read(writer.finish(name))
         assert shard is not None
         return shard
 
 
+def checksum_in(path: Path) -> str:
+    return path.stem.rpartition("-")[2]
+
+
 def is_whole(path: Path) -> bool:
     try:
-        return path.stem.endswith(checksum(path))
+        return checksum_in(path) == checksum(path)
     except OSError:
         return False
 
@@ -178,10 +200,21 @@ class ShardWriter:
         self._is_one_for_one &= made == chunk.consumed - len(chunk.skipped) and not chunk.is_regrouped
         first, self._made = self._made, self._made + made
         for record in chunk.records:
+            if record.lent is not None:
+                self._note_loan(first, *record.lent)
             records.keys.append(record.key)
             records.firsts.append(first)
             records.kinds.append(records.forms.setdefault(record.form, len(records.forms)))
             first += record.made
+
+    def _note_loan(self, row: int, lender: str, there: int) -> None:
+        loans = self.about.loans
+        if loans:
+            at, name, first, count = loans[-1]
+            if (at + count, name, first + count) == (row, lender, there):
+                loans[-1] = at, name, first, count + 1
+                return
+        loans.append((row, lender, there, 1))
 
     def commit(self) -> None:
         self.about.written = sorted(set(self.about.written))

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import tempfile
 import time
 import uuid
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from procfeatures.store.fingerprint import NOTES
-from procfeatures.store.keys import TEMPORARY
+from procfeatures.store.keys import TEMPORARY, UNCACHED
 from procfeatures.store.locks import Lease, if_idle
 from procfeatures.store.manifest import NAME, Manifest
 from procfeatures.store.shards import is_whole
@@ -28,9 +30,14 @@ class Listed:
     folder: Path
     #: None for what a killed job or an older release left.
     manifest: Manifest | None
-    size: int
+    #: The size of each file by its inode, which entries share where one borrows rows from another.
+    files: Mapping[int, int]
     last_use: float
     is_idle: bool
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
 
     @property
     def state(self) -> str:
@@ -41,14 +48,19 @@ class Listed:
         return "unfinished" if self.is_idle else "being written"
 
 
-def entries(root: Path) -> list[Listed]:
+def entries(root: Path, pattern: str = "*") -> list[Listed]:
     """The most recently used first."""
     found = []
-    for folder in root.glob("*"):
+    for folder in root.glob(pattern):
         if _OURS.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
-            with suppress(FileNotFoundError):  # Another process is deleting it.
+            with suppress(FileNotFoundError, PermissionError):  # It is being deleted, or is private to another user.
                 found.append(_listed(folder))
     return sorted(found, key=lambda entry: -entry.last_use)
+
+
+def uncached_leftovers() -> list[Listed]:
+    """Results that were not cached, and that a killed job could not remove from the system's temporary folder."""
+    return [entry for entry in entries(Path(tempfile.gettempdir()), f"{UNCACHED}*") if entry.is_idle]
 
 
 def of_the_same_source(folder: Path) -> list[Path]:
@@ -79,11 +91,13 @@ def damaged_files(entry: Listed) -> list[Path]:
 
 def beyond(listed: list[Listed], size: int) -> list[Listed]:
     """The idle entries, from the least recently used on, without which the rest take no more than `size`."""
-    total, chosen = sum(entry.size for entry in listed), []
+    total, chosen = size_together(listed), []
+    owners = Counter(inode for entry in listed for inode in entry.files)
     for entry in sorted(listed, key=lambda entry: entry.last_use):
         if total > size and entry.is_idle:
             chosen.append(entry)
-            total -= entry.size
+            owners.subtract(entry.files.keys())
+            total -= sum(each for inode, each in entry.files.items() if not owners[inode])
     return chosen
 
 
@@ -125,12 +139,21 @@ def forget_old_hashes(root: Path) -> None:
                 note.unlink()
 
 
-def size_of(paths: Iterator[Path] | list[Path]) -> int:
-    total = 0
+def size_together(listed: Iterable[Listed]) -> int:
+    return sum({inode: size for entry in listed for inode, size in entry.files.items()}.values())
+
+
+def size_of(paths: Iterable[Path]) -> int:
+    return sum(_sizes(paths).values())
+
+
+def _sizes(paths: Iterable[Path]) -> dict[int, int]:
+    sizes = {}
     for path in paths:
         with suppress(FileNotFoundError):
-            total += path.lstat().st_size
-    return total
+            found = path.lstat()
+            sizes[found.st_ino] = found.st_size
+    return sizes
 
 
 def _listed(folder: Path) -> Listed:
@@ -138,8 +161,8 @@ def _listed(folder: Path) -> Listed:
     with if_idle(folder) as is_idle:
         is_idle |= not os.access(folder, os.W_OK)  # Nothing can be told of an entry that can only be read.
     manifest = None if folder.name.startswith(TEMPORARY) and is_idle else Manifest.read(folder)
-    return Listed(folder, manifest, size_of(folder.iterdir()), last_use, is_idle)
+    return Listed(folder, manifest, _sizes(folder.iterdir()), last_use, is_idle)
 
 
 def _shard_files(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*.arrow") if path.name.startswith(("rows-", "like-", "packs-"))]
+    return [path for path in folder.glob("*.arrow") if path.name.startswith(("rows-", "like-", "lent-", "packs-"))]

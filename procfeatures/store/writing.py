@@ -5,20 +5,22 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 from datasets import Dataset
 
+from procfeatures.columns.schema import Schema
 from procfeatures.compat.state import under_autocasts
 from procfeatures.engines import base as engines
-from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.files import content_at, stamp
 from procfeatures.sources import spread
 from procfeatures.store.files import Files
+from procfeatures.store.reuse import Reuse, borrowed
 from procfeatures.store.shards import ShardWriter
 from procfeatures.transform.pipeline import Chunk, Pipeline
 
@@ -36,6 +38,8 @@ class Writing:
     generation: str
     #: The caller's, which belong to its thread.
     autocasts: Mapping[str, torch.dtype]
+    #: What the pipeline's calls go through, if anything.
+    reuse: Reuse | None = None
 
     def write(self, start: int, stop: int, carry_on: Callable[[int], bool]) -> None:
         with ShardWriter(self.folder, self.generation, start, self.pipeline.schema) as writer:
@@ -53,12 +57,8 @@ class Writing:
             writer.commit()
 
     def attempt(self, start: int, stop: int) -> None:
-        pipeline = replace(self.pipeline, skip=True)
-        with suppress(ProcFeaturesError), under_autocasts(self.autocasts):
-            for _ in pipeline.run_all(
-                self.rows[start:stop], np.arange(start, stop), pipeline.schema, pipeline.batch_size
-            ):
-                pass
+        with under_autocasts(self.autocasts):
+            self.pipeline.attempt(self.rows[start:stop], np.arange(start, stop))
 
     def for_another_thread(self) -> Writing:
         # A tokenizer keeps each call's settings on itself, so threads cannot share one.
@@ -79,12 +79,30 @@ class Writing:
                 table = self.rows[first:last]
                 named = [(each.row, each.path, stamp(each.path)) for each in self.files.named(table)]
                 with under_autocasts(self.autocasts):
-                    for chunk in self.pipeline.run(table, np.arange(first, last), writer.schema):
+                    for chunk in self._batch(table, np.arange(first, last), writer.schema):
                         yield chunk, [(path, before) for row, path, before in named if 0 <= row - done < chunk.consumed]
                         done += chunk.consumed
             except (Exception, KeyboardInterrupt):
                 writer.commit()  # A bad row or Ctrl-C loses none of the rows before it.
                 raise
+
+    def _batch(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Iterator[Chunk]:
+        """Runs of borrowed rows, and between them runs that go through the pipeline."""
+        offers = [] if self.reuse is None else self.reuse.offers(self.pipeline, table, schema, self.folder)
+        if not any(offers):
+            yield from self.pipeline.run(table, positions, schema)
+            return
+        planned, start = schema, 0
+        for is_offered, group in groupby(offers, bool):
+            run = list(group)
+            span = slice(start, start := start + len(run))
+            # Once a row has widened the schema, what is offered no longer has its types.
+            if is_offered and schema is planned:
+                yield borrowed(table[span], list(filter(None, run)), schema)
+                continue
+            for chunk in self.pipeline.run(table[span], positions[span], schema):
+                schema = chunk.schema
+                yield chunk
 
 
 def _state(path: str, before: int) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -118,12 +119,22 @@ class Pipeline:
                 schema = chunk.schema
                 yield chunk
 
+    def attempt(self, table: pa.Table, positions: np.ndarray) -> None:
+        """Process rows and keep nothing. Only a crash shows."""
+        with suppress(ProcFeaturesError):
+            for _ in replace(self, skip=True).run_all(table, positions, self.schema, self.batch_size):
+                pass
+
     def outputs(self, table: pa.Table, position: int) -> Outputs:
         """What the transform makes of one row, unchecked and not yet in Arrow. It cannot be skipped."""
         outcome = self._call(table, np.array([position]))
         if isinstance(outcome, Exception):
             raise self._failure(np.array([position]), outcome) from outcome
         return outcome
+
+    def dropped(self, outputs: Outputs) -> set[str]:
+        """The source columns that are not passed through."""
+        return (outputs.read if self.remove_columns is None else set(self.remove_columns)) - outputs.returned
 
     def where(self, positions: np.ndarray | Sequence[int]) -> str:
         rows = f"Row {positions[0]}" if len(positions) == 1 else f"Rows {positions[0]} to {positions[-1]}"
@@ -253,7 +264,7 @@ class Pipeline:
 
     def _fit(self, outputs: Outputs, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk:
         columns, origins = {schema.prefix + name: column for name, column in outputs.columns.items()}, outputs.origins
-        dropped = (outputs.read if self.remove_columns is None else set(self.remove_columns)) - outputs.returned
+        dropped = self.dropped(outputs)
         if self.transform.row_wise:
             _check_nothing_is_overwritten(columns.keys() & set(table.column_names) - dropped - outputs.read)
         kept = [name for name in table.column_names if name not in dropped and name not in columns]

@@ -36,9 +36,10 @@ JOB = f"""
             log.write(f"{{row:4}} {{os.getpid():10}}\\n")
         is_due = os.path.getsize("log") // 16 > int(next(iter(glob.glob("due-*")), "due-999999")[4:])
         time.sleep(0.5 if is_due else 0.005)  # so that a late kill does not find the job finished
-        if os.environ.get("MEET") and multiprocessing.parent_process():  # or the first to start could do all the rows
+        # The workers wait for each other, or the first to start could do all the rows.
+        if os.environ.get("MEET") and multiprocessing.parent_process() and os.path.getsize("log") // 16 > 16:
             deadline = time.monotonic() + 60
-            while len({{line.split()[1] for line in open("log")}}) < 3 and time.monotonic() < deadline:
+            while len({{line.split()[1] for line in open("log")}}) < 4 and time.monotonic() < deadline:
                 time.sleep(0.01)
             del os.environ["MEET"]
         if row == 301 and os.environ.get("DIE"):
@@ -56,6 +57,7 @@ JOB = f"""
         assert [x.tolist() for x in done["x"]] == [[[row] * (2 + (row == 203))] * 2 for row in range({ROWS})]
 """
 PROBE_CALLS, RECHECK_CALLS = 16 + 1 + 2 * 8, 4
+GUARD_CALLS = 16  # With num_proc, a worker tries the rows of the probe first.
 
 
 @pytest.fixture
@@ -118,7 +120,7 @@ def test_processes_that_race_do_the_work_once(tmp_path, script, start):
 
 def test_spawned_workers(tmp_path, run_python, script):
     run_python(script(tmp_path, JOB), 2, "spawn", MEET="1")
-    probe, work = logged(tmp_path)[:PROBE_CALLS], logged(tmp_path)[PROBE_CALLS:]
+    probe, work = logged(tmp_path)[: GUARD_CALLS + PROBE_CALLS], logged(tmp_path)[GUARD_CALLS + PROBE_CALLS :]
     assert sorted(row for row, _ in work) == list(range(ROWS))
     assert len({pid for _, pid in work} - {pid for _, pid in probe}) == 2
 
@@ -151,6 +153,22 @@ def test_a_row_that_crashes_its_worker_is_skipped_on_request_and_tried_again(ber
         assert [row for row, _ in processed.skipped] == [41]
     (tmp_path / "mended").touch()
     assert map_with_processor(source, bert, **options)[:]["x"].tolist() == list(range(100))
+
+
+@pytest.mark.parametrize("batch_size", [1, 30])
+def test_a_row_that_would_crash_the_probe_is_named_and_skipped(bert, batch_size):
+    def function(batch, _):
+        if 0 in batch["row"]:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"x": batch["row"]}
+
+    source, options = Dataset.from_dict({"row": range(100)}), {"function": function, "batch_size": batch_size}
+    with pytest.raises(ProcFeaturesError, match="Row 0, the worker process crashes"):
+        map_with_processor(source, bert, **options, num_proc=2)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="Skipped 1 of 100"):
+            processed = map_with_processor(source, bert, **options, num_proc=2, on_error="skip")
+        assert processed[:]["x"].tolist() == list(range(1, 100))
 
 
 def test_a_worker_that_is_killed_from_outside_blames_no_row(bert, tmp_path):

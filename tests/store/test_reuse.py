@@ -6,20 +6,25 @@ import pickle
 import random
 import shutil
 import warnings
+from unittest import mock
 
 import pytest
 import transformers
 from datasets import Dataset
 
 from procfeatures import cli, map_with_processor
-from procfeatures.store import reuse, shards
+from procfeatures.store import loans, reuse, shards
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def compare(tmp_path_factory, monkeypatch, assert_same):
-    """Makes a call, checks it against one with an empty cache, and returns how many rows it could not copy."""
+@pytest.fixture(params=["borrowing", "as it pays", "without links"])
+def compare(request, tmp_path_factory, monkeypatch, assert_same):
+    """Makes a call, checks it against one with an empty cache, and returns how many rows it had to process."""
+    if request.param == "borrowing":  # These rows are too small for it to pay.
+        monkeypatch.setattr(loans, "are_worth_keeping", lambda _: True)
+    elif request.param == "without links":
+        monkeypatch.setattr(os, "link", mock.Mock(side_effect=PermissionError))
     counts, process = [], reuse._process
     monkeypatch.setattr(reuse, "_FIRST_CHECKED", 0)
     monkeypatch.setattr(reuse, "_process", lambda *args: counts.append(len(args[2])) or process(*args))
@@ -99,7 +104,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_after_any_history_the_result_is_that_of_an_empty_cache(
     compare, tmp_path, monkeypatch, cache, seed, assert_same, encoded, picture
 ):

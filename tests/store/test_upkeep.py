@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "gettempdir", lambda: str(tmp_path))
+
     def command(*words, status=0):
         gc.collect()
         capsys.readouterr()
@@ -124,6 +127,32 @@ def test_prune_clears_leftovers_and_nothing_else(bert, command, cache, text_data
     command("prune", "--yes")
     assert [path.exists() for path in files] == [False, False, False, True]
     assert "No shard is damaged" in command("verify", folder.name)
+
+
+@pytest.mark.slow
+def test_prune_clears_the_uncached_result_of_a_killed_job(command, tmp_path, run_python, script):
+    code = """
+        import os, datasets, transformers
+        from procfeatures import map_with_processor
+
+        datasets.disable_caching()
+        map_with_processor(datasets.Dataset.from_dict({"image": [[[0, 1] * 4] * 8]}), transformers.ViTImageProcessor())
+        os._exit(0)
+    """
+    run_python(script(tmp_path, code), TMPDIR=str(tmp_path))
+    (tmp_path / "procfeatures-main").mkdir()
+    assert len(list(tmp_path.glob("procfeatures-*/*.arrow"))) == 1
+    command("prune", "--yes")
+    assert [path.name for path in tmp_path.glob("procfeatures-*")] == ["procfeatures-main"]
+
+
+def test_entries_that_share_files_count_them_once(vit, command, image_dataset):
+    source = image_dataset(20)
+    older, _ = (folder_of(map_with_processor(source.take(rows), vit)) for rows in (19, 20))
+    assert re.search(r", 1\d(\.\d+)? MB\.$", command("ls"))
+    assert "nothing to prune" in command("prune", "--max-size", "15MB", "--yes")
+    assert re.search(r"stray files, [\d.]+ k?B\.", command("prune", older.name, "--yes"))
+    assert "No shard is damaged" in command("verify")
 
 
 def test_the_command_runs_as_a_module(bert, tmp_path, environment, text_dataset):
