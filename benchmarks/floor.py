@@ -67,7 +67,8 @@ def _floor(source: Dataset, vit: Any, folder: Path) -> None:
     with open(folder / "pixels", "wb") as file:
         for cell in source.data.column("image"):
             picture = decode_jpeg(torch.frombuffer(bytearray(cell["bytes"].as_py()), dtype=torch.uint8))
-            file.write(functional.resize(picture, [224, 224]).contiguous().float().sub_(127.5).div_(127.5).numpy().data)
+            pixels = functional.resize(picture, [224, 224]).to(torch.float32, memory_format=torch.contiguous_format)
+            file.write(pixels.sub_(127.5).div_(127.5).numpy().data)
 
 
 def _plain(source: Dataset, vit: Any, folder: Path) -> None:

@@ -143,23 +143,22 @@ def sampled_frames(part: Any, metadata: Mapping[str, Any], kwargs: Mapping[str, 
 
 
 def direct_call(
-    part: Any, picture: object, kwargs: Mapping[str, object]
+    part: Any, picture: object, kwargs: Mapping[str, object], normaliser: Callable[[Callable], Callable]
 ) -> Callable[[torch.Tensor], Mapping[str, object]]:
-    """`_preprocess` of a torchvision image processor, under the settings that a plain call of `picture` gives it."""
+    """`_preprocess` of a torchvision image processor, under the settings that a plain call of `picture` gives it.
+
+    `normaliser` makes a stand-in for the processor's `rescale_and_normalize`.
+    """
     twin, calls = copy.copy(part), []
 
     def record(images: list, *args: object, **settings: object) -> object:
         calls.append((isinstance(images[0], list), args, settings))
         return part._preprocess(images, *args, **settings)
 
-    def normalize(images: torch.Tensor, *args: object, **settings: object) -> object:
-        # With the channels last, it is quicker to resize and slower to normalise.
-        return part.rescale_and_normalize(images.contiguous(), *args, **settings)
-
     twin._preprocess = record
     twin([picture], **kwargs, return_tensors="pt")
     ((is_nested, args, settings),) = calls
-    twin.rescale_and_normalize = normalize
+    twin.rescale_and_normalize = normaliser(part.rescale_and_normalize)
 
     def call(tensor: torch.Tensor) -> Mapping[str, object]:
         images = [[tensor]] if is_nested else [tensor]

@@ -15,7 +15,7 @@ from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.state import keep_random_state
 from procfeatures.errors import BadInput
 from procfeatures.hashing.equality import same_bits
-from procfeatures.inputs import limits, picture_files
+from procfeatures.inputs import limits, picture_files, quick_decoding
 from procfeatures.inputs.access import Access
 from procfeatures.inputs.modality import Modality
 from procfeatures.inputs.processor import Processor
@@ -46,12 +46,12 @@ class Images(Modality):
         size = self._setting("size")
         is_unbounded = hasattr(size, "get") and not size.get("longest_edge") and self._setting("do_resize")
         self._shortest_edge = size.get("shortest_edge") if is_unbounded else None
-        # For each way of encoding a JPEG: whether torchcodec decoded it as Pillow did.
+        # For each way of encoding a file: whether torchcodec decoded it as Pillow did.
         self._decodes_alike: dict[Hashable, bool] = {}
-        self.trust = Trust("torchcodec's JPEG decoder")
+        self.trust = Trust("torchcodec's decoder")
 
     def _setting(self, name: str) -> Any:
-        return self.processor.kwargs[self.kind].get(name, getattr(self.processor.parts[self.kind], name, None))
+        return self.processor.setting(self.kind, name)
 
     def load(self, value: object, feature: Feature | None) -> Picture:
         if isinstance(value, list):
@@ -75,16 +75,16 @@ class Images(Modality):
         return self._clean(image)
 
     def load_quickly(self, value: object, feature: Feature) -> Picture | torch.Tensor:
-        """Decodes ordinary JPEGs straight to tensors, once the first of their kind has come out the same both ways."""
-        decode = picture_files.jpeg_decoder() if self.takes_tensors and self.trust.holds else None
+        """Decodes ordinary files straight to tensors, once the first of their kind has come out the same both ways."""
+        decode = quick_decoding.decoder() if self.takes_tensors and self.trust.holds else None
         if decode is None or isinstance(value, (np.ndarray, list)) or getattr(feature, "mode", None):
             return self.load(value, feature)
         data = self.access.read(value)
-        encoding = picture_files.jpeg_encoding(data)
+        encoding = quick_decoding.encoding(data)
         if encoding is None or self._decodes_alike.get(encoding) is False:
             return self.load(data if data else value, feature)
         try:
-            tensor = decode(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+            tensor = decode(data)
         except RuntimeError:
             return self.load(data, feature)  # Pillow has the last word on a damaged file.
         self._check_size(tensor.shape[:0:-1])
@@ -104,6 +104,8 @@ class Images(Modality):
     def _alike(self, image: Picture, tensor: torch.Tensor) -> bool:
         if not np.array_equal(np.asarray(image), tensor.permute(1, 2, 0).numpy()):
             return False
+        if any(self._decodes_alike.values()):  # The processor has been seen to treat a tensor as it does a picture.
+            return True
         try:
             with keep_random_state():
                 return same_bits(self.processor({self.kind: [image]}), self.processor({self.kind: [tensor.clone()]}))

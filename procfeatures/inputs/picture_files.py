@@ -1,9 +1,6 @@
 """Opening the files that pictures come in."""
 
 import io
-import struct
-from collections.abc import Callable, Hashable
-from functools import cache
 
 import numpy as np
 import PIL.ExifTags
@@ -13,9 +10,6 @@ import PIL.ImageOps
 from procfeatures.errors import BadInput
 
 _BITS_PER_SAMPLE = 258  # a tag of TIFF
-# Markers of JPEG. APP0 and APP14 say what the colours are, and APP1 how the picture is turned.
-_BASELINE, _START_OF_SCAN, _APP0, _APP1, _APP2, _APP14 = 0xC0, 0xDA, 0xE0, 0xE1, 0xE2, 0xEE
-_COLOUR_FRAME_BYTES = 15
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 # What people take for pictures, and Pillow does not read: where a signature stands, the signature, and the name.
 _OTHER_FORMATS = (
@@ -68,37 +62,6 @@ def to_bytes(array: np.ndarray, depth: int) -> np.ndarray:
             "black. Store it in the depth that it has, such as uint8"
         )
     return scaled
-
-
-@cache
-def jpeg_decoder() -> Callable | None:
-    """None without torchcodec, which is optional."""
-    try:
-        from torchcodec.decoders import decode_jpeg
-    except (ImportError, OSError, RuntimeError):
-        return None
-    return decode_jpeg
-
-
-def jpeg_encoding(data: bytes) -> Hashable:
-    """What decides how a whole, upright, baseline colour JPEG is decoded. None for any other file."""
-    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
-        return None
-    segments, at = {}, 2
-    while data[at] == 0xFF and (marker := data[at + 1]) != _START_OF_SCAN:  # Pillow takes 20 times as long for this.
-        start, at = at + 4, at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-        if at + 4 >= len(data) or at < start or (marker == _APP2 and data.startswith(b"MPF", start)):
-            return None
-        segments[marker] = data[start:at]
-    frame, most = segments.get(_BASELINE, b""), PIL.Image.MAX_IMAGE_PIXELS
-    if data[at] != 0xFF or len(frame) != _COLOUR_FRAME_BYTES:
-        return None
-    height, width = struct.unpack(">HH", frame[1:5])
-    if min(height, width) < 16 or (most is not None and height * width > most):
-        return None
-    if _APP1 in segments and PIL.Image.open(io.BytesIO(data)).getexif().get(PIL.ExifTags.Base.Orientation, 1) != 1:
-        return None
-    return frame[0], frame[5:], segments.get(_APP14), segments.get(_APP0, b"")[:4]
 
 
 def _open_heic(data: bytes) -> PIL.Image.Image:

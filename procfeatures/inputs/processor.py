@@ -93,6 +93,10 @@ class Processor:
     def _digest(self) -> str:
         return digest(self.original)
 
+    def setting(self, kind: str, name: str, default: object = None) -> Any:
+        """An option of one part, as the user gave it or else as the part has it."""
+        return self.kwargs[kind].get(name, getattr(self.parts[kind], name, default))
+
     def with_options(self, kind: str, **options: object) -> Processor:
         twin = copy.copy(self)
         twin.kwargs = {**self.kwargs, kind: {**self.kwargs[kind], **options}}

@@ -19,6 +19,7 @@ from procfeatures.compat import hf_processor
 from procfeatures.compat.state import intercepted, keep_random_state
 from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.images import as_tensor
+from procfeatures.inputs.normalising import Normaliser
 from procfeatures.inputs.processor import Processor
 from procfeatures.inputs.trust import Trust
 
@@ -62,7 +63,7 @@ class FunctionShortcut:
         # A twin of its own makes the plain calls. It stands for the processor while their settings are equal.
         is_suited = not processor.multimodal and "images" in processor.parts and not processor.kwargs["images"]
         self._twin = Processor(copy.deepcopy(processor.original)) if is_suited else None
-        self._settings, self.shortcut = repr(vars(processor.original)) if is_suited else "", Shortcut()
+        self.shortcut = Shortcut()
 
     def inside(self, part: object) -> AbstractContextManager[None]:
         return nullcontext() if self._twin is None else intercepted(type(part), "__call__", partial(self._call, part))
@@ -71,11 +72,18 @@ class FunctionShortcut:
         images = [*args, *([kwargs["images"]] if "images" in kwargs else [])]
         is_bare = kwargs.keys() <= {"images", "return_tensors"} and kwargs.get("return_tensors") == "pt"
         is_one = len(images) == 1 and isinstance(images[0], list) and len(images[0]) == 1
-        if self._twin and part is own and is_bare and is_one and repr(vars(part)) == self._settings:
+        if self._twin and part is own and is_bare and is_one and _are_set_alike(part, self._twin.original):
             output = self.shortcut(self._twin, images[0][0])  # type: ignore[index]
             if output is not None:
                 return hf_processor.batch_feature(output)
         return stock(part, *args, **kwargs)
+
+
+def _are_set_alike(first: object, second: object) -> bool:
+    try:
+        return vars(first) == vars(second)
+    except (ValueError, RuntimeError):  # Some settings are arrays.
+        return same_bits(vars(first), vars(second))
 
 
 def _is_rgb(picture: object) -> bool:
@@ -91,7 +99,7 @@ def _learn(processor: Processor) -> Call | None:
     pictures = [PIL.Image.fromarray(noise[:height, :width]) for height, width in _SIZES]
     try:
         with keep_random_state():
-            call = hf_processor.direct_call(processor.original, pictures[0], processor.kwargs["images"])
+            call = hf_processor.direct_call(processor.original, pictures[0], processor.kwargs["images"], Normaliser)
             for picture in pictures:
                 if not same_bits(_contiguous(call(as_tensor(picture))), dict(processor({"images": [picture]}))):
                     return None

@@ -70,7 +70,8 @@ class TableReader:
         views, batch = self.views(positions), {}
         for number, (name, column) in enumerate(self.columns.items()):
             if not column.ours:
-                places = zip(*self._locate(positions), strict=True)
+                chunks, rows = self._locate(positions)
+                places = zip(chunks.tolist(), (rows - self._edges[chunks]).tolist(), strict=True)
                 pieces = [self._chunks[chunk].column(number).slice(at, 1) for chunk, at in places]
                 batch[name] = column.stock_batch(pa.chunked_array(pieces, self._table.schema.field(name).type))
                 continue
@@ -83,16 +84,13 @@ class TableReader:
 
     def views(self, key: Key) -> dict[str, Sequence | np.ndarray]:
         """For each column that holds numbers, some rows in their stored dtype. They are not the caller's to change."""
-        positions = np.atleast_1d(positions_of(key, self._size))
-        at = positions if self._order is None else self._order[positions]
-        chunks = self._edges.searchsorted(at, "right") - 1
+        chunks, at = self._locate(np.atleast_1d(positions_of(key, self._size)))
         return {name: gather(chunks, at) for name, gather in self._gatherers.items()}
 
-    def _locate(self, positions: np.ndarray) -> tuple[list[int], list[int]]:
-        """The chunk of each row, and the row's number in it."""
+    def _locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The chunk of each row, and the row's number in the table."""
         at = positions if self._order is None else self._order[positions]
-        chunks = self._edges.searchsorted(at, "right") - 1
-        return chunks.tolist(), (at - self._edges[chunks]).tolist()
+        return self._edges.searchsorted(at, "right") - 1, at
 
 
 class _Chunks(dict[int, list[_Resolved]]):

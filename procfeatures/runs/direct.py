@@ -16,6 +16,7 @@ from procfeatures.columns.shapes import unwrap
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_stream import Row
+from procfeatures.compat.tensors import owned
 from procfeatures.read.reader import Format
 from procfeatures.read.tables import TableReader
 from procfeatures.sources import arrow_rows
@@ -24,7 +25,7 @@ from procfeatures.transform.pipeline import Pipeline
 
 
 class DirectRows:
-    """For a pipeline that takes one row at a time, and whose outputs are tensors that need no cast."""
+    """For a pipeline that processes each row alone, and whose outputs are tensors that need no cast."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline, schema, source = pipeline, pipeline.schema, arrow_rows(pipeline.source)
@@ -45,22 +46,35 @@ class DirectRows:
             )
         transform = pipeline.transform
         takes_one = (transform.row_wise and not transform.vectorised) or transform.batch_size == 1
+        self._step = transform.batch_size
         #: It turns false when a row comes out otherwise.
         self.works = takes_one and not schema.dtypes and all(dtype for dtype, _, _ in self._expected.values())
 
-    def row(self, position: int) -> Row | None:
-        """By the pipeline's names. None if this row needs the full checks and conversions."""
-        at = position if self._order is None else int(self._order[position])
-        number = bisect_right(self._starts, at) - 1
-        table = pa.Table.from_batches([self._batches[number].slice(at - self._starts[number], 1)])
-        outputs = self.pipeline.outputs(table, position)
-        own = None
-        if len(outputs.rows) == 1 and not outputs.columns and outputs.origins is None:
-            own = self._tensors(outputs.rows[0])
-        self.works = own is not None
-        return None if own is None else {**self._kept.row(position), **own}
+    def rows(self, positions: np.ndarray) -> list[Row]:
+        """By the pipeline's names. The list ends before a row that needs the full checks and conversions."""
+        rows: list[Row] = []
+        while self.works and len(rows) < len(positions):
+            some = positions[len(rows) : len(rows) + self._step]
+            made = self._made(some)
+            self.works = made is not None
+            for position, own in zip(some.tolist(), made, strict=True) if made else ():
+                if not self.pipeline.transform.row_wise:  # A function may keep what it returns.
+                    own = {name: owned(value) for name, value in own.items()}
+                rows.append({**self._kept.row(position), **own})
+        return rows
 
-    def _tensors(self, output: Mapping[str, object]) -> Row | None:
+    def _made(self, positions: np.ndarray) -> list[dict[str, torch.Tensor]] | None:
+        pieces = []
+        for at in (positions if self._order is None else self._order[positions]).tolist():
+            number = bisect_right(self._starts, at) - 1
+            pieces.append(self._batches[number].slice(at - self._starts[number], 1))
+        outputs = self.pipeline.outputs(pa.Table.from_batches(pieces), positions)
+        if outputs.columns or outputs.origins is not None:
+            return None
+        rows = [row for row in map(self._tensors, outputs.rows) if row is not None]
+        return rows if len(rows) == len(outputs.rows) == len(positions) else None
+
+    def _tensors(self, output: Mapping[str, object]) -> dict[str, torch.Tensor] | None:
         if output.keys() != self._expected.keys():
             return None
         row = {}
@@ -70,11 +84,7 @@ class DirectRows:
                 value = value[0] if length_of(value) == 1 else None  # type: ignore[index]
             if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
                 value = torch.from_numpy(value.copy())
-            elif isinstance(value, torch.Tensor) and not self.pipeline.transform.row_wise:
-                value = value.detach().clone(
-                    memory_format=torch.contiguous_format
-                )  # A function may keep what it returns.
             if type(value) is not torch.Tensor or value.dtype != dtype or value.ndim != rank or not value.is_cpu:
                 return None
-            row[self.pipeline.schema.prefix + name] = value
+            row[self.pipeline.schema.prefix + name] = value.detach()
         return row

@@ -120,11 +120,9 @@ class _LazyReader:
 
     def rows(self, keys: Iterable[int]) -> list[Row]:
         positions = np.atleast_1d(positions_of(keys, len(self.order)))
-        rows: list[Row] = []
         with one_torch_thread():
-            while len(rows) < len(positions) and self._direct and self._direct.works:
-                if (row := self._direct.row(int(self.order[positions[len(rows)]]))) is not None:
-                    rows.append({name: row[made] for name, made in self.names.items()})
+            direct = [] if self._direct is None else self._direct.rows(self.order[positions])
+        rows = [{name: row[made] for name, made in self.names.items()} for row in direct]
         rest = positions[len(rows) :]
         return [*rows, *self._made(rest).rows(range(len(rest)))] if len(rest) else rows
 

@@ -48,6 +48,7 @@ class Reuse:
         self._columns = {name: digest([name, feature]) for name, feature in schema.source.to_dict().items()}
         self._columns[COLUMN_NAMES] = digest(list(schema.source))
         self._hits: Counter[Path] = Counter()
+        self._latest: tuple[Form | None, str] = None, ""
         self._due: set[str] = set()
         self._links: dict[tuple[Donor, Schema], str | None] = {}
 
@@ -70,7 +71,7 @@ class Reuse:
 
     def __call__(self, transform: Transform, table: pa.Table) -> Outputs:
         keys = _Keys(table, self._columns, transform, self.files.named(table))
-        earlier = {row: found for row in range(len(table)) if (found := self._find(keys, row))}
+        earlier = {row: found for row in range(len(table)) if self.donors and (found := self._find(keys, row))}
         copied = {row: rows for row, found in earlier.items() if (rows := _copy(found))}
         fresh = [row for row in range(len(table)) if row not in copied or self._is_due(earlier[row])]
         if fresh:
@@ -89,10 +90,17 @@ class Reuse:
         about = sorted(outputs.used), sorted(outputs.read), sorted(outputs.returned), outputs.origins is not None
         files = {path: content(path) for path in outputs.opened.read}
         records = [
-            Record(keys.of(row, about[0]), json.dumps(Form(*about, files, list(map(_specs, rows)))), len(rows))
+            Record(keys.of(row, about[0]), self._as_json(Form(*about, files, list(map(_specs, rows)))), len(rows))
             for row, rows in enumerate(groups)
         ]
         return replace(outputs, rows=[row for rows in groups for row in rows], records=records)
+
+    def _as_json(self, form: Form) -> str:
+        """Most rows have the form of the one before."""
+        known, text = self._latest
+        if form != known:
+            self._latest = form, (text := json.dumps(form))
+        return text
 
     def _find(self, keys: _Keys, row: int) -> Found | None:
         for used in self.donors.used:

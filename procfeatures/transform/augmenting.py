@@ -156,8 +156,7 @@ class Augmenter:
         return PIL.Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
 
     def _setting(self, name: str) -> object:
-        processor = self.inputs.processor
-        return processor.kwargs[self.kind].get(name, getattr(processor.parts[self.kind], name, True))
+        return self.inputs.processor.setting(self.kind, name, True)
 
 
 def _annotations(result: dict, pixels: torch.Tensor, objects: list[dict], sample: dict) -> list[dict[str, object]]:

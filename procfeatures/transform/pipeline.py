@@ -125,11 +125,13 @@ class Pipeline:
             for _ in replace(self, skip=True).run_all(table, positions, self.schema, self.batch_size):
                 pass
 
-    def outputs(self, table: pa.Table, position: int) -> Outputs:
-        """What the transform makes of one row, unchecked and not yet in Arrow. It cannot be skipped."""
-        outcome = self._call(table, np.array([position]))
+    def outputs(self, table: pa.Table, positions: np.ndarray) -> Outputs:
+        """What the transform makes of some rows, unchecked and not yet in Arrow. None can be skipped."""
+        outcome = self._call(table, positions)
+        if isinstance(outcome, BadRows):
+            raise self._failure(positions[list(outcome.faults)[:1]], outcome) from outcome
         if isinstance(outcome, Exception):
-            raise self._failure(np.array([position]), outcome) from outcome
+            raise self._failure(positions, outcome) from outcome
         return outcome
 
     def dropped(self, outputs: Outputs) -> set[str]:

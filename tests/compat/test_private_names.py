@@ -11,6 +11,7 @@ import transformers
 from datasets import Array2D, Dataset, Features, IterableDataset, List, Value, concatenate_datasets, load_from_disk
 
 from procfeatures.compat import hf_dataset, hf_processor, hf_stream
+from procfeatures.compat.tensors import owned
 from procfeatures.inputs.images import as_tensor
 
 
@@ -115,6 +116,13 @@ def test_what_a_model_knows_of_itself():
     assert hf_processor.ctc_frames(model)(np.array([100])) == [model(torch.zeros(1, 100))[0].shape[1]]
 
 
+def test_a_tensor_is_copied_only_if_something_else_sees_its_memory():
+    alone, shared = torch.ones(3), torch.ones(3)
+    assert owned(alone) is alone
+    for tensor in (shared.detach(), torch.from_numpy(np.ones(3)), torch.ones(6)[:3].detach()):
+        assert owned(tensor).data_ptr() != tensor.data_ptr()
+
+
 def test_whispers_languages():
     assert [hf_processor.whisper_languages()[name] for name in ("de", "german", "castilian")] == ["de", "de", "es"]
 
@@ -122,7 +130,7 @@ def test_whispers_languages():
 @pytest.mark.newest
 def test_the_direct_call_of_an_image_processor(picture):
     processor, photo = transformers.ViTImageProcessor(), picture(20, 30)
-    direct = hf_processor.direct_call(processor, photo, {"do_resize": False})(as_tensor(photo))
+    direct = hf_processor.direct_call(processor, photo, {"do_resize": False}, lambda plain: plain)(as_tensor(photo))
     assert torch.equal(direct["pixel_values"], processor(photo, do_resize=False, return_tensors="pt")["pixel_values"])
 
 

@@ -116,7 +116,7 @@ def test_a_stored_map_says_that_it_freezes_one_draw(bert, caplog, assert_same, t
         lambda d: d.map(lambda row: row),
         lambda d: d.save_to_disk("unused"),
         lambda d: d.to_pandas(),
-        lambda d: concatenate_datasets([with_format(Dataset.from_dict({"label": [0]})), d]),
+        lambda d: concatenate_datasets([with_format(Dataset.from_dict({"other": [0]})), d]),
         lambda d: interleave_datasets([d, d]),
         lambda d: d.with_format("pandas"),
         lambda d: d.train_test_split(2, stratify_by_column="label"),
@@ -162,3 +162,17 @@ def test_a_functions_own_generators_differ_between_workers_and_epochs(bert, text
 
     batches = DataLoader(map_with_processor(text_dataset(4), bert, function=function, lazy=True), 2, num_workers=2)
     assert len(torch.cat([batch["x"] for _ in range(2) for batch in batches]).unique()) == 2 * 4 * 3
+
+
+@pytest.mark.parametrize("kept", [torch.ones(1, 3), np.ones((1, 3), np.float32)])
+@pytest.mark.parametrize("wrap", [lambda value: value, list, torch.as_tensor])
+def test_a_read_is_the_callers_even_if_the_function_keeps_it(vit, kept, wrap):
+    lazy = map_with_processor(Dataset.from_dict({"row": [0]}), vit, function=lambda *_: {"x": wrap(kept)}, lazy=True)
+    lazy[0]["x"].zero_()
+    assert lazy[0]["x"].tolist() == [1, 1, 1]
+
+
+def test_a_bad_row_in_a_batch_is_named(vit, late, encoded, picture):
+    lazy = map_with_processor(Dataset.from_dict({"image": late(encoded(picture(8, 8)), b"bad")}), vit, lazy=True)
+    with pytest.raises(ProcFeaturesError, match="Row 41, column 'image'"):
+        lazy.__getitems__([3, 41, 7])

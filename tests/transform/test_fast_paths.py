@@ -1,9 +1,13 @@
 """A fast path gives the plain call's bits, or gives way to it."""
 
 import copy
+import io
 import random
 import string
 
+import PIL.Image
+import PIL.ImageOps
+import PIL.PngImagePlugin
 import pytest
 import transformers
 from datasets import Dataset, Image
@@ -11,7 +15,7 @@ from datasets import Dataset, Image
 from procfeatures import infer_features, map_with_processor
 from procfeatures.compat import hf_processor
 from procfeatures.engines import local, machine
-from procfeatures.inputs import picture_files, trust
+from procfeatures.inputs import quick_decoding, trust
 from procfeatures.transform import choosing, quick
 
 
@@ -92,7 +96,7 @@ def test_a_later_mismatch_discards_what_gigatoken_wrote(gpt2, monkeypatch, caplo
 @pytest.mark.newest
 @pytest.mark.parametrize("faulty", ["call", "decoder"])
 def test_a_later_mismatch_discards_the_pictures_of_a_fast_path(monkeypatch, caplog, faulty, assert_rows, image_dataset):
-    direct, decode = hf_processor.direct_call, picture_files.jpeg_decoder()
+    direct, decode = hf_processor.direct_call, quick_decoding.decoder()
 
     def spoilt(pixels):
         return pixels.flip(-1) if pixels.shape[-1] == 40 else pixels
@@ -100,7 +104,7 @@ def test_a_later_mismatch_discards_the_pictures_of_a_fast_path(monkeypatch, capl
     if faulty == "call":
         monkeypatch.setattr(hf_processor, "direct_call", lambda *args: lambda pixels: direct(*args)(spoilt(pixels)))
     else:
-        monkeypatch.setattr(picture_files, "jpeg_decoder", lambda: lambda data: spoilt(decode(data)))
+        monkeypatch.setattr(quick_decoding, "decoder", lambda: lambda data: spoilt(decode(data)))
     monkeypatch.setattr(trust, "_THEN_ONE_IN", 7)
     processor = transformers.ViTImageProcessor(size={"height": 8, "width": 8})
     source = image_dataset([(32, 32)] * 78 + [(32, 40)] * 12 + [(32, 32)] * 10, "JPEG")
@@ -150,9 +154,9 @@ def test_a_functions_copy_of_the_processor_is_its_own(assert_rows, image_dataset
 
 def test_a_damaged_header_is_left_to_pillow(encoded, picture):
     data = encoded(picture(32, 32), "JPEG")
-    assert picture_files.jpeg_encoding(data) is not None
+    assert quick_decoding.encoding(data) is not None
     for cut in range(4, 600):
-        assert picture_files.jpeg_encoding(data[:cut] + b"\xff\xd9") is None
+        assert quick_decoding.encoding(data[:cut] + b"\xff\xd9") is None
 
 
 @pytest.mark.parametrize(("has_function", "expected"), [(False, 6), (True, 1)])
@@ -177,3 +181,55 @@ def test_the_plan_of_a_function_says_what_processes_would_gain(bert, monkeypatch
     source = Dataset.from_dict({"text": texts(4)})
     assert "num_proc=16 could" in str(infer_features(source, bert, function=lambda batch, p: p(batch["text"])))
     assert "num_proc" not in str(infer_features(source, bert))
+
+
+@pytest.mark.newest
+def test_pngs_that_need_more_than_decoding_come_out_right_among_plain_ones(assert_rows, encoded, picture):
+    processor, photo = transformers.ViTImageProcessor(do_resize=False), picture(20, 30)
+    exif, xmp = PIL.Image.Exif(), PIL.PngImagePlugin.PngInfo()
+    exif[0x0112] = 6
+    xmp.add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="8"/>')
+    odd = [encoded(photo, exif=exif), encoded(photo, pnginfo=xmp), encoded(photo, transparency=photo.getpixel((0, 0)))]
+    plain = [encoded(photo), encoded(photo.convert("L")), encoded(photo, dpi=(72, 72))]
+    assert [quick_decoding.encoding(file) is None for file in odd + plain] == [True] * 3 + [False] * 3
+    assert {quick_decoding.encoding(plain[0][:cut]) for cut in range(len(plain[0]))} == {None}
+
+    def clean(file):
+        image = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(file))).convert("RGBA")
+        return PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+    files = plain * 8 + odd * 3
+    expected = [processor(clean(file), return_tensors="pt") for file in files]
+    assert_rows(map_with_processor(Dataset.from_dict({"image": files}), processor), expected)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_a_damaged_file_fares_as_it_does_with_pillow(format, mode, monkeypatch, assert_same, encoded, picture):
+    whole, choose = encoded(picture(24, 32).convert(mode), format), random.Random(0)
+    places = [choose.randrange(len(whole)) for _ in range(60)]
+    files = [whole] * 20 + [whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :] for at in places]
+    source, processor = Dataset.from_dict({"image": files}), transformers.ViTImageProcessor()
+    quick = map_with_processor(source, processor, on_error="skip")
+    monkeypatch.setattr(quick_decoding, "decoder", lambda: None)
+    plain = map_with_processor(source, processor, on_error="skip", load_from_cache_file=False)
+    assert quick.skipped == plain.skipped
+    assert_same(list(quick), list(plain))
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]},
+        {"image_mean": 0.3, "image_std": 0.7, "rescale_factor": 1 / 127.5},
+        {"do_normalize": False},
+        {"do_rescale": False},
+        {"do_rescale": False, "do_normalize": False},
+    ],
+)
+def test_every_way_of_normalising(options, assert_rows, image_dataset):
+    processor, source = transformers.ViTImageProcessor(do_resize=False, **options), image_dataset(12)
+    assert_rows(map_with_processor(source, processor), [processor(row["image"], return_tensors="pt") for row in source])

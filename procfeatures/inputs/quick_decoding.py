@@ -1,0 +1,75 @@
+"""Which picture files torchcodec may decode in Pillow's place: those that need nothing done to their pixels."""
+
+import io
+import struct
+from collections.abc import Callable, Hashable
+from functools import cache
+
+import PIL.ExifTags
+import PIL.Image
+import torch
+
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+# Markers of JPEG. APP0 and APP14 say what the colours are, and APP1 how the picture is turned.
+_BASELINE, _START_OF_SCAN, _APP0, _APP1, _APP2, _APP14 = 0xC0, 0xDA, 0xE0, 0xE1, 0xE2, 0xEE
+_FRAME_BYTES = 9, 15  # for grey, and for three channels
+_PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\x0dIHDR"
+# Other chunks may make a picture transparent, animated or turned.
+_PLAIN_CHUNKS = (b"IHDR", b"IDAT", b"IEND", b"pHYs", b"tIME", b"sRGB")
+_BYTE_GREY, _BYTE_RGB = b"\x08\x00", b"\x08\x02"
+_SHORTEST_SIDE = 16
+
+
+@cache
+def decoder() -> Callable[[bytes], torch.Tensor] | None:
+    """From a file that has an `encoding` to RGB. None without torchcodec, which is optional."""
+    try:
+        from torchcodec.decoders import decode_jpeg, decode_png
+    except (ImportError, OSError, RuntimeError):
+        return None
+
+    def decode(data: bytes) -> torch.Tensor:
+        chosen: Callable = decode_jpeg if data.startswith(_JPEG_START) else decode_png
+        return chosen(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+    return decode
+
+
+def encoding(data: bytes) -> Hashable:
+    """What decides how a whole, upright, opaque 8-bit PNG or baseline JPEG is decoded. None for any other file."""
+    if data.startswith(_JPEG_START) and data.endswith(_JPEG_END):
+        return _of_jpeg(data)
+    return _of_png(data) if data.startswith(_PNG_START) else None
+
+
+def _of_jpeg(data: bytes) -> Hashable:
+    segments, at = {}, 2
+    while data[at] == 0xFF and (marker := data[at + 1]) != _START_OF_SCAN:  # Pillow takes 20 times as long for this.
+        start, at = at + 4, at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+        if at + 4 >= len(data) or at < start or (marker == _APP2 and data.startswith(b"MPF", start)):
+            return None
+        segments[marker] = data[start:at]
+    frame = segments.get(_BASELINE, b"")
+    if data[at] != 0xFF or len(frame) not in _FRAME_BYTES or not _is_usual_size(*struct.unpack(">HH", frame[1:5])):
+        return None
+    if _APP1 in segments and PIL.Image.open(io.BytesIO(data)).getexif().get(PIL.ExifTags.Base.Orientation, 1) != 1:
+        return None
+    return frame[0], frame[5:], segments.get(_APP14), segments.get(_APP0, b"")[:4]
+
+
+def _of_png(data: bytes) -> Hashable:
+    at, names = 8, []
+    while at + 12 <= len(data):
+        length, name = struct.unpack_from(">I4s", data, at)
+        at += 12 + length
+        names.append(name)
+    if at != len(data) or names[-1] != b"IEND" or not set(names).issubset(_PLAIN_CHUNKS):
+        return None
+    if data[24:26] not in (_BYTE_GREY, _BYTE_RGB) or not _is_usual_size(*struct.unpack(">II", data[16:24])):
+        return None
+    return data[24:29], frozenset(names)
+
+
+def _is_usual_size(*sides: int) -> bool:
+    most = PIL.Image.MAX_IMAGE_PIXELS
+    return min(sides) >= _SHORTEST_SIDE and (most is None or sides[0] * sides[1] <= most)
