@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import cloudpickle
 
 from procfeatures.engines.base import COMMIT_SECONDS, Load, Progress, Ranges, Rows, Work, WorkerDied, split_ranges
-from procfeatures.errors import ProcFeaturesError, cause
+from procfeatures.errors import Interrupted, ProcFeaturesError, cause
 
 if TYPE_CHECKING:
     from ray import ObjectRef
@@ -23,6 +23,10 @@ _RETRIES = 5
 
 # The work that this worker process last ran, so that the processor is fetched and unpickled once and not per shard.
 _fetched: dict[str, Work] = {}
+
+
+class _OutOfMemory(Interrupted):
+    """Ray's memory monitor killed a task."""
 
 
 class RayEngine:
@@ -62,7 +66,8 @@ class RayEngine:
         try:
             ray.get(ray.remote(num_cpus=1, max_retries=0)(_attempt).remote(work, start, stop))
         except ray.exceptions.RayError as error:
-            return isinstance(error, ray.exceptions.RayTaskError)
+            # Lack of memory may be the doing of other jobs on the node.
+            return isinstance(error, (ray.exceptions.RayTaskError, ray.exceptions.OutOfMemoryError))
         return True
 
 
@@ -85,7 +90,7 @@ def _run_tasks(shipped: list[ObjectRef], ranges: Ranges, progress: Progress) -> 
                 failure = _failure_of(finished, span)
                 if failure is None:
                     done += span[1] - span[0]
-                elif isinstance(failure, WorkerDied) and tries[span] <= _RETRIES:
+                elif isinstance(failure, (WorkerDied, _OutOfMemory)) and tries[span] <= _RETRIES:
                     tries[span] += 1
                     waiting.append(span)
                 else:
@@ -109,6 +114,11 @@ def _failure_of(task: ObjectRef, span: tuple[int, int]) -> ProcFeaturesError | N
 
     try:
         return ray.get(task)
+    except ray.exceptions.OutOfMemoryError:
+        return _OutOfMemory(
+            f"Ray stopped rows {span[0]} to {span[1] - 1} for lack of memory, in {_RETRIES + 1} tries. That may pass, "
+            "so they are not skipped. Give each CPU more memory, and make the same call again to go on."
+        )
     except ray.exceptions.RayError as error:
         message = f"Ray gave up on a shard. The same call resumes from the finished ones. {error}"
         return (

@@ -86,9 +86,9 @@ def test_the_result_and_the_cache_entry_are_those_of_a_local_run(
 
 
 def test_a_killed_worker_is_retried(cluster, processor, tmp_path):
-    function = logging_function(tmp_path, pause=0.05, kill=22)
+    function = logging_function(tmp_path, pause=0.05, kill=23)
     assert_complete(map_with_processor(numbers(), processor, function=function, engine="ray"))
-    assert [row for row, _ in logged(tmp_path)].count("22") == 2
+    assert [row for row, _ in logged(tmp_path)].count("23") == 2
     assert len({node for _, node in logged(tmp_path)}) == 2
 
 
@@ -110,7 +110,8 @@ def test_a_local_job_resumes_on_ray(cluster, processor, tmp_path):
         map_with_processor(numbers(100), processor, function=function)
     (tmp_path / "log.mended").touch()
     assert_complete(map_with_processor(numbers(100), processor, function=function, engine="ray"), 100)
-    assert sorted(int(row) for row, _ in logged(tmp_path)) == list(range(41, 100))
+    work = logged(tmp_path)[16:]  # A worker tries the probe's rows first.
+    assert sorted(int(row) for row, _ in work) == list(range(41, 100))
 
 
 def test_storage_that_workers_cannot_see(cluster, processor, tmp_path, monkeypatch, image_dataset):
@@ -134,6 +135,21 @@ def test_a_row_that_always_kills_its_worker_is_skipped_on_request(cluster, proce
     monkeypatch.setattr("procfeatures.engines.cluster._RETRIES", 0)
     processed = map_with_processor(numbers(24), processor, function=function, engine="ray", on_error="skip")
     assert ([row for row, _ in processed.skipped], len(processed)) == ([22], 23)
+
+
+def test_lack_of_memory_is_tried_a_few_times_and_never_skipped(cluster, processor, monkeypatch):
+    get, kills = ray.get, []
+
+    def get_or_kill(reference, **options):
+        if isinstance(reference, ray.ObjectRef) and get(reference) is None:
+            kills.append(reference)
+            raise ray.exceptions.OutOfMemoryError("as Ray's memory monitor reports it")
+        return get(reference, **options)
+
+    monkeypatch.setattr(ray, "get", get_or_kill)
+    with pytest.raises(ProcFeaturesError, match="Ray stopped rows 0 to 0 for lack of memory"):
+        map_with_processor(numbers(1), processor, function=lambda b, _: {"x": b["row"]}, engine="ray", on_error="skip")
+    assert len(kills) == 1 + 6  # the trial of the probe's rows, and then the work
 
 
 def test_a_node_that_was_not_there_at_the_start_is_checked_too(

@@ -1,7 +1,7 @@
 """Pictures in the formats, and at the places, where people have them."""
 
 import http.server
-import io
+import json
 import threading
 from pathlib import Path
 
@@ -11,7 +11,6 @@ import transformers
 from datasets import Array2D, Dataset, Features
 
 from procfeatures import ProcFeaturesError, map_with_processor
-from procfeatures.compat import hf_dataset
 
 FILES = Path(__file__).parent / "files"
 
@@ -74,9 +73,27 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+class Hub(Handler):
+    """As much of the Hub as it takes to read a.png from a repository. Each of them is private."""
+
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.server.content
+        file = {"type": "file", "path": "a.png", "size": len(body), "oid": "0" * 40}
+        if self.path.startswith("/api/"):
+            is_listing = "/tree/" in self.path or "/paths-info/" in self.path
+            body = json.dumps([file] if is_listing else {"id": "us/photos", "sha": "0" * 40}).encode()
+        self.send_response(200 if self.headers.get("Authorization") == "Bearer sesame" else 401)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_POST = do_GET
+
+
 @pytest.fixture
-def server(encoded, photo):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+def server(request, encoded, photo):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), getattr(request, "param", Handler)) as running:
         running.content = encoded(photo)
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield f"http://127.0.0.1:{running.server_port}"
@@ -106,16 +123,18 @@ def test_storage_options_reach_the_server(plain, server, assert_rows, photo):
     assert_rows(map_with_processor(source, plain, storage_options=options), [plain(photo, return_tensors="pt")])
 
 
-def test_a_streams_token_goes_to_its_own_repository_alone(plain, monkeypatch, encoded, photo):
-    tokens = {}
+@pytest.mark.slow
+@pytest.mark.parametrize("server", [Hub], indirect=True)
+@pytest.mark.parametrize("form", ["hf://datasets/{}@main/a.png", "{server}/datasets/{}/resolve/main/a.png"])
+def test_a_streams_token_goes_to_its_own_repository_alone(plain, server, form, monkeypatch, assert_rows, photo):
+    monkeypatch.setattr("datasets.config.HF_ENDPOINT", server)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
 
-    def opened(path, mode, download_config):
-        tokens[path] = download_config.token
-        return io.BytesIO(encoded(photo))
+    def processed(repository):
+        stream = Dataset.from_dict({"image": [form.format(repository, server=server)]}).to_iterable_dataset()
+        stream._token_per_repo_id = {"us/photos": "sesame"}  # as load_dataset(token=) leaves it
+        return map_with_processor(stream, plain)
 
-    monkeypatch.setattr(hf_dataset, "xopen", opened)
-    own, other = "hf://datasets/us/photos@main/a.png", "hf://datasets/them/photos/a.png"
-    stream = Dataset.from_dict({"image": [own, other]}).to_iterable_dataset()
-    stream._token_per_repo_id = {"us/photos": "sesame"}
-    assert len(list(map_with_processor(stream, plain))) == 2
-    assert tokens == {own: "sesame", other: None}
+    assert_rows(processed("us/photos"), [plain(photo, return_tensors="pt")])
+    with pytest.raises(ProcFeaturesError, match=r"Row 0, column 'image'.*cannot read"):
+        processed("them/photos")

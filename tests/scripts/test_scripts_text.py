@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Data
 
 pytestmark = [pytest.mark.newest, pytest.mark.slow]
 
+FILES = Path(__file__).parent / "files"
 TEXTS = ["NA", "null", "007", "1.50", 'she said "no", twice', "café\nau lait", *("so " * n + "good" for n in range(10))]
 ROWS = [{"text": text, "label": number % 2} for number, text in enumerate(TEXTS)]
 PAIRS = [{"sentence1": a, "sentence2": b, "label": len(a) % 2} for a, b in zip(TEXTS, TEXTS[::-1], strict=True)]
@@ -144,6 +146,27 @@ def test_classification_is_the_same_however_the_file_was_saved(glue, write):
     cases += [{"train_file": write(name, content)} for name, content in tables.items()]
     for case in cases:
         assert glue(**case)[1:] == expected[1:], case
+
+
+@pytest.mark.parametrize(
+    ("name", "clean"),
+    [
+        ("repeated-header.csv", "Fine,pos\nDull,neg\nGreat,pos\nPoor,neg\n"),
+        ("semicolons.csv", '"Slow, but fine.",1\nDull,0\nGreat,1\nPoor,0\n'),
+        ("title-row.csv", "Fine,1\nDull,0\nGreat,1\nPoor,0\n"),
+    ],
+)
+def test_a_sample_trains_as_its_clean_twin(glue, write, name, clean):
+    assert glue(train_file=FILES / name)[1:] == glue(train_file=write("clean.csv", f"text,label\n{clean}"))[1:]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("open-quote.tsv", "line 2 .* over several rows"), ("key-case.jsonl", r"\['text', 'Text'\]")]
+)
+def test_an_ambiguous_sample_is_explained(glue, clm, name, message, usage_error):
+    for train in (glue, clm):
+        with pytest.raises(usage_error, match=message):
+            train(train_file=FILES / name)
 
 
 @pytest.mark.parametrize("streaming", [False, True])
