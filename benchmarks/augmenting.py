@@ -41,7 +41,7 @@ def epoch(bench: Bench) -> None:
     }
     ways: dict[str, Iterable] = {name: DataLoader(data, BATCH, shuffle=True) for name, data in datasets.items()}
     ways[SPDL] = _Spdl(source, vit)
-    seconds = bench.interleave(ways, lambda name: _cpu_seconds(ways[name]), rounds=7)
+    seconds = bench.interleave(ways, lambda name: _cpu_seconds(ways[name]), rounds=15)
     work = "An augmented epoch"
     goals = [
         Goal(STOCK, STORED, at_least=2.5, headline=(work, "with_transform")),

@@ -3,16 +3,15 @@
 import os
 import warnings
 from functools import partial
-from unittest import mock
+from pathlib import Path
 
 import samples
 from datasets import Dataset
-from harness import Bench, Goal, timed
+from harness import Bench, Goal, number, timed
 
 from procfeatures import map_with_processor
-from procfeatures.transform.call import ProcessorCall
 
-FIRST, UNRECORDED, MORE, HIT = "a first run", "a first run that records no rows", "with 10% new", "a hit"
+FIRST, MORE, HIT = "a first run", "with 10% new", "a hit"
 CLEAN, HALF_BAD = "clean", "half of them None"
 
 
@@ -20,6 +19,7 @@ def new_rows(bench: Bench) -> None:
     rows = bench.size(10_000, 40)
     whole, vit = samples.photos(bench.folder, rows), samples.vit()
     earlier = whole.select([row for row in range(rows) if row % 10 != 3])
+    grown: dict[str, str] = {}
 
     def trial(name: str) -> float:
         with bench.scratch() as folder:
@@ -27,12 +27,14 @@ def new_rows(bench: Bench) -> None:
             if name in (MORE, HIT):
                 call(earlier if name == MORE else whole)
                 os.sync()
-            with mock.patch.object(ProcessorCall, "is_reusable", lambda _: name != UNRECORDED):
-                return timed(call, whole)[0]
+            before = _bytes_in(folder)
+            seconds = timed(call, whole)[0]
+            grown[name] = number(round((_bytes_in(folder) - before) / 1e6))
+            return seconds
 
-    seconds = bench.interleave([FIRST, UNRECORDED, MORE, HIT], trial, rounds=3)
-    goals = [Goal(MORE, FIRST, at_most=0.4), Goal(FIRST, UNRECORDED, at_most=1.03)]
-    bench.report(f"Map {rows:,} JPEGs for ViT", seconds, goals)
+    seconds = bench.interleave([FIRST, MORE, HIT], trial, rounds=5)
+    goals = [Goal(MORE, FIRST, at_most=0.4)]
+    bench.report(f"Map {rows:,} JPEGs for ViT", seconds, goals, columns={"MB more on disk": grown})
 
 
 def bad_rows(bench: Bench) -> None:
@@ -47,3 +49,8 @@ def bad_rows(bench: Bench) -> None:
             return timed(call, Dataset.from_dict({"text": columns[name]}), bert)[0]
 
     bench.report(f"Map {rows:,} paragraphs", bench.interleave(columns, trial, 5), [Goal(HALF_BAD, CLEAN, at_most=1)])
+
+
+def _bytes_in(folder: Path) -> int:
+    """Hard links count once."""
+    return sum({found.st_ino: found.st_size for found in map(Path.stat, folder.rglob("*.arrow"))}.values())

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import samples
 import torch
@@ -17,8 +18,10 @@ from torchcodec.decoders import decode_jpeg
 from torchvision.transforms.v2 import functional
 
 from procfeatures import map_with_processor
+from procfeatures.transform.call import ProcessorCall
 
 FLOOR, PLAIN = "decode, resize, normalise and write", "the processor's own call, and write"
+UNHASHED = "ours, without recording rows for later runs"
 KINDS: dict[str, dict[str, Any]] = {
     "PNG": {"format": "PNG", "compress_level": 1},
     "greyscale JPEG": {"format": "JPEG", "quality": 90},
@@ -31,8 +34,9 @@ def images(bench: Bench) -> None:
     rows, vit = bench.size(1000, 20), samples.vit()
     source = samples.photos(bench.folder, rows)
     torch.set_num_threads(1)
-    seconds = _race(bench, {OURS: _ours, FLOOR: _floor, PLAIN: _plain}, source, vit, 9)
-    bench.report("A JPEG for ViT, in CPU time", seconds, [Goal(OURS, FLOOR, at_most=1.3)], rows)
+    seconds = _race(bench, {OURS: _ours, UNHASHED: _unhashed, FLOOR: _floor, PLAIN: _plain}, source, vit, 24)
+    goals = [Goal(OURS, FLOOR, at_most=1.3), Goal(OURS, UNHASHED, at_most=1.03)]
+    bench.report("A JPEG for ViT, in CPU time", seconds, goals, rows)
 
     share = _held(bench, source.take(rows // 2), vit) / (median(seconds[OURS]) / 2)
     table(
@@ -45,7 +49,7 @@ def images(bench: Bench) -> None:
             _saved(image.convert("L" if "grey" in kind else "RGB"), options) for image in source[: rows // 3]["image"]
         ]
         other = Dataset.from_dict({"image": files, "label": [0] * len(files)}, source.features)
-        seconds = _race(bench, {OURS: _ours, PLAIN: _plain}, other, vit, 5)
+        seconds = _race(bench, {OURS: _ours, PLAIN: _plain}, other, vit, 9)
         bench.report(f"A {kind} for ViT, in CPU time", seconds, [Goal(PLAIN, OURS, at_least=1)], len(files))
 
 
@@ -61,6 +65,11 @@ def _race(bench: Bench, ways: dict[str, Way], source: Dataset, vit: Any, rounds:
 
 def _ours(source: Dataset, vit: Any, folder: Path) -> object:
     return map_with_processor(source, vit, cache_dir=folder, num_proc=1)
+
+
+def _unhashed(source: Dataset, vit: Any, folder: Path) -> object:
+    with mock.patch.object(ProcessorCall, "is_reusable", lambda _: False):
+        return _ours(source, vit, folder)
 
 
 def _floor(source: Dataset, vit: Any, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import random
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -63,14 +64,14 @@ class Bench:
             yield Path(folder)
 
     def interleave(self, names: Iterable[str], trial: Callable[[str], T], rounds: int) -> dict[str, list[T]]:
-        """`trial(name)` for every contender in every round. Each round starts with another contender."""
+        """`trial(name)` for every contender in every round. The order varies, since a trial can slow down the next."""
         results: dict[str, list[T]] = {name: [] for name in names}
-        order = list(results)
+        order, shuffle = list(results), random.Random(0).shuffle
         os.sync()  # or the data that was just generated is written out during the first trials
         for _ in range(self.fixed_rounds or (1 if self.quick else rounds)):
             for name in order:
                 results[name].append(trial(name))
-            order.append(order.pop(0))
+            shuffle(order)
         return results
 
     def report(

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import zlib
 from collections.abc import Callable, Hashable
 from functools import cache
 
@@ -61,7 +62,10 @@ def _of_png(data: bytes) -> Hashable:
     at, names = 8, []
     while at + 12 <= len(data):
         length, name = struct.unpack_from(">I4s", data, at)
-        at += 12 + length
+        start, at = at + 4, at + 12 + length
+        # Pillow refuses a file for a wrong checksum of any chunk, and libpng only for some.
+        if name != b"IDAT" and zlib.crc32(data[start : at - 4]) != int.from_bytes(data[at - 4 : at], "big"):
+            return None
         names.append(name)
     if at != len(data) or names[-1] != b"IEND" or not set(names).issubset(_PLAIN_CHUNKS):
         return None

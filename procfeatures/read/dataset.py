@@ -13,6 +13,7 @@ from procfeatures.columns.compact import is_compact
 from procfeatures.columns.dtypes import FLOATS, INTEGERS
 from procfeatures.columns.marks import leaves, mark_changed, read_dtype
 from procfeatures.compat import hf_dataset
+from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.digest import digest
@@ -34,7 +35,7 @@ _MAP_BATCH_BYTES = 16 << 20
 CARRIED = (
     *("select", "shuffle", "sort", "shard", "skip", "take", "repeat", "train_test_split", "batch"),
     *("add_column", "remove_columns", "select_columns", "rename_column", "rename_columns"),
-    *("cast", "cast_column", "class_encode_column", "align_labels_with_mapping"),
+    *("class_encode_column", "align_labels_with_mapping"),
 )
 
 
@@ -178,6 +179,20 @@ class ProcessedDataset(Dataset):
         if new_fingerprint is not None:
             result = hf_dataset.relabel(result, result.features, new_fingerprint)
         return self._adopt(result, remap.tighten(result, result.features), columns=hf_dataset.format_columns(self))
+
+    def cast(self, *args: object, **kwargs: object) -> "ProcessedDataset":
+        """As `Dataset.cast`, which converts a whole stored chunk for each slice of it that a batch has."""
+        if len(args) < 2:
+            kwargs.setdefault("batch_size", self._rows_per_batch())
+        return self._adopt(hf_dataset.as_class(self, Dataset, type=None).cast(*args, **kwargs))
+
+    def cast_column(self, column: str, feature: Feature, new_fingerprint: str | None = None) -> "ProcessedDataset":
+        """As `Dataset.cast_column`."""
+        if not hasattr(feature, "decode_example"):
+            return self.cast(Features({**self.features, column: feature}))
+        return self._adopt(
+            hf_dataset.as_class(self, Dataset, type=None).cast_column(column, feature, new_fingerprint=new_fingerprint)
+        )
 
     def flatten_indices(self, *args: object, **kwargs: object) -> "ProcessedDataset":
         """As `Dataset.flatten_indices`."""

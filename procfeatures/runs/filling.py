@@ -28,7 +28,6 @@ def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reuse: bool)
             if shards:
                 entry.check_some_rows()
             if not entry.gaps():
-                entry.settle_loans()
                 return
         except Mismatch as error:
             logger.warning("%s gave other values than the plain call, so the rows are made again without it.", error)

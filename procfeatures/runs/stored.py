@@ -48,7 +48,7 @@ def run_stored(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Sp
         plans |= _plans({split: pipelines[split] for split in lacking if split not in plans}, engine)
         plans = {split: plans[split] for split in lacking}
         if plans:
-            _check_before_the_work(pipelines, plans, entries)
+            _check_before_the_work(pipelines, plans, entries, reuse)
         for split, plan in plans.items():
             fill(entries[split], plan, engine, _label(options, split), reuse)
         schemas = common_schemas(pipelines, _finished_schemas(entries))
@@ -101,13 +101,16 @@ def _finished_schemas(entries: Mapping[Split, CacheEntry]) -> list[Schema]:
 
 
 def _check_before_the_work(
-    pipelines: Mapping[Split, Pipeline], plans: Mapping[Split, Plan], entries: Mapping[Split, CacheEntry]
+    pipelines: Mapping[Split, Pipeline], plans: Mapping[Split, Plan], entries: Mapping[Split, CacheEntry], reuse: bool
 ) -> None:
     common_schemas(pipelines, [*(plan.pipeline.schema for plan in plans.values()), *_finished_schemas(entries)])
     rows = {split: rows_in(entries[split].gaps()) for split in plans}
     folder = next(iter(entries.values())).folder
     free = shutil.disk_usage(folder).free
-    if sum(rows[split] * plan.modest_bytes for split, plan in plans.items()) > 1.1 * free:
+    least = sum(rows[split] * plan.modest_bytes for split, plan in plans.items())
+    if least > 1.1 * free and (
+        not reuse or least > 1.1 * free + max(entries[split].lendable_bytes() for split in plans)
+    ):
         needed = sum(rows[split] * plan.row_bytes for split, plan in plans.items())
         raise ProcFeaturesError(
             f"The result needs about {size_text(needed)}, and {folder.parent} has {size_text(free)} free. Pass a "

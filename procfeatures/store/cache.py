@@ -13,7 +13,7 @@ from procfeatures.compat.state import autocasts
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.hashing.digest import digest
 from procfeatures.hashing.files import content_at, stamp
-from procfeatures.store import loans, recheck
+from procfeatures.store import loans, recheck, upkeep
 from procfeatures.store.keys import Key
 from procfeatures.store.locks import Lease, WriteLock
 from procfeatures.store.manifest import Manifest, described, note_use
@@ -119,23 +119,20 @@ class CacheEntry:
             schema = schema.widened(schema.from_json(shard.about.seen))
         return schema if self.shards else None
 
-    def settle_loans(self) -> None:
-        """Copy the borrowed rows after all, unless that saves too little."""
-        if (schema := self.schema()) is not None and not loans.are_worth_keeping(self.shards):
-            for number, shard in enumerate(self.shards):
-                if shard.about.loans:
-                    self._rewrite(number, schema)
-
     def finish(self, common: Schema) -> list[Shard]:
         """Shards that can be relabelled as `common`.
 
-        A shard that is behind its own split's schema is replaced. What only other splits require goes in a file beside
-        it, so that the entry does not depend on the company that the split was processed in.
+        A shard that is behind its own split's schema is replaced, as is one whose loans save too little. What only
+        other splits require goes in a file beside it, so that the entry does not depend on the company that the split
+        was processed in.
         """
         own = self.schema()
+        keeps_loans = self._manifest.is_finished or not self._can_write or loans.are_worth_keeping(self.shards)
         for number, shard in enumerate(self.shards):
-            if own is not None and not shard.fits(own):
-                self._rewrite(number, own)
+            if own is not None and not (shard.fits(own) and (keeps_loans or not shard.about.loans)):
+                self._check_can_write()
+                self.shards[number] = shard.rewrite(own)
+                self._delete([shard.path] if self.lease.is_alone() else [])
         result = [shard if shard.fits(common) else self._like(shard, common) for shard in self.shards]
         files = {path.name: stamp(path) for path in _files_of([*self.shards, *result])}
         finished = replace(self._manifest, is_finished=True, files=files)
@@ -165,6 +162,12 @@ class CacheEntry:
             if checksum_in(path) not in sound and is_whole(path):
                 sound[checksum_in(path)] = path
         return sorted(filter(None, map(Shard.read, sound.values())), key=lambda shard: -shard.about.time), leases
+
+    def lendable_bytes(self) -> int:
+        """The most that borrowing could save."""
+        files = self.key.root.glob(f"*-{self.key.recipe}/*.arrow") if self.pipeline.transform.is_reusable() else ()
+        own = set(_files_of(self.shards))
+        return upkeep.size_of(path for path in files if path not in own)
 
     def _new_manifest(self) -> Manifest:
         title = self.pipeline.transform.title()
@@ -208,11 +211,6 @@ class CacheEntry:
         return recheck.is_mended(
             pipeline, self.rows, shard, [row for row, _ in shard.about.skipped if row not in crashed]
         )
-
-    def _rewrite(self, number: int, schema: Schema) -> None:
-        self._check_can_write()
-        before, self.shards[number] = self.shards[number], self.shards[number].rewrite(schema)
-        self._delete([before.path] if self.lease.is_alone() else [])
 
     def _like(self, shard: Shard, common: Schema) -> Shard:
         name = f"like-{_short(shard)}-{digest(common.to_json())[:8]}"

@@ -72,10 +72,14 @@ class Donor:
 
     def is_stored_as(self, schema: Schema) -> bool:
         """Whether its outputs could stand in a shard of `schema` as they lie, and would widen nothing."""
-        own, features = self.schema, self._opened[0]
+        own, (features, (batch, *_), _) = self.schema, self._opened
         if (own.outputs, own.whole, own.narrowed) != (schema.outputs, schema.whole, schema.narrowed):
             return False
-        return all(features[name] == schema.features[name] for name in schema.outputs)
+        # Equal features may have their fields in another order.
+        return all(
+            features[name] == schema.features[name] and batch[name].type == schema.arrow.field(name).type
+            for name in schema.outputs
+        )
 
     def output(self, row: int, name: str, spec: Spec) -> object:
         """A value as it was before it was stored, when it had `spec`."""

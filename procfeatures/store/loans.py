@@ -10,8 +10,13 @@ from pathlib import Path
 
 from procfeatures.store.shards import Shard, checksum_in
 
-# A link keeps a whole file, and each run of borrowed rows is one more Arrow chunk for every later step to handle.
-_LEAST_SHARE_USED, _LEAST_RUN_BYTES = 0.5, 128 << 10
+# Smaller rows are quick to copy, and a borrowed one may be an Arrow chunk of its own for every later step to handle.
+_LEAST_ROW_BYTES = 128 << 10
+_LEAST_SHARE_USED = 0.5  # A link keeps a whole file.
+
+
+def has_large_rows(lender: Shard) -> bool:
+    return lender.about.records[0] >= _LEAST_ROW_BYTES * lender.own_rows
 
 
 def link(lender: Path, folder: Path) -> str | None:
@@ -28,13 +33,11 @@ def link(lender: Path, folder: Path) -> str | None:
 
 
 def are_worth_keeping(shards: Sequence[Shard]) -> bool:
-    """Whether the loans of a whole result are better than copies."""
-    loans = [(shard.path.with_name(name), count) for shard in shards for _, name, _, count in shard.about.loans]
+    """Whether a whole result uses enough of the files that it borrows from."""
     borrowed: Counter[Path] = Counter()
-    for path, count in loans:
-        borrowed[path] += count
-    sizes = {path: path.stat().st_size for path in borrowed}
-    used = 0.0
-    for lender in filter(None, map(Shard.read, borrowed)):
-        used += sizes[lender.path] * min(1, borrowed[lender.path] / lender.own_rows)
-    return used >= max(_LEAST_SHARE_USED * sum(sizes.values()), _LEAST_RUN_BYTES * len(loans))
+    for shard in shards:
+        for _, name, _, count in shard.about.loans:
+            borrowed[shard.path.with_name(name)] += count
+    lenders = list(filter(None, map(Shard.read, borrowed)))
+    used = sum(min(borrowed[lender.path], lender.own_rows) for lender in lenders)
+    return used >= _LEAST_SHARE_USED * sum(lender.own_rows for lender in lenders)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,9 +26,9 @@ from procfeatures.hashing.digest import digest
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.files import content, stamp
 from procfeatures.hashing.opened import Opened
+from procfeatures.store import loans
 from procfeatures.store.donors import Donor, Donors, Form, Found
 from procfeatures.store.files import Files, Named
-from procfeatures.store.loans import link
 from procfeatures.transform.base import COLUMN_NAMES, Outputs, Record, Transform, single_row_outputs
 from procfeatures.transform.pipeline import Chunk, Pipeline
 
@@ -38,6 +38,12 @@ _FIRST_CHECKED, _THEN_EVERY = 2, 250
 
 class StaleRows(Mismatch):
     """A row in the entry whose folder is the one argument is not what the call makes now."""
+
+
+class Offer(NamedTuple):
+    found: Found
+    #: The name of the link to its file.
+    lender: str
 
 
 class Reuse:
@@ -52,21 +58,21 @@ class Reuse:
         self._due: set[str] = set()
         self._links: dict[tuple[Donor, Schema], str | None] = {}
 
-    def offers(self, pipeline: Pipeline, table: pa.Table, schema: Schema, folder: Path) -> list[Found | None]:
+    def offers(self, pipeline: Pipeline, table: pa.Table, schema: Schema, folder: Path) -> list[Offer | None]:
         """For each row, where a shard of `schema` in `folder` can borrow it. The others are copied or processed."""
         if not self.donors:
             return []
         keys = _Keys(table, self._columns, pipeline.transform, self.files.named(table))
-        offers: list[Found | None] = [None] * len(table)
+        offers: list[Offer | None] = [None] * len(table)
         for row in range(len(table)):
             found = self._find(keys, row)
             if found is None or not _widens_nothing(found.form, pipeline, schema):
                 continue
             if (found.donor, schema) not in self._links:
-                fits = found.donor.is_stored_as(schema)
-                self._links[found.donor, schema] = link(found.donor.shard.path, folder) if fits else None
+                fits = loans.has_large_rows(found.donor.shard) and found.donor.is_stored_as(schema)
+                self._links[found.donor, schema] = loans.link(found.donor.shard.path, folder) if fits else None
             if (name := self._links[found.donor, schema]) is not None and not self._is_due(found):
-                offers[row] = found._replace(record=found.record._replace(lent=(name, found.first)))
+                offers[row] = Offer(found, name)
         return offers
 
     def __call__(self, transform: Transform, table: pa.Table) -> Outputs:
@@ -127,11 +133,12 @@ class Reuse:
         return found
 
 
-def borrowed(table: pa.Table, offers: Sequence[Found], schema: Schema) -> Chunk:
+def borrowed(table: pa.Table, offers: Sequence[Offer], schema: Schema) -> Chunk:
     """These source rows, with their own values in the columns that pass through, and null for every output."""
     kept = {name: table[name] for name in schema.features if name not in schema.outputs}
-    opened = Opened({path: stamp(path) for found in offers for path in found.form.files})
-    return Chunk(*fit(kept, schema, len(table), schema), len(table), (), opened, [found.record for found in offers])
+    opened = Opened({path: stamp(path) for found, _ in offers for path in found.form.files})
+    records, lent = [found.record for found, _ in offers], [(lender, found.first) for found, lender in offers]
+    return Chunk(*fit(kept, schema, len(table), schema), len(table), (), opened, records, lent=lent)
 
 
 def _widens_nothing(form: Form, pipeline: Pipeline, schema: Schema) -> bool:

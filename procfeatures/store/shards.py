@@ -199,9 +199,9 @@ class ShardWriter:
         about.counts.append((chunk.consumed, made))
         self._is_one_for_one &= made == chunk.consumed - len(chunk.skipped) and not chunk.is_regrouped
         first, self._made = self._made, self._made + made
+        for row, place in enumerate(chunk.lent, first):
+            self._note_loan(row, *place)
         for record in chunk.records:
-            if record.lent is not None:
-                self._note_loan(first, *record.lent)
             records.keys.append(record.key)
             records.firsts.append(first)
             records.kinds.append(records.forms.setdefault(record.form, len(records.forms)))

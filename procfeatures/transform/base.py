@@ -29,8 +29,6 @@ class Record(NamedTuple):
     key: str
     form: str
     made: int
-    #: The file and the row that hold its outputs, if they are borrowed.
-    lent: tuple[str, int] | None = None
 
 
 @dataclass

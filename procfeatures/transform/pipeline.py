@@ -60,6 +60,8 @@ class Chunk:
     is_regrouped: bool = False
     #: Whether seeded generators were drawn from.
     has_drawn: bool = False
+    #: If the outputs are borrowed, and so null in `table`: for each row, the file and the row that hold them.
+    lent: Sequence[tuple[str, int]] = ()
 
 
 @dataclass(frozen=True)

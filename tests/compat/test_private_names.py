@@ -119,6 +119,9 @@ def test_what_a_model_knows_of_itself():
 def test_a_tensor_is_copied_only_if_something_else_sees_its_memory():
     alone, shared = torch.ones(3), torch.ones(3)
     assert owned(alone) is alone
+    with torch.inference_mode():
+        inferred = torch.ones(3)
+    assert not owned(inferred).is_inference()
     for tensor in (shared.detach(), torch.from_numpy(np.ones(3)), torch.ones(6)[:3].detach()):
         assert owned(tensor).data_ptr() != tensor.data_ptr()
 

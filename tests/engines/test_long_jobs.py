@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from datasets import Dataset
+from datasets import Dataset, Value
 
 from procfeatures import ProcFeaturesError, map_with_processor
 from procfeatures.engines import local
@@ -169,6 +169,12 @@ def test_a_row_that_would_crash_the_probe_is_named_and_skipped(bert, batch_size)
         with pytest.warns(UserWarning, match="Skipped 1 of 100"):
             processed = map_with_processor(source, bert, **options, num_proc=2, on_error="skip")
         assert processed[:]["x"].tolist() == list(range(1, 100))
+
+
+@pytest.mark.newest
+def test_workers_take_a_column_of_string_views(vit, image_dataset):
+    source = image_dataset(3).add_column("note", ["a", "b", "c"]).cast_column("note", Value("string_view"))
+    assert map_with_processor(source, vit, num_proc=2)[:]["note"] == ["a", "b", "c"]
 
 
 def test_a_worker_that_is_killed_from_outside_blames_no_row(bert, tmp_path):

@@ -4,14 +4,19 @@ import copy
 import gc
 import os
 import pickle
+import shutil
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from datasets import concatenate_datasets, load_from_disk
+from datasets import Array3D, Dataset, concatenate_datasets, load_from_disk
 from torch.utils.data import DataLoader
 
-from procfeatures import Collator, cli, loader, map_with_processor, with_format
+from procfeatures import Collator, ProcFeaturesError, cli, loader, map_with_processor, with_format
+from procfeatures.store import writing
+from procfeatures.store.cache import CacheEntry
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +64,7 @@ def test_every_way_of_reading_gives_a_fresh_runs_rows(borrowing, fresh, vit, tmp
     assert load_from_disk(tmp_path / "saved").data.table.equals(fresh.data.table)
     steps = [
         copy.deepcopy,
+        lambda d: d.cast_column("pixel_values", Array3D((3, 224, 224), "float16")),
         lambda d: d.select(range(3, 15)).rename_column("pixel_values", "x").remove_columns("label"),
         lambda d: d.shuffle(seed=0).flatten_indices(),
         lambda d: with_format(concatenate_datasets([d, d])),
@@ -115,3 +121,44 @@ def test_after_one_file_is_edited_its_shard_lends_the_rest(source, vit, tmp_path
         found = map_with_processor(source, vit, num_proc=2)
         assert own_bytes(found) < 0.7 * size
         assert_same(list(found), list(map_with_processor(source, vit, cache_dir=tmp_path / str(row))))
+
+
+def test_a_file_that_is_touched_meanwhile_costs_no_borrowed_row(vit, tmp_path, monkeypatch, picture, assert_rows):
+    paths, borrowed = [str(tmp_path / f"{row}.png") for row in range(30)], writing.borrowed
+    for row, path in enumerate(paths):
+        picture(30, 30, row).save(path)
+    map_with_processor(Dataset.from_dict({"image": paths[:28]}), vit)
+    monkeypatch.setattr(writing, "borrowed", lambda *args: os.utime(paths[5]) or borrowed(*args))
+    found = map_with_processor(Dataset.from_dict({"image": paths}), vit)
+    assert any(path.name.startswith("lent-") for path in files(found))
+    assert_rows(found, [vit(picture(30, 30, row), return_tensors="pt") for row in range(30)])
+
+
+def test_fields_in_another_order(vit):
+    def function(batch, _):
+        (row,) = batch["row"]
+        return {"x": np.full((1, 200, 200), row), "y": [{"a": row, "b": 0} if row < 20 else {"b": 0, "a": row}]}
+
+    for rows in (list(range(30)), [*range(20, 30), *range(20)]):
+        found = map_with_processor(Dataset.from_dict({"row": rows}), vit, function=function)
+        assert [(row["x"][0, 0], row["y"]["a"]) for row in found] == [(row, row) for row in rows]
+
+
+def test_a_result_that_can_borrow_needs_little_free_disk(earlier, source, vit, monkeypatch):
+    usage = shutil.disk_usage(earlier)._replace(free=4e6)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert len(map_with_processor(source.take(21), vit)) == 21
+    with pytest.raises(ProcFeaturesError, match="needs about"):
+        map_with_processor(source.take(22), vit, load_from_cache_file=False)
+
+
+def test_a_job_that_is_killed_at_its_end_keeps_no_large_file_either(earlier, source, vit):
+    with mock.patch.object(CacheEntry, "finish", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        map_with_processor(source.take(6), vit)
+    assert [path.name[:5] for path in files(map_with_processor(source.take(6), vit))] == ["rows-"]
+
+
+def test_small_rows_are_copied(source, vit):
+    for rows in (20, 24):
+        found = map_with_processor(source.take(rows), vit, processor_kwargs={"do_resize": False})
+    assert [path.name[:5] for path in files(found)] == ["rows-"]

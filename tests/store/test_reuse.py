@@ -21,8 +21,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(params=["borrowing", "as it pays", "without links"])
 def compare(request, tmp_path_factory, monkeypatch, assert_same):
     """Makes a call, checks it against one with an empty cache, and returns how many rows it had to process."""
-    if request.param == "borrowing":  # These rows are too small for it to pay.
-        monkeypatch.setattr(loans, "are_worth_keeping", lambda _: True)
+    monkeypatch.setattr(loans, "_LEAST_ROW_BYTES", 0)
+    if request.param == "borrowing":
+        monkeypatch.setattr(loans, "_LEAST_SHARE_USED", 0)
     elif request.param == "without links":
         monkeypatch.setattr(os, "link", mock.Mock(side_effect=PermissionError))
     counts, process = [], reuse._process

@@ -208,8 +208,8 @@ def test_pngs_that_need_more_than_decoding_come_out_right_among_plain_ones(asser
 @pytest.mark.parametrize("mode", ["L", "RGB"])
 @pytest.mark.filterwarnings("ignore:Skipped")
 def test_a_damaged_file_fares_as_it_does_with_pillow(format, mode, monkeypatch, assert_same, encoded, picture):
-    whole, choose = encoded(picture(24, 32).convert(mode), format), random.Random(0)
-    places = [choose.randrange(len(whole)) for _ in range(60)]
+    whole, choose = encoded(picture(24, 32).convert(mode), format, dpi=(72, 72)), random.Random(0)
+    places = [*range(0, 60, 3), *(choose.randrange(len(whole)) for _ in range(50))]
     files = [whole] * 20 + [whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :] for at in places]
     source, processor = Dataset.from_dict({"image": files}), transformers.ViTImageProcessor()
     quick = map_with_processor(source, processor, on_error="skip")
