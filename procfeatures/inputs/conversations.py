@@ -1,6 +1,7 @@
 """Conversations as people store them, turned into the messages that chat templates take."""
 
 import json
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -94,7 +95,7 @@ def _read_message(message: object) -> Message:
     message = {key: value for key, value in message.items() if value is not None or key == "content"}
     if "role" not in message:
         message = _from_sharegpt(message)
-    elif (role := str(message["role"]).lower()) in _SPEAKERS and role != "observation":  # GLM's own word
+    elif (role := _plain(message["role"])) in _SPEAKERS and role != "observation":  # GLM's own word
         message["role"] = _SPEAKERS[role]
     if "function_call" in message and "tool_calls" not in message:  # OpenAI's older form
         message["tool_calls"] = {
@@ -117,8 +118,13 @@ def _read_message(message: object) -> Message:
     return message
 
 
+def _plain(role: object) -> str:
+    """A role as people type it. Templates print any role, so an answer by "Assistant: " would pass without loss."""
+    return unicodedata.normalize("NFKC", str(role)).strip().rstrip(".:").lower()
+
+
 def _from_sharegpt(message: Message) -> Message:
-    speaker, value = str(message.pop("from")).lower(), message.pop("value", None)
+    speaker, value = _plain(message.pop("from")), message.pop("value", None)
     if speaker not in _SPEAKERS:
         raise BadInput(f"expected a message from one of {sorted(_SPEAKERS)}, found one from {speaker!r}")
     if speaker != "function_call":

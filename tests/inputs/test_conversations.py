@@ -44,6 +44,7 @@ def text_of(processor, columns, **options):
         },
         {"prompt": MESSAGES[:2], "completion": MESSAGES},
         {"source": "oasst", "chat": MESSAGES},
+        *({"messages": [*MESSAGES[:2], {"role": role, "content": "3"}]} for role in (" Assistant: ", "\uff47pt.")),
         {"messages": json.dumps(MESSAGES)},
         {"turns": {key: [message[key] for message in MESSAGES] for key in ("role", "content")}},
         {"messages": [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in MESSAGES]},
