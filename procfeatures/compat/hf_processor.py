@@ -9,6 +9,7 @@ import copy
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sized
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -130,9 +131,14 @@ def whisper_languages() -> dict[str, str]:
 
 def batch_feature(outputs: dict[str, object]) -> Mapping[str, object]:
     """As a processor returns them."""
+    return _batch_feature_class()(outputs)
+
+
+@cache
+def _batch_feature_class() -> type:
     from transformers import BatchFeature
 
-    return BatchFeature(outputs)
+    return BatchFeature
 
 
 def sampled_frames(part: Any, metadata: Mapping[str, Any], kwargs: Mapping[str, object]) -> np.ndarray:

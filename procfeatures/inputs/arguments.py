@@ -103,7 +103,8 @@ class Inputs:
 
     def read(self, table: pa.Table, column: str, quickly: bool = False) -> list:
         """One column, prepared if it is an input. A row of several pictures or clips is a list."""
-        return for_each_row(self._loader(column, quickly), self._cells(table, column), column)
+        cells = self._cells(table, column)
+        return for_each_row(self._loader(column, quickly), cells, column) if column in self.modalities else cells
 
     def values(self, table: pa.Table) -> dict[str, list]:
         return {column: self.read(table, column, quickly=True) for column in self.used}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -45,18 +46,26 @@ def encode(values: Sequence, argument: str, many: bool) -> tuple[pa.Array, Spec]
     return pa.StructArray.from_arrays([data, pa.array(descriptions, pa.string())], list(_SPEC)), _SPEC
 
 
+class _Stored(NamedTuple):
+    array: np.ndarray
+    about: dict[str, Any]
+
+
 class Decoded(Modality):
     reads_files = False
 
     def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:
         for chunk in column.chunks:
             for cell in chunk:
-                yield list(cell) if isinstance(feature, LISTS) else cell
+                yield list(map(_viewed, cell)) if isinstance(feature, LISTS) else _viewed(cell)
 
-    def load(self, value: pa.StructScalar, feature: Feature | None) -> object:
-        about = json.loads(value["decoded_as"].as_py())
-        # A copy, because a transform may work in place.
-        array = value["decoded_bytes"].values.to_numpy().copy().view(about["dtype"]).reshape(about["shape"])
-        if "video" in about:
-            return Frames(array, about["video"])
-        return torch.from_numpy(array).permute(2, 0, 1) if "is_picture" in about else array
+    def load(self, value: _Stored, feature: Feature | None) -> object:
+        array = value.array.copy()  # A transform may work in place.
+        if "video" in value.about:
+            return Frames(array, value.about["video"])
+        return torch.from_numpy(array.transpose(2, 0, 1)) if "is_picture" in value.about else array
+
+
+def _viewed(cell: pa.StructScalar) -> _Stored:
+    about = json.loads(cell["decoded_as"].as_py())
+    return _Stored(cell["decoded_bytes"].values.to_numpy().view(about["dtype"]).reshape(about["shape"]), about)

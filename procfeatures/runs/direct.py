@@ -52,23 +52,29 @@ class DirectRows:
 
     def rows(self, positions: np.ndarray) -> list[Row]:
         """By the pipeline's names. The list ends before a row that needs the full checks and conversions."""
-        rows: list[Row] = []
-        while self.works and len(rows) < len(positions):
-            some = positions[len(rows) : len(rows) + self._step]
-            made = self._made(some)
-            self.works = made is not None
-            for position, own in zip(some.tolist(), made, strict=True) if made else ():
-                if not self.pipeline.transform.row_wise:  # A function may keep what it returns.
-                    own = {name: owned(value) for name, value in own.items()}
-                rows.append({**self._kept.row(position), **own})
+        if not self.works:
+            return []
+        # Small steps are taken for all rows at once. Between pictures they would find nothing in the CPU's cache.
+        rows = self._kept.rows(positions.tolist())
+        spans = [slice(start, start + self._step) for start in range(0, len(positions), self._step)]
+        for span, table in zip(spans, [self._table(positions[span]) for span in spans], strict=True):
+            if (made := self._made(table, positions[span])) is None:
+                self.works = False
+                return rows[: span.start]
+            for row, own in zip(rows[span], made, strict=True):
+                # A function may keep what it returns.
+                row.update(own if self.pipeline.transform.row_wise else {name: owned(own[name]) for name in own})
         return rows
 
-    def _made(self, positions: np.ndarray) -> list[dict[str, torch.Tensor]] | None:
+    def _table(self, positions: np.ndarray) -> pa.Table:
         pieces = []
         for at in (positions if self._order is None else self._order[positions]).tolist():
             number = bisect_right(self._starts, at) - 1
             pieces.append(self._batches[number].slice(at - self._starts[number], 1))
-        outputs = self.pipeline.outputs(pa.Table.from_batches(pieces), positions)
+        return pa.Table.from_batches(pieces)
+
+    def _made(self, table: pa.Table, positions: np.ndarray) -> list[dict[str, torch.Tensor]] | None:
+        outputs = self.pipeline.outputs(table, positions)
         if outputs.columns or outputs.origins is not None:
             return None
         rows = [row for row in map(self._tensors, outputs.rows) if row is not None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -53,18 +53,22 @@ class Augmenter:
         vars(twin).update(vars(self), inputs=copy.deepcopy(self.inputs, memo))
         return twin
 
-    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+    def drawing(self) -> AbstractContextManager[None]:
+        """Within it, this worker and rank have draws of their own."""
         self._code.follow_worker()
+        return _own_draws_in_each_rank(self._code)
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Call it inside `drawing`."""
         value = row[self.kind]
-        with _own_draws_in_each_rank(self._code):
-            if self.map or "annotations" in row:
-                return self._with_targets(row)
-            if self._takes_frames and isinstance(value, list):
-                video = self._video(Frames(torch.stack(list(map(as_tensor, value))).numpy(), None))
-                return {**row, "images": [self._for_the_processor(torch.from_numpy(each)) for each in video.pixels]}
-            ways: dict[str, Callable] = {"images": self._picture, "audio": self._clip, "videos": self._video}
-            one = ways[self.kind]
-            return {**row, self.kind: list(map(one, value)) if isinstance(value, list) else one(value)}
+        if self.map or "annotations" in row:
+            return self._with_targets(row)
+        if self._takes_frames and isinstance(value, list):
+            video = self._video(Frames(torch.stack(list(map(as_tensor, value))).numpy(), None))
+            return {**row, "images": [self._for_the_processor(torch.from_numpy(each)) for each in video.pixels]}
+        ways: dict[str, Callable] = {"images": self._picture, "audio": self._clip, "videos": self._video}
+        one = ways[self.kind]
+        return {**row, self.kind: list(map(one, value)) if isinstance(value, list) else one(value)}
 
     def _apply(self, value: object) -> Any:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -138,7 +139,8 @@ class ProcessorCall(Portable):
             self._checked_words({name: [value] for name, value in row.items()})
             return self._one(row if self.augmenter is None else self.augmenter(row))
 
-        outputs = self.inputs.each_row(table, process)
+        with nullcontext() if self.augmenter is None else self.augmenter.drawing():
+            outputs = self.inputs.each_row(table, process)
         is_windowed = any(ORIGINS in output for output in outputs)
         windows = list(map(_windows, outputs))
         origins = np.repeat(np.arange(len(table)), list(map(len, windows))) if is_windowed else None
