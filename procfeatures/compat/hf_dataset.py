@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import IO, Any, TypeVar
 
+import multiprocess
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, DownloadConfig, Features, config
@@ -81,6 +82,11 @@ def rebuilt(dataset: Dataset, make: Callable[[Table], pa.Table]) -> pa.Table:
     if not isinstance(data, ConcatenationTable):
         return make(data)
     return ConcatenationTable.from_blocks([[InMemoryTable(make(block)) for block in row] for row in data.blocks]).table
+
+
+def is_map_worker() -> bool:
+    """Whether `multiprocess`, with which `Dataset.map` serves num_proc, started this process."""
+    return multiprocess.parent_process() is not None
 
 
 def table_behind(batch: object) -> pa.Table | None:

@@ -6,6 +6,7 @@ Stock `map` runs in Arrow format. The adapters here read each batch for the func
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,13 +20,20 @@ from procfeatures.columns.compact import is_compact, to_compact
 from procfeatures.columns.marks import ARRAYS, leaves, map_leaves, read_dtype
 from procfeatures.columns.shapes import Spec, feature_of, join, loosen, spec_of, unwrap
 from procfeatures.columns.views import has_numbers, tensor_leaf
+from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
+from procfeatures.compat.state import one_torch_thread
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import Misfit, ProcFeaturesError
 from procfeatures.hashing.equality import same_bits
 from procfeatures.read.reader import Format
 from procfeatures.read.tables import TableReader
+
+
+def _safe_after_a_fork() -> AbstractContextManager[None]:
+    """A forked worker lacks torch's threads, and would wait for them for ever on a large tensor."""
+    return one_torch_thread() if hf_dataset.is_map_worker() else nullcontext()
 
 
 @dataclass
@@ -44,12 +52,15 @@ class Adapter:
         return self._run_async if inspect.iscoroutinefunction(self.function) else self._run
 
     def _run(self, table: pa.Table, indices: list[int], rank: int | None = None, /, **kwargs: object) -> object:
-        before, calls = self._calls(table, indices, rank)
-        return self._finish(table, before, [self.function(*call, **kwargs) for call in calls])
+        with _safe_after_a_fork():
+            before, calls = self._calls(table, indices, rank)
+            return self._finish(table, before, [self.function(*call, **kwargs) for call in calls])
 
     async def _run_async(
         self, table: pa.Table, indices: list[int], rank: int | None = None, /, **kwargs: object
     ) -> object:
+        if hf_dataset.is_map_worker():
+            torch.set_num_threads(1)  # Calls overlap, so none of them can put the setting back.
         before, calls = self._calls(table, indices, rank)
         return self._finish(table, before, await asyncio.gather(*(self.function(*call, **kwargs) for call in calls)))
 

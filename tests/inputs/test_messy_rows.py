@@ -93,7 +93,7 @@ def test_jpegs_of_every_encoding_are_decoded_as_pillow_does(vit, assert_rows, en
 
 def test_a_decoder_that_differs_from_pillow_is_not_used(vit, monkeypatch, assert_rows, image_dataset):
     monkeypatch.setattr(
-        "procfeatures.inputs.picture_files.jpeg_decoder", lambda: lambda _: torch.zeros(3, 40, 56, dtype=torch.uint8)
+        "procfeatures.inputs.quick_decoding.decoder", lambda: lambda _: torch.zeros(3, 40, 56, dtype=torch.uint8)
     )
     source = image_dataset([(40, 56)] * 3, "JPEG")
     assert_rows(map_with_processor(source, vit), [vit([image], **PT) for image in source["image"]])

@@ -284,3 +284,24 @@ def test_dates_read_as_they_are():
     data = with_format(Dataset.from_dict(rows))
     assert data[:] == rows
     assert data[0] == {name: values[0] for name, values in rows.items()}
+
+
+@pytest.mark.slow
+def test_map_and_filter_in_forked_workers_do_not_wait_for_torchs_threads(tmp_path, run_python, script):
+    code = """
+        import numpy as np, torch
+        from datasets import Dataset
+        from procfeatures import with_format
+
+        async def total(row):
+            return {"sum": row["x"].sum()}
+
+        torch.set_num_threads(2)
+        torch.ones(2000, 2000).exp().sum()  # starts the threads
+        data = with_format(Dataset.from_dict({"x": np.ones((2, 300_000), np.float32)}))
+        for function in (lambda row: {"sum": row["x"].sum()}, total):
+            assert data.map(function, num_proc=2)[:]["sum"].tolist() == [300_000] * 2
+        assert len(data.filter(lambda row: row["x"].sum() > 0, num_proc=2)) == 2
+        assert torch.get_num_threads() == 2
+    """
+    run_python(script(tmp_path, code))
