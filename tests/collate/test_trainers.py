@@ -115,12 +115,12 @@ def test_a_stream_whose_batches_trainer_would_cut(tmp_path):
 
 JOB = """
     import json, torch, transformers as tf
-    from collate.test_trainers import chats
     from conformance import tiny
+    from datasets import load_from_disk
     from procfeatures import Collator, map_with_processor, pack
 
     tokenizer, found = tiny.smollm(), {}
-    stream = map_with_processor(chats(40).to_iterable_dataset(), tokenizer, labels="assistant")
+    stream = map_with_processor(load_from_disk("chats").to_iterable_dataset(), tokenizer, labels="assistant")
     for name, data, side, options, workers in [
         ("padded", stream, "right", {}, 0),
         ("left", stream, "left", {}, 1),
@@ -142,7 +142,8 @@ JOB = """
 """
 
 
-def test_streams_in_two_processes(tmp_path, environment, script):
+def test_streams_in_two_processes(tmp_path, environment, script, chats):
+    chats(40).save_to_disk(tmp_path / "chats")
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launch += [
         "--rdzv-backend=c10d",
