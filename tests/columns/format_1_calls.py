@@ -1,14 +1,16 @@
-"""The calls that made `format_1/`. Run with the release that introduced that format, this file writes the folder."""
+"""The calls that made `format_1/`. Run with a release of that format, this file writes what the folder lacks."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import transformers
-from datasets import ClassLabel, Dataset
-from support.data import image_dataset, speech_dataset
+from datasets import ClassLabel, Dataset, Image
+from support.data import encoded, image_dataset, speech_dataset
 
-from procfeatures import Collator, map_with_processor
+from procfeatures import Collator, map_with_processor, pack
 
 FOLDER = Path(__file__).parent / "format_1"
 TEXTS = ["A fine film.", "Dull, and far too long for me.", "Yes."]
@@ -37,24 +39,39 @@ def _blocks(batch, tokenizer):
     return {"input_ids": blocks, "labels": blocks}
 
 
+def _segmented():
+    masks = [encoded(PIL.Image.fromarray(np.uint8(np.indices((8, 8)).sum(0) // step))) for step in (5, 9)]
+    images = image_dataset([(8, 8)] * 2).remove_columns("label")
+    return images.add_column("mask", [{"bytes": mask, "path": None} for mask in masks]).cast_column("mask", Image())
+
+
+def _packs(source, tokenizer):
+    return pack(map_with_processor(source, tokenizer, labels="all"), 14)
+
+
 def calls():
-    """For each saved dataset: its source, its processor and its options."""
+    """For each saved dataset: its source, its processor, and the function that makes it of those."""
     texts, t5 = Dataset.from_dict({"text": TEXTS}), _load("google-t5/t5-small")
     classes = texts.add_column("label", [1, 0, 1]).cast_column("label", ClassLabel(names=["no", "yes"]))
-    small = transformers.ViTImageProcessor(size={"height": 4, "width": 4})
+    bert, size = _load("google-bert/bert-base-uncased"), {"height": 4, "width": 4}
+    padded = {"padding": "max_length", "max_length": 16}
+    compact = partial(map_with_processor, compact=True)
     return {
-        "classes": (classes, _load("google-bert/bert-base-uncased"), {}),
-        "translation": (_pairs(), t5, {}),
-        "padded_translation": (_pairs(), t5, {"processor_kwargs": {"padding": "max_length", "max_length": 16}}),
-        "causal": (texts, _gpt2(), {"function": _copy}),
-        "blocks": (texts, _gpt2(), {"function": _blocks}),
-        "speech": (speech_dataset([0.002, 0.003]), _load("facebook/wav2vec2-base-960h"), {}),
-        "compact": (image_dataset(2), small, {"compact": True}),
+        "classes": (classes, bert, map_with_processor),
+        "translation": (_pairs(), t5, map_with_processor),
+        "padded_translation": (_pairs(), t5, partial(map_with_processor, processor_kwargs=padded)),
+        "causal": (texts, _gpt2(), partial(map_with_processor, function=_copy)),
+        "blocks": (texts, _gpt2(), partial(map_with_processor, function=_blocks)),
+        "speech": (speech_dataset([0.002, 0.003]), _load("facebook/wav2vec2-base-960h"), map_with_processor),
+        "compact": (image_dataset(2), transformers.ViTImageProcessor(size=size), compact),
+        "packs": (texts, _gpt2(), _packs),
+        "narrowed_masks": (_segmented(), transformers.SegformerImageProcessor(size=size), compact),
+        "prefixed": (texts, bert, partial(map_with_processor, prefix="anchor_")),
     }
 
 
 def as_json(row):
-    return {name: [str(value.dtype), value.tolist()] for name, value in row.items()}
+    return {name: [str(v.dtype), v.tolist()] if hasattr(v, "dtype") else v for name, v in row.items()}
 
 
 def read(dataset, processor):
@@ -62,9 +79,10 @@ def read(dataset, processor):
 
 
 if __name__ == "__main__":
-    found = {}
-    for name, (source, processor, options) in calls().items():
-        processed = map_with_processor(source, processor, **options)
-        processed.save_to_disk(FOLDER / name)
-        found[name] = read(processed, processor)
+    found = json.loads((FOLDER / "read.json").read_text())
+    for name, (source, processor, make) in calls().items():
+        if name not in found:
+            processed = make(source, processor)
+            processed.save_to_disk(FOLDER / name)
+            found[name] = read(processed, processor)
     (FOLDER / "read.json").write_text(json.dumps(found, separators=(",", ":")) + "\n")

@@ -8,7 +8,7 @@ import torch
 from columns import format_1_calls
 from datasets import Array2D, Array3D, Dataset, Features, List, Value, concatenate_datasets, load_from_disk
 
-from procfeatures import Collator, map_with_processor, with_format
+from procfeatures import Collator, with_format
 
 
 def saved(folder, columns, features):
@@ -48,9 +48,9 @@ def test_compact_columns(tmp_path):
 def test_data_of_format_1_reads_and_collates_as_it_did_and_joins_new_data():
     expected, calls = json.loads((format_1_calls.FOLDER / "read.json").read_text()), format_1_calls.calls()
     assert list(calls) == list(expected)
-    for name, (source, processor, options) in calls.items():
+    for name, (source, processor, make) in calls.items():
         old = with_format(load_from_disk(format_1_calls.FOLDER / name))
         assert format_1_calls.read(old, processor) == expected[name]
-        joined = with_format(concatenate_datasets([old, map_with_processor(source, processor, **options)]))
+        joined = with_format(concatenate_datasets([old, make(source, processor)]))
         assert len(joined) == 2 * len(old)
         assert format_1_calls.as_json(Collator(joined, processor)(list(old))) == expected[name]["batch"]
