@@ -87,6 +87,8 @@ def _process_count(load: Load) -> int | None:
         return None
     if multiprocessing.current_process().daemon or threading.current_thread() is not threading.main_thread():
         return None
+    if torch.cuda.is_initialized():  # A forked process cannot use CUDA once its parent has.
+        return None
     fitting = machine.memory() / 2 / (_PROCESS_BYTES + _ROWS_IN_MEMORY * load.row_bytes)
     count = int(min(machine.cores(), load.seconds / _SECONDS_PER_PROCESS, fitting))
     return count if count > min(load.threads, _THREADS_THAT_SCALE) else None
