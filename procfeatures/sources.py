@@ -15,6 +15,7 @@ from procfeatures.compat import hf_dataset, hf_stream
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import TableFunction
 from procfeatures.errors import ProcFeaturesError, cause
+from procfeatures.restarts import check_starts_over
 
 #: One split.
 Source: TypeAlias = Dataset | IterableDataset
@@ -81,12 +82,14 @@ def features_of(source: Source) -> Features:
     """For a stream that declares no features, those of its first rows."""
     if isinstance(source, Dataset) or source.features is not None:
         return source.features
+    check_starts_over(source)
     first = next(hf_stream.tables_in(source, _ROWS_TO_INFER_FROM, partial(encode_rows, None)), None)
     return Features() if first is None else Features.from_arrow_schema(first.schema)
 
 
 def tables_in(stream: IterableDataset, features: Features, batch_size: int) -> Iterator[tuple[pa.Table, int]]:
     """Each batch of a stream that has `features`, and the position of its first row."""
+    check_starts_over(stream)
     position = 0
     for table in hf_stream.tables_in(stream, batch_size, partial(encode_rows, stream.features)):
         yield _conform(features, stream.features is not None, table, position), position

@@ -5,12 +5,14 @@ A stream is a chain of stages. Ours pass Arrow tables along, and the last one tu
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
 import pyarrow as pa
 from datasets import Features, IterableDataset
 from datasets.iterable_dataset import FormattingConfig, RebatchedArrowExamplesIterable, _BaseExamplesIterable
+from datasets.packaged_modules.generator.generator import Generator as GeneratorBuilder
 from datasets.table import cast_table_to_features
 
 S = TypeVar("S", bound=IterableDataset)
@@ -173,3 +175,34 @@ def tables_of(rows: IterableDataset) -> IterableDataset:
     """The inverse of `rows_of`."""
     stage: Any = rows._ex_iterable
     return _restage(rows, stage.ex_iterable, "arrow", IterableDataset)
+
+
+@dataclass(frozen=True)
+class GeneratorSource:
+    """What `IterableDataset.from_generator` was given."""
+
+    #: The same object in every stream that is made from that one.
+    builder: Any
+    kwargs: Mapping[str, object]
+
+    @property
+    def function(self) -> Callable:
+        return self.builder.config.generator
+
+    def start(self) -> Iterator[Row]:
+        return (row for _, row in self.builder._generate_examples(**self.kwargs))
+
+
+def generators_in(stream: IterableDataset) -> Iterator[GeneratorSource]:
+    """The user's generators behind a stream. Its other sources are files and tables."""
+    for stage in _stages(stream._ex_iterable):
+        builder = getattr(getattr(stage, "generate_examples_fn", None), "__self__", None)
+        if isinstance(builder, GeneratorBuilder):
+            yield GeneratorSource(builder, stage.kwargs)
+
+
+def _stages(last: Any) -> Iterator[Any]:
+    """A stage and all before it."""
+    yield last
+    for stage in [last.ex_iterable] if hasattr(last, "ex_iterable") else getattr(last, "ex_iterables", ()):
+        yield from _stages(stage)

@@ -20,6 +20,7 @@ from procfeatures.inspection.exhibits import Exhibit, Figure, Page
 from procfeatures.inspection.figures import Illustrator
 from procfeatures.inspection.passages import passage
 from procfeatures.read.sample import is_stored, rows_at
+from procfeatures.restarts import check_starts_over
 from procfeatures.sources import Data, Source, features_of, splits_of
 
 _FIRST_ROWS = range(4)
@@ -57,6 +58,7 @@ def _read(source: Source, wanted: list[int]) -> list[tuple[int, Row]]:
     """Those of the rows that there are."""
     with keep_random_state():
         if not isinstance(source, Dataset):
+            check_starts_over(source)
             stream = enumerate(islice(source, max([0, *wanted]) + 1))
             kept = {index: row for index, row in stream if index in wanted}
             return [(index, kept[index]) for index in wanted if index in kept]

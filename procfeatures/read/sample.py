@@ -8,6 +8,7 @@ from procfeatures.compat.hf_stream import Row
 from procfeatures.compat.state import keep_random_state
 from procfeatures.read.reader import Format
 from procfeatures.read.tables import TableReader
+from procfeatures.restarts import check_starts_over
 from procfeatures.sources import Source, arrow_rows, spread
 
 
@@ -23,6 +24,7 @@ def has_transform(source: Source) -> bool:
 def sample_rows(source: Source, count: int, columns: Collection[str] | None = None) -> dict[int, Row]:
     """Up to `count` rows by their index: from across a dataset, or from the start of a stream."""
     if isinstance(source, IterableDataset):
+        check_starts_over(source)
         with keep_random_state():
             return {index: _only(row, columns) for index, row in enumerate(source.take(count))}
     return rows_at(source, spread(len(source), count).tolist(), columns)
