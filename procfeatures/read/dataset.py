@@ -61,9 +61,8 @@ class ProcessedDataset(Dataset):
     ) -> P:
         """`dataset` under `features`, which may differ from its own in marks and declared shapes."""
         if features != dataset.features:
-            dataset = hf_dataset.relabel(
-                dataset, features, digest([hf_dataset.fingerprint(dataset), features.to_dict()])
-            )
+            fingerprint = digest([hf_dataset.fingerprint(dataset), features.to_dict()])
+            dataset = hf_dataset.relabel(hf_dataset.as_class(dataset, Dataset), features, fingerprint)
         result = hf_dataset.as_class(dataset, type(parent) if isinstance(parent, cls) else cls)
         if isinstance(parent, ProcessedDataset):
             result.__dict__.update({name: getattr(parent, name) for name in parent.INHERITED})

@@ -1,8 +1,8 @@
 """A lazy run: rows are processed on every read, and nothing is stored."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -26,12 +26,22 @@ from procfeatures.sources import Split, arrow_rows
 from procfeatures.transform.base import ORIGINS
 from procfeatures.transform.pipeline import Pipeline, unplanned
 
-# What needs stored values, and so cannot be done to a lazy dataset.
-REFUSED = (
-    *("map", "filter", "sort", "batch", "flatten", "flatten_indices", "unique", "add_column", "add_item", "cast"),
-    *("cast_column", "class_encode_column", "align_labels_with_mapping"),
-    *("save_to_disk", "push_to_hub", "to_csv", "to_dict", "to_json", "to_list", "to_pandas", "to_parquet"),
-    *("to_polars", "to_sql", "to_tf_dataset", "to_iterable_dataset", "repeat"),
+# The members of `Dataset` that read no values from its table. A lazy dataset refuses all others, later ones included.
+ALLOWED = frozenset(
+    {
+        *("select", "shuffle", "shard", "skip", "take", "train_test_split"),
+        *("select_columns", "remove_columns", "rename_column", "rename_columns"),
+        *("format", "formatted_as", "set_format", "with_format", "set_transform", "with_transform"),
+        *("features", "column_names", "num_columns", "num_rows", "shape", "cache_files", "cleanup_cache_files"),
+        *("info", "split", "builder_name", "config_name", "version", "description", "citation", "homepage", "license"),
+        *("dataset_size", "download_size", "download_checksums", "size_in_bytes", "supervised_keys"),
+        # These read rows by indexing, which processes them.
+        *("iter", "__iter__", "__len__", "__getitem__", "__getitems__"),
+        *("add_faiss_index", "add_faiss_index_from_external_arrays", "load_faiss_index", "save_faiss_index"),
+        *("list_indexes", "is_index_initialized", "get_index", "drop_index"),
+        *("search", "search_batch", "get_nearest_examples", "get_nearest_examples_batch"),
+        *("__setstate__", "__enter__", "__exit__", "__del__"),
+    }
 )
 
 
@@ -70,6 +80,13 @@ class LazyDataset(ProcessedDataset):
         lazy._pipeline, lazy._names = replace(pipeline, source=source), {n: n for n in schema.features}
         return lazy
 
+    def __getattribute__(self, name: str) -> Any:
+        if name in ALLOWED or not _is_public_in_datasets(name):
+            return super().__getattribute__(name)
+        if callable(getattr(Dataset, name)):
+            return partial(_refuse, name)
+        _refuse(name)
+
     @property
     def format(self) -> dict[str, object]:
         return _Uncomparable(super().format)
@@ -98,7 +115,7 @@ class LazyDataset(ProcessedDataset):
 
     def train_test_split(self, *args: object, stratify_by_column: str | None = None, **kwargs: object) -> DatasetDict:
         if stratify_by_column is not None:
-            _refusal("train_test_split with stratify_by_column")(self)
+            _refuse("train_test_split with stratify_by_column")
         return super().train_test_split(*args, **kwargs)
 
 
@@ -174,18 +191,22 @@ class _Uncomparable(dict[str, object]):
         raise ProcFeaturesError("A lazy dataset cannot be concatenated or interleaved. Do that to the sources.")
 
 
-def _refusal(name: str) -> Callable[..., NoReturn]:
-    def method(self: LazyDataset, *args: object, **kwargs: object) -> NoReturn:
-        raise ProcFeaturesError(
-            f"A lazy dataset stores no values, which {name} needs. Do it to the source before map_with_processor, or "
-            "leave out lazy=True and augment=."
-        )
-
-    return method
+class _NotStored(ProcFeaturesError, AttributeError):
+    """It is an `AttributeError` too, so that `hasattr`, debuggers and `inspect` pass over a refused property."""
 
 
-for _name in REFUSED:
-    setattr(LazyDataset, _name, _refusal(_name))
+def _is_public_in_datasets(name: str) -> bool:
+    """Special methods count, because other libraries read values through such ones as `__arrow_c_stream__`."""
+    if name.startswith("__"):
+        return callable(getattr(Dataset, name, None)) and not hasattr(object, name)
+    return not name.startswith("_") and hasattr(Dataset, name)
+
+
+def _refuse(name: str, /, *args: object, **kwargs: object) -> NoReturn:
+    raise _NotStored(
+        f"A lazy dataset stores no values, which {name} needs. Do it to the source before map_with_processor, or "
+        "leave out lazy=True and augment=."
+    )
 
 
 def _changes_rows(what: str) -> ProcFeaturesError:

@@ -9,7 +9,7 @@ from datasets import Array2D, ClassLabel, Dataset, DatasetDict, Features, Image,
 
 from procfeatures import with_format
 from procfeatures.read.dataset import ProcessedDataset
-from procfeatures.runs.lazy import REFUSED, LazyDataset
+from procfeatures.runs.lazy import ALLOWED
 
 
 @pytest.fixture
@@ -63,8 +63,7 @@ def public_methods():
 def test_every_public_method_is_accounted_for():
     exports = {name for name in public_methods() if name.startswith("to_")}
     assert public_methods() - exports - set(CALLS) - TESTED_APART - OTHERS == set()
-    assert exports <= set(REFUSED)
-    assert all(name in vars(LazyDataset) for name in REFUSED)
+    assert exports.isdisjoint(ALLOWED)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -1,15 +1,17 @@
 """lazy=True, and random outputs."""
 
+import inspect
 import logging
 import pickle
 import random
 import threading
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 import transformers
-from datasets import Dataset, DatasetDict, concatenate_datasets, interleave_datasets
+from datasets import Column, Dataset, DatasetDict, concatenate_datasets, interleave_datasets
 from torch.utils.data import DataLoader
 
 from procfeatures import Collator, ProcFeaturesError, infer_features, loader, map_with_processor, with_format
@@ -116,6 +118,10 @@ def test_a_stored_map_says_that_it_freezes_one_draw(bert, caplog, assert_same, t
         lambda d: d.map(lambda row: row),
         lambda d: d.save_to_disk("unused"),
         lambda d: d.to_pandas(),
+        lambda d: d.rename_column("label", "name").sort(column_names="name"),
+        lambda d: d.data,
+        lambda d: DatasetDict(train=d).data,
+        lambda d: d.reset_format(),
         lambda d: concatenate_datasets([with_format(Dataset.from_dict({"other": [0]})), d]),
         lambda d: interleave_datasets([d, d]),
         lambda d: d.with_format("pandas"),
@@ -126,6 +132,31 @@ def test_a_stored_map_says_that_it_freezes_one_draw(bert, caplog, assert_same, t
 def test_what_needs_stored_values_is_refused(bert, action, text_dataset):
     with pytest.raises(ProcFeaturesError, match="lazy"):
         action(map_with_processor(text_dataset(), bert, lazy=True))
+
+
+def test_what_a_later_datasets_adds_is_refused(bert, monkeypatch, text_dataset):
+    lazy = map_with_processor(text_dataset(), bert, lazy=True)
+    added = {
+        "to_arrow": lambda self: self._data.table,
+        "table": property(lambda self: self._data.table),
+        "__arrow_c_stream__": lambda self, requested_schema=None: self._data.table.__arrow_c_stream__(),
+    }
+    for name, member in added.items():
+        monkeypatch.setattr(Dataset, name, member, raising=False)
+    for read in (lambda d: d.to_arrow(), lambda d: d.table, pa.table):
+        assert len(read(text_dataset())) == 40
+        with pytest.raises(ProcFeaturesError, match="lazy dataset stores no values"):
+            read(lazy)
+
+
+def test_what_only_describes_a_lazy_dataset_works(bert, assert_same, text_dataset):
+    lazy = map_with_processor(text_dataset(3), bert, lazy=True)
+    lazy.note = "mine"
+    members = dict(inspect.getmembers(lazy))
+    assert (members["note"], members["shape"], members["cache_files"]) == ("mine", (3, len(lazy.features)), [])
+    properties = {name for name, member in inspect.getmembers(Dataset) if isinstance(member, property)}
+    assert [name for name in properties if not hasattr(lazy, name)] == ["data"]
+    assert_same(list(Column(lazy, "input_ids")), [row["input_ids"] for row in lazy])
 
 
 @pytest.mark.parametrize(
