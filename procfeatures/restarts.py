@@ -1,7 +1,7 @@
 """Whether a stream's generator can start over, which it must for us to look at its first rows.
 
 Rows alone cannot always tell, because a pipe and a random generator both give other rows the second time. What the
-generator reads from then decides.
+generator reads from then decides. If that shows nothing, the end of the first pass does.
 """
 
 import inspect
@@ -12,6 +12,7 @@ import multiprocessing.queues
 import queue
 import socket
 import sysconfig
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -23,11 +24,13 @@ from types import CodeType
 from datasets import IterableDataset
 
 from procfeatures.compat import hf_stream
+from procfeatures.compat.hf_stages import GeneratorSource, generators_in
 from procfeatures.compat.state import keep_random_state
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.hashing.digest import Unhashable, digest
 
 _ROWS = 17  # A prime, so that rows which repeat in a cycle do not look like a new start.
+_SECONDS_TO_START = 5
 _DEPTH = 5
 _ITEMS = 32
 _QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
@@ -40,17 +43,43 @@ _FIX = (
 )
 
 _checked: weakref.WeakSet[object] = weakref.WeakSet()
+_doubted: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def check_starts_over(stream: IterableDataset) -> None:
     """Refuse a stream that would lose the rows that we look at. Each generator is checked once."""
-    for source in hf_stream.generators_in(stream):
+    for source in generators_in(stream):
         if source.builder not in _checked:
             _check(source)
             _checked.add(source.builder)
 
 
-def _check(source: hf_stream.GeneratorSource) -> None:
+def check_after_pass(sources: list[GeneratorSource]) -> None:
+    """Settle a doubt. After its last row a random generator starts again, and one that went on has nothing left."""
+    for source in sources:
+        if source.builder in _doubted:
+            if _is_empty(source):
+                raise _refusal(source, "gave no rows after a whole pass")
+            _doubted.discard(source.builder)
+
+
+def _is_empty(source: GeneratorSource) -> bool:
+    """It is read in a thread, because a source that has ended may wait for ever. That, or an error, shows nothing."""
+    ended = threading.Event()
+
+    def read() -> None:
+        with suppress(Exception):
+            if next(source.start(), None) is None:
+                ended.set()
+
+    thread = threading.Thread(target=read, daemon=True)
+    with keep_random_state():
+        thread.start()
+        thread.join(_SECONDS_TO_START)
+    return ended.is_set()
+
+
+def _check(source: GeneratorSource) -> None:
     held, names = _reach(source)
     if any(_is_pipe_path(value) and not str(value).startswith("/dev/") for value in held):
         raise _refusal(source, "reads a named pipe")  # Opening it again could wait for ever.
@@ -70,6 +99,8 @@ def _check(source: hf_stream.GeneratorSource) -> None:
     is_uniform = len(first) == _ROWS and len(set(first)) == 1
     if shared and (second != first or is_uniform):
         raise _refusal(source, f"goes on where it left off in {shared[0]!r:.80}")
+    if second != first or is_uniform:
+        _doubted.add(source.builder)
     if second != first:
         logger.warning(
             "The generator %s gave other rows when it was called again. That is fine if it is random. If it goes on "
@@ -79,7 +110,7 @@ def _check(source: hf_stream.GeneratorSource) -> None:
         )
 
 
-def _first_rows(source: hf_stream.GeneratorSource) -> list[tuple[str, ...]]:
+def _first_rows(source: GeneratorSource) -> list[tuple[str, ...]]:
     """A hash of each value of the first rows. An error ends them, and is left for the real pass to raise."""
     rows = []
     with keep_random_state(), suppress(Exception):
@@ -112,7 +143,7 @@ def _is_pipe_path(value: object) -> bool:
     return False
 
 
-def _reach(source: hf_stream.GeneratorSource) -> tuple[list[object], set[str]]:
+def _reach(source: GeneratorSource) -> tuple[list[object], set[str]]:
     """What a generator can reach before it is called, and the names of the globals and attributes that it uses."""
     values = {id(value): value for value in (source.function, *source.kwargs.values())}
     names = {"__call__", "__iter__"}
@@ -128,6 +159,8 @@ def _parts(value: object, names: set[str]) -> list[object]:
     """What `value` holds. Of an object's attributes only those with these names count, and no property is run."""
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, IterableDataset):
+        return [part for source in generators_in(value) for part in (source.function, *source.kwargs.values())]
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
     if inspect.isfunction(value):
@@ -154,12 +187,12 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _refusal(source: hf_stream.GeneratorSource, found: str) -> ProcFeaturesError:
+def _refusal(source: GeneratorSource, found: str) -> ProcFeaturesError:
     return ProcFeaturesError(
         "A stream must be able to start over, because its first rows are read to plan the work. Its generator "
-        f"{_name(source)} {found}, so those rows would be lost. {_FIX}"
+        f"{_name(source)} {found}, so those rows are missing. {_FIX}"
     )
 
 
-def _name(source: hf_stream.GeneratorSource) -> str:
+def _name(source: GeneratorSource) -> str:
     return getattr(source.function, "__name__", type(source.function).__name__)

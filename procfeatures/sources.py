@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import PIL.Image
@@ -15,7 +15,7 @@ from procfeatures.compat import hf_dataset, hf_stream
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import TableFunction
 from procfeatures.errors import ProcFeaturesError, cause
-from procfeatures.restarts import check_starts_over
+from procfeatures.restarts import check_after_pass, check_starts_over
 
 #: One split.
 Source: TypeAlias = Dataset | IterableDataset
@@ -110,7 +110,16 @@ def map_stream(
 ) -> IterableDataset:
     """A stream in Arrow format. Each pass calls `start()` for a function from tables of `given` to tables of `made`."""
     begin = partial(_begin, partial(_conform, given, stream.features is not None), start)
-    return hf_stream.map_tables(stream, batch_size, partial(encode_rows, stream.features), made, begin)
+    hooks = hf_stream.Hooks(begin, check_after_pass, _refuse_split)
+    return hf_stream.map_tables(stream, batch_size, partial(encode_rows, stream.features), made, hooks)
+
+
+def _refuse_split() -> NoReturn:
+    raise ProcFeaturesError(
+        "Ranks that split a stream must all see it in the same order, and this one is shuffled or interleaved without "
+        "a seed, so some rows would be repeated and others lost. Give every rank the same seed, as in "
+        "shuffle(seed=42), even if the shuffle comes after split_dataset_by_node."
+    )
 
 
 def _begin(conform: TableFunction, start: Callable[[], TableFunction]) -> TableFunction:

@@ -5,15 +5,19 @@ A stream is a chain of stages. Ours pass Arrow tables along, and the last one tu
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 from datasets import Features, IterableDataset
-from datasets.iterable_dataset import FormattingConfig, RebatchedArrowExamplesIterable, _BaseExamplesIterable
-from datasets.packaged_modules.generator.generator import Generator as GeneratorBuilder
+from datasets.iterable_dataset import (
+    FormattingConfig,
+    RebatchedArrowExamplesIterable,
+    _BaseExamplesIterable,
+)
 from datasets.table import cast_table_to_features
+
+from procfeatures.compat.hf_stages import GeneratorSource, generators_before, is_split_without_a_seed
 
 S = TypeVar("S", bound=IterableDataset)
 Key = int | str
@@ -24,6 +28,17 @@ Encode = Callable[[list[Mapping[str, object]]], pa.Table]
 TableFunction = Callable[[pa.Table, int], pa.Table]
 #: Given a table, returns a function from a row number to that row.
 RowReader = Callable[[pa.Table], Callable[[int], Row]]
+
+
+class Hooks(NamedTuple):
+    """What a stage that maps tables calls."""
+
+    #: Gives the function for one pass.
+    start: Callable[[], TableFunction]
+    #: Is given the generators behind a pass that has reached its end.
+    finish: Callable[[list[GeneratorSource]], None]
+    #: Is called if this stream, or one made from it, has an unseeded order and is split between ranks.
+    refuse_split: Callable[[], None]
 
 
 class _Stage(_BaseExamplesIterable):
@@ -85,19 +100,23 @@ class _Encoded(_Tables):
 
 
 class _Mapped(_Tables):
-    """`apply()` gives the `TableFunction` for one pass."""
+    """`apply` is its `Hooks`."""
 
     def _init_state_dict(self) -> dict:
+        # datasets calls this whenever a stream with this stage is made, and before each pass.
+        if is_split_without_a_seed():
+            self.apply.refuse_split()
         self._state_dict = {"source": self.ex_iterable._init_state_dict(), "position": 0}
         return self._state_dict
 
     def _iter_arrow(self) -> Iterator[tuple[Key, pa.Table]]:
         state = self._state_dict if isinstance(self._state_dict, dict) else {"position": 0}
-        function = self.apply()
+        function = self.apply.start()
         for key, table in self.ex_iterable.iter_arrow():
             result = function(table, state["position"])
             state["position"] += len(table)
             yield key, result
+        self.apply.finish(list(generators_before(self)))
 
 
 class _Rows(_Stage):
@@ -147,10 +166,10 @@ def tables_in(stream: IterableDataset, batch_size: int, encode: Encode) -> Itera
 
 
 def map_tables(
-    stream: IterableDataset, batch_size: int, encode: Encode, features: Features, start: Callable[[], TableFunction]
+    stream: IterableDataset, batch_size: int, encode: Encode, features: Features, hooks: Hooks
 ) -> IterableDataset:
-    """A stream in Arrow format. Each pass calls `start()` for the function to apply."""
-    stage = _Mapped(_batched(stream, batch_size, encode), features, start)
+    """A stream in Arrow format. Each pass calls `hooks.start()` for the function to apply."""
+    stage = _Mapped(_batched(stream, batch_size, encode), features, hooks)
     return _restage(stream, stage, "arrow", IterableDataset)
 
 
@@ -175,34 +194,3 @@ def tables_of(rows: IterableDataset) -> IterableDataset:
     """The inverse of `rows_of`."""
     stage: Any = rows._ex_iterable
     return _restage(rows, stage.ex_iterable, "arrow", IterableDataset)
-
-
-@dataclass(frozen=True)
-class GeneratorSource:
-    """What `IterableDataset.from_generator` was given."""
-
-    #: The same object in every stream that is made from that one.
-    builder: Any
-    kwargs: Mapping[str, object]
-
-    @property
-    def function(self) -> Callable:
-        return self.builder.config.generator
-
-    def start(self) -> Iterator[Row]:
-        return (row for _, row in self.builder._generate_examples(**self.kwargs))
-
-
-def generators_in(stream: IterableDataset) -> Iterator[GeneratorSource]:
-    """The user's generators behind a stream. Its other sources are files and tables."""
-    for stage in _stages(stream._ex_iterable):
-        builder = getattr(getattr(stage, "generate_examples_fn", None), "__self__", None)
-        if isinstance(builder, GeneratorBuilder):
-            yield GeneratorSource(builder, stage.kwargs)
-
-
-def _stages(last: Any) -> Iterator[Any]:
-    """A stage and all before it."""
-    yield last
-    for stage in [last.ex_iterable] if hasattr(last, "ex_iterable") else getattr(last, "ex_iterables", ()):
-        yield from _stages(stage)

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Features, IterableDataset, List, Value, concatenate_datasets
+from torch.utils.data import DataLoader
 
 from procfeatures import (
     Collator,
@@ -24,6 +25,8 @@ from procfeatures import (
     show,
     with_format,
 )
+
+pytestmark = pytest.mark.slow
 
 FEATURES = Features({"text": Value("string"), "input_ids": List(Value("int32"))})
 REFUSED = "must be able to start over.*Dataset.from_generator"
@@ -93,6 +96,30 @@ def popping():
 def test_a_generator_that_goes_on_where_it_left_off(bert, make):
     with pytest.raises(ProcFeaturesError, match=REFUSED):
         map_with_processor(IterableDataset.from_generator(make()), bert, inputs="text", prefix="new_")
+
+
+def test_a_generator_over_such_a_stream(bert):
+    inner = IterableDataset.from_generator(from_iterator())
+    with pytest.raises(ProcFeaturesError, match=REFUSED):
+        map_with_processor(IterableDataset.from_generator(lambda: iter(inner)), bert, prefix="new_")
+
+
+class Cursor:
+    """Nothing that it holds shows that it goes on where it left off."""
+
+    position = 0
+
+    def __call__(self):
+        while self.position < 1000:
+            self.position += 1
+            yield row(self.position)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_cannot_be_known_at_first_is_refused_at_the_end_of_the_pass(bert, workers):
+    stream = map_with_processor(IterableDataset.from_generator(Cursor()), bert, prefix="new_")
+    with pytest.raises(ProcFeaturesError, match=REFUSED):
+        list(DataLoader(stream, None, num_workers=workers))
 
 
 def test_a_pipe(bert, monkeypatch):
@@ -193,3 +220,9 @@ def test_a_doubt_is_logged_once(bert, caplog):
     for generate in (seeded, unseeded):
         Collator(map_with_processor(IterableDataset.from_generator(generate), bert, inputs="text", prefix="new_"), bert)
     assert [record.args[0] for record in caplog.records if "other rows" in record.msg] == ["unseeded"]
+
+
+def test_a_random_generator_works_in_a_worker(bert):
+    source = IterableDataset.from_generator(lambda: map(row, np.random.default_rng().permutation(40)))
+    rows = DataLoader(map_with_processor(source, bert, prefix="new_"), None, num_workers=1)
+    assert sorted(int(each["input_ids"][0]) for each in rows) == list(range(1000, 1040))
