@@ -11,29 +11,35 @@ from harness import Bench, Goal, number, timed
 
 from procfeatures import map_with_processor
 
-FIRST, MORE, HIT = "a first run", "with 10% new", "a hit"
+FIRST, HIT = "a first run", "a hit"
+APPENDED, SPREAD, SHUFFLED = "with 10% appended", "with 10% new throughout", "shuffled"
 CLEAN, HALF_BAD = "clean", "half of them None"
 
 
 def new_rows(bench: Bench) -> None:
     rows = bench.size(10_000, 40)
     whole, vit = samples.photos(bench.folder, rows), samples.vit()
-    earlier = whole.select([row for row in range(rows) if row % 10 != 3])
+    earlier = {
+        APPENDED: whole.take(rows * 9 // 10),
+        SPREAD: whole.select([row for row in range(rows) if row % 10 != 3]),
+        SHUFFLED: whole.shuffle(seed=0),
+        HIT: whole,
+    }
     grown: dict[str, str] = {}
 
     def trial(name: str) -> float:
         with bench.scratch() as folder:
             call = partial(map_with_processor, processor=vit, cache_dir=folder)
-            if name in (MORE, HIT):
-                call(earlier if name == MORE else whole)
+            if name in earlier:
+                call(earlier[name])
                 os.sync()
             before = _bytes_in(folder)
             seconds = timed(call, whole)[0]
             grown[name] = number(round((_bytes_in(folder) - before) / 1e6))
             return seconds
 
-    seconds = bench.interleave([FIRST, MORE, HIT], trial, rounds=5)
-    goals = [Goal(MORE, FIRST, at_most=0.4)]
+    seconds = bench.interleave([FIRST, *earlier], trial, rounds=3)
+    goals = [Goal(APPENDED, FIRST, at_most=0.4), Goal(SPREAD, FIRST, at_most=1), Goal(SHUFFLED, FIRST, at_most=1)]
     bench.report(f"Map {rows:,} JPEGs for ViT", seconds, goals, columns={"MB more on disk": grown})
 
 

@@ -80,7 +80,8 @@ def _prune(root: Path, args: argparse.Namespace) -> int:
     named = {entry.folder for entry in _named(root, args.names)} if args.names else set()
     oldest = 0 if args.older_than is None else time.time() - args.older_than
     wanted = [entry for entry in listed if entry.folder in named or entry.last_use < oldest or entry.manifest is None]
-    for entry in wanted:
+    is_too_large = args.max_size is not None and upkeep.size_together(listed) > args.max_size
+    for entry in listed if is_too_large else wanted:
         if not entry.is_idle:
             print(f"{entry.folder.name} is in use, and stays.")
     chosen = [entry for entry in wanted if entry.is_idle]

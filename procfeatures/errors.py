@@ -20,6 +20,8 @@ _LASTING = re.compile(r"SSL|Certificate")
 _DEEPEST_CAUSE = 20
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _SECRETS = re.compile(r"(?<=://)([^/\s:]+:\S*|[^/\s]*)(?=@)|(?<=\S\?)[\w.-]+=[^\s'\"]+|(?<=Bearer )\S+")
+_DEVICE_CLASS = re.compile(r"AcceleratorError|Cuda|CUDA")
+_DEVICE_MESSAGE = re.compile(r"\b(CUDA|HIP|MPS|XPU|NCCL|NVIDIA|cuDNN|cuFFT|CUBLAS|CUDNN|cusolver)(\b|_)")
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc")
 
 
@@ -82,7 +84,7 @@ def is_row_fault(error: Exception) -> bool:
     """Whether `error` may be blamed on a row, as opposed to the options or the machine."""
     if isinstance(error, ProcFeaturesError):
         return isinstance(error, BadInput)
-    if passing_fault(error) is not None:
+    if passing_fault(error) is not None or device_fault(error) is not None:
         return False
     if isinstance(error, OSError) and error.errno is not None and not _is_lasting(error):
         # A missing or unreadable file is the row's fault. A full disk or a lost mount is not.
@@ -99,6 +101,15 @@ def passing_fault(error: BaseException) -> BaseException | None:
         statuses = [getattr(holder, name, None) for holder in holders for name in ("status", "status_code")]
         is_busy = any(isinstance(status, int) and status in _PASSING_STATUSES for status in statuses)
         if _lacks_memory(each) or is_busy or _is_named(each, _PASSING):
+            return each
+    return None
+
+
+def device_fault(error: BaseException) -> BaseException | None:
+    """The error of a GPU behind `error`, if there is one. After it, every later row would fail too."""
+    for each in _causes(error):
+        is_torchs = isinstance(each, (RuntimeError, AssertionError)) and _DEVICE_MESSAGE.search(str(each))
+        if (is_torchs or _is_named(each, _DEVICE_CLASS)) and not _lacks_memory(each):
             return each
     return None
 

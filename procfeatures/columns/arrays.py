@@ -208,3 +208,10 @@ def list_lengths(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
     lengths = [pc.list_value_length(storage(chunk)).fill_null(-1).to_numpy() for chunk in chunks]
     return np.concatenate([np.empty(0, np.int32), *lengths])
+
+
+def trimmed(column: pa.ChunkedArray) -> pa.Array:
+    """A copy that holds these rows alone. Arrow writes a slice with some or all of the bytes of the rows around it."""
+    if "_view" in str(column.type):  # Copies of these share their buffers.
+        return pa.array(column.to_pylist(), column.type)
+    return pa.concat_arrays(column.chunks)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import random
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
@@ -16,7 +16,6 @@ from procfeatures.compat.hf_processor import Tokenizer, rust_tokenizer
 
 RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
-_DEVICES = ("cpu", "cuda")
 _INTERCEPTING = threading.RLock()
 
 
@@ -29,14 +28,14 @@ class _Keepers:
 
 def random_position() -> tuple[object, ...]:
     """Values that change whenever one of the global generators is drawn from."""
-    return hash(random.getstate()), np.random.get_state(), torch.get_rng_state()
+    return hash(random.getstate()), np.random.get_state(), torch.get_rng_state(), _cuda_states()
 
 
 @contextmanager
 def keep_random_state(generators: Sequence[RandomGenerator] = ()) -> Iterator[None]:
     """Of the global generators, and of `generators`."""
     states = list(map(state_of, generators))
-    own = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    own = random.getstate(), np.random.get_state(), torch.get_rng_state(), _cuda_states()
     with _Keepers.lock:
         _Keepers.first = own if not _Keepers.count else _Keepers.first
         _Keepers.count += 1
@@ -45,12 +44,21 @@ def keep_random_state(generators: Sequence[RandomGenerator] = ()) -> Iterator[No
     finally:
         with _Keepers.lock:
             _Keepers.count -= 1
-            python, numpy, tensors = own if _Keepers.count else _Keepers.first
+            python, numpy, tensors, cuda = own if _Keepers.count else _Keepers.first
             random.setstate(python)
             np.random.set_state(numpy)
             torch.set_rng_state(tensors)
+            if cuda:
+                torch.cuda.set_rng_state_all(cuda)
+            elif torch.cuda.is_initialized():  # It started within the block, and `set_seed` seeds it like the CPU.
+                torch.cuda.manual_seed_all(torch.initial_seed())
         for generator, state in zip(generators, states, strict=True):
             _restore(generator, state)
+
+
+def _cuda_states() -> list[torch.Tensor]:
+    """Asking for them would start CUDA, so there are none until something else has."""
+    return torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
 
 def state_of(generator: RandomGenerator) -> object:
@@ -68,29 +76,12 @@ def _restore(generator: RandomGenerator, state: Any) -> None:
         generator.set_state(state)
 
 
-def chosen_seed() -> int | None:
-    """What `set_seed` was given. Unseeded, torch takes 64 random bits."""
-    seed = torch.initial_seed()
-    return seed if seed < 2**48 else None
-
-
-def autocasts() -> dict[str, torch.dtype]:
-    """This thread's `torch.autocast`, by device."""
-    return {device: torch.get_autocast_dtype(device) for device in _DEVICES if torch.is_autocast_enabled(device)}
-
-
-@contextmanager
-def under_autocasts(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for device, dtype in dtypes.items():
-            stack.enter_context(torch.autocast(device, dtype))
-        yield
-
-
 def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
 
 
 def reseed(generator: RandomGenerator, seed: int) -> None:

@@ -24,14 +24,14 @@ _CLASS_PLUMBING |= {"__dataclass_fields__", "__dataclass_params__", "__annotatio
 
 
 def function_parts(function: types.FunctionType) -> Iterator[object]:
-    yield function.__qualname__, function.__code__
+    yield function.__qualname__.encode(), function.__code__
     cells = []
     for cell in () if function.__closure__ is None else function.__closure__:
         with suppress(ValueError):  # a variable that is not yet assigned
             cells.append(cell.cell_contents)
-    module = sys.modules.get(function.__globals__.get("__name__", ""))
-    if module is not None and _is_installed(module):
-        yield module, cells, function.__defaults__  # A library's decorator or factory may hold the user's values.
+    if not is_users(function):
+        # A library's decorator or factory may hold the user's values.
+        yield _module_of(function), cells, function.__defaults__
         return
     names, loaded, imported = _names_in(function.__code__)
     used = [function.__globals__[name] for name in loaded if name in function.__globals__]
@@ -43,7 +43,7 @@ def function_parts(function: types.FunctionType) -> Iterator[object]:
     # Of a user's module, the function uses what it names: `helpers.clean`, or `package.helpers.clean`.
     modules = [value for value in (*cells, *used) if isinstance(value, types.ModuleType)]
     for module in modules:
-        members = [] if _is_installed(module) else [vars(module)[name] for name in names if name in vars(module)]
+        members = [] if is_installed(module) else [vars(module)[name] for name in names if name in vars(module)]
         modules += [value for value in members if isinstance(value, types.ModuleType) and value not in modules]
         yield members
 
@@ -68,8 +68,8 @@ def _names_in(code: types.CodeType) -> tuple[list[str], list[str], list[tuple[in
 
 def module_parts(module: types.ModuleType) -> Iterator[object]:
     path = vars(module).get("__file__")
-    yield module.__name__
-    if _is_installed(module):
+    yield module.__name__.encode()  # Names are given as bytes, because a string would count as a path.
+    if is_installed(module):
         yield _release(module.__name__.partition(".")[0])
     elif module.__name__ != "__main__":
         # These cover what `getattr` reaches.
@@ -95,10 +95,9 @@ def _release(name: str) -> object:
 
 
 def class_parts(cls: type) -> Iterator[object]:
-    yield cls.__qualname__
-    module = sys.modules.get(cls.__module__)
-    if module is not None and _is_installed(module):
-        yield module
+    yield cls.__qualname__.encode()
+    if not is_users(cls):
+        yield _module_of(cls)
     else:
         slots = (types.MemberDescriptorType, types.GetSetDescriptorType)
         yield (
@@ -115,7 +114,17 @@ def library_folders() -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in (*folders, *hosts))
 
 
-def _is_installed(module: types.ModuleType) -> bool:
+def is_users(value: types.FunctionType | type) -> bool:
+    """Whether it is the user's own code, and not a library's."""
+    module = _module_of(value)
+    return module is None or not is_installed(module)
+
+
+def _module_of(value: types.FunctionType | type) -> types.ModuleType | None:
+    return sys.modules.get(value.__module__ if isinstance(value, type) else value.__globals__.get("__name__", ""))
+
+
+def is_installed(module: types.ModuleType) -> bool:
     if module.__name__ == "__main__":
         return False
     top, path = module.__name__.partition(".")[0], vars(module).get("__file__")
@@ -123,7 +132,7 @@ def _is_installed(module: types.ModuleType) -> bool:
         path = next(iter(vars(module).get("__path__", ())), None)
     if path is None:
         parent = sys.modules.get(top)
-        return top in sys.stdlib_module_names or (parent is not None and parent is not module and _is_installed(parent))
+        return top in sys.stdlib_module_names or (parent is not None and parent is not module and is_installed(parent))
     if path.startswith(library_folders()) or "site-packages" in path:
         return True
     return any(top in _installed_in(folder) for folder in Path(path).parents[: module.__name__.count(".") + 2])

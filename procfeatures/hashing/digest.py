@@ -1,10 +1,12 @@
 """A hash of a Python object that is the same in every process, and changes when the code it would run changes."""
 
 import copyreg
+import gc
 import marshal
 import os
 import random
 import types
+import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,7 +28,7 @@ from procfeatures.hashing import code
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, type(...)}
 _SHORT = 200  # Whether equal short tuples are one object differs between runs, so they are hashed each time.
 _DEEPEST_TREE = 8
-_LOGS = (".log", ".out", ".err")  # They grow all the time, and are no input.
+_LONGEST_PATH = 1000
 _MARSHAL_VERSION = 2  # the last whose bytes do not depend on which objects are shared
 
 
@@ -42,9 +44,10 @@ class Captured:
     digest: str = ""
     draws: str = ""
     generators: list[RandomGenerator] = field(default_factory=list)
-    #: What its strings name.
-    folders: list[str] = field(default_factory=list)
-    files: list[str] = field(default_factory=list)
+    #: Its strings, of which any may be a path.
+    strings: set[str] = field(default_factory=set)
+    #: The functions under `functools.lru_cache` that it calls. The digest leaves out what they remember.
+    memoized: list[Any] = field(default_factory=list)
     #: Why the digest misses something, if it does.
     fault: str | None = None
 
@@ -61,13 +64,28 @@ def digest(value: object) -> str:
 def captured_by(function: object) -> Captured:
     hasher = _Hasher()
     hasher.feed(function)
-    found, strings = hasher.found, sorted(hasher.strings)
+    found = hasher.found
     if hasher.reads_environment:
-        hasher.feed([(name, os.environ[name]) for name in strings if name.isidentifier() and name in os.environ])
-    found.digest, found.draws = hasher.hash.hexdigest(), digest(list(map(state_of, found.generators)))
-    found.folders = list(filter(os.path.isdir, strings))
-    found.files = [name for name in strings if os.path.isfile(name) and not name.endswith(_LOGS)]
+        variables = {name: os.environ[name] for name in sorted(found.strings & os.environ.keys())}
+        hasher.feed(variables)  # Their values may be paths too.
+    found.digest = hasher.hash.hexdigest()
+    found.draws = digest(list(map(state_of, found.generators)))
     return found
+
+
+def digest_memos(memoized: list[Any]) -> str:
+    """A hash of what some functions under `functools.lru_cache` remember. It is empty if that is nothing."""
+    # Only the garbage collector can see into them. Their index of entries cannot be hashed, and adds nothing.
+    parts = [part for function in memoized if function.cache_info().currsize for part in gc.get_referents(function)]
+    parts = [part for part in parts if not (type(part) is dict and any(map(_is_lru_entry, part.values())))]
+    try:
+        return digest(parts) if parts else ""
+    except Unhashable:
+        return uuid.uuid4().hex
+
+
+def _is_lru_entry(value: object) -> bool:
+    return type(value).__name__ == "_lru_list_elem"
 
 
 def digest_table(table: pa.Table) -> str:
@@ -90,7 +108,6 @@ class _Hasher:
 
     def __init__(self, members: dict[int, tuple[str, object]] | None = None) -> None:
         self.hash, self.found = xxhash.xxh3_128(), Captured()
-        self.strings: set[str] = set()
         self.reads_environment = False
         # The members of a set have no order, so each is hashed by itself.
         self._members = {} if members is None else members
@@ -112,8 +129,12 @@ class _Hasher:
 
     def _plain(self, value: Any) -> None:
         self.hash.update(marshal.dumps(value, _MARSHAL_VERSION))
-        items = value if type(value) in (list, tuple) and len(value) < _SHORT else [value]
-        self.strings.update(item for item in items if type(item) is str and len(item) < 1000)
+        self._note_strings([value])
+
+    def _note_strings(self, level: Collection[object]) -> None:
+        while level:
+            self.found.strings.update(item for item in level if type(item) is str and len(item) < _LONGEST_PATH)
+            level = _items_of([item for item in level if type(item) in (list, tuple, dict)])
 
     def _feed_parts(self, value: Any) -> None:
         if isinstance(value, RandomGenerator) and not isinstance(value, random.SystemRandom):
@@ -121,10 +142,15 @@ class _Hasher:
         elif type(value) in (list, tuple) and (_are_atoms(value) or _is_plain_tree(value)):
             self._plain(value)
         elif type(value) in (set, frozenset):
-            self._plain(sorted(map(ascii if _are_atoms(value) else self._member, value)))
+            self.hash.update(ascii(sorted(map(ascii if _are_atoms(value) else self._member, value))).encode())
+            self._note_strings(value)
         else:
             if isinstance(value, Path):
-                self.strings.add(str(value))
+                self.found.strings.add(str(value))
+            if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+                self._note_strings(value.ravel().tolist())
+            if hasattr(type(value), "cache_clear"):
+                self.found.memoized.append(value)
             if isinstance(value, types.CodeType):
                 self.reads_environment |= not {"environ", "getenv"}.isdisjoint(value.co_names)
             for part in _parts(value):
@@ -136,6 +162,7 @@ class _Hasher:
             own = _Hasher(self._members)
             own.feed(value)
             self._members[id(value)] = own.hash.hexdigest(), value
+            self.found.strings |= own.found.strings
             self.found.fault = self.found.fault if own.found.fault is None else own.found.fault
         return self._members[id(value)][0]
 
@@ -152,25 +179,33 @@ def _is_plain_tree(level: Collection[Any]) -> bool:
         nests = [item for item in level if type(item) not in _ATOMS and item]
         if not nests or len(set(map(id, nests))) < len(nests):
             return not nests
-        level = [
-            *chain.from_iterable(nests),
-            *chain.from_iterable(each.values() for each in nests if type(each) is dict),
-        ]
+        level = _items_of(nests)
     return False
+
+
+def _items_of(nests: list) -> list:
+    """The items of some lists and tuples, and the keys and values of some dicts."""
+    return [*chain.from_iterable(nests), *chain.from_iterable(each.values() for each in nests if type(each) is dict)]
+
+
+def _as_name(key: object) -> object:
+    """An attribute that is called `data` names no folder. Capitals are left, since they may name the environment's."""
+    return (key.encode(),) if type(key) is str and key.isidentifier() and not key.isupper() else key
 
 
 def _parts(value: Any) -> Iterator[object]:
     if type(value) in (list, tuple):
         yield from value
     elif type(value) in (dict, types.MappingProxyType):
-        yield from (list(value), list(value.values()))
+        yield list(map(_as_name, value)) if len(value) < _SHORT else list(value)
+        yield list(value.values())
     elif isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype != object):
         yield str(value.dtype), str(value.shape), xxhash.xxh3_128_hexdigest(to_numpy(value).tobytes())
     elif isinstance(value, Dataset):
         yield value.features.to_dict(), hf_dataset.indices(value), value.format["format_kwargs"].get("transform")
         yield [digest_table(block.table) for block in hf_dataset.blocks(value)]
     elif isinstance(value, types.CodeType):
-        yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_argcount)
+        yield from (value.co_code, value.co_consts, ascii((value.co_names, value.co_varnames)), value.co_argcount)
         yield getattr(value, "co_exceptiontable", b"")
     elif isinstance(value, types.FunctionType):
         yield from code.function_parts(value)

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import xxhash
 
+_STAMPED = stat.S_IFREG, stat.S_IFDIR
 _LARGEST_READ = 256 << 20  # A larger file, such as a long video, is known by its stamp alone.
 
 
 def stamp(path: str | Path) -> int:
-    """Of the path and its file's size and times. In zip://inner.jpg::/data/archive.zip that file is the archive."""
+    """Of the path, and the size and times of its file or folder. For zip://a.jpg::/data/all.zip, that is all.zip."""
     return xxhash.xxh3_64_intdigest(ascii((str(path), _version(outermost(str(path))))).encode())
 
 
@@ -52,4 +53,4 @@ def _version(path: str) -> tuple[int, ...] | None:
         found = os.stat(path)
     except (OSError, ValueError):
         return None
-    return (found.st_size, found.st_mtime_ns, found.st_ctime_ns) if stat.S_ISREG(found.st_mode) else None
+    return (found.st_size, found.st_mtime_ns, found.st_ctime_ns) if stat.S_IFMT(found.st_mode) in _STAMPED else None

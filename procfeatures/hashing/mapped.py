@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 from procfeatures.compat.hf_dataset import Table
-from procfeatures.compat.mapped_files import paths_of
 from procfeatures.hashing.digest import digest_table
 
 
@@ -25,9 +24,9 @@ def is_still_mapped(block: Table) -> bool:
     addresses = [buffer.address for chunk in chunks for buffer in chunk.buffers() if buffer is not None and buffer.size]
     try:
         mappings = Path("/proc/self/maps").read_text(errors="surrogateescape")
-        files = [f"{os.stat(path).st_ino} +{re.escape(os.path.realpath(path))}" for path in paths_of(block)]
+        file = f"{os.stat(block.path).st_ino} +{re.escape(os.path.realpath(block.path))}"
     except OSError:
         return False
-    own = rf"^(\w+)-(\w+) \S+ \S+ \S+ (?:{'|'.join(files)})$"
+    own = rf"^(\w+)-(\w+) \S+ \S+ \S+ {file}$"
     spans = [(int(start, 16), int(stop, 16)) for start, stop in re.findall(own, mappings, re.MULTILINE)]
     return any(start <= address < stop for start, stop in spans for address in addresses)

@@ -15,11 +15,12 @@ from procfeatures.columns.views import viewer
 from procfeatures.compat.hf_processor import drops_merges
 from procfeatures.compat.state import keep_random_state
 from procfeatures.errors import Interrupted, ProcFeaturesError
-from procfeatures.hashing.digest import captured_by
+from procfeatures.hashing.digest import captured_by, digest_table
 from procfeatures.hashing.equality import same_bits
 from procfeatures.planning.plan import Plan
 from procfeatures.planning.sampling import Batch, sample
 from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
+from procfeatures.transform.user_code import REMEMBERS
 
 # So many batches, and so many rows of each, are processed again to see whether they come out the same.
 _RETRIED = 8
@@ -44,6 +45,8 @@ class _Trial:
     #: The schema after this batch and all before it.
     schema: Schema
     compactable: frozenset[str]
+    #: A hash of its tables, if it is among the first batches that changed what the function holds.
+    digest: str | None
 
 
 def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
@@ -62,6 +65,7 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
         _check_inputs_matter(pipeline, good)
         if first is not None and not pipeline.transform.row_wise:
             _check_forgetful(seeded, *first)
+            _check_order_is_free(seeded, trials)
         return _plan(pipeline, trials, _is_random(pipeline, good, trials))
 
 
@@ -96,6 +100,8 @@ def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tup
         list(pipeline.run(table, positions, chunks[-1].schema))
         seconds = time.perf_counter() - started
     tables = [(chunk.table, chunk.consumed) for chunk in chunks if chunk.table is not None]
+    changes = pipeline.transform.code.effects.changes.get(pipeline.split, {})
+    changed_state = any(positions[0] in rows for rows in changes.values())
     trial = _Trial(
         batch,
         [({name: made[name].nbytes for name in made.column_names}, consumed) for made, consumed in tables],
@@ -105,6 +111,7 @@ def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tup
         draws=any(chunk.has_drawn for chunk in chunks),
         schema=chunks[-1].schema,
         compactable=previous.compactable if previous and previous.made else _compactable(chunks),
+        digest=_digest(_tables(chunks)) if changed_state else None,
     )
     return trial, chunks
 
@@ -182,11 +189,21 @@ def _check_forgetful(pipeline: Pipeline, batch: Batch, before: list[Chunk]) -> N
     is_settled = same_bits(again, _outcome(pipeline, batch, before[-1].schema))
     has_changed = captured_by(pipeline.transform.processor.original).digest != processor
     if is_settled or has_changed or pipeline.transform.code.has_changed():
-        raise ProcFeaturesError(
-            "The function remembers earlier batches: given the same rows again, it returned something else. Batches "
-            "are probed, resumed and spread over workers in any order, so the result would be wrong. Do that part, "
-            "such as numbering rows or removing duplicates, with Dataset.map or filter first."
-        )
+        raise ProcFeaturesError(REMEMBERS)
+
+
+def _check_order_is_free(pipeline: Pipeline, trials: list[_Trial]) -> None:
+    """The batches that changed what the function holds must come out the same without the batches before them."""
+    for trial in trials:
+        if trial.digest is None:
+            continue
+        with pipeline.transform.code.rewound():
+            if _digest(_outcome(pipeline, trial.batch, trial.schema)) != trial.digest:
+                raise ProcFeaturesError(REMEMBERS)
+
+
+def _digest(tables: list[pa.Table] | None) -> str:
+    return "failed" if tables is None else "".join(map(digest_table, tables))
 
 
 def _is_random(pipeline: Pipeline, good: list[Batch], trials: list[_Trial]) -> bool:

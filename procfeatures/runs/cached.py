@@ -7,8 +7,7 @@ from pathlib import Path
 
 from datasets import Dataset, Features
 
-from procfeatures.compat import hf_dataset
-from procfeatures.compat.mapped_files import Patchwork, open_blocks, paths_of
+from procfeatures.compat.mapped_files import open_blocks
 from procfeatures.hashing.digest import digest
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.store import upkeep
@@ -23,24 +22,15 @@ class CachedDataset(ProcessedDataset):
     _lease: Lease
 
     @classmethod
-    def of(cls, parts: Sequence[Patchwork], features: Features, source: Dataset, lease: Lease) -> CachedDataset:
-        """The files of `parts` hold `lease` too."""
+    def of(cls, paths: Sequence[Path], features: Features, source: Dataset, lease: Lease) -> CachedDataset:
         info = source.info.copy()
         info.features = features.copy()
-        table = open_blocks(parts, features.arrow_schema)
-        paths = [Path(path) for path in dict.fromkeys(path for part in parts for path in part.paths)]
+        table = open_blocks(paths, features.arrow_schema, lease)
         # Later stock maps are cached by this. The files' names say what they hold.
         fingerprint = digest([[path.name for path in paths], features.to_dict()])
         result = cls.wrap(Dataset(table, info, source.split, None, fingerprint), features, type="torch")
         result._paths, result._lease = paths, lease
         return result
-
-    @property
-    def cache_files(self) -> list[dict]:
-        """With the files that rows are borrowed from."""
-        own = super().cache_files
-        lenders = [path for block in hf_dataset.blocks(self) if hasattr(block, "path") for path in paths_of(block)[1:]]
-        return own + [{"filename": path} for path in dict.fromkeys(lenders)]
 
     def cleanup_cache_files(self) -> int:
         """Delete the other results of this one's source that nobody reads, and return how many files those had."""

@@ -1,7 +1,9 @@
-"""Having an engine write the rows that a cache entry lacks."""
+"""Getting the rows that a cache entry lacks: from earlier results, or by having an engine write them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,34 +11,59 @@ from procfeatures.compat import hf_dataset
 from procfeatures.engines.base import Engine, Load, WorkerDied, fatal_rows, rows_in
 from procfeatures.errors import Mismatch, ProcFeaturesError, logger
 from procfeatures.planning.plan import Plan
+from procfeatures.store import recheck
 from procfeatures.store.cache import CacheEntry
-from procfeatures.store.donors import Donors
-from procfeatures.store.reuse import Reuse, StaleRows
+from procfeatures.store.row_reuse import NOTHING, Entry, Reusable, find_reusable
 from procfeatures.store.writing import Writing
+from procfeatures.transform.user_code import REMEMBERS
 
 
-def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reuse: bool) -> None:
-    pipeline, distrusted = plan.pipeline, set[Path]()
+def reusable_for(entry: CacheEntry, plan: Plan, entries_of: Callable[[Path, str], Sequence[Entry]]) -> Reusable:
+    """What the entries of the same recipe, and this one's outdated shards, have of its rows."""
+    if entry.key.recipe is None or not entry.reuse or not _keeps_keys(entry, plan):
+        return NOTHING
+    shards = entry.earlier_shards(entries_of(entry.key.root, entry.key.recipe), plan.pipeline.schema)
+    return find_reusable(shards, entry.rows, plan.pipeline, plan.seconds, entry.is_current)
+
+
+def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reusable: Reusable) -> None:
+    pipeline, code = replace(plan.pipeline, can_start_again=True), plan.pipeline.transform.code
     is_seeded = plan.draws or not pipeline.transform.row_wise
-    is_reusable = pipeline.transform.is_reusable() and entry.key.recipe is not None and not (plan.draws or plan.random)
+    opened = deepcopy(code.effects.opened)
     while True:
-        shards, _leases = entry.relatives(distrusted) if is_reusable and reuse else ([], [])
-        through = Reuse(Donors(shards, pipeline.schema), entry.key.files, pipeline.schema) if is_reusable else None
+        work = entry.begin(pipeline, is_seeded)
+        for shard in reusable.whole:
+            entry.link(shard)
+        if (finished := entry.schema()) is not None:
+            work = replace(work, pipeline=replace(work.pipeline, schema=pipeline.schema.widened(finished)))
         try:
-            work = entry.begin(replace(pipeline, through=through, can_start_again=True), is_seeded)
-            _fill_gaps(entry, replace(work, reuse=through), plan, engine, label)
-            if shards:
-                entry.check_some_rows()
-            if not entry.gaps():
-                return
+            work = replace(work, keeps_keys=_keeps_keys(entry, plan), earlier=reusable.rows)
+            _fill_gaps(entry, work, plan, engine, label)
         except Mismatch as error:
             logger.warning("%s gave other values than the plain call, so the rows are made again without it.", error)
-            if isinstance(error, StaleRows):
-                distrusted.add(error.args[0])
-            else:
-                pipeline.transform.go_plain()
-                reuse = False  # Earlier results may have come by the same path.
+            pipeline.transform.go_plain()
             entry.start_again()
+        else:
+            if reusable.whole or reusable.rows:
+                entry.check_some_rows()
+            if not entry.gaps():
+                break
+        reusable = NOTHING  # Earlier results may have the same fault.
+        code.effects.opened = deepcopy(opened)
+    if not recheck.is_free_of_order(entry.seeded(), entry.rows, entry.shards):
+        entry.start_again()
+        entry.begin(pipeline, is_seeded)  # so that no later call takes these shards
+        raise ProcFeaturesError(REMEMBERS)
+    # The next split depends on what the probe opened, and on this split's files if the function may have kept them.
+    code.effects.opened = opened
+    if any(shard.about.changes for shard in entry.shards) or code.captured.memoized:
+        for shard in entry.shards:
+            opened.read |= shard.about.opened
+            opened.written.update(shard.about.written)
+
+
+def _keeps_keys(entry: CacheEntry, plan: Plan) -> bool:
+    return bool(entry.key.first_row) and not (plan.draws or plan.random)
 
 
 def _fill_gaps(entry: CacheEntry, work: Writing, plan: Plan, engine: Engine, label: str) -> None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
-from procfeatures.compat.state import autocasts, under_autocasts
+from procfeatures.compat.settings import LibrarySettings
 from procfeatures.engines.base import Engine, fatal_rows
 from procfeatures.planning.sampling import sample
 from procfeatures.sources import arrow_rows
@@ -20,7 +18,7 @@ def guarded(pipeline: Pipeline, engine: Engine) -> Pipeline:
     if not engine.is_isolated or pipeline.transform.vectorised:
         return pipeline
     positions = np.array([row for _, rows in sample(pipeline, brief=True)[0] for row in rows], np.int64)
-    found = fatal_rows(engine, _Rows(pipeline, positions, autocasts()), [(0, len(positions))])
+    found = fatal_rows(engine, _Rows(pipeline, positions, LibrarySettings.current()), [(0, len(positions))])
     return replace(pipeline, fatal=frozenset(positions[found].tolist()))
 
 
@@ -28,9 +26,9 @@ def guarded(pipeline: Pipeline, engine: Engine) -> Pipeline:
 class _Rows:
     pipeline: Pipeline
     positions: np.ndarray
-    autocasts: Mapping[str, torch.dtype]
+    settings: LibrarySettings
 
     def attempt(self, start: int, stop: int) -> None:
         positions = self.positions[start:stop]
-        with under_autocasts(self.autocasts):
+        with self.settings.applied():
             self.pipeline.attempt(arrow_rows(self.pipeline.source)[positions.tolist()], positions)

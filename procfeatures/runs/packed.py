@@ -23,22 +23,26 @@ from procfeatures.columns.shapes import loosen
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_stream import TableFunction
-from procfeatures.compat.mapped_files import MappedFile, Patchwork
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.read.reader import Format
 from procfeatures.read.sample import is_stored
 from procfeatures.read.stream import ProcessedStream
 from procfeatures.runs.cached import CachedDataset
-from procfeatures.sources import Source, Split, features_of, lengths_of, map_stream, take_rows
+from procfeatures.sources import Source, Split, arrow_rows, features_of, lengths_of, map_stream, take_rows
+from procfeatures.store.fingerprint import fingerprint
 from procfeatures.store.keys import cache_root
 from procfeatures.store.manifest import Manifest, described
-from procfeatures.store.packs import write_packs
+from procfeatures.store.packs import cached_packs
 
 Overlong = Literal["raise", "split"]
 
-# Rows are packed within a window of at least so many rows and, in a stored dataset, so many tokens.
-_WINDOW_ROWS, _WINDOW_TOKENS = 1000, 4 << 20
+# Rows are packed within a window of so many tokens, or of so many packs if that is more.
+_WINDOW_TOKENS, _WINDOW_PACKS = 4 << 20, 16
+# A stream's window also ends after so many rows, so that its first packs come soon.
+_WINDOW_ROWS = 1000
+# A row takes about as much memory as this many tokens, however few it has.
+_LEAST_ROW_TOKENS = 8
 # These describe the padding and the documents of a row, and are made anew.
 _REMADE = ("attention_mask", "position_ids", DOCUMENT_LENGTHS)
 
@@ -108,10 +112,12 @@ def pack_split(source: Source, split: Split, max_length: int, overlong: Overlong
         return ProcessedStream.wrap(
             map_stream(source, features, _WINDOW_ROWS, packer.features, partial(_same, packer)), Format()
         )
-    tables = starmap(packer, _windows(source, read))
-    manifest = Manifest(f"pack({max_length})", described(source), hf_dataset.fingerprint(source), len(source))
-    path, lease = write_packs(tables, packer.features, manifest, _root(source))
-    return CachedDataset.of([Patchwork(MappedFile(str(path), lease))], packer.features, source, lease)
+    root = _root(source)
+    source_hash = fingerprint(arrow_rows(source).select_columns(list(read)), root)
+    manifest = Manifest(f"pack({max_length})", described(source), source_hash, len(source))
+    tables = starmap(packer, _windows(source, read, max_length))
+    path, lease = cached_packs(tables, packer.features, manifest, overlong, root)
+    return CachedDataset.of([path], packer.features, source, lease)
 
 
 def _same(packer: _Packer) -> TableFunction:
@@ -150,18 +156,24 @@ def _token_columns(features: Features) -> tuple[str, ...]:
     return tuple(vectors)
 
 
-def _windows(source: Dataset, columns: tuple[str, ...]) -> Iterator[tuple[pa.Table, int]]:
+def _windows(source: Dataset, columns: tuple[str, ...], max_length: int) -> Iterator[tuple[pa.Table, int]]:
     """Consecutive rows, and the index of the first. Memory holds one window, and the lengths of all rows."""
     table, indices = source.data.table.select(columns), hf_dataset.indices(source)
-    lengths = lengths_of(source, "input_ids")
-    batches, start = table.to_batches(), 0
-    while start < len(lengths):
-        tokens = np.cumsum(lengths[start : start + _WINDOW_TOKENS // 8], dtype=np.int64)
-        stop = start + max(_WINDOW_ROWS, int(np.searchsorted(tokens, _WINDOW_TOKENS)))
-        if len(lengths) - stop < (stop - start) // 2:  # A small last window would pack badly.
-            stop = len(lengths)
+    batches = table.to_batches()
+    ends = np.cumsum(np.maximum(lengths_of(source, "input_ids"), _LEAST_ROW_TOKENS), dtype=np.int64)
+    size = _window_tokens(max_length)
+    start = 0
+    while start < len(ends):
+        before = ends[start - 1] if start else 0
+        stop = int(np.searchsorted(ends, before + size)) + 1
+        if ends[-1] - before < 1.5 * size:  # A small last window would pack badly.
+            stop = len(ends)
         yield table[start:stop] if indices is None else take_rows(batches, indices[start:stop]), start
         start = stop
+
+
+def _window_tokens(max_length: int) -> int:
+    return max(_WINDOW_TOKENS, _WINDOW_PACKS * max_length)
 
 
 def _root(source: Dataset) -> Path:

@@ -3,12 +3,10 @@
 import shutil
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from procfeatures.columns.schema import Schema
-from procfeatures.compat.mapped_files import MappedFile
 from procfeatures.compat.state import keep_random_state, one_torch_thread
 from procfeatures.engines.base import Engine, rows_in
 from procfeatures.engines.cluster import RayEngine
@@ -20,37 +18,39 @@ from procfeatures.planning.report import size_text
 from procfeatures.planning.splits import common_schemas, plan_splits
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.runs.cached import CachedDataset
-from procfeatures.runs.filling import fill
+from procfeatures.runs.filling import fill, reusable_for
 from procfeatures.runs.guarding import guarded
 from procfeatures.sources import Split, arrow_rows
 from procfeatures.store.cache import CacheEntry
+from procfeatures.store.dependencies import Dependencies, TooManyFiles
 from procfeatures.store.fingerprint import reopens_alike
-from procfeatures.store.keys import Key
+from procfeatures.store.keys import Key, cache_root
+from procfeatures.store.row_reuse import NOTHING, Reusable, entries_of
 from procfeatures.transform.pipeline import Pipeline
 
 
 def run_stored(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Split, ProcessedDataset]:
     refuse_while_spawning()
-    engine, reuse = engine_for(pipelines, options), options.load_from_cache_file is not False
-    with ExitStack() as stack:
-        # Once for all threads, which would otherwise restore each other's setting.
-        stack.enter_context(one_torch_thread())
-        stack.enter_context(keep_random_state(next(iter(pipelines.values())).transform.code.captured.generators))
-        entries, plans = _entries(pipelines, options, engine)
-        # Equal splits share an entry. Every process locks folders in the same order, so none waits in a circle.
-        firsts = {entry: split for split, entry in reversed(entries.items())}
-        for entry in sorted(firsts, key=lambda entry: entry.folder):
-            stack.enter_context(entry.held())
-        for entry in firsts:
-            entry.review(reuse, engine.survives if engine.is_isolated else None)
+    engine = engine_for(pipelines, options)
+    keys = {split: Key(pipeline, options.cache_dir) for split, pipeline in pipelines.items()}
+    generators = next(iter(pipelines.values())).transform.code.captured.generators
+    # Once for all threads, which would otherwise restore each other's setting.
+    with one_torch_thread(), keep_random_state(generators):
+        entries, plans = _entries(keys, options, engine)
+        # Equal splits share an entry.
+        firsts = {split: entry for split, entry in entries.items() if entry.key is keys[split]}
+        for entry in firsts.values():
+            entry.review()
             _check_no_skips(entry)
-        lacking = [split for split, entry in entries.items() if firsts[entry] == split and entry.gaps()]
+        lacking = [split for split, entry in firsts.items() if entry.gaps()]
         plans |= _plans({split: pipelines[split] for split in lacking if split not in plans}, engine)
         plans = {split: plans[split] for split in lacking}
+        earlier = cache(entries_of)
+        reusable = {split: reusable_for(entries[split], plan, earlier) for split, plan in plans.items()}
         if plans:
-            _check_before_the_work(pipelines, plans, entries, reuse)
-        for split, plan in plans.items():
-            fill(entries[split], plan, engine, _label(options, split), reuse)
+            _check_before_the_work(pipelines, plans, entries, reusable)
+        for split, entry in firsts.items():
+            _complete(entry, plans.get(split), reusable.get(split, NOTHING), engine, _label(options, split))
         schemas = common_schemas(pipelines, _finished_schemas(entries))
         results = {split: _open(entry, schemas[split], pipelines[split]) for split, entry in entries.items()}
     if plans and (whole := sorted(next(iter(schemas.values())).whole)):
@@ -68,19 +68,55 @@ def engine_for(pipelines: Mapping[Split, Pipeline], options: Options) -> Engine:
 
 
 def _entries(
-    pipelines: Mapping[Split, Pipeline], options: Options, engine: Engine
+    keys: Mapping[Split, Key], options: Options, engine: Engine
 ) -> tuple[dict[Split, CacheEntry], dict[Split, Plan]]:
     """Each split's entry, and the plans of the new ones. Their folders depend on whether the outputs are random."""
-    keys = {split: Key(pipeline, options.cache_dir) for split, pipeline in pipelines.items()}
+    reuse = options.load_from_cache_file is not False
+    try:
+        dependencies = _dependencies(keys)
+    except TooManyFiles as error:
+        logger.warning(
+            "The result is not reused or resumed, because the function may read any file in %s, and those are too "
+            "many to check. Have it hold a folder with less in it, or put its files' paths in the rows.",
+            error,
+        )
+        dependencies, reuse = {}, False
     folders = {split: key.existing() for split, key in keys.items()}
-    plans = _plans({split: pipelines[split] for split, folder in folders.items() if folder is None}, engine)
+    plans = _plans({split: keys[split].pipeline for split, folder in folders.items() if folder is None}, engine)
+    survives = engine.survives if engine.is_isolated else None
     entries: dict[Split, CacheEntry] = {}
     by_folder: dict[Path, CacheEntry] = {}
     for split, folder in folders.items():
         if folder is None:
             folder = keys[split].new_folder(split in plans and (plans[split].draws or plans[split].random))
-        entries[split] = by_folder.setdefault(folder, CacheEntry(keys[split], folder))
+        if folder not in by_folder:
+            by_folder[folder] = CacheEntry(keys[split], folder, reuse, dependencies.get(split), survives)
+        entries[split] = by_folder[folder]
     return entries, plans
+
+
+def _dependencies(keys: Mapping[Split, Key]) -> dict[Split, Dependencies]:
+    """For a function whose result is cached. They are stamped before it first runs."""
+    first = next(iter(keys.values()))
+    code = first.pipeline.transform.code
+    cached = {split: key for split, key in keys.items() if key.recipe is not None}
+    if code.function is None or not cached:
+        return {}
+    held = Dependencies.held_by(code.captured, {first.root, cache_root(None)}, sum(len(k.rows) for k in keys.values()))
+    return {split: held.with_rows(key.files.scan(key.rows, 0, len(key.rows))) for split, key in cached.items()}
+
+
+def _complete(entry: CacheEntry, plan: Plan | None, reusable: Reusable, engine: Engine, label: str) -> None:
+    """Where several processes make one call, the first does the work and the others open its result."""
+    while not entry.is_complete():
+        with entry.writing() as is_mine:
+            if is_mine:
+                if entry.gaps():
+                    fill(entry, plan or _plans({None: entry.pipeline}, engine)[None], engine, label, reusable)
+                entry.finish()
+                return
+        entry.review()
+        _check_no_skips(entry)
 
 
 def _plans(pipelines: Mapping[Split, Pipeline], engine: Engine) -> dict[Split, Plan]:
@@ -101,16 +137,17 @@ def _finished_schemas(entries: Mapping[Split, CacheEntry]) -> list[Schema]:
 
 
 def _check_before_the_work(
-    pipelines: Mapping[Split, Pipeline], plans: Mapping[Split, Plan], entries: Mapping[Split, CacheEntry], reuse: bool
+    pipelines: Mapping[Split, Pipeline],
+    plans: Mapping[Split, Plan],
+    entries: Mapping[Split, CacheEntry],
+    reusable: Mapping[Split, Reusable],
 ) -> None:
     common_schemas(pipelines, [*(plan.pipeline.schema for plan in plans.values()), *_finished_schemas(entries)])
-    rows = {split: rows_in(entries[split].gaps()) for split in plans}
+    linked = {split: sum(shard.stop - shard.start for shard in each.whole) for split, each in reusable.items()}
+    rows = {split: max(rows_in(entries[split].gaps()) - linked[split], 0) for split in plans}
     folder = next(iter(entries.values())).folder
     free = shutil.disk_usage(folder).free
-    least = sum(rows[split] * plan.modest_bytes for split, plan in plans.items())
-    if least > 1.1 * free and (
-        not reuse or least > 1.1 * free + max(entries[split].lendable_bytes() for split in plans)
-    ):
+    if sum(rows[split] * plan.modest_bytes for split, plan in plans.items()) > 1.1 * free:
         needed = sum(rows[split] * plan.row_bytes for split, plan in plans.items())
         raise ProcFeaturesError(
             f"The result needs about {size_text(needed)}, and {folder.parent} has {size_text(free)} free. Pass a "
@@ -128,11 +165,8 @@ def _label(options: Options, split: Split) -> str:
 
 
 def _open(entry: CacheEntry, schema: Schema, pipeline: Pipeline) -> ProcessedDataset:
-    shards = entry.finish(schema)
-    open_once = cache(partial(MappedFile, held=entry.lease))
-    parts = [shard.patchwork(open_once) for shard in shards]
-    result = CachedDataset.of(parts, schema.features, arrow_rows(pipeline.source), entry.lease)
-    result.skipped = [(row, reason) for shard in shards for row, reason in shard.about.skipped]
+    result = CachedDataset.of(entry.files_as(schema), schema.features, arrow_rows(pipeline.source), entry.lease)
+    result.skipped = [(row, reason) for shard in entry.shards for row, reason in shard.about.skipped]
     return result
 
 

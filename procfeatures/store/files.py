@@ -1,13 +1,10 @@
-"""The files behind a source's path columns. Each shard records their state, so a changed file costs one shard."""
+"""The files behind a source's path columns."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,17 +26,8 @@ Route = tuple[str, ...]
 _PINNED = re.compile(r"hf://[^@]+@[0-9a-f]{40}/")  # a file of one commit on the Hub never changes
 _JSON = "{}"  # ends a route to JSON text, inside which the paths are
 _SCAN = 10_000
-_FILE_NAME = r"\.\w+$"
-
-
-class Named(NamedTuple):
-    """A file that a row names."""
-
-    row: int
-    column: str
-    #: As the row has it, and under its folder.
-    name: str
-    path: str
+_LIKE_A_PATH = r"[/\\]|\.\w+$"
+_LONGEST_PATH = 1000
 
 
 @dataclass(frozen=True)
@@ -48,8 +36,6 @@ class Files:
 
     #: Each route, and whether its strings are sure to be paths.
     routes: tuple[tuple[Route, bool], ...] = ()
-    #: Where to look for the others.
-    folders: tuple[str, ...] = ()
 
     @classmethod
     def behind(cls, transform: Transform) -> "Files":
@@ -63,24 +49,19 @@ class Files:
                 routes.append(((name, _JSON), True))
             else:
                 routes += [each for each in _routes((name,), feature, is_media) if is_function or each[1]]
-        return cls(tuple(routes), ("", *transform.code.captured.folders))
+        return cls(tuple(routes))
 
-    def named(self, table: pa.Table, only_certain: bool = False) -> list[Named]:
-        found = []
+    def named(self, table: pa.Table, only_certain: bool = False) -> Iterator[tuple[int, str]]:
+        """Each string that is a path or looks like one, with its row."""
         for route, is_certain in self.routes:
-            if is_certain:
-                found += [Named(row, route[0], name, name) for row, name in _strings(table, route, None)]
-            elif not only_certain:
-                for (row, name), folder in product(_strings(table, route, _FILE_NAME), self.folders):
-                    if os.path.isfile(path := os.path.join(folder, name)):
-                        found.append(Named(row, route[0], name, path))
-        return found
+            if is_certain or not only_certain:
+                yield from _strings(table, route, is_certain)
 
     def scan(self, source: Dataset, start: int, stop: int, only_certain: bool = False) -> Iterator[str]:
         if not any(is_certain or not only_certain for _, is_certain in self.routes):
             return
         for first in range(start, stop, _SCAN):
-            yield from (each.path for each in self.named(source[first : min(first + _SCAN, stop)], only_certain))
+            yield from (path for _, path in self.named(source[first : min(first + _SCAN, stop)], only_certain))
 
 
 def check_stampable(path: str) -> None:
@@ -103,16 +84,18 @@ def _routes(route: Route, feature: Feature, is_media: bool) -> Iterator[tuple[Ro
         yield (*route, "path"), True
 
 
-def _strings(table: pa.Table, route: Route, pattern: str | None) -> Iterator[tuple[int, str]]:
-    """Those that match `pattern`, each with its row."""
+def _strings(table: pa.Table, route: Route, is_certain: bool) -> Iterator[tuple[int, str]]:
+    """Each with its row. Unless they are certain to be paths, only those that look like one."""
     first = 0
     for chunk in table[route[0]].chunks:
         array, rows = _follow(chunk, route[1:])
         rows, first = rows + first, first + len(chunk)
         if array.null_count == len(array):
             continue
-        if pattern is not None:
-            matches = pc.match_substring_regex(array.cast(pa.large_string()), pattern).fill_null(False)
+        if not is_certain:
+            array = array.cast(pa.large_string())
+            is_short = pc.less(pc.binary_length(array), _LONGEST_PATH)
+            matches = pc.and_(is_short, pc.match_substring_regex(array, _LIKE_A_PATH)).fill_null(False)
             array, rows = array.filter(matches), rows[matches.to_numpy(zero_copy_only=False)]
         for row, string in zip(rows.tolist(), array.to_pylist(), strict=True):
             if string and route[-1] == _JSON:

@@ -14,9 +14,10 @@ from importlib import metadata
 from pathlib import Path
 
 import datasets
-import torch
 
-from procfeatures.compat.state import autocasts, chosen_seed
+from procfeatures.columns.marks import mark_features
+from procfeatures.compat.seeds import chosen_seeds
+from procfeatures.compat.settings import LibrarySettings
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.hashing.digest import Unhashable, digest
 from procfeatures.options import Folder
@@ -24,6 +25,7 @@ from procfeatures.sources import arrow_rows
 from procfeatures.store.files import Files, check_stampable
 from procfeatures.store.fingerprint import fingerprint
 from procfeatures.store.manifest import Manifest
+from procfeatures.store.row_keys import hash_cells
 from procfeatures.transform.pipeline import Pipeline
 
 #: How the folder of a result that is not cached starts.
@@ -49,9 +51,14 @@ class Key:
         #: A hash of all that a row's outputs depend on apart from the row. None if the result is not cached.
         self.recipe = self._recipe() if datasets.is_caching_enabled() else None
         self.source = str(len(self.rows)) if self.recipe is None else fingerprint(self.rows, self.root)
-        drawing = [chosen_seed(), pipeline.split, self.source, pipeline.transform.code.captured.draws]
+        drawing = [chosen_seeds(), pipeline.split, self.source, pipeline.transform.code.captured.draws]
         #: For the random draws of a fresh run.
         self.seed = int(digest(drawing), 16) % 2**62
+        #: A hash of the first row's inputs. It is empty if rows are not reused one by one.
+        self.first_row = ""
+        is_reusable = pipeline.transform.row_wise and pipeline.transform.is_reusable()
+        if self.recipe is not None and len(self.rows) and is_reusable:
+            self.first_row = hash_cells(self.rows[:1], pipeline.transform.inputs).tobytes().hex()
 
     def existing(self) -> Path | None:
         """The folder of an earlier call, finished or not."""
@@ -71,18 +78,20 @@ class Key:
         return self._folder(is_random)
 
     def _folder(self, is_random: bool) -> Path:
-        pipeline, schema = self.pipeline, self.pipeline.schema
+        pipeline = self.pipeline
         removed = None if pipeline.remove_columns is None else sorted(pipeline.remove_columns)
-        rest = [self.source, removed, sorted(schema.casts.items()), schema.compact, self.seed if is_random else None]
+        rest = [self.source, removed, self.seed if is_random else None]
         return self.root / f"{digest([self.recipe, rest])[:_DIGITS]}-{self.recipe}"
 
     def _recipe(self) -> str | None:
-        schema = self.pipeline.schema
+        schema, inputs = self.pipeline.schema, self.pipeline.transform.inputs
         try:
             for path in self.files.scan(self.rows, 0, len(self.rows), only_certain=True):
                 check_stampable(path)
-            settings = [sorted(schema.dtypes.items()), schema.prefix, str(autocasts()), str(torch.get_default_dtype())]
-            return digest([self.pipeline.transform.cache_key(), settings, _versions()])[:_DIGITS]
+            features = mark_features(datasets.Features({name: inputs.features[name] for name in inputs.used}), {})
+            storage = [sorted(schema.dtypes.items()), sorted(schema.casts.items()), schema.compact, schema.prefix]
+            call = [self.pipeline.transform.cache_key(), features.to_dict(), storage]
+            return digest([call, repr(LibrarySettings.current()), library_versions()])[:_DIGITS]
         except Unhashable as error:
             logger.warning(
                 "The result is not cached and cannot be resumed, because its inputs cannot be hashed: %s.", error
@@ -91,7 +100,7 @@ class Key:
 
 
 @cache
-def _versions() -> list[object]:
+def library_versions() -> list[object]:
     package = Path(str(sys.modules["procfeatures"].__file__)).parent
     own_code = [_COMMENT.sub("", path.read_text("utf-8")) for path in sorted(package.rglob("*.py"))]
     versions: list[object] = [sys.version_info[:2], digest("".join(own_code))]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -27,23 +28,66 @@ Outcome = tuple[list[int], dict[str, list]] | None
 
 
 def reproduces(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bool:
-    """Process a few rows again. Outputs that differ each time show nothing, and count as the same."""
+    """Process a few rows again. Outputs that differ each time show nothing, and count as the same.
+
+    The batches that changed a function's state are among them, so that it has learnt what it did in the first run.
+    """
     if not shards or drops_merges(pipeline.transform.processor.tokenizer):
         return True
     edges = [0, *accumulate(shard.stop - shard.start for shard in shards)]
     is_batched = not pipeline.transform.row_wise and pipeline.batch_size > 1
-    spans = {}
+    chosen = _changing_rows(shards)
     for place in spread(edges[-1], _PLACES_IN_BATCHES if is_batched else _PLACES).tolist():
-        shard = shards[at := bisect_right(edges, place) - 1]
-        spans[_span(pipeline, shard, shard.start + place - edges[at])] = shard
+        at = bisect_right(edges, place) - 1
+        chosen.append(shards[at].start + place - edges[at])
+    for stored, again in _trials(pipeline, rows, shards, chosen):
+        if not same_bits(fresh := again(), stored) and same_bits(fresh, again()):
+            return False
+    return True
+
+
+def is_free_of_order(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bool:
+    """Whether the batches that changed a function's state, in any worker, come out the same in one process.
+
+    They are tried in order, and then each from the state that the function started with.
+    """
+    trials = list(_trials(pipeline, rows, shards, _changing_rows(shards)))
+    if not trials or drops_merges(pipeline.transform.processor.tokenizer):
+        return True
+    if not all(same_bits(again(), stored) for stored, again in trials):
+        return False
+    for stored, again in trials:
+        with pipeline.transform.code.rewound():
+            if not same_bits(again(), stored):
+                return False
+    return True
+
+
+def _changing_rows(shards: Sequence[Shard]) -> list[int]:
+    """For each holder of a function's state, a few of the rows whose batches changed it."""
+    by_holder: dict[int, set[int]] = {}
+    for shard in shards:
+        for holder, rows in shard.about.changes:
+            by_holder.setdefault(holder, set()).update(rows)
+    ascending = map(sorted, by_holder.values())
+    return [rows[at] for rows in ascending for at in spread(len(rows), _PLACES)]
+
+
+def _trials(
+    pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard], chosen: Iterable[int]
+) -> Iterator[tuple[Outcome, Callable[[], Outcome]]]:
+    """For the batch of each chosen row that a shard has: what is stored, and a function that processes it again."""
+    spans = {}
+    for row in sorted(chosen):
+        shard = shards[bisect_right(shards, row, key=lambda each: each.start) - 1]
+        if shard.start <= row < shard.stop:
+            spans[_span(pipeline, shard, row)] = shard
     for (start, stop, first, count), shard in spans.items():
         schema = pipeline.schema.from_json(shard.about.seen)
         skipped = [row for row, _ in shard.about.skipped if start <= row < stop]
         stored = skipped, _values([shard.table().slice(first, count)], schema)
-        arguments = replace(pipeline, fatal=crashed_rows(shard)), rows[start:stop], np.arange(start, stop), schema
-        if not same_bits(fresh := _outcome(*arguments), stored) and same_bits(fresh, _outcome(*arguments)):
-            return False
-    return True
+        careful = replace(pipeline, fatal=crashed_rows(shard))
+        yield stored, partial(_outcome, careful, rows[start:stop], np.arange(start, stop), schema)
 
 
 def is_mended(pipeline: Pipeline, rows: Dataset, shard: Shard, positions: list[int]) -> bool:

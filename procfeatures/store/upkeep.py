@@ -18,7 +18,7 @@ from procfeatures.store.fingerprint import NOTES
 from procfeatures.store.keys import TEMPORARY, UNCACHED
 from procfeatures.store.locks import Lease, if_idle
 from procfeatures.store.manifest import NAME, Manifest
-from procfeatures.store.shards import is_whole
+from procfeatures.store.shards import delete, is_whole
 
 # Nothing else in the cache folder is ever deleted.
 _OURS = re.compile(rf"[0-9a-f]{{32}}|[0-9a-f]{{16}}-[0-9a-f]{{16}}|{TEMPORARY}\w+")
@@ -30,7 +30,7 @@ class Listed:
     folder: Path
     #: None for what a killed job or an older release left.
     manifest: Manifest | None
-    #: The size of each file by its inode, which entries share where one borrows rows from another.
+    #: The size of each file by its inode, which entries share where one links a shard of another.
     files: Mapping[int, int]
     last_use: float
     is_idle: bool
@@ -80,12 +80,10 @@ def damaged_files(entry: Listed) -> list[Path]:
     listed = {entry.folder / name for name in manifest.files} if manifest.is_finished else set()
     damaged = [path for path in sorted({*listed, *_shard_files(entry.folder)}) if not is_whole(path)]
     del lease
-    if damaged:  # A call trusts the files that the manifest lists with their stamps.
+    if damaged:  # A call trusts the files that the manifest lists with their versions.
         with suppress(OSError):
             names = {path.name for path in damaged}
-            replace(manifest, files={n: 0 if n in names else stamp for n, stamp in manifest.files.items()}).write(
-                entry.folder
-            )
+            replace(manifest, files={n: "" if n in names else v for n, v in manifest.files.items()}).write(entry.folder)
     return damaged
 
 
@@ -117,7 +115,8 @@ def remove(folder: Path) -> int | None:
 
 def litter(folder: Path, spared: Collection[str] = ()) -> list[Path]:
     """The files of an idle entry that no later call would use."""
-    manifest, found = Manifest.read(folder), list(folder.glob("*.partial"))
+    manifest = Manifest.read(folder)
+    found = abandoned_files(folder, manifest)
     if manifest is not None and manifest.is_finished:
         found += [path for path in _shard_files(folder) if path.name not in (*manifest.files, *spared)]
     return found
@@ -128,8 +127,18 @@ def sweep(folder: Path, lease: Lease | None = None, spared: Collection[str] = ()
     with if_idle(folder, lease) as is_idle:
         paths = litter(folder, spared) if is_idle else []
         for path in paths:
-            path.unlink(missing_ok=True)
+            delete(path)
     return len(paths)
+
+
+def dependencies_path(folder: Path, manifest: Manifest) -> Path:
+    return folder / f"dependencies-{manifest.generation}.json"
+
+
+def abandoned_files(folder: Path, manifest: Manifest | None) -> list[Path]:
+    """What earlier writers left, and no reader needs. Only the holder of the entry's lock may delete them."""
+    current = None if manifest is None else dependencies_path(folder, manifest)
+    return [*folder.glob("*.partial"), *(path for path in folder.glob("dependencies-*") if path != current)]
 
 
 def forget_old_hashes(root: Path) -> None:
@@ -165,4 +174,4 @@ def _listed(folder: Path) -> Listed:
 
 
 def _shard_files(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*.arrow") if path.name.startswith(("rows-", "like-", "lent-", "packs-"))]
+    return [path for path in folder.glob("*.arrow") if path.name.startswith(("rows-", "like-", "packs-"))]

@@ -4,28 +4,39 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import torch
 from datasets import Dataset
 
 from procfeatures.columns.schema import Schema
-from procfeatures.compat.state import under_autocasts
+from procfeatures.compat.settings import LibrarySettings
 from procfeatures.engines import base as engines
 from procfeatures.hashing.files import content_at, stamp
+from procfeatures.hashing.opened import Opened
 from procfeatures.sources import spread
+from procfeatures.store.dependencies import Dependencies
 from procfeatures.store.files import Files
-from procfeatures.store.reuse import Reuse, borrowed
+from procfeatures.store.row_keys import ROW_KEY, hash_cells
+from procfeatures.store.row_reuse import RowIndex
 from procfeatures.store.shards import ShardWriter
 from procfeatures.transform.pipeline import Chunk, Pipeline
 
 _ROWS_CHECKED = 16
-_UNKNOWN = -1  # the content of a file that changed while it was being read
+
+
+class _Named(NamedTuple):
+    """A file that a row of a batch names, as it was before the row was processed."""
+
+    row: int
+    path: str
+    stamp: int
+    content: int
 
 
 @dataclass(frozen=True)
@@ -36,28 +47,33 @@ class Writing:
     files: Files
     folder: Path
     generation: str
-    #: The caller's, which belong to its thread.
-    autocasts: Mapping[str, torch.dtype]
-    #: What the pipeline's calls go through, if anything.
-    reuse: Reuse | None = None
+    settings: LibrarySettings
+    #: For a function whose result may be used again.
+    dependencies: Dependencies | None = None
+    #: Whether a later call may reuse these rows, and where this one may copy rows from.
+    keeps_keys: bool = False
+    earlier: RowIndex | None = None
 
     def write(self, start: int, stop: int, carry_on: Callable[[int], bool]) -> None:
         with ShardWriter(self.folder, self.generation, start, self.pipeline.schema) as writer:
-            for chunk, stamps in self._chunks(start, stop, writer):
+            for chunk, named, keys in self._chunks(start, stop, writer):
                 if chunk.schema is not writer.schema and chunk.schema.features != writer.schema.features:
-                    writer.commit()
-                named = [_state(path, before) for path, before in stamps if path not in chunk.opened.written]
-                opened = {path: _state(path, before) for path, before in chunk.opened.read.items()}
-                is_settled = all(found != _UNKNOWN for _, found in (*named, *opened.values()))
-                writer.add(chunk if is_settled else replace(chunk, records=()), named, opened)
+                    self._commit(writer)
+                # If a file changed while it was being read, nothing says which content the outputs are of.
+                if any(stamp(each.path) != each.stamp for each in named):
+                    keys["files"] = 0
+                else:
+                    writer.about.content += sum(each.content for each in named)
+                writer.about.stamp += sum(each.stamp for each in named)
+                writer.add(chunk, keys.tobytes())
                 if time.monotonic() - writer.began > engines.COMMIT_SECONDS:
-                    writer.commit()
+                    self._commit(writer)
                 if not carry_on(writer.about.stop - start):
                     break
-            writer.commit()
+            self._commit(writer)
 
     def attempt(self, start: int, stop: int) -> None:
-        with under_autocasts(self.autocasts):
+        with self.settings.applied():
             self.pipeline.attempt(self.rows[start:stop], np.arange(start, stop))
 
     def for_another_thread(self) -> Writing:
@@ -71,40 +87,60 @@ class Writing:
         media = filter(os.path.exists, (path for row in starts for path in self.files.scan(self.rows, row, row + 1)))
         return [*{file["filename"] for file in self.rows.cache_files}, *media]
 
-    def _chunks(self, start: int, stop: int, writer: ShardWriter) -> Iterator[tuple[Chunk, list[tuple[str, int]]]]:
-        """Each chunk of a range, and the files that its rows name, with their stamps from before they were read."""
+    def _commit(self, writer: ShardWriter) -> None:
+        """A function's effects since the last shard go with this one."""
+        effects, about = self.pipeline.transform.code.effects, writer.about
+        if about.stop > about.start:
+            about.changes = list(effects.changes.pop(self.pipeline.split, {}).items())
+            if self.dependencies is not None:
+                about.opened = {p: n for p, n in effects.opened.read.items() if not self.dependencies.covers(p)}
+                about.written = sorted(effects.opened.written)
+            effects.opened = Opened()
+        writer.commit()
+
+    def _chunks(self, start: int, stop: int, writer: ShardWriter) -> Iterator[tuple[Chunk, list[_Named], np.ndarray]]:
+        """Each chunk of a range, with the files that its rows name and with their keys."""
         for first in range(start, stop, self.pipeline.batch_size):
-            last, done = min(first + self.pipeline.batch_size, stop), 0
+            last = min(first + self.pipeline.batch_size, stop)
             try:
                 table = self.rows[first:last]
-                named = [(each.row, each.path, stamp(each.path)) for each in self.files.named(table)]
-                with under_autocasts(self.autocasts):
-                    for chunk in self._batch(table, np.arange(first, last), writer.schema):
-                        yield chunk, [(path, before) for row, path, before in named if 0 <= row - done < chunk.consumed]
-                        done += chunk.consumed
+                named = self._named(table)
+                keys = self._keys(table, named)
+                done = 0
+                with self.settings.applied():
+                    for chunk in self._batch(table, np.arange(first, last), keys, writer.schema):
+                        own = range(done, done + chunk.consumed)
+                        yield chunk, [each for each in named if each.row in own], keys[own.start : own.stop]
+                        done = own.stop
             except (Exception, KeyboardInterrupt):
-                writer.commit()  # A bad row or Ctrl-C loses none of the rows before it.
+                self._commit(writer)  # A bad row or Ctrl-C loses none of the rows before it.
                 raise
 
-    def _batch(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Iterator[Chunk]:
-        """Runs of borrowed rows, and between them runs that go through the pipeline."""
-        offers = [] if self.reuse is None else self.reuse.offers(self.pipeline, table, schema, self.folder)
-        if not any(offers):
+    def _named(self, table: pa.Table) -> list[_Named]:
+        if self.pipeline.transform.code.function is not None:  # Its files count for the result as a whole.
+            return []
+        return [_Named(row, path, stamp(path), content_at(path)) for row, path in self.files.named(table)]
+
+    def _keys(self, table: pa.Table, named: list[_Named]) -> np.ndarray:
+        if not self.keeps_keys:
+            return np.zeros(0, ROW_KEY)
+        keys = np.zeros(len(table), ROW_KEY)
+        keys["cells"] = hash_cells(table, self.pipeline.transform.inputs)
+        np.add.at(keys["files"], [each.row for each in named], np.array([each.content for each in named], np.uint64))
+        return keys
+
+    def _batch(self, table: pa.Table, positions: np.ndarray, keys: np.ndarray, schema: Schema) -> Iterator[Chunk]:
+        """Runs of copied rows, and between them runs that go through the pipeline."""
+        if self.earlier is None:
             yield from self.pipeline.run(table, positions, schema)
             return
-        planned, start = schema, 0
-        for is_offered, group in groupby(offers, bool):
+        start = 0
+        places = self.earlier.find(keys["cells"], keys["files"])
+        for seen, group in groupby(places, lambda place: place and place[0].shard.about.seen):
             run = list(group)
-            span = slice(start, start := start + len(run))
-            # Once a row has widened the schema, what is offered no longer has its types.
-            if is_offered and schema is planned:
-                yield borrowed(table[span], list(filter(None, run)), schema)
-                continue
-            for chunk in self.pipeline.run(table[span], positions[span], schema):
+            span = slice(start, start + len(run))
+            start = span.stop
+            copied = self.earlier.copy(table[span], list(filter(None, run)), schema) if seen else None
+            for chunk in [copied] if copied else self.pipeline.run(table[span], positions[span], schema):
                 schema = chunk.schema
                 yield chunk
-
-
-def _state(path: str, before: int) -> tuple[int, int]:
-    found = content_at(path)
-    return before, found if stamp(path) == before else _UNKNOWN

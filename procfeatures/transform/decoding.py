@@ -39,8 +39,5 @@ class DecodeCall(ProcessorCall):
     def cache_key(self) -> list[object]:
         return ["decoded", self.keeps, *super().cache_key()]
 
-    def is_reusable(self) -> bool:
-        return False
-
     def ignored(self, table: pa.Table) -> set[str]:
         return set()

@@ -1,12 +1,13 @@
 """Rows in, checked tables out. Stored, lazy and streaming runs all go through a pipeline."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import torch
 from datasets import Dataset
 
 from procfeatures.columns.fitting import fit
@@ -23,14 +24,14 @@ from procfeatures.errors import (
     Mismatch,
     ProcFeaturesError,
     cause,
+    device_fault,
     is_row_fault,
     logger,
     passing_fault,
 )
 from procfeatures.hashing.equality import same_bits
-from procfeatures.hashing.opened import Opened
 from procfeatures.sources import Source, Split
-from procfeatures.transform.base import ORIGINS, Outputs, Record, Transform
+from procfeatures.transform.base import ORIGINS, Outputs, Transform
 
 #: The most output to hold in memory, and to write, in one piece.
 CHUNK_BYTES = 8 << 20
@@ -53,15 +54,10 @@ class Chunk:
     schema: Schema
     consumed: int
     skipped: tuple[Skip, ...] = ()
-    #: As in `Outputs`.
-    opened: Opened = field(default_factory=Opened)
-    records: Sequence[Record] = ()
     #: Whether its rows are windows or the like, even if there happens to be one for each source row.
     is_regrouped: bool = False
     #: Whether seeded generators were drawn from.
     has_drawn: bool = False
-    #: If the outputs are borrowed, and so null in `table`: for each row, the file and the row that hold them.
-    lent: Sequence[tuple[str, int]] = ()
 
 
 @dataclass(frozen=True)
@@ -78,6 +74,7 @@ class Pipeline:
     remove_columns: tuple[str, ...] | None
     skip: bool
     #: Seed all random generators with this plus each batch's position, so that draws do not depend on the worker.
+    #: A function is then also watched for its effects. The probe and a stored run of a function always set it.
     seed: int | None = None
     #: Refuse a row that would change the features.
     fixed: bool = False
@@ -89,8 +86,6 @@ class Pipeline:
     can_start_again: bool = False
     #: Rows that are not tried, because they have crashed a worker.
     fatal: frozenset[int] = frozenset()
-    #: Calls the transform, and may spare it the rows that were processed before.
-    through: Callable[[Transform, pa.Table], Outputs] | None = None
 
     def private(self) -> "Pipeline":
         """A twin with a processor of its own, which another thread may use and later changes do not reach."""
@@ -156,11 +151,8 @@ class Pipeline:
             return BadRows(dict.fromkeys(fatal, BadInput(CRASHED)))
         pauses = iter(_PAUSES)
         while True:
-            if self.seed is not None:
-                seed_all(self.seed + int(positions[0]))
-                self.transform.code.seed(self.seed + int(positions[0]))
             try:
-                return self.transform(table) if self.through is None else self.through(self.transform, table)
+                return self.transform(table) if self.seed is None else self._seeded_call(table, positions, self.seed)
             except Mismatch as error:
                 if self.can_start_again:
                     raise
@@ -169,6 +161,12 @@ class Pipeline:
             except Exception as error:
                 if isinstance(error, Misfit) or is_row_fault(error):
                     return error
+                if (fault := device_fault(error)) is not None:
+                    raise Interrupted(
+                        f"{self.where(positions)}: {cause(fault).strip().rstrip('.')}. The GPU is unusable after such "
+                        "an error, so the job stops and no row is skipped. Fix its cause, and make the same call in a "
+                        'new process. With num_proc, CUDA needs multiprocessing.set_start_method("spawn").'
+                    ) from error
                 if (fault := passing_fault(error)) is None:
                     raise
                 if (pause := next(pauses, None)) is None:
@@ -177,6 +175,17 @@ class Pipeline:
                         "pass, so it is not skipped. Make the same call again to go on."
                     ) from error
             time.sleep(pause)
+
+    def _seeded_call(self, table: pa.Table, positions: np.ndarray, seed: int) -> Outputs:
+        code, row = self.transform.code, int(positions[0])
+        had_cuda = torch.cuda.is_initialized()
+        seed_all(seed + row)
+        code.seed(seed + row)
+        with code.watching(self.transform.processor.original, self.split, row):
+            outputs = self.transform(table)
+        if torch.cuda.is_initialized() and not had_cuda:  # Its generators could not be seeded until now.
+            return self._seeded_call(table, positions, seed)
+        return outputs
 
     def _try(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk | Exception:
         with one_torch_thread():
@@ -297,7 +306,7 @@ class Pipeline:
         result, widened = fit(arrays, own, rows, schema)
         if self.fixed and widened is not schema and widened.features != schema.features:
             raise unplanned(schema, widened, specs)
-        return Chunk(result, widened, len(table), (), outputs.opened, outputs.records, origins is not None)
+        return Chunk(result, widened, len(table), (), origins is not None)
 
 
 def concatenated(chunks: Iterable[Chunk], schema: Schema) -> pa.Table:

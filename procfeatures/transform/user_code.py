@@ -1,17 +1,36 @@
-"""A user's function or transform, with what it holds."""
+"""A user's function or transform, with what it holds and what it was seen to do."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 import torch.utils.data
 
 from procfeatures.compat.state import reseed
 from procfeatures.hashing.digest import Captured, captured_by
-from procfeatures.hashing.files import stamp
-from procfeatures.hashing.opened import Opened, files_opened, is_data
+from procfeatures.hashing.held_state import HeldState
+from procfeatures.hashing.opened import Opened, files_opened
+from procfeatures.sources import Split
+
+REMEMBERS = (
+    "The function remembers earlier batches: given the same rows in another order, it returned something else. Batches "
+    "are probed, resumed and spread over workers in any order, so the result would be wrong. Do that part, such as "
+    "numbering rows or classes or removing duplicates, with Dataset.map, filter or class_encode_column first."
+)
+
+_BATCHES_PER_HOLDER = 3
+
+
+@dataclass
+class Effects:
+    """What a function has done besides returning its outputs."""
+
+    opened: Opened = field(default_factory=Opened)
+    #: For each split and each holder of its state, the first rows of the first few batches that changed it.
+    changes: dict[Split, dict[int, list[int]]] = field(default_factory=dict)
 
 
 class UserCode:
@@ -19,12 +38,13 @@ class UserCode:
 
     def __init__(self, function: Callable | None) -> None:
         self.function = function
+        self.effects = Effects()
+        self._state: HeldState | None = None
         self._worker_seed: int | None = None
-        # The files that its first call read and that are not named after a row. It may have kept what they hold.
-        self._loaded: dict[str, int] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "captured"}
+        """What it holds is found again in each process."""
+        return vars(UserCode(self.function)) | {"effects": self.effects}
 
     def __deepcopy__(self, memo: dict) -> UserCode:
         return self
@@ -33,24 +53,34 @@ class UserCode:
     def captured(self) -> Captured:
         return Captured() if self.function is None else captured_by(self.function)
 
-    def run(self, *arguments: object, names: Callable[[], Collection[str]]) -> tuple[object, Opened]:
-        """Its result, and the files behind that. `names` gives the values of the rows that it read."""
+    def run(self, *arguments: object, names: object = None) -> tuple[object, Opened]:
         assert self.function is not None
         self.follow_worker()
-        if self._loaded is not None:
-            with files_opened() as opened:
-                result = self.function(*arguments)
-        else:
-            with files_opened() as opened:
-                # It may read the files that it holds the names of out of our sight.
-                opened.read.update({path: stamp(path) for path in self.captured.files if is_data(path)})
-                result = self.function(*arguments)
-            own = set(names()) if opened.read else set()
-            self._loaded = {path: known for path, known in opened.read.items() if Path(path).stem not in own}
-        for path in opened.written:
-            self._loaded.pop(path, None)
-        read = {path: known for path, known in {**self._loaded, **opened.read}.items() if path not in opened.written}
-        return result, Opened(read, opened.written)
+        return self.function(*arguments), Opened()
+
+    @contextmanager
+    def watching(self, processor: object, split: Split, row: int) -> Iterator[None]:
+        """Add to `effects` what the function does within it, to the batch that starts at `row`."""
+        if self.function is None:
+            yield
+            return
+        state = HeldState(self.function, vars(processor)) if self._state is None else self._state
+        try:
+            with files_opened(self.effects.opened):
+                yield
+        finally:
+            changed = state.changes()
+            for holder in changed:
+                rows = self.effects.changes.setdefault(split, {}).setdefault(holder, [])
+                if len(rows) < _BATCHES_PER_HOLDER and row not in rows:
+                    rows.append(row)
+            if self._state is None:
+                # A first call often loads a model or a table, which is then part of the state to go back to.
+                self._state = HeldState(self.function, vars(processor)) if changed else state
+
+    def rewound(self) -> AbstractContextManager[None]:
+        """Within it, the function holds what it held after its first call."""
+        return nullcontext() if self._state is None else self._state.rewound()
 
     def has_changed(self) -> bool:
         """Whether it holds other things now than when `captured` was first asked for."""

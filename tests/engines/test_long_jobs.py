@@ -89,7 +89,7 @@ def is_running(pid):
 
 
 def finished_rows(cache):
-    return sum(shard.stop - shard.start for shard in map(shards.Shard.read, cache.rglob("rows-*.arrow")))
+    return sum(shard.stop - shard.start for shard in filter(None, map(shards.Shard.read, cache.rglob("rows-*.arrow"))))
 
 
 def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache, run_python, script, start):
@@ -293,12 +293,13 @@ def test_a_truncated_shard_is_made_again(bert, cache, keep, text_dataset):
 def test_shards_that_overlap_are_not_both_used(bert, cache, tmp_path, text_dataset):
     expected = map_with_processor(text_dataset(), bert, num_proc=2, batch_size=7).to_dict()
     (folder,) = (cache / "procfeatures").iterdir()
-    stray = shutil.copy(sorted(folder.glob("rows-*"))[1], tmp_path)
+    strays = [shutil.copy(path, tmp_path) for path in folder.glob("rows-000000000007-*")]
     for path in folder.glob("rows-*"):
         path.unlink()
     map_with_processor(text_dataset(), bert, num_proc=2, batch_size=4)
-    shutil.copy(stray, folder)
-    next(folder.glob("rows-000000000008-*")).unlink()
+    for stray in strays:
+        shutil.copy(stray, folder)
+    next(folder.glob("rows-000000000008-*.arrow")).unlink()
     assert map_with_processor(text_dataset(), bert).to_dict() == expected
 
 
@@ -320,7 +321,7 @@ def test_either_remedy_for_a_bad_file_keeps_the_finished_work(
     source = Dataset.from_dict({"image": list(map(str, paths))})
     with pytest.raises(ProcFeaturesError, match="Row 26"):
         map_with_processor(source, vit, num_proc=1)
-    finished = {path: path.stat().st_mtime_ns for path in cache.rglob("rows-*")}
+    finished = {path.stat().st_ino for path in cache.rglob("rows-*.arrow")}
     assert finished_rows(cache) == 26
     if remedy == "skip":
         assert len(map_with_processor(source, vit, on_error="skip")) == 29
@@ -329,4 +330,4 @@ def test_either_remedy_for_a_bad_file_keeps_the_finished_work(
     picture(9, 9, 26).save(paths[26])
     expected = vit([picture(9, 9, row) for row in range(30)], return_tensors="pt").pixel_values
     assert_same(map_with_processor(source, vit)[:]["pixel_values"], expected)
-    assert {path: path.stat().st_mtime_ns for path in finished} == finished
+    assert finished <= {path.stat().st_ino for path in cache.rglob("rows-*.arrow")}

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import logging
 import os
 import re
@@ -24,6 +25,7 @@ from procfeatures import ProcFeaturesError, map_with_processor, with_format
 from procfeatures.hashing.code import _release
 from procfeatures.hashing.digest import digest
 from procfeatures.store import keys
+from procfeatures.store.locks import Lease
 
 pytestmark = pytest.mark.slow
 
@@ -78,7 +80,7 @@ def test_a_new_process_finds_the_same_entries(tmp_path, run_python, script):
     assert (first, len(first.splitlines())) == (second, 5)
 
 
-def test_the_key_covers_the_source_the_processor_and_the_options(bert, vit, image_dataset, text_dataset):
+def test_the_key_covers_the_source_and_the_processor(bert, vit, image_dataset, text_dataset):
     source, folders = text_dataset(), []
 
     def note(*args, **options):
@@ -92,15 +94,6 @@ def test_the_key_covers_the_source_the_processor_and_the_options(bert, vit, imag
         source.select(range(1, 6)),
     ):
         note(data, bert)
-    for options in (
-        {"processor_kwargs": {"add_special_tokens": False}},
-        {"dtypes": {"input_ids": "uint16"}},
-        {"casts": {"input_ids": None}},
-        {"remove_columns": []},
-        {"function": lambda b, p: p(b["text"])},
-        {"function": lambda b, p: p(b["text"]), "batch_size": 2},
-    ):
-        note(source, bert, **options)
     bert.add_tokens(["antidisestablishment"])
     note(source, bert)
     bert.truncation_side = "left"
@@ -109,6 +102,54 @@ def test_the_key_covers_the_source_the_processor_and_the_options(bert, vit, imag
     vit.size = {"height": 8, "width": 8}
     note(image_dataset(1), vit)
     assert len(set(folders)) == len(folders)
+
+
+# The options that change no stored value, or that store nothing.
+WITHOUT_EFFECT = {
+    "storage_options",
+    "on_error",
+    "lazy",
+    "engine",
+    "num_proc",
+    "cache_dir",
+    "load_from_cache_file",
+    "desc",
+}
+
+
+def test_every_option_that_changes_an_output_changes_the_folder(
+    bert, smollm, monkeypatch, image_dataset, small_detr, text_dataset
+):
+    def folder(source, processor, options):
+        result = map_with_processor(source, processor, **options)
+        return opened[-1] if options.get("augment") else folder_of(result)
+
+    opened, start = [], Lease.__init__
+    monkeypatch.setattr(Lease, "__init__", lambda lease, path: opened.append(str(path)) or start(lease, path))
+    texts = text_dataset(4).add_column("title", list("abcd"))
+    messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "That."}] * 2
+    chats = Dataset.from_dict({"messages": [messages]})
+    scenes = image_dataset(1).add_column("objects", [{"bbox": [[12, 12, 20, 20]], "category": [1]}])
+    cases = {
+        "inputs": (texts, bert, {"remove_columns": []}, ["text", "title", ["text", "title"], ["title", "text"]]),
+        "processor_kwargs": (texts, bert, {}, [None, {"add_special_tokens": False}, {"return_length": True}]),
+        "function": (texts, bert, {}, [None, lambda b, p: p(b["text"]), lambda b, p: p(b["title"])]),
+        "batch_size": (texts, bert, {"function": lambda b, p: p(b["text"], padding=True)}, [2, 3]),
+        "labels": (chats, smollm, {}, [None, "assistant", "completion", "all"]),
+        "prefix": (texts, bert, {}, [None, "a_", "b_"]),
+        "augment": (image_dataset(1), small_detr(), {}, [None, lambda image: image]),
+        "box_format": (scenes, small_detr(), {}, [None, "xywh", "xyxy", "cxcywh"]),
+        "remove_columns": (texts, bert, {}, [None, [], ["title"]]),
+        "dtypes": (texts, bert, {}, [None, {"input_ids": "uint16"}]),
+        "casts": (texts, bert, {}, [None, {"input_ids": None}]),
+        "compact": (image_dataset(1), small_detr(), {}, [False, True]),
+    }
+    parameters = inspect.signature(map_with_processor).parameters.values()
+    assert {*cases, *WITHOUT_EFFECT} == {each.name for each in parameters if each.kind == each.KEYWORD_ONLY}
+    for option, (source, processor, always, values) in cases.items():
+        always = {"inputs": "text", **always} if source is texts and "function" not in (option, *always) else always
+        folders = {folder(source, processor, {**always, option: value}) for value in values}
+        assert len(folders) == len(values), option
 
 
 def test_a_source_with_a_stale_fingerprint(bert, text_dataset):
@@ -121,11 +162,11 @@ def folder_now(bert, text_dataset):
     """The folder of one call, with the versions read afresh."""
 
     def find():
-        keys._versions.cache_clear()
+        keys.library_versions.cache_clear()
         return folder_of(map_with_processor(text_dataset(), bert))
 
     yield find
-    keys._versions.cache_clear()
+    keys.library_versions.cache_clear()
 
 
 @pytest.mark.parametrize("library", ["transformers", "tokenizers", "datasets", "torch", "numpy", "pillow"])

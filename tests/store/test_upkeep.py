@@ -53,14 +53,15 @@ def test_ls(bert, command, text_dataset):
     assert folder_of(kept).name in command("ls") and "LAST USE" in command("ls")
 
 
-def test_verify_finds_damage_that_left_no_trace_and_the_next_call_mends_it(bert, command, monkeypatch, text_dataset):
-    monkeypatch.setattr("procfeatures.store.cache.stamp", lambda _: 1)
+def test_verify_finds_damage_that_left_no_trace_and_the_next_call_mends_it(bert, command, text_dataset):
     processed = map_with_processor(text_dataset(400), bert)
     expected, path = processed.to_dict(), processed.cache_files[0]["filename"]
     assert "No shard is damaged" in command("verify")
+    before = os.stat(path)
     with open(path, "r+b") as file:
         file.seek(20_000)
         file.write(b"\x01" * 8)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert f"Damaged: {path}" in command("verify", status=1)
     assert map_with_processor(text_dataset(400), bert).to_dict() == expected
     assert "No shard is damaged" in command("verify")
@@ -198,7 +199,7 @@ def test_a_finished_cache_opens_read_only(bert, shared, monkeypatch, assert_same
     os.unlink(unfinished.cache_files[0]["filename"])
     lose_rights()
     assert_same(map_with_processor(sources[0], bert, cache_dir=folder)[:], expected[:])
-    with pytest.raises(ProcFeaturesError, match="can only be read"):
+    with pytest.raises(ProcFeaturesError, match="cannot be written to"):
         map_with_processor(sources[1], bert, cache_dir=folder)
 
 
