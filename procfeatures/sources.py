@@ -106,11 +106,19 @@ def source_rows(source: Source, features: Features, columns: list[str]) -> list[
 
 
 def map_stream(
-    stream: IterableDataset, given: Features, batch_size: int, made: Features, start: Callable[[], TableFunction]
+    stream: IterableDataset,
+    given: Features,
+    batch_size: int,
+    made: Features,
+    start: Callable[[], TableFunction],
+    are_enough: Callable[[list[pa.Table]], bool] | None = None,
 ) -> IterableDataset:
-    """A stream in Arrow format. Each pass calls `start()` for a function from tables of `given` to tables of `made`."""
+    """A stream in Arrow format. Each pass calls `start()` for a function from tables of `given` to tables of `made`.
+
+    With `are_enough`, the function gets as many batches at once as it takes to satisfy that.
+    """
     begin = partial(_begin, partial(_conform, given, stream.features is not None), start)
-    hooks = hf_stream.Hooks(begin, check_after_pass, _refuse_split)
+    hooks = hf_stream.Hooks(begin, check_after_pass, _refuse_split, are_enough)
     return hf_stream.map_tables(stream, batch_size, partial(encode_rows, stream.features), made, hooks)
 
 

@@ -10,11 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 from datasets import Features, IterableDataset
-from datasets.iterable_dataset import (
-    FormattingConfig,
-    RebatchedArrowExamplesIterable,
-    _BaseExamplesIterable,
-)
+from datasets.iterable_dataset import FormattingConfig, RebatchedArrowExamplesIterable, _BaseExamplesIterable
 from datasets.table import cast_table_to_features
 
 from procfeatures.compat.hf_stages import GeneratorSource, generators_before, is_split_without_a_seed
@@ -39,6 +35,8 @@ class Hooks(NamedTuple):
     finish: Callable[[list[GeneratorSource]], None]
     #: Is called if this stream, or one made from it, has an unseeded order and is split between ranks.
     refuse_split: Callable[[], None]
+    #: If given, batches are joined until it says that they are enough for one call of the function.
+    are_enough: Callable[[list[pa.Table]], bool] | None
 
 
 class _Stage(_BaseExamplesIterable):
@@ -112,11 +110,21 @@ class _Mapped(_Tables):
     def _iter_arrow(self) -> Iterator[tuple[Key, pa.Table]]:
         state = self._state_dict if isinstance(self._state_dict, dict) else {"position": 0}
         function = self.apply.start()
-        for key, table in self.ex_iterable.iter_arrow():
+        for key, table in _joined(self.ex_iterable.iter_arrow(), self.apply.are_enough):
             result = function(table, state["position"])
             state["position"] += len(table)
             yield key, result
         self.apply.finish(list(generators_before(self)))
+
+
+def _joined(
+    batches: Iterator[tuple[Key, pa.Table]], are_enough: Callable[[list[pa.Table]], bool] | None
+) -> Iterator[tuple[Key, pa.Table]]:
+    for key, first in batches:
+        tables = [first]
+        while are_enough is not None and not are_enough(tables) and (batch := next(batches, None)):
+            tables.append(batch[1])
+        yield key, pa.concat_tables(tables, promote_options="permissive") if len(tables) > 1 else first
 
 
 class _Rows(_Stage):

@@ -39,8 +39,8 @@ Overlong = Literal["raise", "split"]
 
 # Rows are packed within a window of so many tokens, or of so many packs if that is more.
 _WINDOW_TOKENS, _WINDOW_PACKS = 4 << 20, 16
-# A stream's window also ends after so many rows, so that its first packs come soon.
-_WINDOW_ROWS = 1000
+# A stream's window also ends after so many rows, so that its first packs come soon. It grows in steps.
+_WINDOW_ROWS, _STREAM_STEP = 1000, 50
 # A row takes about as much memory as this many tokens, however few it has.
 _LEAST_ROW_TOKENS = 8
 # These describe the padding and the documents of a row, and are made anew.
@@ -109,14 +109,14 @@ def pack_split(source: Source, split: Split, max_length: int, overlong: Overlong
     made |= {"position_ids": List(Value("int32")), DOCUMENT_LENGTHS: List(Value("int32"))}
     packer = _Packer(split, max_length, overlong, read, kept, mark_features(Features(made), {}))
     if isinstance(source, IterableDataset):
-        return ProcessedStream.wrap(
-            map_stream(source, features, _WINDOW_ROWS, packer.features, partial(_same, packer)), Format()
-        )
+        start, are_enough = partial(_same, packer), partial(_fill_a_window, max_length)
+        tables = map_stream(source, features, _STREAM_STEP, packer.features, start, are_enough)
+        return ProcessedStream.wrap(tables, Format())
     root = _root(source)
     source_hash = fingerprint(arrow_rows(source).select_columns(list(read)), root)
     manifest = Manifest(f"pack({max_length})", described(source), source_hash, len(source))
-    tables = starmap(packer, _windows(source, read, max_length))
-    path, lease = cached_packs(tables, packer.features, manifest, overlong, root)
+    windows = starmap(packer, _windows(source, read, max_length))
+    path, lease = cached_packs(windows, packer.features, manifest, overlong, root)
     return CachedDataset.of([path], packer.features, source, lease)
 
 
@@ -170,6 +170,12 @@ def _windows(source: Dataset, columns: tuple[str, ...], max_length: int) -> Iter
             stop = len(ends)
         yield table[start:stop] if indices is None else take_rows(batches, indices[start:stop]), start
         start = stop
+
+
+def _fill_a_window(max_length: int, tables: list[pa.Table]) -> bool:
+    ids = [table["input_ids"] for table in tables if not pa.types.is_null(table["input_ids"].type)]
+    tokens = sum(list_lengths(each).sum() for each in ids)
+    return sum(map(len, tables)) >= _WINDOW_ROWS or tokens >= _window_tokens(max_length)
 
 
 def _window_tokens(max_length: int) -> int:

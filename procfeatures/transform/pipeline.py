@@ -165,7 +165,7 @@ class Pipeline:
                     raise Interrupted(
                         f"{self.where(positions)}: {cause(fault).strip().rstrip('.')}. The GPU is unusable after such "
                         "an error, so the job stops and no row is skipped. Fix its cause, and make the same call in a "
-                        'new process. With num_proc, CUDA needs multiprocessing.set_start_method("spawn").'
+                        'new process. If CUDA was forked, remove num_proc or use the start method "spawn".'
                     ) from error
                 if (fault := passing_fault(error)) is None:
                     raise

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from procfeatures import Collator, ProcFeaturesError, check, loader, map_with_processor, pack, with_format
 from procfeatures.collate.packing import best_fit
+from procfeatures.runs import packed
 
 pytestmark = pytest.mark.slow
 
@@ -174,3 +175,16 @@ def test_what_cannot_be_joined_into_one_row(gpt2):
 def test_labels_that_cannot_hold_minus_100_are_widened():
     ids = np.array([[5, 6]], np.uint16)
     assert pack(Dataset.from_dict({"input_ids": ids, "labels": ids}), 4)[0]["labels"].tolist() == [-100, 6]
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_window_is_bounded_in_tokens(monkeypatch, is_stream):
+    monkeypatch.setattr(packed, "_WINDOW_TOKENS", 20_000)
+    windows, pack_table = [], packed.pack_table
+    monkeypatch.setattr(
+        packed, "pack_table", lambda table, *args: windows.append(len(table)) or pack_table(table, *args)
+    )
+    source = Dataset.from_dict({"input_ids": [[row] * 200 for row in range(600)]})
+    packs = list(pack(source.to_iterable_dataset() if is_stream else source, 1000))
+    assert torch.cat([each["input_ids"] for each in packs]).tolist() == [row for row in range(600) for _ in range(200)]
+    assert (len(packs), windows) == (120, [100] * 6)
