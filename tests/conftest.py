@@ -7,7 +7,7 @@ import transformers
 from hypothesis import HealthCheck, settings
 from support import data, oracle, programs
 
-from procfeatures.compat.hf_processor import copy_sharing_vocabulary
+from procfeatures.compat.tokenizer_copies import exact_copy
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -31,7 +31,7 @@ def _load(loader, name):
 
 
 def _fixture(loader, name):
-    return pytest.fixture(lambda: copy_sharing_vocabulary(_load(loader, name), _load(loader, name)))
+    return pytest.fixture(lambda: exact_copy(_load(loader, name), _load(loader, name)))
 
 
 bert = _fixture("AutoTokenizer", "google-bert/bert-base-uncased")

@@ -10,7 +10,7 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping, Sized
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     import tokenizers
     from transformers import FeatureExtractionMixin, ImageProcessingMixin, PreTrainedTokenizerBase, ProcessorMixin
 
-T = TypeVar("T")
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 #: A tokenizer, an image or video processor, or a feature extractor.
 Part: TypeAlias = "PreTrainedTokenizerBase | ImageProcessingMixin | FeatureExtractionMixin"
@@ -33,15 +32,16 @@ def rust_tokenizer(tokenizer: object) -> tokenizers.Tokenizer | None:
     return backend if hasattr(backend, "no_padding") else None
 
 
-def copy_sharing_vocabulary(value: T, tokenizer: object) -> T:
-    """A deep copy of what holds `tokenizer`. The lists that it was built from take long to copy, and never change."""
-    tables = (getattr(tokenizer, "__dict__", {}).get(name) for name in ("_vocab", "_merges"))
-    return copy.deepcopy(value, {id(table): table for table in tables if table is not None})
+def sampling_settings(model: object) -> dict[str, object]:
+    """What makes a Unigram model draw its splits at random. Its JSON leaves these out."""
+    settings = {name: getattr(model, name, None) for name in ("alpha", "nbest_size")}
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def drops_merges(tokenizer: object) -> bool:
-    """Whether it has BPE dropout, whose draws nothing seeds."""
-    return bool(getattr(getattr(rust_tokenizer(tokenizer), "model", None), "dropout", None))
+    """Whether it has BPE dropout or Unigram sampling, whose draws nothing seeds."""
+    model = getattr(rust_tokenizer(tokenizer), "model", None)
+    return bool(getattr(model, "dropout", None) or getattr(model, "alpha", None))
 
 
 def encodes_plainly(tokenizer: Tokenizer) -> bool:
@@ -68,6 +68,7 @@ def lasting_state(tokenizer: Tokenizer) -> dict[str, object]:
         # What comes before "added_tokens" is the padding and truncation of the latest call.
         settings, found, lasting = backend.to_str().partition('"added_tokens"')
         state.update(_tokenizer=lasting if found else settings, _vocab=None, _merges=None)
+        state["_sampling"] = sampling_settings(backend.model)
     return state
 
 

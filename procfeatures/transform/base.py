@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from procfeatures.columns.arrays import to_arrow
 from procfeatures.columns.shapes import MOST_LEVELS, Axis, Spec, depth_of
+from procfeatures.compat.tokenizer_copies import exact_pickle
 from procfeatures.errors import Misfit
 from procfeatures.hashing.opened import Opened
 from procfeatures.inputs.arguments import Inputs
@@ -104,7 +105,10 @@ class Transform(Protocol):
 
 
 class Portable:
-    """Pickles with cloudpickle, so that lambdas, and classes defined in a notebook, reach spawned workers."""
+    """Pickles with cloudpickle, so that lambdas, and classes defined in a notebook, reach spawned workers.
+
+    Every tokenizer that it holds arrives exactly, also one that a user's function holds.
+    """
 
     def __copy__(self) -> "Portable":
         twin = object.__new__(type(self))
@@ -112,7 +116,7 @@ class Portable:
         return twin
 
     def __getstate__(self) -> bytes:
-        return cloudpickle.dumps(vars(self))
+        return exact_pickle(vars(self))
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(cloudpickle.loads(state))

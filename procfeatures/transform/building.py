@@ -8,7 +8,8 @@ from datasets import Dataset, Features
 
 from procfeatures.columns.schema import Schema
 from procfeatures.columns.shapes import MOST_LEVELS, depth_of, spec_of
-from procfeatures.compat.hf_processor import HFProcessor, copy_sharing_vocabulary
+from procfeatures.compat.hf_processor import HFProcessor
+from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.inputs.images import Images
 from procfeatures.inputs.parts import parts_of
@@ -23,8 +24,9 @@ def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, option
     options.check_augmented_splits(splits)
     features = {split: _source_features(source, options) for split, source in splits.items()}
     first = next(iter(splits))
+    parts_of(original)  # It refuses what is no processor, before we try to copy that.
     # Calls leave settings on a processor, where another thread of the user's would find them.
-    private = copy_sharing_vocabulary(original, parts_of(original).get("text"))
+    private = exact_copy(original, original)
     make_transform = choose_transform(private, splits[first], features[first], options)
     pipelines = {}
     for split, source in splits.items():

@@ -11,7 +11,7 @@ import pyarrow as pa
 from datasets import Features
 
 from procfeatures.columns.shapes import Axis
-from procfeatures.compat.hf_processor import copy_sharing_vocabulary
+from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import BadInput, cause
 from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.arguments import OPTIONAL, Inputs
@@ -89,9 +89,9 @@ class ProcessorCall(Portable):
         return notes
 
     def private(self) -> ProcessorCall:
-        twin = copy.copy(self)
-        vars(twin).update(copy_sharing_vocabulary(vars(self), self.processor.tokenizer))
-        return twin
+        copied = copy.copy(self)
+        vars(copied).update(exact_copy(vars(self), self.processor.original, share_models=True))
+        return copied
 
     def threads(self, seconds: float) -> int:
         if self.quick.is_in_use:

@@ -15,7 +15,7 @@ from procfeatures.columns.arrays import spec_in, storage
 from procfeatures.columns.marks import innermost
 from procfeatures.columns.shapes import Axis
 from procfeatures.columns.views import tensor_leaf
-from procfeatures.compat.hf_processor import copy_sharing_vocabulary
+from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import Misfit, cause
 from procfeatures.hashing.digest import Unhashable
@@ -111,9 +111,10 @@ class FunctionCall(Portable):
         return []
 
     def private(self) -> FunctionCall:
-        twin = copy.copy(self)
-        twin.processor, twin.inputs = copy_sharing_vocabulary((self.processor, self.inputs), self.processor.tokenizer)
-        return twin
+        copied = copy.copy(self)
+        copied.inputs = exact_copy(self.inputs, self.processor.original, share_models=True)
+        copied.processor = copied.inputs.processor
+        return copied
 
     def threads(self, seconds: float) -> int:
         return 1  # It need not be thread-safe.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from typing import Any
 
 from datasets import ClassLabel, Features
 
 from procfeatures.compat import hf_processor
+from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import BadInput
 from procfeatures.inputs.arguments import Inputs
 from procfeatures.options import Options
@@ -21,7 +21,8 @@ _ENGLISH_ONLY_EOS = 50256  # Those checkpoints have GPT-2's vocabulary, and know
 
 class MultilingualCall(ProcessorCall):
     def __init__(self, inputs: Inputs, options: Options) -> None:
-        super().__init__(copy.deepcopy(inputs), options)  # The language is set on the tokenizer, which splits share.
+        # The language is set on the tokenizer, which splits share.
+        super().__init__(exact_copy(inputs, inputs.processor.original, share_models=True), options)
         (self.column,) = inputs.wiring["language"]
         self.vectorised = False
 

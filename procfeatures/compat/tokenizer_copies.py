@@ -1,0 +1,124 @@
+"""Exact copies and pickles of anything that holds a Rust tokenizer.
+
+`tokenizers` copies and pickles through JSON, and its parser changes the last digit of many Unigram scores. Ties between
+two ways of splitting a word then break differently. Python's parser is exact, so the scores go through that instead.
+"""
+
+from __future__ import annotations
+
+import copy
+import io
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import cloudpickle
+
+from procfeatures.compat.hf_processor import HFProcessor, rust_tokenizer, sampling_settings
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+    from tokenizers.models import Model
+
+T = TypeVar("T")
+
+# The tables that a tokenizer was built from. They take long to copy, and never change.
+_TABLES = ("_vocab", "_merges")
+
+
+def exact_copy(value: T, processor: HFProcessor, *, share_models: bool = False) -> T:
+    """A deep copy of `value`, which is `processor` or holds it.
+
+    Sharing the tokenizers' models saves nearly all the time. It is only for copies of our own copy, because a user may
+    later change a setting of the model, such as its dropout.
+    """
+    memo: dict[int, object] = {}
+    for holder in _tokenizers_in(processor, set()):
+        memo.update({id(table): table for table in map(vars(holder).get, _TABLES) if table is not None})
+        backend: Any = rust_tokenizer(holder)
+        model = backend.model if share_models else _copy_model(backend.model)
+        # A step written in Python has no JSON. Such tokenizers, like RoFormer's, copy themselves.
+        with suppress(Exception):
+            memo[id(backend)] = _assemble(model, _all_but_the_model(backend), backend.encode_special_tokens)
+    return copy.deepcopy(value, memo)
+
+
+def exact_pickle(value: object) -> bytes:
+    """As `cloudpickle.dumps`."""
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> object:
+        from tokenizers import Tokenizer, models
+
+        if type(value) is Tokenizer:
+            return _assemble, (value.model, _all_but_the_model(value), value.encode_special_tokens)
+        if type(value) is models.Unigram:
+            return _unigram, (value.__getstate__(), sampling_settings(value))
+        return super().reducer_override(value)
+
+
+def _tokenizers_in(value: object, seen: set[int]) -> Iterator[object]:
+    """A multimodal processor may have several, under any name."""
+    if id(value) in seen or isinstance(value, (type, ModuleType)):
+        return
+    seen.add(id(value))
+    if rust_tokenizer(value) is not None:
+        yield value
+    if isinstance(value, dict):
+        members = list(value.values())
+    elif isinstance(value, (list, tuple)):
+        members = list(value)
+    else:
+        members = [member for name, member in getattr(value, "__dict__", {}).items() if name not in _TABLES]
+    for member in members:
+        if not isinstance(member, (str, int, float)):
+            yield from _tokenizers_in(member, seen)
+
+
+def _copy_model(model: Any) -> Model:
+    if type(model).__name__ == "Unigram":
+        return _unigram(model.__getstate__(), sampling_settings(model))
+    return copy.deepcopy(model)
+
+
+def _unigram(serialised: bytes, sampling: dict[str, object]) -> Model:
+    from tokenizers.models import Unigram
+
+    state = json.loads(serialised)
+    model = Unigram(list(map(tuple, state["vocab"])), state["unk_id"], state["byte_fallback"])
+    for name, value in sampling.items():
+        setattr(model, name, value)
+    return model
+
+
+def _all_but_the_model(backend: Tokenizer) -> str:
+    """The JSON of a tokenizer whose model has only the added tokens, so that they keep their ids."""
+    from tokenizers import Tokenizer, models
+
+    shell = Tokenizer(models.WordLevel())
+    for step in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        setattr(shell, step, getattr(backend, step))
+    if backend.padding:
+        shell.enable_padding(**backend.padding)
+    if backend.truncation:
+        shell.enable_truncation(**backend.truncation)
+    state = json.loads(shell.to_str())
+    for number, token in sorted(backend.get_added_tokens_decoder().items()):
+        state["added_tokens"].append({"id": number, **token.__getstate__()})
+        state["model"]["vocab"][token.content] = number
+    return json.dumps(state)
+
+
+def _assemble(model: Model, rest: str, encode_special_tokens: bool) -> Tokenizer:
+    from tokenizers import Tokenizer
+
+    backend = Tokenizer.from_str(rest)
+    backend.model = model
+    backend.encode_special_tokens = encode_special_tokens
+    return backend
