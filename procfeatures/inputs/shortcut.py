@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 
 import numpy as np
 import PIL.Image
 import torch
 
 from procfeatures.compat import hf_processor
-from procfeatures.compat.state import intercepted, keep_random_state
+from procfeatures.compat.state import keep_random_state
 from procfeatures.hashing.equality import same_bits
 from procfeatures.inputs.images import as_tensor
 from procfeatures.inputs.normalising import Normaliser
@@ -57,26 +55,27 @@ class Shortcut:
 
 
 class FunctionShortcut:
-    """The same for a function that calls the processor itself, on one picture and with no option but return_tensors."""
+    """A hook that does the same where a function passes one image, and no option but return_tensors."""
 
     def __init__(self, processor: Processor) -> None:
-        # A twin of its own makes the plain calls. It stands for the processor while their settings are equal.
-        is_suited = not processor.multimodal and "images" in processor.parts and not processor.kwargs["images"]
-        self._twin = Processor(copy.deepcopy(processor.original)) if is_suited else None
+        self.is_suited = _is_suited(processor) and not processor.kwargs["images"]
+        # A copy makes the plain calls. It stands for the function's processor while their settings are equal.
+        self._reference = Processor(copy.deepcopy(processor.original)) if self.is_suited else None
         self.shortcut = Shortcut()
 
-    def inside(self, part: object) -> AbstractContextManager[None]:
-        return nullcontext() if self._twin is None else intercepted(type(part), "__call__", partial(self._call, part))
-
-    def _call(self, own: object, stock: Callable, part: object, /, *args: object, **kwargs: object) -> object:
+    def __call__(self, stock: Callable, part: object, /, *args: object, **kwargs: object) -> object:
         images = [*args, *([kwargs["images"]] if "images" in kwargs else [])]
         is_bare = kwargs.keys() <= {"images", "return_tensors"} and kwargs.get("return_tensors") == "pt"
         is_one = len(images) == 1 and isinstance(images[0], list) and len(images[0]) == 1
-        if self._twin and part is own and is_bare and is_one and _are_set_alike(part, self._twin.original):
-            output = self.shortcut(self._twin, images[0][0])  # type: ignore[index]
+        if self._reference and is_bare and is_one and _are_set_alike(part, self._reference.original):
+            output = self.shortcut(self._reference, images[0][0])  # type: ignore[index]
             if output is not None:
                 return hf_processor.batch_feature(output)
         return stock(part, *args, **kwargs)
+
+
+def _is_suited(processor: Processor) -> bool:
+    return not processor.multimodal and "images" in processor.parts
 
 
 def _are_set_alike(first: object, second: object) -> bool:

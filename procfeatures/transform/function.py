@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, MutableMapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from procfeatures.hashing.digest import Unhashable
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.opened import files_opened
 from procfeatures.inputs.arguments import Inputs
+from procfeatures.inputs.hooks import with_hook
 from procfeatures.inputs.shortcut import FunctionShortcut
 from procfeatures.options import Options
 from procfeatures.transform.base import (
@@ -50,16 +52,21 @@ class FunctionCall(Portable):
         # A processor given several pictures or clips pads them to each other, so a function gets those one at a time.
         usual = TEXT_BATCH if set(self.processor.parts) == {"text"} else 1
         self.batch_size = usual if options.batch_size is None else options.batch_size
-        self._listening, self._quick = Listening(), FunctionShortcut(self.processor)
+        self._listens = "audio" in self.processor.parts and not self.processor.may_cut_audio
+        self._listening = Listening()
+        self._quick = FunctionShortcut(self.processor)
+
+    def __getstate__(self) -> bytes:
+        return Portable.__getstate__(self._without_hook())
 
     def __call__(self, table: pa.Table) -> Outputs:
         batch = _Batch(self.inputs, table)
-        listens = "audio" in self.processor.parts and not self.processor.may_cut_audio
-        original = self.processor.original
-        with self._listening.to(type(self.processor.parts["audio"])) if listens else self._quick.inside(original):
-            result, opened = self.code.run(batch, original, names=batch.names_of_files)
+        calls = self._listening.calls
+        result, opened = self.code.run(batch, self._handed, names=batch.names_of_files)
         if not isinstance(result, Mapping):
             raise Misfit(f"the function must return a dict of columns, and returned {type(result).__name__}")
+        if self._listens and self._listening.calls == calls:
+            self._check_unseen_call(batch, batch.values_so_far if result is batch else result)
         outputs = Outputs({}, read=set(batch.handed), opened=opened)
         if result is batch:
             outputs.read |= set(table.column_names) - set(batch)
@@ -111,7 +118,8 @@ class FunctionCall(Portable):
         return []
 
     def private(self) -> FunctionCall:
-        copied = copy.copy(self)
+        copied = self._without_hook()
+        copied._listening = copy.copy(self._listening)
         copied.inputs = exact_copy(self.inputs, self.processor.original, share_models=True)
         copied.processor = copied.inputs.processor
         return copied
@@ -127,6 +135,30 @@ class FunctionCall(Portable):
 
     def ignored(self, table: pa.Table) -> set[str]:
         return set()
+
+    @cached_property
+    def _handed(self) -> object:
+        """The processor that the function gets."""
+        original = self.processor.original
+        if self._listens:
+            return with_hook(original, self.processor.parts["audio"], self._listening)
+        if self._quick.is_suited:
+            return with_hook(original, original, self._quick)
+        return original
+
+    def _without_hook(self) -> FunctionCall:
+        """A shallow copy that will put a hook on its own processor."""
+        copied = copy.copy(self)
+        vars(copied).pop("_handed", None)
+        return copied
+
+    def _check_unseen_call(self, batch: _Batch, returned: Mapping[str, object]) -> None:
+        """A function that returns the extractor's output without calling it has an extractor of its own."""
+        extractor = self.processor.parts["audio"]
+        if returned.keys().isdisjoint(getattr(extractor, "model_input_names", [])[:1]):
+            return
+        for name in batch.handed.keys() & self.inputs.wiring.get("audio", ()):
+            self._listening.check_whole(extractor, batch.handed[name][1])
 
     def _is_one_row(self, returned: Mapping[str, object]) -> bool:
         """One row's outputs of unequal length are that row's, as in a plain call: two pictures beside one text."""
