@@ -16,16 +16,6 @@ def to_numpy(value: object) -> np.ndarray:
     return np.asarray(value)
 
 
-def owned(tensor: torch.Tensor) -> torch.Tensor:
-    """An ordinary, contiguous tensor whose memory nothing else sees: `tensor` itself if it is one already."""
-    storage, count_uses = tensor.untyped_storage(), getattr(torch._C, "_storage_Use_Count", None)
-    # Only memory that torch allocated is resizable. Its two uses are `tensor` and `storage`.
-    is_alone = count_uses is not None and storage.resizable() and count_uses(storage._cdata) == 2
-    if is_alone and tensor.is_contiguous() and tensor.nbytes == storage.nbytes() and not tensor.is_inference():
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
 def as_plain_tensors() -> AbstractContextManager[object]:
     """Within it, torch's functions treat instances of a subclass as plain tensors."""
     return torch._C.DisableTorchFunctionSubclass()

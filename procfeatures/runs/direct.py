@@ -16,7 +16,6 @@ from procfeatures.columns.shapes import unwrap
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_stream import Row
-from procfeatures.compat.tensors import owned
 from procfeatures.read.reader import Format
 from procfeatures.read.tables import TableReader
 from procfeatures.sources import arrow_rows
@@ -62,8 +61,7 @@ class DirectRows:
                 self.works = False
                 return rows[: span.start]
             for row, own in zip(rows[span], made, strict=True):
-                # A function may keep what it returns.
-                row.update(own if self.pipeline.transform.row_wise else {name: owned(own[name]) for name in own})
+                row.update(own)
         return rows
 
     def _table(self, positions: np.ndarray) -> pa.Table:
@@ -92,5 +90,8 @@ class DirectRows:
                 value = torch.from_numpy(value.copy())
             if type(value) is not torch.Tensor or value.dtype != dtype or value.ndim != rank or not value.is_cpu:
                 return None
-            row[self.pipeline.schema.prefix + name] = value.detach()
+            value = value.detach()
+            if not self.pipeline.transform.row_wise:  # A function may keep what it returns.
+                value = value.clone(memory_format=torch.contiguous_format)
+            row[self.pipeline.schema.prefix + name] = value
         return row

@@ -11,7 +11,6 @@ import transformers
 from datasets import Array2D, Dataset, Features, IterableDataset, List, Value, concatenate_datasets, load_from_disk
 
 from procfeatures.compat import hf_dataset, hf_processor, hf_stream
-from procfeatures.compat.tensors import owned
 from procfeatures.inputs.images import as_tensor
 
 
@@ -114,16 +113,6 @@ def test_what_a_model_knows_of_itself():
     )
     assert hf_processor.attention_of(model.config) == "eager"
     assert hf_processor.ctc_frames(model)(np.array([100])) == [model(torch.zeros(1, 100))[0].shape[1]]
-
-
-def test_a_tensor_is_copied_only_if_something_else_sees_its_memory():
-    alone, shared = torch.ones(3), torch.ones(3)
-    assert owned(alone) is alone
-    with torch.inference_mode():
-        inferred = torch.ones(3)
-    assert not owned(inferred).is_inference()
-    for tensor in (shared.detach(), torch.from_numpy(np.ones(3)), torch.ones(6)[:3].detach()):
-        assert owned(tensor).data_ptr() != tensor.data_ptr()
 
 
 def test_whispers_languages():
