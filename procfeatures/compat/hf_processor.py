@@ -94,6 +94,34 @@ def image_backend(part: Part) -> str | None:
     return getattr(part, "backend", "torchvision" if type(part).__name__.endswith("Fast") else "pil")
 
 
+def replaced_methods(part: Part) -> dict[str, object] | None:
+    """The methods of transformers' torchvision backend that an image processor has its own versions of.
+
+    None for a processor that is not built on that backend.
+    """
+    names = ("TorchvisionBackend", "BaseImageProcessorFast")
+    backend = next((cls for cls in type(part).__mro__ if cls.__name__ in names), None)
+    if backend is None:
+        return None
+    replaced = {}
+    for name, stock in inspect.getmembers(backend, inspect.isfunction):
+        own = vars(part).get(name, getattr(type(part), name))
+        if own is not stock and name != "__init__":
+            replaced[name] = own
+    return replaced
+
+
+def takes_tensors_as_images(part: Part) -> bool:
+    """Whether an image processor turns a PIL image into a tensor before it looks at it.
+
+    The backend's `process_image` does so, and no class of transformers looks earlier. A user's own method might.
+    """
+    replaced = replaced_methods(part)
+    if replaced is None or "process_image" in replaced:
+        return False
+    return all(str(getattr(method, "__module__", "")).startswith("transformers.") for method in replaced.values())
+
+
 def chat_kwargs(processor: Tokenizer | ProcessorMixin, kwargs: Mapping[str, object]) -> dict[str, object]:
     """Keywords for the processor's own call, in the form in which `apply_chat_template` passes them on."""
     parameters = inspect.signature(processor.apply_chat_template).parameters
@@ -150,28 +178,26 @@ def sampled_frames(part: Any, metadata: Mapping[str, Any], kwargs: Mapping[str, 
 
 
 def direct_call(
-    part: Any, picture: object, kwargs: Mapping[str, object], normaliser: Callable[[Callable], Callable]
-) -> Callable[[torch.Tensor], Mapping[str, object]]:
-    """`_preprocess` of a torchvision image processor, under the settings that a plain call of `picture` gives it.
+    part: Any, image: object, kwargs: Mapping[str, object], normaliser: Callable[[Callable], Callable]
+) -> Callable[[torch.Tensor], dict[str, object]]:
+    """The torchvision backend's own `_preprocess`, under the settings that a plain call of `image` gives it.
 
     `normaliser` makes a stand-in for the processor's `rescale_and_normalize`.
     """
-    twin, calls = copy.copy(part), []
+    copied = copy.copy(part)
+    calls = []
 
     def record(images: list, *args: object, **settings: object) -> object:
-        calls.append((isinstance(images[0], list), args, settings))
+        calls.append((args, settings))
         return part._preprocess(images, *args, **settings)
 
-    twin._preprocess = record
-    twin([picture], **kwargs, return_tensors="pt")
-    ((is_nested, args, settings),) = calls
-    twin.rescale_and_normalize = normaliser(part.rescale_and_normalize)
+    copied._preprocess = record
+    copied([image], **kwargs, return_tensors="pt")
+    ((args, settings),) = calls
+    copied.rescale_and_normalize = normaliser(part.rescale_and_normalize)
 
-    def call(tensor: torch.Tensor) -> Mapping[str, object]:
-        images = [[tensor]] if is_nested else [tensor]
-        output = type(part)._preprocess(twin, images, *args, **{**settings, "return_tensors": None})
-        if all(type(value) is list and list(map(type, value)) == [torch.Tensor] for value in output.values()):
-            return {name: value[0][None] for name, value in output.items()}  # which stacking would copy
-        return output.convert_to_tensors("pt")
+    def call(tensor: torch.Tensor) -> dict[str, object]:
+        output = type(part)._preprocess(copied, [tensor], *args, **{**settings, "return_tensors": None})
+        return {name: value[None] for name, (value,) in output.items()}  # Stacking would copy it.
 
     return call

@@ -40,7 +40,7 @@ class Images(Modality):
         self.wants_rgb = not one_channel and processor.kwargs[kind].get("do_convert_rgb") is not False
         self.takes_tensors = (
             not processor.multimodal
-            and hf_processor.image_backend(processor.parts[kind]) == "torchvision"
+            and hf_processor.takes_tensors_as_images(processor.parts[kind])
             and self._setting("input_data_format") is None
         )
         size = self._setting("size")

@@ -27,7 +27,7 @@ class Normaliser:
         known, step = self._known
         if step is not None and images.dtype == torch.uint8 and images.shape[-3] == 3 and known == (args, options):
             return step(images)
-        return self._plain(images.contiguous(), *args, **options)  # It is slow with the channels last.
+        return self._plain(images.contiguous(), *args, **options)  # The plain call has this layout.
 
 
 def _learn(plain: Callable[..., torch.Tensor], args: tuple, options: dict[str, Any]) -> Step | None:
