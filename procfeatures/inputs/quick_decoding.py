@@ -3,7 +3,7 @@
 import io
 import struct
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 
 import PIL.ExifTags
@@ -13,6 +13,9 @@ import torch
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 # Markers of JPEG. APP0 and APP14 say what the colours are, and APP1 how the picture is turned.
 _BASELINE, _START_OF_SCAN, _APP0, _APP1, _APP2, _APP14 = 0xC0, 0xDA, 0xE0, 0xE1, 0xE2, 0xEE
+_COMMENT = 0xFE
+# The markers that have a length. The decoders step over any other, such as a fill byte, each in its own way.
+_SEGMENT_MARKERS = frozenset((*range(0xC0, 0xD0), *range(0xDA, 0xFF)))
 _FRAME_BYTES = 9, 15  # for grey, and for three channels
 _PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\x0dIHDR"
 # Other chunks may make a picture transparent, animated or turned.
@@ -30,8 +33,9 @@ def decoder() -> Callable[[bytes], torch.Tensor] | None:
         return None
 
     def decode(data: bytes) -> torch.Tensor:
-        chosen: Callable = decode_jpeg if data.startswith(_JPEG_START) else decode_png
-        return chosen(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        if data.startswith(_JPEG_START):
+            return decode_jpeg(torch.frombuffer(_without_exif(data), dtype=torch.uint8))
+        return decode_png(torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
     return decode
 
@@ -44,18 +48,49 @@ def encoding(data: bytes) -> Hashable:
 
 
 def _of_jpeg(data: bytes) -> Hashable:
-    segments, at = {}, 2
-    while data[at] == 0xFF and (marker := data[at + 1]) != _START_OF_SCAN:  # Pillow takes 20 times as long for this.
-        start, at = at + 4, at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-        if at + 4 >= len(data) or at < start or (marker == _APP2 and data.startswith(b"MPF", start)):
+    segments = {}
+    for marker, start, stop in _segments(data):
+        if marker == _APP2 and data.startswith(b"MPF", start):
             return None
-        segments[marker] = data[start:at]
+        segments[marker] = data[start:stop]
     frame = segments.get(_BASELINE, b"")
-    if data[at] != 0xFF or len(frame) not in _FRAME_BYTES or not _is_usual_size(*struct.unpack(">HH", frame[1:5])):
+    if _START_OF_SCAN not in segments or len(frame) not in _FRAME_BYTES:
         return None
-    if _APP1 in segments and PIL.Image.open(io.BytesIO(data)).getexif().get(PIL.ExifTags.Base.Orientation, 1) != 1:
+    if not _is_usual_size(*struct.unpack(">HH", frame[1:5])) or (_APP1 in segments and not _is_upright(data)):
         return None
     return frame[0], frame[5:], segments.get(_APP14), segments.get(_APP0, b"")[:4]
+
+
+def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and stop of each segment of a JPEG's header, up to the first scan or the first fault.
+
+    Pillow takes 20 times as long for this.
+    """
+    at = 2
+    while data[at] == 0xFF and (marker := data[at + 1]) in _SEGMENT_MARKERS:
+        start = at + 4
+        at += 2 + int.from_bytes(data[at + 2 : start], "big")
+        if at < start or at + 4 >= len(data):
+            return
+        yield marker, start, at
+        if marker == _START_OF_SCAN:
+            return
+
+
+def _is_upright(data: bytes) -> bool:
+    try:
+        return PIL.Image.open(io.BytesIO(data)).getexif().get(PIL.ExifTags.Base.Orientation, 1) == 1
+    except Exception:
+        return False  # The plain path says what is wrong with it.
+
+
+def _without_exif(data: bytes) -> bytearray:
+    """Pillow has found the file upright. torchcodec reads odd EXIF data differently, so it sees that as a comment."""
+    hidden = bytearray(data)
+    for marker, start, _ in _segments(data):
+        if marker == _APP1:
+            hidden[start - 3] = _COMMENT
+    return hidden
 
 
 def _of_png(data: bytes) -> Hashable:
