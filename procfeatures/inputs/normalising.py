@@ -14,19 +14,22 @@ Step = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Normaliser:
-    """It stands in for a processor's `rescale_and_normalize`, which checks and converts its options on every call."""
+    """It stands in for a processor's `rescale_and_normalize`, which checks and converts its options on every call.
+
+    Every call must have the same options, and RGB images in bytes.
+    """
 
     def __init__(self, plain: Callable[..., torch.Tensor]) -> None:
         self._plain = plain
-        #: The options of the first call, and the quick step for them.
-        self._known: tuple[object, Step | None] | None = None
+        self._step: Step | None = None
+        self._is_known = False
 
     def __call__(self, images: torch.Tensor, *args: object, **options: object) -> torch.Tensor:
-        if self._known is None:
-            self._known = (args, options), _learn(self._plain, args, options)
-        known, step = self._known
-        if step is not None and images.dtype == torch.uint8 and images.shape[-3] == 3 and known == (args, options):
-            return step(images)
+        if not self._is_known:
+            self._step = _learn(self._plain, args, options)
+            self._is_known = True
+        if self._step is not None:
+            return self._step(images)
         return self._plain(images.contiguous(), *args, **options)  # The plain call has this layout.
 
 

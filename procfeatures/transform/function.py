@@ -16,8 +16,8 @@ from procfeatures.columns.arrays import spec_in, storage
 from procfeatures.columns.marks import innermost
 from procfeatures.columns.shapes import Axis
 from procfeatures.columns.views import tensor_leaf
-from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.compat.tensors import to_numpy
+from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import Misfit, cause
 from procfeatures.hashing.digest import Unhashable
 from procfeatures.hashing.equality import same_bits
