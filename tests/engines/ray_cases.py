@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ray
+import tokenizers
 import transformers
 from datasets import Dataset, load_from_disk
 from ray.cluster_utils import Cluster
@@ -83,6 +84,19 @@ def test_the_result_and_the_cache_entry_are_those_of_a_local_run(
         map_with_processor(source, processor, cache_dir=tmp_path / "shared", **options).cache_files
         == spread.cache_files
     )
+
+
+def test_workers_get_every_digit_of_a_tokenizers_scores(cluster):
+    scores = np.random.default_rng(0).uniform(-14, -2, 200).astype(np.float32).tolist()
+    model = tokenizers.models.Unigram([(str(number), score) for number, score in enumerate(scores)], 0, False)
+    own = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(model))
+    own.backend_tokenizer.model = model  # transformers has made a copy, whose scores are rounded.
+
+    def function(batch, given):
+        return {"given": [given.backend_tokenizer.to_str()], "held": [own.backend_tokenizer.to_str()]}
+
+    processed = map_with_processor(numbers(4), own, function=function, batch_size=1, engine="ray")
+    assert {*processed["given"], *processed["held"]} == {own.backend_tokenizer.to_str()}
 
 
 def test_a_killed_worker_is_retried(cluster, processor, tmp_path):

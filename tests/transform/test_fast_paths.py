@@ -1,21 +1,26 @@
 """A fast path gives the plain call's bits, or gives way to it."""
 
 import copy
+import functools
 import io
 import random
 import string
+import struct
 
+import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import PIL.PngImagePlugin
 import pytest
+import torch
 import transformers
 from datasets import Dataset, Image
 
 from procfeatures import infer_features, map_with_processor
 from procfeatures.compat import hf_processor
 from procfeatures.engines import local, machine
-from procfeatures.inputs import quick_decoding, trust
+from procfeatures.inputs import quick_decoding, shortcut, trust
+from procfeatures.inputs.processor import Processor
 from procfeatures.transform import choosing, quick
 
 
@@ -118,7 +123,7 @@ def test_files_of_every_kind_take_the_quick_call(vit, monkeypatch, assert_rows, 
     files = [encoded(photo), encoded(photo.convert("L"), "JPEG"), encoded(photo, "JPEG", progressive=True)] * 20
     source = Dataset.from_dict({"image": files}).cast_column("image", Image())
     expected = [vit(row["image"].convert("RGB"), return_tensors="pt") for row in source]
-    monkeypatch.setattr(type(vit), "__call__", lambda *args, **options: calls.append(1) or call(*args, **options))
+    monkeypatch.setattr(type(vit).__base__, "__call__", lambda *args, **kw: calls.append(1) or call(*args, **kw))
     assert_rows(map_with_processor(source, vit), expected)
     assert len(calls) < 10
 
@@ -133,7 +138,7 @@ def test_a_functions_calls_are_quick_while_it_leaves_the_settings_alone(monkeypa
     expected = [function(source[row : row + 1], copy.deepcopy(processor)) for row in range(60)]
     calls, plain = [], type(processor).preprocess
     monkeypatch.setattr(
-        type(processor), "preprocess", lambda *args, **options: calls.append(1) or plain(*args, **options)
+        type(processor).__base__, "preprocess", lambda *args, **options: calls.append(1) or plain(*args, **options)
     )
     lazy = map_with_processor(source, processor, function=function, lazy=True)
     calls.clear()
@@ -232,4 +237,131 @@ def test_a_damaged_file_fares_as_it_does_with_pillow(format, mode, monkeypatch, 
 )
 def test_every_way_of_normalising(options, assert_rows, image_dataset):
     processor, source = transformers.ViTImageProcessor(do_resize=False, **options), image_dataset(12)
+    assert_rows(map_with_processor(source, processor), [processor(row["image"], return_tensors="pt") for row in source])
+
+
+@pytest.mark.newest
+def test_a_backend_that_normalises_one_byte_otherwise_keeps_its_own_step(monkeypatch, assert_rows, encoded):
+    """No trial image has that byte once it is scaled down, and nor have the rows that are checked."""
+    processor = transformers.ViTImageProcessor(size={"height": 8, "width": 8})
+    plain = type(processor).rescale_and_normalize
+
+    def with_black_lifted(self, images, *args, **options):
+        return plain(self, images.clamp(min=1), *args, **options)
+
+    monkeypatch.setattr(type(processor).__base__, "rescale_and_normalize", with_black_lifted)
+    images = [PIL.Image.new("RGB", (20, 20), "black" if row == 41 else "grey") for row in range(100)]
+    processed = map_with_processor(Dataset.from_dict({"image": list(map(encoded, images))}), processor)
+    assert_rows(processed, [processor(image, return_tensors="pt") for image in images])
+
+
+def test_a_call_that_only_looks_like_the_stock_one_is_not_bypassed(bert, texts):
+    stock = type(bert).__call__
+
+    class ForQueries(type(bert)):
+        @functools.wraps(stock)
+        def __call__(self, text, **options):
+            return stock(self, [f"query: {each}" for each in text], **options)
+
+    bert.__class__ = ForQueries
+    rows = texts(40)
+    assert map_with_processor(Dataset.from_dict({"text": rows}), bert).to_dict() == dict(bert(rows))
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("name", ["Pix2StructImageProcessor", "Kosmos2_5ImageProcessor"])
+def test_a_processor_that_sums_floats_is_right_even_if_its_trials_pass(name, monkeypatch, assert_same, image_dataset):
+    monkeypatch.setattr(shortcut, "same_bits", lambda *outputs: True)
+    processor = getattr(transformers, name)(max_patches=16)
+    source = image_dataset([(90 + 7 * row, 200 - 5 * row) for row in range(20)])
+    expected = [processor(row["image"], return_tensors="pt").flattened_patches[0] for row in source]
+    assert_same([row["flattened_patches"] for row in map_with_processor(source, processor)], expected)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("has_function", [False, True])
+def test_a_method_of_the_users_sees_every_image_as_it_would(has_function, assert_rows, image_dataset):
+    class TurnsPanoramas(transformers.ViTImageProcessor):
+        def preprocess(self, images, **options):
+            (image,) = images
+            is_panorama = isinstance(image, PIL.Image.Image) and image.width > 3 * image.height
+            return super().preprocess([image.rotate(90, expand=True) if is_panorama else image], **options)
+
+    processor = TurnsPanoramas(size={"height": 8, "width": 8})
+    source = image_dataset([(20, 90) if row == 41 else (20, 20) for row in range(100)])
+    function = (lambda batch, p: p(batch["image"], return_tensors="pt")) if has_function else None
+    processed = map_with_processor(source, processor, function=function)
+    assert_rows(processed, [processor([row["image"]], return_tensors="pt") for row in source])
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("resample", [0, 1, 2, 3])
+def test_resizing_bytes_does_not_depend_on_the_layout(resample, assert_same):
+    choose = np.random.default_rng(resample)
+    for _ in range(8):
+        edge, crop = choose.integers(5, 150, 2).tolist()
+        own = transformers.CLIPImageProcessor(size={"shortest_edge": edge}, crop_size=crop, resample=resample)
+        quick_call = shortcut.Shortcut()
+        for _ in range(8):
+            image = PIL.Image.fromarray(choose.integers(0, 256, (*choose.integers(20, 200, 2), 3), np.uint8))
+            assert_same(quick_call(Processor(own), image), dict(own(image, return_tensors="pt")))
+
+
+@pytest.mark.newest
+def test_a_cpu_that_resizes_floats_gets_the_plain_call(monkeypatch, picture):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    assert shortcut.Shortcut()(Processor(transformers.ViTImageProcessor()), picture(20, 30)) is None
+
+
+def odd_exif(choose):
+    """A segment that may say how the image is turned, in ways that the standard does not foresee."""
+    if choose.random() < 0.1:
+        body = b'http://ns.adobe.com/xap/1.0/\0<x tiff:Orientation="%d"/>' % choose.randrange(1, 9)
+    else:
+        order = choose.choice("<>")
+        entries = [
+            struct.pack(
+                f"{order}HHIHH",
+                choose.choice([0x0112, 0x0112, 0x0112, 0x0100, 0xFFFF]),
+                choose.choice([3, 3, 3, 0, 1, 2, 4, 8, 99]),
+                choose.choice([1, 1, 0, 2, 3]),
+                choose.choice([1, 1, *range(10)]),
+                choose.choice([0, 0, 6]),
+            )
+            for _ in range(choose.randrange(1, 4))
+        ]
+        head = struct.pack(f"{order}HIH", 42, 8, len(entries) + choose.choice([0, 0, 0, -1, 1]))
+        start = choose.choice([b"Exif\0\0"] * 5 + [b"Exif\0\0" * 2, b"Exif\0\xff", b"Other\0"])
+        body = bytearray(start + (b"II" if order == "<" else b"MM") + head + b"".join(entries) + bytes(4))
+        if choose.random() < 0.2:
+            body[choose.randrange(len(body))] = choose.randrange(256)
+    filler = choose.choice([b""] * 12 + [b"\xff", b"\xff\xd0", b"\xff\x00", b"\0"])
+    return filler + b"\xff\xe1" + struct.pack(">H", len(body) + 2) + body
+
+
+@pytest.mark.newest
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_both_decoders_turn_a_jpeg_alike_whatever_its_exif_data(encoded, picture):
+    whole = encoded(picture(16, 24), "JPEG")
+    places = [2, 2, 2, whole.index(b"\xff\xc0"), whole.index(b"\xff\xda"), len(whole) - 2]
+    choose = random.Random(0)
+    taken = 0
+    for _ in range(3000):
+        data = whole
+        for at in sorted(choose.choices(places, k=choose.randrange(1, 3)), reverse=True):
+            data = data[:at] + odd_exif(choose) + data[at:]
+        if quick_decoding.encoding(data) is not None:
+            taken += 1
+            expected = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
+            assert np.array_equal(quick_decoding.decoder()(data).permute(1, 2, 0), expected), data
+    assert taken > 1000
+
+
+@pytest.mark.newest
+def test_an_orientation_with_a_count_of_zero_is_ignored_as_pillow_ignores_it(assert_rows, encoded, picture):
+    exif = b"Exif\0\0II" + struct.pack("<HIHHHIII", 42, 8, 1, 0x0112, 3, 0, 6, 0)
+    files = [encoded(picture(16, 24), "JPEG", exif=exif if row == 41 else b"") for row in range(100)]
+    source = Dataset.from_dict({"image": files}).cast_column("image", Image())
+    processor = transformers.ViTImageProcessor(size={"height": 8, "width": 8})
     assert_rows(map_with_processor(source, processor), [processor(row["image"], return_tensors="pt") for row in source])
