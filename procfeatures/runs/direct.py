@@ -18,6 +18,7 @@ from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_stream import Row
 from procfeatures.read.reader import Format
 from procfeatures.read.tables import TableReader
+from procfeatures.runs.threads import for_this_thread
 from procfeatures.sources import arrow_rows
 from procfeatures.transform.base import length_of
 from procfeatures.transform.pipeline import Pipeline
@@ -72,7 +73,7 @@ class DirectRows:
         return pa.Table.from_batches(pieces)
 
     def _made(self, table: pa.Table, positions: np.ndarray) -> list[dict[str, torch.Tensor]] | None:
-        outputs = self.pipeline.outputs(table, positions)
+        outputs = for_this_thread(self.pipeline).outputs(table, positions)
         if outputs.columns or outputs.origins is not None:
             return None
         rows = [row for row in map(self._tensors, outputs.rows) if row is not None]
