@@ -33,9 +33,10 @@ def decoder() -> Callable[[bytes], torch.Tensor] | None:
         return None
 
     def decode(data: bytes) -> torch.Tensor:
-        if data.startswith(_JPEG_START):
-            return decode_jpeg(torch.frombuffer(_without_exif(data), dtype=torch.uint8))
-        return decode_png(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        is_jpeg = data.startswith(_JPEG_START)
+        chosen: Callable = decode_jpeg if is_jpeg else decode_png
+        buffer = _without_exif(data) if is_jpeg else bytearray(data)
+        return chosen(torch.frombuffer(buffer, dtype=torch.uint8))
 
     return decode
 
