@@ -18,6 +18,7 @@ from datasets import Dataset, Image
 
 from procfeatures import infer_features, map_with_processor
 from procfeatures.compat import hf_processor
+from procfeatures.compat.state import one_torch_thread
 from procfeatures.engines import local, machine
 from procfeatures.inputs import quick_decoding, shortcut, trust
 from procfeatures.inputs.processor import Processor
@@ -273,8 +274,9 @@ def test_a_call_that_only_looks_like_the_stock_one_is_not_bypassed(bert, texts):
 def test_a_processor_that_sums_floats_is_right_even_if_its_trials_pass(name, monkeypatch, assert_same, image_dataset):
     monkeypatch.setattr(shortcut, "same_bits", lambda *outputs: True)
     processor = getattr(transformers, name)(max_patches=16)
-    source = image_dataset([(90 + 7 * row, 200 - 5 * row) for row in range(20)])
-    expected = [processor(row["image"], return_tensors="pt").flattened_patches[0] for row in source]
+    source = image_dataset([(500 + 7 * row, 600 - 5 * row) for row in range(8)], "JPEG")  # Small sums are exact.
+    with one_torch_thread():
+        expected = [processor(row["image"], return_tensors="pt").flattened_patches[0] for row in source]
     assert_same([row["flattened_patches"] for row in map_with_processor(source, processor)], expected)
 
 
