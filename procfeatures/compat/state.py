@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import random
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,6 @@ import torch
 from procfeatures.compat.hf_processor import Tokenizer, rust_tokenizer
 
 RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
-
-_INTERCEPTING = threading.RLock()
 
 
 class _Keepers:
@@ -123,23 +120,3 @@ def keep_tokenizer_settings(tokenizer: Tokenizer | None) -> Iterator[None]:
         if truncation:
             backend.enable_truncation(**truncation)
         backend.encode_special_tokens, tokenizer.deprecation_warnings = special, warned
-
-
-@contextmanager
-def intercepted(cls: type, name: str, handler: Callable[..., object]) -> Iterator[None]:
-    """For a while, this thread's calls of a method go to `handler(method, instance, ...)`, however they reach it."""
-    with _INTERCEPTING:
-        own, stock, thread = vars(cls).get(name), getattr(cls, name), threading.get_ident()
-
-        @wraps(stock)
-        def method(*args: object, **kwargs: object) -> object:
-            return handler(stock, *args, **kwargs) if threading.get_ident() == thread else stock(*args, **kwargs)
-
-        setattr(cls, name, method)
-        try:
-            yield
-        finally:
-            if own is None:
-                delattr(cls, name)
-            else:
-                setattr(cls, name, own)

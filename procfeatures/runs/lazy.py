@@ -22,6 +22,7 @@ from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.read.reader import Format, Key, Reader, positions_of
 from procfeatures.read.tables import TableReader
 from procfeatures.runs.direct import DirectRows
+from procfeatures.runs.threads import for_this_thread
 from procfeatures.sources import Split, arrow_rows
 from procfeatures.transform.base import ORIGINS
 from procfeatures.transform.pipeline import Pipeline, unplanned
@@ -168,7 +169,8 @@ class _LazyReader:
         return TableReader(whole, self.features, self.form)
 
     def _tables(self, positions: np.ndarray, wanted: Iterable[str]) -> Iterator[pa.Table]:
-        pipeline, schema = self.pipeline, self.pipeline.schema
+        pipeline = for_this_thread(self.pipeline)
+        schema = pipeline.schema
         table = pipeline.source[positions.tolist()]
         if schema.outputs.keys().isdisjoint(wanted):
             yield table

@@ -56,8 +56,7 @@ class Key:
         self.seed = int(digest(drawing), 16) % 2**62
         #: A hash of the first row's inputs. It is empty if rows are not reused one by one.
         self.first_row = ""
-        is_reusable = pipeline.transform.row_wise and pipeline.transform.is_reusable()
-        if self.recipe is not None and len(self.rows) and is_reusable:
+        if self.recipe is not None and len(self.rows) and pipeline.transform.is_reusable():
             self.first_row = hash_cells(self.rows[:1], pipeline.transform.inputs).tobytes().hex()
 
     def existing(self) -> Path | None:

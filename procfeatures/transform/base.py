@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import cloudpickle
 import numpy as np
@@ -12,24 +12,14 @@ from procfeatures.columns.arrays import to_arrow
 from procfeatures.columns.shapes import MOST_LEVELS, Axis, Spec, depth_of
 from procfeatures.compat.tokenizer_copies import exact_pickle
 from procfeatures.errors import Misfit
-from procfeatures.hashing.opened import Opened
 from procfeatures.inputs.arguments import Inputs
 from procfeatures.inputs.processor import Processor
 from procfeatures.transform.user_code import UserCode
 
 #: The column that gives, for each output row, the row that it came from.
 ORIGINS = "overflow_to_sample_mapping"
-#: Among the columns that were looked at, this stands for the names of all.
-COLUMN_NAMES = ""
 #: The rows that a tokenizer gets at once, unless the user says otherwise.
 TEXT_BATCH = 1000
-
-
-class Record(NamedTuple):
-    #: A hash of one row's inputs, a description of its outputs in JSON, and how many rows those are.
-    key: str
-    form: str
-    made: int
 
 
 @dataclass
@@ -45,11 +35,6 @@ class Outputs:
     #: Source columns that were consumed, and those that were returned as they came.
     read: set[str] = field(default_factory=set)
     returned: set[str] = field(default_factory=set)
-    #: The columns that were looked at, and the files that a function opened.
-    used: Sequence[str] = ()
-    opened: Opened = field(default_factory=Opened)
-    #: For each input row, what a later run needs to find and copy its outputs. It is empty if none can.
-    records: Sequence[Record] = ()
     #: The outputs of calls on single rows, as they came. `encoded` turns them into more columns.
     rows: list[Mapping[str, object]] = field(default_factory=list)
 

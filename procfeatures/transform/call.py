@@ -62,7 +62,7 @@ class ProcessorCall(Portable):
             outputs = self._together(self._checked_words(self.inputs.arguments(table)))
         else:
             outputs = self._one_by_one(table)
-        outputs.read, outputs.used = self.consumed(), self.inputs.used
+        outputs.read = self.consumed()
         return outputs
 
     def title(self) -> str:

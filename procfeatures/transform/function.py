@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,6 @@ from procfeatures.inputs.hooks import with_hook
 from procfeatures.inputs.shortcut import FunctionShortcut
 from procfeatures.options import Options
 from procfeatures.transform.base import (
-    COLUMN_NAMES,
     ORIGINS,
     TEXT_BATCH,
     Outputs,
@@ -62,15 +60,14 @@ class FunctionCall(Portable):
     def __call__(self, table: pa.Table) -> Outputs:
         batch = _Batch(self.inputs, table)
         calls = self._listening.calls
-        result, opened = self.code.run(batch, self._handed, names=batch.names_of_files)
+        result = self.code.run(batch, self._handed)
         if not isinstance(result, Mapping):
             raise Misfit(f"the function must return a dict of columns, and returned {type(result).__name__}")
         if self._listens and self._listening.calls == calls:
             self._check_unseen_call(batch, batch.values_so_far if result is batch else result)
-        outputs = Outputs({}, read=set(batch.handed), opened=opened)
+        outputs = Outputs({}, read=set(batch.handed))
         if result is batch:
             outputs.read |= set(table.column_names) - set(batch)
-        outputs.used = [*batch.handed, *[COLUMN_NAMES] * batch.was_listed]
         returned: dict = dict(batch.values_so_far if result is batch else result)
         as_one_row = len(table) == 1 and self._is_one_row(returned)
         row: dict[str, object] = {}
@@ -131,7 +128,7 @@ class FunctionCall(Portable):
         self._quick.shortcut.trust.holds = False
 
     def is_reusable(self) -> bool:
-        return self.batch_size == 1 and not self.code.captured.generators
+        return False
 
     def ignored(self, table: pa.Table) -> set[str]:
         return set()
@@ -173,15 +170,12 @@ class _Batch(MutableMapping[str, object]):
     def __init__(self, inputs: Inputs, table: pa.Table) -> None:
         self._inputs, self._table = inputs, table
         self._names = dict.fromkeys(table.column_names)
-        #: Whether the function has seen which columns there are.
-        self.was_listed = False
         self.values_so_far: dict[str, object] = {}
         #: For each column that was read: the list that was handed out, and its items at that time.
         self.handed: dict[str, tuple[list, list]] = {}
 
     def __getitem__(self, name: str) -> object:
         if name not in self._names:
-            self.was_listed = True
             raise KeyError(f"{name!r}; the columns are {list(self._names)}")
         if name not in self.values_so_far:
             with files_opened():  # The files of an input are known from its column.
@@ -197,15 +191,12 @@ class _Batch(MutableMapping[str, object]):
         self.values_so_far.pop(name, None)
 
     def __contains__(self, name: object) -> bool:
-        self.was_listed = True
         return name in self._names
 
     def __iter__(self) -> Iterator[str]:
-        self.was_listed = True
         return iter(self._names)
 
     def __len__(self) -> int:
-        self.was_listed = True
         return len(self._names)
 
     def __repr__(self) -> str:
@@ -213,12 +204,6 @@ class _Batch(MutableMapping[str, object]):
 
     def copy(self) -> dict[str, object]:
         return dict(self)
-
-    def names_of_files(self) -> list[str]:
-        """The short values that were read, after any of which a file of these rows may be named."""
-        columns = [name for name in self.handed if name not in self._inputs.modalities]
-        cells = [cell for name in columns for cell in self.handed[name][1] if isinstance(cell, (str, int))]
-        return [Path(str(cell)).stem for cell in cells if len(str(cell)) < 1000]
 
     def unchanged_column(self, values: list) -> str | None:
         """The source column that `values` is, if the function gave one back as it got it."""

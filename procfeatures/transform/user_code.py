@@ -53,10 +53,10 @@ class UserCode:
     def captured(self) -> Captured:
         return Captured() if self.function is None else captured_by(self.function)
 
-    def run(self, *arguments: object, names: object = None) -> tuple[object, Opened]:
+    def run(self, *arguments: object) -> object:
         assert self.function is not None
         self.follow_worker()
-        return self.function(*arguments), Opened()
+        return self.function(*arguments)
 
     @contextmanager
     def watching(self, processor: object, split: Split, row: int) -> Iterator[None]:
