@@ -17,7 +17,7 @@ CLEAN, HALF_BAD = "clean", "half of them None"
 
 
 def new_rows(bench: Bench) -> None:
-    rows = bench.size(10_000, 40)
+    rows = bench.size(2_000, 40)
     whole, vit = samples.photos(bench.folder, rows), samples.vit()
     earlier = {
         APPENDED: whole.take(rows * 9 // 10),
