@@ -61,7 +61,7 @@ def test_only_compat_reaches_into_datasets_and_transformers():
 @pytest.mark.parametrize("path", [path for path in SOURCES if path.parent.name != "compat"], ids=module_name)
 def test_no_module_uses_the_underscored_names_of_another(path):
     own = {node.name for node in nodes(path, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef))}
-    own |= {"_replace", "_asdict", "_fields", "_exit"}  # public names of the standard library
+    own |= {"_replace", "_asdict", "_fields", "_exit", "_getframe"}  # public names of the standard library
     own |= {node.id for node in nodes(path, ast.Name) if isinstance(node.ctx, ast.Store)}
     own |= {node.attr for node in nodes(path, ast.Attribute) if isinstance(node.ctx, ast.Store)}
     used = {node.attr for node in nodes(path, ast.Attribute)} | {name.rpartition(".")[2] for name in imported_by(path)}

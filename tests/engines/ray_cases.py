@@ -49,7 +49,7 @@ def logging_function(folder, pause=0.0, bad=None, kill=None):
             with open(log, "a") as file:
                 file.write(f"{row} {ray.get_runtime_context().get_node_id()}\n")
             time.sleep(pause)
-        if row == bad and not os.path.exists(log + ".mended"):
+        if row == bad:
             raise ValueError("bad")
         if row == kill and os.getpid() != driver and not os.path.exists(log + ".killed"):
             Path(log + ".killed").touch()
@@ -63,8 +63,8 @@ def logged(folder):
     return [line.split() for line in (folder / "log").read_text().splitlines()] if (folder / "log").exists() else []
 
 
-def assert_complete(processed, count=60):
-    assert processed[:]["x"][:, 0, 0].tolist() == list(range(count))
+def assert_complete(processed, count=60, without=None):
+    assert processed[:]["x"][:, 0, 0].tolist() == [row for row in range(count) if row != without]
 
 
 @pytest.mark.filterwarnings("ignore:Skipped")
@@ -111,10 +111,10 @@ def test_a_bad_row_is_not_retried_and_the_job_resumes_on_the_other_engine(cluste
     with pytest.raises(ProcFeaturesError, match=r"^Row 41, the function failed: ValueError: bad"):
         map_with_processor(numbers(100), processor, function=function, engine="ray")
     assert [row for row, _ in logged(tmp_path)].count("41") == 1
-    finished = {str(path) for path in cache.rglob("rows-*")}
-    (tmp_path / "log.mended").touch()
-    processed = map_with_processor(numbers(100), processor, function=function)
-    assert_complete(processed, 100)
+    finished = {str(path) for path in cache.rglob("rows-*.arrow")}
+    with pytest.warns(match="Skipped 1 of 100"):
+        processed = map_with_processor(numbers(100), processor, function=function, on_error="skip")
+    assert_complete(processed, 100, without=41)
     assert set() < finished < {file["filename"] for file in processed.cache_files}
 
 
@@ -122,8 +122,9 @@ def test_a_local_job_resumes_on_ray(cluster, processor, tmp_path):
     function = logging_function(tmp_path, bad=41)
     with pytest.raises(ProcFeaturesError, match="Row 41"):
         map_with_processor(numbers(100), processor, function=function)
-    (tmp_path / "log.mended").touch()
-    assert_complete(map_with_processor(numbers(100), processor, function=function, engine="ray"), 100)
+    with pytest.warns(match="Skipped 1 of 100"):
+        processed = map_with_processor(numbers(100), processor, function=function, engine="ray", on_error="skip")
+    assert_complete(processed, 100, without=41)
     work = logged(tmp_path)[16:]  # A worker tries the probe's rows first.
     assert sorted(int(row) for row, _ in work) == list(range(41, 100))
 

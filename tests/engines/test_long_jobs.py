@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 ROWS = 400
 # Each processed row leaves a line in a log. The arguments are num_proc (0 for none) and, if given, a start method.
 JOB = f"""
-    import glob, multiprocessing, os, sys, time
+    import multiprocessing, os, sys, time
     import numpy as np, torch, transformers
     from datasets import Dataset
     from procfeatures import map_with_processor
@@ -34,7 +34,8 @@ JOB = f"""
         (row,) = batch["row"]
         with open("log", "a") as log:
             log.write(f"{{row:4}} {{os.getpid():10}}\\n")
-        is_due = os.path.getsize("log") // 16 > int(next(iter(glob.glob("due-*")), "due-999999")[4:])
+        open("due", "a").close()  # A file that the function writes may change without its rows being made again.
+        is_due = os.path.getsize("log") // 16 > int(open("due").read() or 999999)
         time.sleep(0.5 if is_due else 0.005)  # so that a late kill does not find the job finished
         # The workers wait for each other, or the first to start could do all the rows.
         if os.environ.get("MEET") and multiprocessing.parent_process() and os.path.getsize("log") // 16 > 16:
@@ -57,6 +58,7 @@ JOB = f"""
         assert [x.tolist() for x in done["x"]] == [[[row] * (2 + (row == 203))] * 2 for row in range({ROWS})]
 """
 PROBE_CALLS, RECHECK_CALLS = 16 + 1 + 2 * 8, 4
+ORDER_CALLS = 8  # The function changes a setting, so up to so many batches are tried in another order.
 GUARD_CALLS = 16  # With num_proc, a worker tries the rows of the probe first.
 
 
@@ -96,7 +98,7 @@ def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache,
     job, moments = script(tmp_path, JOB), random.Random(0)
     for how, num_proc, whole_group in (signal.SIGKILL, 0, True), (signal.SIGINT, 2, True), (signal.SIGKILL, 3, False):
         before, lines = finished_rows(cache), len(logged(tmp_path)) + PROBE_CALLS + moments.randrange(60, 90)
-        (due := tmp_path / f"due-{lines}").touch()  # An environment variable would be part of the key.
+        (due := tmp_path / "due").write_text(str(lines))  # An environment variable would be part of the key.
         process = start(job, num_proc)
         wait_until(lambda lines=lines: len(logged(tmp_path)) >= lines)
         (os.killpg if whole_group else os.kill)(process.pid, how)
@@ -106,7 +108,7 @@ def test_a_job_killed_again_and_again_resumes_with_any_num_proc(tmp_path, cache,
         assert before < finished_rows(cache) < ROWS
     lines, left = len(logged(tmp_path)), ROWS - finished_rows(cache)
     run_python(job, 0)
-    assert len(logged(tmp_path)) - lines == RECHECK_CALLS + PROBE_CALLS + left
+    assert 0 <= len(logged(tmp_path)) - lines - (RECHECK_CALLS + PROBE_CALLS + left) <= ORDER_CALLS
     assert not list(cache.rglob("*.partial"))
 
 
@@ -115,12 +117,13 @@ def test_processes_that_race_do_the_work_once(tmp_path, script, start):
     racers = [start(job, 0) for _ in range(2)]
     errors = [racer.communicate(timeout=200)[1] for racer in racers]
     assert [racer.returncode for racer in racers] == [0, 0], errors
-    assert len(logged(tmp_path)) <= 2 * PROBE_CALLS + RECHECK_CALLS + ROWS
+    assert len(logged(tmp_path)) <= 2 * PROBE_CALLS + RECHECK_CALLS + ORDER_CALLS + ROWS
 
 
 def test_spawned_workers(tmp_path, run_python, script):
     run_python(script(tmp_path, JOB), 2, "spawn", MEET="1")
     probe, work = logged(tmp_path)[: GUARD_CALLS + PROBE_CALLS], logged(tmp_path)[GUARD_CALLS + PROBE_CALLS :]
+    work = [(row, pid) for row, pid in work if pid != probe[-1][1]]  # The driver checks a few rows at the end.
     assert sorted(row for row, _ in work) == list(range(ROWS))
     assert len({pid for _, pid in work} - {pid for _, pid in probe}) == 2
 
