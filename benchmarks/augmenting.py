@@ -86,8 +86,8 @@ def _without_the_processor(batch: dict[str, list], steps: Any) -> dict[str, list
 
 
 def _through_the_processor(batch: Any, processor: Any, moves: Any) -> dict[str, Any]:
-    pictures = [moves(image.convert("RGB")) for image in batch["image"]]
-    return {**processor(pictures, return_tensors="pt"), "label": batch["label"]}
+    images = [moves(image.convert("RGB")) for image in batch["image"]]
+    return {**processor(images, return_tensors="pt"), "label": batch["label"]}
 
 
 def _cpu_seconds(batches: Iterable[Any]) -> float:

@@ -1,4 +1,4 @@
-"""Mapping pictures on one core: against the bare steps, for other kinds of file, and how much of it holds the GIL."""
+"""Mapping images on one core: against the bare steps, for other kinds of file, and how much of it holds the GIL."""
 
 import io
 import sys
@@ -18,7 +18,7 @@ from torchcodec.decoders import decode_jpeg
 from torchvision.transforms.v2 import functional
 
 from procfeatures import map_with_processor
-from procfeatures.transform.call import ProcessorCall
+from procfeatures.transform.processor_call import ProcessorCall
 
 FLOOR, PLAIN = "decode, resize, normalise and write", "the processor's own call, and write"
 UNHASHED = "ours, without recording rows for later runs"
@@ -75,8 +75,8 @@ def _unhashed(source: Dataset, vit: Any, folder: Path) -> object:
 def _floor(source: Dataset, vit: Any, folder: Path) -> None:
     with open(folder / "pixels", "wb") as file:
         for cell in source.data.column("image"):
-            picture = decode_jpeg(torch.frombuffer(bytearray(cell["bytes"].as_py()), dtype=torch.uint8))
-            pixels = functional.resize(picture, [224, 224]).to(torch.float32, memory_format=torch.contiguous_format)
+            image = decode_jpeg(torch.frombuffer(bytearray(cell["bytes"].as_py()), dtype=torch.uint8))
+            pixels = functional.resize(image, [224, 224]).to(torch.float32, memory_format=torch.contiguous_format)
             file.write(pixels.sub_(127.5).div_(127.5).numpy().data)
 
 

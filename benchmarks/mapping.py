@@ -1,4 +1,4 @@
-"""Mapping pictures, text and audio: `map_with_processor` against `Dataset.map`."""
+"""Mapping images, text and audio: `map_with_processor` against `Dataset.map`."""
 
 from functools import partial
 from pathlib import Path

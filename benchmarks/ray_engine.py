@@ -21,7 +21,7 @@ from jobs import IMAGES, ours
 from PIL import Image
 
 from procfeatures import map_with_processor
-from procfeatures.engines import cluster
+from procfeatures.engines import ray as ray_engine
 
 LOCAL, RAY, RAY_DATA = "the local engine", '`engine="ray"`', "Ray Data `map_batches`, `write_numpy`"
 
@@ -99,7 +99,7 @@ def _shard_cost(bench: Bench, rows: int) -> None:
     def trial(name: str) -> np.ndarray:
         step = rows // counts[name]
         ranges = [(start, start + step) for start in range(0, rows, step)]
-        with bench.scratch() as folder, mock.patch.object(cluster, "split_ranges", return_value=ranges):
+        with bench.scratch() as folder, mock.patch.object(ray_engine, "split_ranges", return_value=ranges):
             began = np.array([time.process_time(), time.perf_counter()])
             result = map_with_processor(source, processor, cache_dir=folder, **options)
             result[0]

@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypedDict, overload
+from typing import TYPE_CHECKING, overload
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
-from procfeatures.columns.dtypes import DTypeLike
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.options import (
-    Augment,
-    BoxFormat,
-    EngineName,
-    Folder,
-    Function,
-    InputColumns,
-    Labels,
-    OnError,
+    MapKeywords,
     Options,
+    PlanKeywords,
     check_count,
+    takes_options,
 )
 from procfeatures.planning.plan import Plan
 from procfeatures.planning.splits import plan_together
 from procfeatures.read.dataset import ProcessedDataset
-from procfeatures.read.formatting import Kind
-from procfeatures.read.stream import ProcessedStream
+from procfeatures.read.iterable_dataset import ProcessedStream
+from procfeatures.read.with_format import DatasetT
 from procfeatures.runs.augmented import run_augmented, with_storage
 from procfeatures.runs.lazy import run_lazy
-from procfeatures.runs.packed import Overlong, pack_split
+from procfeatures.runs.pack import Overlong, pack_split
 from procfeatures.runs.stored import run_stored
 from procfeatures.runs.streaming import run_streaming
 from procfeatures.sources import Data, Split, like, splits_of
-from procfeatures.transform.building import make_pipelines
+from procfeatures.transform.build import make_pipelines
 from procfeatures.transform.pipeline import Pipeline
 
 if TYPE_CHECKING:
@@ -47,68 +41,24 @@ if TYPE_CHECKING:
         skipped: dict[str, Sequence[tuple[int, str]]]
 
 
-class _Keywords(TypedDict, total=False):
-    """The options of `map_with_processor`, so that its overloads need not repeat them."""
-
-    inputs: InputColumns | None
-    processor_kwargs: Mapping[str, object] | None
-    function: Function | None
-    labels: Labels | None
-    prefix: str | None
-    augment: Augment | Mapping[str, Augment] | None
-    box_format: BoxFormat | None
-    storage_options: Mapping[str, object] | None
-    remove_columns: str | Sequence[str] | None
-    dtypes: Mapping[str, DTypeLike] | None
-    casts: Mapping[str, DTypeLike | None] | None
-    on_error: OnError
-    compact: bool
-    lazy: bool
-    engine: EngineName
-    batch_size: int | None
-    num_proc: int | None
-    cache_dir: Folder | None
-    load_from_cache_file: bool | None
-    desc: str | None
-
-
-@overload
-def map_with_processor(dataset: Dataset, processor: HFProcessor, **options: Unpack[_Keywords]) -> ProcessedDataset: ...
-@overload
-def map_with_processor(dataset: DatasetDict, processor: HFProcessor, **options: Unpack[_Keywords]) -> _DatasetDict: ...
 @overload
 def map_with_processor(
-    dataset: IterableDataset, processor: HFProcessor, **options: Unpack[_Keywords]
+    dataset: Dataset, processor: HFProcessor, **keywords: Unpack[MapKeywords]
+) -> ProcessedDataset: ...
+@overload
+def map_with_processor(
+    dataset: DatasetDict, processor: HFProcessor, **keywords: Unpack[MapKeywords]
+) -> _DatasetDict: ...
+@overload
+def map_with_processor(
+    dataset: IterableDataset, processor: HFProcessor, **keywords: Unpack[MapKeywords]
 ) -> ProcessedStream: ...
 @overload
 def map_with_processor(
-    dataset: IterableDatasetDict, processor: HFProcessor, **options: Unpack[_Keywords]
+    dataset: IterableDatasetDict, processor: HFProcessor, **keywords: Unpack[MapKeywords]
 ) -> _StreamDict: ...
-def map_with_processor(
-    dataset: Data,
-    processor: HFProcessor,
-    *,
-    inputs: InputColumns | None = None,
-    processor_kwargs: Mapping[str, object] | None = None,
-    function: Function | None = None,
-    labels: Labels | None = None,
-    prefix: str | None = None,
-    augment: Augment | Mapping[str, Augment] | None = None,
-    box_format: BoxFormat | None = None,
-    storage_options: Mapping[str, object] | None = None,
-    remove_columns: str | Sequence[str] | None = None,
-    dtypes: Mapping[str, DTypeLike] | None = None,
-    casts: Mapping[str, DTypeLike | None] | None = None,
-    on_error: OnError = "raise",
-    compact: bool = False,
-    lazy: bool = False,
-    engine: EngineName = "local",
-    batch_size: int | None = None,
-    num_proc: int | None = None,
-    cache_dir: Folder | None = None,
-    load_from_cache_file: bool | None = None,
-    desc: str | None = None,
-) -> Data:
+@takes_options(MapKeywords)
+def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack[MapKeywords]) -> Data:
     """Run a processor over a dataset. Each row of the result equals the processor's output for that row alone.
 
     Args:
@@ -137,35 +87,14 @@ def map_with_processor(
         desc: The label of the progress bar.
     """
     splits = splits_of(dataset)
-    options = Options(
-        inputs=inputs,
-        processor_kwargs=processor_kwargs,
-        function=function,
-        labels=labels,
-        prefix=prefix,
-        augment=augment,
-        box_format=box_format,
-        storage_options=storage_options,
-        remove_columns=remove_columns,
-        dtypes=dtypes,
-        casts=casts,
-        on_error=on_error,
-        compact=compact,
-        lazy=lazy,
-        engine=engine,
-        batch_size=batch_size,
-        num_proc=num_proc,
-        cache_dir=cache_dir,
-        load_from_cache_file=load_from_cache_file,
-        desc=desc,
-    )
+    options = Options(**keywords)
     results: Mapping[Split, ProcessedDataset | ProcessedStream]
     if isinstance(next(iter(splits.values())), IterableDataset):
         options.check_nothing_is_stored("a stream")
         results = run_streaming(make_pipelines(splits, processor, options))
-    elif lazy:
+    elif options.lazy:
         options.check_nothing_is_stored("lazy=True")
-        if on_error == "skip":
+        if options.on_error == "skip":
             raise ProcFeaturesError(
                 'lazy=True cannot skip rows, because its length is fixed before they are read. Use on_error="skip" on '
                 "dataset.to_iterable_dataset(), or remove the bad rows first."
@@ -175,7 +104,7 @@ def map_with_processor(
         pipelines = make_pipelines(splits, processor, options)
         augmented = _augmented(pipelines)
         others = {split: pipeline for split, pipeline in pipelines.items() if split not in augmented}
-        if compact and not others:
+        if options.compact and not others:
             raise ProcFeaturesError("compact= is for stored outputs, and augment= makes them on every read. Remove it.")
         made = {
             **(run_augmented(augmented, options) if augmented else {}),
@@ -188,53 +117,21 @@ def map_with_processor(
     return result
 
 
-def infer_features(
-    dataset: Data,
-    processor: HFProcessor,
-    *,
-    inputs: InputColumns | None = None,
-    processor_kwargs: Mapping[str, object] | None = None,
-    function: Function | None = None,
-    labels: Labels | None = None,
-    prefix: str | None = None,
-    augment: Augment | Mapping[str, Augment] | None = None,
-    box_format: BoxFormat | None = None,
-    storage_options: Mapping[str, object] | None = None,
-    remove_columns: str | Sequence[str] | None = None,
-    dtypes: Mapping[str, DTypeLike] | None = None,
-    casts: Mapping[str, DTypeLike | None] | None = None,
-    on_error: OnError = "raise",
-    compact: bool = False,
-    batch_size: int | None = None,
-) -> Plan:
+@takes_options(PlanKeywords)
+def infer_features(dataset: Data, processor: HFProcessor, **keywords: Unpack[PlanKeywords]) -> Plan:
     """Process a few rows and say what `map_with_processor` would make. The options are the same as there.
 
     The plan has `features`, `casts` and `remove_columns`, prints as a table, and works as the function of a plain
     batched `Dataset.map`.
     """
     splits = splits_of(dataset)
-    options = Options(
-        inputs=inputs,
-        processor_kwargs=processor_kwargs,
-        function=function,
-        labels=labels,
-        prefix=prefix,
-        augment=augment,
-        box_format=box_format,
-        storage_options=storage_options,
-        remove_columns=remove_columns,
-        dtypes=dtypes,
-        casts=casts,
-        on_error=on_error,
-        compact=compact,
-        batch_size=batch_size,
-    )
+    options = Options(**keywords)
     pipelines = make_pipelines(splits, processor, options)
     plan, augmented = plan_together(pipelines), _augmented(pipelines)
     return with_storage(plan, augmented, options) if augmented else plan
 
 
-def pack(dataset: Kind, max_length: int, *, overlong: Overlong = "raise") -> Kind:
+def pack(dataset: DatasetT, max_length: int, *, overlong: Overlong = "raise") -> DatasetT:
     """Put whole rows of tokens together into packs, by best fit. Under `Collator`, no row of a pack sees another.
 
     Args:

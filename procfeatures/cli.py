@@ -12,11 +12,11 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
+from procfeatures.cache import prune
+from procfeatures.cache.key import cache_root
+from procfeatures.cache.prune import Listed
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.planning.report import size_text
-from procfeatures.store import upkeep
-from procfeatures.store.keys import cache_root
-from procfeatures.store.upkeep import Listed
+from procfeatures.planning.plan_table import size_text
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "mo": 30 * 86400, "y": 365 * 86400}
 _BYTES = {unit + b: 1000**power for power, unit in enumerate(["", *"kmgt"]) for b in ("", "b")}
@@ -61,13 +61,13 @@ def _ls(root: Path, args: argparse.Namespace) -> int:
         print(json.dumps(list(map(_record, listed)), indent=2))
     else:
         _print_table(listed)
-        print(f"{_count(listed)} in {root}, {size_text(upkeep.size_together(listed))}.")
+        print(f"{_count(listed)} in {root}, {size_text(prune.size_together(listed))}.")
     return 0
 
 
 def _verify(root: Path, args: argparse.Namespace) -> int:
     listed = _named(root, args.names)
-    damaged = [path for entry in listed for path in upkeep.damaged_files(entry)]
+    damaged = [path for entry in listed for path in prune.damaged_files(entry)]
     for path in damaged:
         print(f"{'Damaged' if path.exists() else 'Missing'}: {path}")
     outcome = "The next call that needs those rows makes them again." if damaged else "No shard is damaged."
@@ -76,41 +76,41 @@ def _verify(root: Path, args: argparse.Namespace) -> int:
 
 
 def _prune(root: Path, args: argparse.Namespace) -> int:
-    listed = upkeep.entries(root) + (upkeep.uncached_leftovers() if args.cache_dir is None else [])
+    listed = prune.entries(root) + (prune.uncached_leftovers() if args.cache_dir is None else [])
     named = {entry.folder for entry in _named(root, args.names)} if args.names else set()
     oldest = 0 if args.older_than is None else time.time() - args.older_than
     wanted = [entry for entry in listed if entry.folder in named or entry.last_use < oldest or entry.manifest is None]
-    is_too_large = args.max_size is not None and upkeep.size_together(listed) > args.max_size
+    is_too_large = args.max_size is not None and prune.size_together(listed) > args.max_size
     for entry in listed if is_too_large else wanted:
         if not entry.is_idle:
             print(f"{entry.folder.name} is in use, and stays.")
     chosen = [entry for entry in wanted if entry.is_idle]
     if args.max_size is not None:
-        chosen += upkeep.beyond([entry for entry in listed if entry not in chosen], args.max_size)
+        chosen += prune.beyond([entry for entry in listed if entry not in chosen], args.max_size)
     others = [entry.folder for entry in listed if entry.is_idle and entry not in chosen]
-    litter = [path for folder in others for path in upkeep.litter(folder)]
+    litter = [path for folder in others for path in prune.litter(folder)]
     if not chosen and not litter:
         print("There is nothing to prune.")
         return 0
     _print_table(chosen)
-    freed = upkeep.size_together(listed) - upkeep.size_together(entry for entry in listed if entry not in chosen)
-    size = size_text(freed + upkeep.size_of(litter))
+    freed = prune.size_together(listed) - prune.size_together(entry for entry in listed if entry not in chosen)
+    size = size_text(freed + prune.size_of(litter))
     print(f"{'Would remove' if args.dry_run else 'To remove'}: {_count(chosen)} and {len(litter)} stray files, {size}.")
     if args.dry_run:
         return 0
     if not args.yes and not _is_confirmed():
         print("Nothing was removed. Pass --yes to go ahead without being asked.")
         return 1
-    removed = [entry for entry in chosen if upkeep.remove(entry.folder) is not None]
-    swept = sum(map(upkeep.sweep, others))
-    upkeep.forget_old_hashes(root)
+    removed = [entry for entry in chosen if prune.remove(entry.folder) is not None]
+    swept = sum(map(prune.sweep, others))
+    prune.forget_old_hashes(root)
     print(f"Removed {_count(removed)} and {swept} stray files.")
     return 0 if len(removed) == len(chosen) else 1
 
 
 def _named(root: Path, names: Sequence[str]) -> list[Listed]:
     """All entries, if there are no names."""
-    listed = upkeep.entries(root)
+    listed = prune.entries(root)
     for name in names:
         if (count := sum(entry.folder.name.startswith(name) for entry in listed)) != 1 or not name:
             raise ProcFeaturesError(

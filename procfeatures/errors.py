@@ -13,12 +13,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # Every HTTP client has classes of its own, which share nothing but such names.
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     r"Timeout|Connect(ion)?\w*Error|Disconnected|IncompleteRead|Payload|ChunkedEncoding|ProtocolError"
 )
-_LASTING = re.compile(r"SSL|Certificate")
+_PERMANENT = re.compile(r"SSL|Certificate")
 _DEEPEST_CAUSE = 20
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _SECRETS = re.compile(r"(?<=://)([^/\s:]+:\S*|[^/\s]*)(?=@)|(?<=\S\?)[\w.-]+=[^\s'\"]+|(?<=Bearer )\S+")
 _DEVICE_CLASS = re.compile(r"AcceleratorError|Cuda|CUDA")
 _DEVICE_MESSAGE = re.compile(r"\b(CUDA|HIP|MPS|XPU|NCCL|NVIDIA|cuDNN|cuFFT|CUBLAS|CUDNN|cusolver)(\b|_)")
@@ -32,9 +32,11 @@ class ProcFeaturesError(Exception):
 class BadInput(ProcFeaturesError):
     """A value that cannot be prepared for the processor. Its row is a bad row, which `on_error="skip"` drops."""
 
-    def __init__(self, reason: str, column: str | None = None) -> None:
+    def __init__(self, reason: str, column: str | None = None, *, blames_option: bool = False) -> None:
         super().__init__(reason)
         self.column = column
+        #: Whether the likeliest cause is an option of the call. Skipping the row would then only hide the mistake.
+        self.blames_option = blames_option
 
 
 class BadRows(BadInput):
@@ -42,22 +44,36 @@ class BadRows(BadInput):
 
     def __init__(self, faults: Mapping[int, Exception]) -> None:
         self.faults, first = faults, next(iter(faults.values()))
-        super().__init__(cause(first), getattr(first, "column", None))
+        super().__init__(cause(first), getattr(first, "column", None), blames_option=blames_option(first))
 
     def __reduce__(self) -> tuple[type, tuple]:
         return BadInput, (str(self), self.column)
 
 
-class Misfit(ProcFeaturesError):
+class BadRowError(ProcFeaturesError):
+    """The error that a bad row stops a call with."""
+
+    #: The message without its advice.
+    finding = ""
+
+
+class SchemaError(ProcFeaturesError):
     """Outputs that cannot be stored faithfully. The fault is in the options, so the row is never skipped."""
 
 
-class Interrupted(ProcFeaturesError):
+class TransientError(ProcFeaturesError):
     """A fault of the network or the machine that outlasted the tries. It says nothing about any row."""
 
 
-class Mismatch(ProcFeaturesError):
+class FastPathMismatch(ProcFeaturesError):
     """A quick way, which the one argument names, gave other values than the plain call. What it made cannot be kept."""
+
+
+def cannot_collate(name: str, problem: str) -> ProcFeaturesError:
+    return ProcFeaturesError(
+        f"Cannot collate column {name!r}: it {problem}. If the model does not need it, drop it with "
+        f"remove_columns({name!r}); otherwise give it one shape in a function=, or collate it yourself."
+    )
 
 
 def for_each_row(function: Callable[[T], R], rows: Iterable[T], column: str | None = None) -> list[R]:
@@ -70,7 +86,9 @@ def for_each_row(function: Callable[[T], R], rows: Iterable[T], column: str | No
             if not is_row_fault(error):
                 raise
             fault = error.faults[0] if isinstance(error, BadRows) else error
-            faults[number] = fault if column is None else BadInput(cause(fault), column)
+            faults[number] = (
+                fault if column is None else BadInput(cause(fault), column, blames_option=blames_option(fault))
+            )
             if len(faults) == 1:
                 first = error
             else:
@@ -80,27 +98,31 @@ def for_each_row(function: Callable[[T], R], rows: Iterable[T], column: str | No
     return results
 
 
+def blames_option(error: Exception) -> bool:
+    return isinstance(error, BadInput) and error.blames_option
+
+
 def is_row_fault(error: Exception) -> bool:
     """Whether `error` may be blamed on a row, as opposed to the options or the machine."""
     if isinstance(error, ProcFeaturesError):
         return isinstance(error, BadInput)
-    if passing_fault(error) is not None or device_fault(error) is not None:
+    if transient_fault(error) is not None or device_fault(error) is not None:
         return False
-    if isinstance(error, OSError) and error.errno is not None and not _is_lasting(error):
+    if isinstance(error, OSError) and error.errno is not None and not _is_permanent(error):
         # A missing or unreadable file is the row's fault. A full disk or a lost mount is not.
         return isinstance(error, (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError))
     return not isinstance(error, ImportError)
 
 
-def passing_fault(error: BaseException) -> BaseException | None:
+def transient_fault(error: BaseException) -> BaseException | None:
     """The timeout, dropped connection, busy server or lack of memory behind `error`, if there is one."""
-    if isinstance(error, ProcFeaturesError) or _is_lasting(error):
+    if isinstance(error, ProcFeaturesError) or _is_permanent(error):
         return None
     for each in _causes(error):
         holders = each, getattr(each, "response", None)
         statuses = [getattr(holder, name, None) for holder in holders for name in ("status", "status_code")]
-        is_busy = any(isinstance(status, int) and status in _PASSING_STATUSES for status in statuses)
-        if _lacks_memory(each) or is_busy or _is_named(each, _PASSING):
+        is_busy = any(isinstance(status, int) and status in _TRANSIENT_STATUSES for status in statuses)
+        if _lacks_memory(each) or is_busy or _is_named(each, _TRANSIENT):
             return each
     return None
 
@@ -130,10 +152,10 @@ def _lacks_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
 
 
-def _is_lasting(error: BaseException) -> bool:
+def _is_permanent(error: BaseException) -> bool:
     """A host that is no more, or whose certificate is wrong, is as good as a missing file."""
     return any(
-        (isinstance(each, socket.gaierror) and each.errno == socket.EAI_NONAME) or _is_named(each, _LASTING)
+        (isinstance(each, socket.gaierror) and each.errno == socket.EAI_NONAME) or _is_named(each, _PERMANENT)
         for each in _causes(error)
     )
 

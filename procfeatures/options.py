@@ -1,27 +1,30 @@
 """What the user asked for, checked once."""
 
+import inspect
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from functools import wraps
+from typing import Any, Literal, TypedDict, TypeVar, cast, get_args
 
 import numpy as np
 
 from procfeatures.columns.dtypes import DTypeLike
-from procfeatures.columns.marks import parse_dtypes
+from procfeatures.columns.read_dtypes import parse_dtypes
 from procfeatures.errors import ProcFeaturesError, without_secrets
 
 InputColumns = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 #: `function(batch, processor)`. Its parameters are `Any` so that users may annotate them as narrowly as they like.
 Function = Callable[[Any, Any], Mapping[str, object]]
-#: A transform of a picture, a video, a waveform, or a dict of a picture and its labels.
+#: A transform of an image, a video, a waveform, or a dict of an image and its labels.
 Augment = Callable[[Any], Any]
 BoxFormat = Literal["xywh", "xyxy", "cxcywh"]
 Labels = Literal["assistant", "completion", "all"]
 OnError = Literal["raise", "skip"]
 EngineName = Literal["local", "ray"]
 Folder = str | os.PathLike[str]
+F = TypeVar("F", bound=Callable)
 
 _TYPES: dict[str, tuple[type | tuple[type, ...], str]] = {
     **dict.fromkeys(("compact", "lazy", "load_from_cache_file"), ((bool, np.bool_), "True or False, for all splits")),
@@ -32,9 +35,39 @@ _TYPES: dict[str, tuple[type | tuple[type, ...], str]] = {
 }
 
 
+class PlanKeywords(TypedDict, total=False):
+    """The options of `infer_features`, for type checkers, which cannot read a signature from a dataclass."""
+
+    inputs: InputColumns | None
+    processor_kwargs: Mapping[str, object] | None
+    function: Function | None
+    labels: Labels | None
+    prefix: str | None
+    augment: Augment | Mapping[str, Augment] | None
+    box_format: BoxFormat | None
+    storage_options: Mapping[str, object] | None
+    remove_columns: str | Sequence[str] | None
+    dtypes: Mapping[str, DTypeLike] | None
+    casts: Mapping[str, DTypeLike | None] | None
+    on_error: OnError
+    compact: bool
+    batch_size: int | None
+
+
+class MapKeywords(PlanKeywords, total=False):
+    """The options of `map_with_processor`."""
+
+    lazy: bool
+    engine: EngineName
+    num_proc: int | None
+    cache_dir: Folder | None
+    load_from_cache_file: bool | None
+    desc: str | None
+
+
 @dataclass(kw_only=True)
 class Options:
-    """The keyword arguments of `map_with_processor`, which documents them."""
+    """`MapKeywords` with their defaults. `map_with_processor` documents them."""
 
     inputs: InputColumns | None = None
     processor_kwargs: Mapping[str, object] | None = None
@@ -147,6 +180,31 @@ class Options:
                     f"{option}= is for stored results, and {run} stores nothing. "
                     "Remove it. To process rows in parallel, give the DataLoader workers."
                 )
+
+
+def takes_options(keywords: type) -> Callable[[F], F]:
+    """Gives a function with `**options` the signature of these `keywords`, for `help`, and refuses any other."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+        leading = list(signature.parameters.values())[:-1]
+        options = [
+            each for name, each in inspect.signature(Options).parameters.items() if name in keywords.__annotations__
+        ]
+        signature = signature.replace(parameters=[*leading, *options])
+
+        @wraps(function)
+        def checked(*args: object, **kwargs: object) -> object:
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{function.__name__}() {error}") from None
+            return function(*args, **kwargs)
+
+        checked.__signature__ = signature  # type: ignore[attr-defined]
+        return cast(F, checked)
+
+    return decorate
 
 
 def check_count(option: str, value: object, optional: bool = True) -> None:

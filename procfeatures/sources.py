@@ -15,7 +15,7 @@ from procfeatures.compat import hf_dataset, hf_stream
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import TableFunction
 from procfeatures.errors import ProcFeaturesError, cause
-from procfeatures.restarts import check_after_pass, check_starts_over
+from procfeatures.stream_restarts import check_after_pass, check_starts_over
 
 #: One split.
 Source: TypeAlias = Dataset | IterableDataset
@@ -173,7 +173,7 @@ def _media_feature(value: object) -> Feature | None:
 
 
 def _undecoded(value: object) -> Any:
-    """Decoded media as files again. datasets would save a picture in the format that it came from, JPEG included."""
+    """Decoded media as files again. datasets would save an image in the format that it came from, JPEG included."""
     if isinstance(value, dict):
         return {name: _undecoded(item) for name, item in value.items()}
     if isinstance(value, list) and not (value and isinstance(value[0], (int, float))):

@@ -1,4 +1,4 @@
-"""Fine-tune an image classifier. Training pictures are augmented on every read; evaluation pictures are stored."""
+"""Fine-tune an image classifier. Training images are augmented on every read; evaluation images are stored."""
 
 import glob
 import os
@@ -17,12 +17,12 @@ from procfeatures import Collator, check, infer_features, map_with_processor
 
 @dataclass(kw_only=True)
 class Arguments(common.Arguments):
-    train_dir: str | None = common.flag(None, "A folder with one folder of pictures for each class.")
-    validation_dir: str | None = common.flag(None, "A folder with one folder of pictures for each class.")
-    image_column_name: str = common.flag("image", "The column of pictures.")
+    train_dir: str | None = common.flag(None, "A folder with one folder of images for each class.")
+    validation_dir: str | None = common.flag(None, "A folder with one folder of images for each class.")
+    image_column_name: str = common.flag("image", "The column of images.")
     label_column_name: str = common.flag("label", "The column of classes.")
-    min_crop_area: float = common.flag(0.08, "The smallest share of a training picture that a crop keeps.")
-    flip_probability: float = common.flag(0.5, "How often a training picture is mirrored.")
+    min_crop_area: float = common.flag(0.08, "The smallest share of a training image that a crop keeps.")
+    flip_probability: float = common.flag(0.5, "How often a training image is mirrored.")
 
 
 def load(args: Arguments) -> DatasetDict:
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     labels, feature = common.label_names(raw), next(iter(raw.values())).features["label"]
     ids = common.set_classes(config, feature, {name for names in labels.values() for name in names}, training)
     raw = common.with_labels(raw, {split: [ids[name] for name in names] for split, names in labels.items()})
-    # Folders list their pictures class by class, so the first rows would be of one class.
+    # Folders list their images class by class, so the first rows would be of one class.
     raw = common.limit(common.needed_splits(raw, args, training).shuffle(seed=training.seed), args)
 
     processor = AutoImageProcessor.from_pretrained(args.model_name_or_path)

@@ -1,4 +1,4 @@
-"""Fine-tune an object detector. Pictures keep their proportions, and are padded batch by batch."""
+"""Fine-tune an object detector. Images keep their proportions, and are padded batch by batch."""
 
 import contextlib
 import io
@@ -21,10 +21,10 @@ from procfeatures import Collator, check, infer_features, map_with_processor
 
 @dataclass(kw_only=True)
 class Arguments(common.Arguments):
-    image_column_name: str = common.flag("image", "The column of pictures.")
+    image_column_name: str = common.flag("image", "The column of images.")
     objects_column_name: str = common.flag("objects", 'The column of {"bbox": [...], "category": [...]}.')
     box_format: Literal["xywh", "xyxy", "cxcywh"] = common.flag("xywh", "What the four numbers of a box are.")
-    image_square_size: int = common.flag(600, "Resize each picture to fit a square of this side.")
+    image_square_size: int = common.flag(600, "Resize each image to fit a square of this side.")
 
 
 def with_class_numbers(raw: DatasetDict, config: Any, training: Any) -> DatasetDict:
@@ -60,16 +60,16 @@ class DetectionTrainer(Trainer):
         return outputs.loss.mean(), *(pad_sequence(rows, True, -100) for rows in (found, true))
 
 
-def as_coco(pictures: Any, classes: int) -> COCO:
-    objects = [(number, row.tolist()) for number, rows in enumerate(pictures) for row in rows if row[4] >= 0]
+def as_coco(images: Any, classes: int) -> COCO:
+    objects = [(number, row.tolist()) for number, rows in enumerate(images) for row in rows if row[4] >= 0]
     coco = COCO()
     coco.dataset = {
-        "images": [{"id": number} for number in range(len(pictures))],
+        "images": [{"id": number} for number in range(len(images))],
         "categories": [{"id": number} for number in range(classes)],
         "annotations": [
-            {"id": id, "image_id": picture, "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
+            {"id": id, "image_id": image, "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
             | {"category_id": int(category), "score": score}
-            for id, (picture, (*box, category, score)) in enumerate(objects, 1)
+            for id, (image, (*box, category, score)) in enumerate(objects, 1)
         ],
     }
     coco.createIndex()
@@ -77,7 +77,7 @@ def as_coco(pictures: Any, classes: int) -> COCO:
 
 
 def metrics(result: EvalPrediction, classes: int) -> dict[str, float]:
-    """COCO's mean average precision. Boxes stay fractions of their picture, which changes no overlap."""
+    """COCO's mean average precision. Boxes stay fractions of their image, which changes no overlap."""
     with contextlib.redirect_stdout(io.StringIO()):
         scorer = COCOeval(as_coco(result.label_ids, classes), as_coco(result.predictions, classes), "bbox")
         scorer.evaluate()
@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     config = AutoConfig.from_pretrained(args.model_name_or_path)
     raw = common.limit(common.needed_splits(with_class_numbers(raw, config, training), args, training), args)
 
-    # A model that was trained on pictures of one shape, such as RT-DETR, gets squares.
+    # A model that was trained on images of one shape, such as RT-DETR, gets squares.
     is_fixed = AutoImageProcessor.from_pretrained(args.model_name_or_path).size.get("height")
     size = dict.fromkeys(("height", "width") if is_fixed else ("max_height", "max_width"), args.image_square_size)
     processor = AutoImageProcessor.from_pretrained(args.model_name_or_path, size=size, pad_size=None)

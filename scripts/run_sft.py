@@ -1,4 +1,4 @@
-"""Fine-tune a chat model on conversations, with or without pictures, under its own chat template."""
+"""Fine-tune a chat model on conversations, with or without images, under its own chat template."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

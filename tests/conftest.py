@@ -51,7 +51,7 @@ def _shared(value):
 
 # Most of these are functions, which a test calls to make or compare what it needs.
 texts = _shared(data.texts)
-picture = _shared(data.picture)
+make_image = _shared(data.make_image)
 encoded = _shared(data.encoded)
 clip = _shared(data.clip)
 video_file = _shared(data.video_file)

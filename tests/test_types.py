@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from procfeatures import api, map_with_processor
-from procfeatures.options import Options
+from procfeatures import infer_features, map_with_processor
+from procfeatures.options import MapKeywords, Options
 
 # mypy reports an `ignore` that silences nothing, so each one below asserts that its line is an error.
 PROGRAM = """
@@ -60,9 +60,13 @@ def test_a_program_is_checked(tmp_path, script):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_the_overloads_and_options_have_the_keywords_of_the_function():
-    keywords = dict(list(inspect.signature(map_with_processor).parameters.items())[2:])
-    declared = {name: annotation.__forward_arg__ for name, annotation in api._Keywords.__annotations__.items()}
-    assert declared == {name: keyword.annotation for name, keyword in keywords.items()}
-    defaults = {field.name: field.default for field in dataclasses.fields(Options) if field.init}
-    assert defaults == {name: keyword.default for name, keyword in keywords.items()}
+def test_the_typed_keywords_are_the_options():
+    assert MapKeywords.__annotations__ == {
+        field.name: field.type for field in dataclasses.fields(Options) if field.init
+    }
+
+
+def test_help_shows_the_options_and_others_are_refused():
+    assert inspect.signature(map_with_processor).parameters["on_error"].default == "raise"
+    with pytest.raises(TypeError, match=r"infer_features\(\) got an unexpected keyword argument 'lazy'"):
+        infer_features(None, None, lazy=True)

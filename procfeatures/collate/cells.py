@@ -12,11 +12,11 @@ from datasets import Value
 
 from procfeatures.columns.compact import CompactRow, is_compact
 from procfeatures.columns.dtypes import held_as
-from procfeatures.columns.marks import read_dtype
+from procfeatures.columns.padding import check_arrays
+from procfeatures.columns.read_dtypes import read_dtype
 from procfeatures.columns.views import Joined, tensor_leaf
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.tensors import to_numpy
-from procfeatures.errors import ProcFeaturesError
 
 
 @dataclass
@@ -74,21 +74,6 @@ class Cells:
             return self.rows.lengths
         check_arrays(name, self.rows)
         return list(map(len, self.rows))
-
-
-def check_arrays(name: str, rows: Sequence) -> None:
-    for number, row in enumerate(rows):
-        if row is None:
-            raise refusal(name, f"is None in row {number} of this batch")
-        if not isinstance(row, (np.ndarray, np.generic, CompactRow)):
-            raise refusal(name, "holds lists of unequal length or with None in them")
-
-
-def refusal(name: str, problem: str) -> ProcFeaturesError:
-    return ProcFeaturesError(
-        f"Cannot collate column {name!r}: it {problem}. If the model does not need it, drop it with "
-        f"remove_columns({name!r}); otherwise give it one shape in a function=, or collate it yourself."
-    )
 
 
 def _array(value: object) -> object:

@@ -8,30 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from procfeatures.collate import models
-from procfeatures.collate.batching import learn_rules
+from procfeatures.collate import model_info
+from procfeatures.collate.accelerate import Dispatch
 from procfeatures.collate.cells import Cells
-from procfeatures.collate.dispatch import Dispatch
-from procfeatures.collate.evidence import Evidence
+from procfeatures.collate.data_sample import DataSample
+from procfeatures.collate.decoder_labels import DecoderLabels
+from procfeatures.collate.image_targets import collate_target
+from procfeatures.collate.infer_roles import RoleInference, check_one_label_column
 from procfeatures.collate.media import Media
-from procfeatures.collate.pictures import Pictures
-from procfeatures.collate.settling import Settler, check_one_label_column
-from procfeatures.collate.styles import Stylist
-from procfeatures.collate.targets import Targets
+from procfeatures.collate.media_probe import learn_rules
+from procfeatures.collate.padding_planner import PaddingPlanner
+from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.collate.tokens import Tokens
-from procfeatures.collate.vocabulary import Vocabulary
-from procfeatures.columns.roles import DECODER, IGNORED, LABELS, MAIN, Group, Kind, Role, media_in
+from procfeatures.columns.roles import DECODER, IGNORED, LABELS, MAIN, Group, Role, RoleKind, media_in
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.inputs.parts import parts_of, placeholder_ids
 from procfeatures.options import check_count
+from procfeatures.processor import parts_of, placeholder_ids
 from procfeatures.read.sample import has_transform
 from procfeatures.read.trl import KEEP_MEDIA
 from procfeatures.sources import Data, features_of, splits_of
+from procfeatures.targets.registry import target_named
 
-_OWN_LENGTH = (Kind.TEXT, Kind.FRAMES, Kind.SEQUENCE)
-_ON_PICTURES = (Kind.OBJECTS, Kind.OBJECT_MASKS, Kind.CLASS_MAP)
+_OWN_LENGTH = (RoleKind.TEXT, RoleKind.FRAMES, RoleKind.SEQUENCE)
 
 
 class _Steps(NamedTuple):
@@ -69,19 +69,20 @@ class Collator:
         check_count("pad_to_multiple_of", pad_to_multiple_of)
         if not isinstance(padding_free, bool):
             raise ProcFeaturesError(f"padding_free must be True or False, not {padding_free!r}.")
-        evidence = Evidence.of_dataset(dataset)
+        sample = DataSample.of_dataset(dataset)
         parts = {} if processor is None else parts_of(processor)
-        rules = {} if processor is None else learn_rules(processor, evidence.features)
-        facts = None if model is None else models.ModelFacts.of(models.unwrapped(model))
-        vocabulary, images = Vocabulary(parts.get("text")), parts.get("images")
+        rules = {} if processor is None else learn_rules(processor, sample.features)
+        facts = None if model is None else model_info.ModelInfo.of(model_info.unwrapped(model))
+        special_tokens, images = SpecialTokens(parts.get("text")), parts.get("images")
 
-        self._settler = Settler(parts, vocabulary, frozenset(rules), None if facts is None else facts.task)
-        self._stylist = Stylist(processor, vocabulary, pad_to_multiple_of, facts, padding_free)
+        self._role_inference = RoleInference(
+            parts, special_tokens, frozenset(rules), None if facts is None else facts.task
+        )
+        self._padding_planner = PaddingPlanner(processor, special_tokens, pad_to_multiple_of, facts, padding_free)
         self._padding_free, self._facts = padding_free, facts
-        self._targets = Targets(vocabulary, pad_to_multiple_of, facts)
+        self._decoder_labels = DecoderLabels(special_tokens, pad_to_multiple_of, facts)
         self._media = Media(rules, processor is not None, pad_to_multiple_of, facts)
-        frame = models.box_frame(facts, images, "pixel_mask" in rules)
-        self._pictures = Pictures(images, frame, models.ignore_index(facts, images))
+        self.target_settings = model_info.target_settings(facts, images, "pixel_mask" in rules)
         self._features: dict[str, Feature] = {}
         for source in splits_of(dataset).values():
             self._features.update({} if has_transform(source) else features_of(source))
@@ -89,12 +90,12 @@ class Collator:
         #: The role of each column.
         self.roles: dict[str, Role] = {}
         self._tokens: dict[Group, Tokens] = {}
-        self._placeholders = placeholder_ids(processor) if media_in(evidence.features) else []
+        self._placeholders = placeholder_ids(processor) if media_in(sample.features) else []
         self._sent_to: Dispatch | None = None
         self._steps: dict[tuple[str, ...], _Steps] = {}
         if model is not None:
-            self._stylist.try_model(models.unwrapped(model), evidence)
-        self._settle(evidence)
+            self._padding_planner.try_model(model_info.unwrapped(model), sample)
+        self._infer_roles(sample)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not len(rows):
@@ -103,7 +104,7 @@ class Collator:
         return self.collate({name: Cells.of([row[name] for row in rows], self._features.get(name)) for name in names})
 
     def takes(self, name: str) -> bool:
-        return name not in self.roles or self.roles[name].kind is not Kind.LEFT_OUT
+        return name not in self.roles or self.roles[name].kind is not RoleKind.LEFT_OUT
 
     def collate(self, columns: Mapping[str, Cells]) -> dict[str, Any]:
         names = tuple(name for name, cells in columns.items() if not cells.absent)
@@ -115,7 +116,7 @@ class Collator:
         columns = {name: columns[name] for name in steps.columns}
         batch: dict[str, object] = {}
         for name in steps.targets:
-            batch.update(self._targets.collate(name, self.roles[name].kind, columns))
+            batch.update(self._decoder_labels.collate(name, self.roles[name].kind, columns))
         for tokens, own in steps.groups:
             batch.update(tokens.collate({name: columns[name] for name in own if name not in batch}, self.roles))
         for name in steps.others:
@@ -144,7 +145,7 @@ class Collator:
         fills = {name: fill for name, fill in fills.items() if not isinstance(fill[0], np.ndarray)}
         for name, role in self.roles.items():
             if role.kind in _OWN_LENGTH:
-                fills[_model_name(name, self.roles)] = models.text_fill(self._facts), False
+                fills[_model_name(name, self.roles)] = model_info.text_fill(self._facts), False
                 fills.update({DECODER.ids: (0, False), DECODER.column("attention_mask"): (0, False)})
         for tokens in self._tokens.values():
             own = tokens.fills(self.roles)
@@ -153,11 +154,13 @@ class Collator:
 
     def stacks(self, name: str) -> bool:
         """Whether a column must have one shape, and so a value, in all rows of a batch."""
-        return self.roles[name].kind in (Kind.CLASSES, Kind.SCORES, Kind.OTHER) and not self._media.may_pad(name)
+        return self.roles[name].kind in (RoleKind.CLASSES, RoleKind.SCORES, RoleKind.OTHER) and not self._media.may_pad(
+            name
+        )
 
     def _steps_for(self, columns: Mapping[str, Cells]) -> _Steps:
         if not columns.keys() <= self.roles.keys():
-            self._settle(Evidence.of_batch(columns))
+            self._infer_roles(DataSample.of_batch(columns))
         names = list(filter(self.takes, columns))
         check_one_label_column(names)
         targets = [name for name in names if self.roles[name].kind in _OWN_LENGTH]
@@ -169,30 +172,30 @@ class Collator:
         done = {*targets, *(name for _, own in groups for name in own)}
         return _Steps(names, targets, groups, [name for name in names if name not in done])
 
-    def _settle(self, evidence: Evidence) -> None:
+    def _infer_roles(self, sample: DataSample) -> None:
         """Give a role to each column that has none."""
-        self.roles = {**self._settler.roles(evidence), **self.roles}
+        self.roles = {**self._role_inference.roles(sample), **self.roles}
         if self._padding_free:
-            self._check_flattens(evidence)
-        for name in evidence.features:
+            self._check_flattens(sample)
+        for name in sample.features:
             group = self.roles[name].group
-            if self.roles[name].kind is Kind.IDS and group is not None:
-                self._tokens[group] = self._stylist.tokens(group, self.roles, evidence)
+            if self.roles[name].kind is RoleKind.IDS and group is not None:
+                self._tokens[group] = self._padding_planner.tokens(group, self.roles, sample)
 
     def _check_no_placeholders(self, columns: Mapping[str, Cells]) -> None:
-        """A model takes them for ordinary tokens if their pictures are missing."""
+        """A model takes them for ordinary tokens if their images are missing."""
         if "input_ids" in columns and any(np.isin(row, self._placeholders).any() for row in columns["input_ids"].rows):
             raise ProcFeaturesError(
                 f"These rows have tokens that stand for column {media_in(self.roles)[0]!r}, and lack that column. A "
                 f"trainer may have dropped it. {KEEP_MEDIA}"
             )
 
-    def _check_flattens(self, evidence: Evidence) -> None:
+    def _check_flattens(self, sample: DataSample) -> None:
         """Only what lies on the tokens of one text can be joined."""
-        others = [n for n, role in self.roles.items() if role.kind is Kind.TOKEN_INDEX or role.group != MAIN]
-        others = [name for name in others if name in evidence.features and self.takes(name)]
-        others = [name for name in others if evidence.rank(name) or _model_name(name, self.roles) == "labels"]
-        if "input_ids" not in evidence.features or evidence.rank("input_ids") != 1:
+        others = [n for n, role in self.roles.items() if role.kind is RoleKind.TOKEN_INDEX or role.group != MAIN]
+        others = [name for name in others if name in sample.features and self.takes(name)]
+        others = [name for name in others if sample.rank(name) or _model_name(name, self.roles) == "labels"]
+        if "input_ids" not in sample.features or sample.rank("input_ids") != 1:
             raise ProcFeaturesError("padding_free=True needs a column 'input_ids' with one text in each row.")
         if others:
             raise ProcFeaturesError(
@@ -202,11 +205,11 @@ class Collator:
 
     def _column(self, name: str, columns: Mapping[str, Cells]) -> object:
         kind = self.roles[name].kind
-        if kind in _ON_PICTURES:
-            return self._pictures.collate(name, kind, columns)
-        if kind is Kind.CLASSES:
+        if kind is RoleKind.TARGET:
+            return collate_target(target_named(self.roles[name].target), name, columns, self.target_settings)
+        if kind is RoleKind.CLASSES:
             return self._media.stack(name, columns[name], np.dtype(np.int64))
-        if kind is Kind.SCORES:
+        if kind is RoleKind.SCORES:
             return self._media.stack(name, columns[name], np.dtype(np.float32))
         return self._media.collate(name, columns)
 

@@ -1,4 +1,4 @@
-"""Batching the outputs for pictures, audio and video by the processor's rules, and stacking all other numbers."""
+"""Batching the outputs for images, audio and video by the processor's rules, and stacking all other numbers."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from procfeatures.collate.cells import Cells, check_arrays, refusal
-from procfeatures.collate.models import ModelFacts
-from procfeatures.collate.padding import pad_and_join, round_up
-from procfeatures.collate.rules import Rule, is_mask
+from procfeatures.collate.cells import Cells
+from procfeatures.collate.media_rules import Rule, is_mask
+from procfeatures.collate.model_info import ModelInfo
 from procfeatures.columns.compact import CompactRow
+from procfeatures.columns.padding import check_arrays, pad_and_join, round_up
 from procfeatures.columns.roles import dtypes_of
 from procfeatures.columns.views import stack
+from procfeatures.errors import cannot_collate
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Media:
     rules: Mapping[str, Rule]
     has_processor: bool
     multiple: int | None
-    model: ModelFacts | None
+    model: ModelInfo | None
 
     def collate(self, name: str, columns: Mapping[str, Cells]) -> object:
         cells = columns[name]
@@ -34,7 +35,7 @@ class Media:
         check_arrays(name, present)
         if rule.kind == "shared":
             if any(row != present[0] for row in present):
-                raise refusal(name, "is one value for a whole batch, and these rows disagree")
+                raise cannot_collate(name, "is one value for a whole batch, and these rows disagree")
             return np.array(present[0], cells.dtype)
         rank = len(present[0].shape)
         if rule.rank - rank in (0, 1):
@@ -54,7 +55,7 @@ class Media:
             why = (
                 "the processor does not say how to pad it" if self.has_processor else "no processor was given to pad it"
             )
-            raise refusal(name, f"has the shapes {sorted(shapes)[:3]} in this batch, and {why}")
+            raise cannot_collate(name, f"has the shapes {sorted(shapes)[:3]} in this batch, and {why}")
         return stack(rows, dtype)
 
     def _borrowed_rule(self, name: str, columns: Mapping[str, Cells]) -> Rule | None:
@@ -69,7 +70,7 @@ class Media:
 
     def _by_rule(self, name: str, cells: Cells, rule: Rule, lacks_axis: bool) -> object:
         if rule.kind == "unknown":
-            raise refusal(name, "is batched by the processor in a way that cannot be rebuilt from single rows")
+            raise cannot_collate(name, "is batched by the processor in a way that cannot be rebuilt from single rows")
         rows = [row if row is None or not lacks_axis else _with_axis(row) for row in cells.rows]
         present = [row for row in rows if row is not None]
         if rule.kind == "list":

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from procfeatures.collate.cells import Cells, check_arrays, refusal
-from procfeatures.collate.documents import as_documents, restarts
-from procfeatures.collate.models import ModelFacts
-from procfeatures.collate.padding import Padding, pad_and_join
-from procfeatures.collate.vocabulary import Vocabulary
-from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, IGNORED, MAIN, Group, Kind, Role
+from procfeatures.collate.cells import Cells
+from procfeatures.collate.model_info import ModelInfo
+from procfeatures.collate.packed_attention import as_documents, restarts
+from procfeatures.collate.special_tokens import SpecialTokens
+from procfeatures.columns.padding import Padding, check_arrays, pad_and_join
+from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, IGNORED, MAIN, Group, Role, RoleKind
 from procfeatures.columns.views import stack
 from procfeatures.compat.tensors import to_numpy
-from procfeatures.errors import ProcFeaturesError
+from procfeatures.errors import ProcFeaturesError, cannot_collate
 
-_LABELS = (Kind.TOKEN_LABELS, Kind.NEXT_TOKENS)
+_LABELS = (RoleKind.TOKEN_LABELS, RoleKind.NEXT_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Tokens:
     """How one group of columns is padded. `collate/styles.py` settles it."""
 
     group: Group
-    vocabulary: Vocabulary
+    special_tokens: SpecialTokens
     multiple: int | None
-    model: ModelFacts | None
+    model: ModelInfo | None
     left: bool
     #: Whether to add `position_ids`, without which a model would count the padding on the left.
     adds_positions: bool
@@ -46,7 +46,7 @@ class Tokens:
             return self._collate_choices(columns, roles)
         if self.has_documents:
             columns = self._with_positions(columns, roles)
-            roles = {**roles, self._positions: Role(Kind.POSITIONS, self.group)}
+            roles = {**roles, self._positions: Role(RoleKind.POSITIONS, self.group)}
         if self.flattens:
             columns = self._as_one_row(columns, roles)
         padding = Padding(columns[self.group.ids].lengths(self.group.ids), self.multiple, self.left)
@@ -71,12 +71,12 @@ class Tokens:
     def fills(self, roles: Mapping[str, Role]) -> dict[str, tuple[int, bool]]:
         """For each column that one number pads: that number, and whether it goes on the left."""
         own = {name: role for name, role in roles.items() if role.group == self.group}
-        fills: dict[str, object] = {name: role.fill for name, role in own.items() if role.kind is Kind.PER_TOKEN}
+        fills: dict[str, object] = {name: role.fill for name, role in own.items() if role.kind is RoleKind.PER_TOKEN}
         fills |= {name: IGNORED for name, role in own.items() if role.kind in _LABELS}
-        fills |= {self.group.ids: self.vocabulary.pad, self._mask: 0, self._positions: 0}
+        fills |= {self.group.ids: self.special_tokens.pad, self._mask: 0, self._positions: 0}
         if self.flattens:
             fills.setdefault("labels", IGNORED)
-        if self.left and any(role.kind is Kind.TOKEN_INDEX for role in own.values()):
+        if self.left and any(role.kind is RoleKind.TOKEN_INDEX for role in own.values()):
             return {}  # They would have to move.
         return {name: (fill if isinstance(fill, int) else 0, self.left) for name, fill in fills.items()}
 
@@ -90,7 +90,7 @@ class Tokens:
 
     def _with_positions(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, Cells]:
         """A trainer drops the columns that it does not know, and without its positions a pack would be one document."""
-        kept = {name: cells for name, cells in columns.items() if roles[name].kind is not Kind.DOCUMENTS}
+        kept = {name: cells for name, cells in columns.items() if roles[name].kind is not RoleKind.DOCUMENTS}
         if self._positions in columns:
             return kept
         lengths, documents = columns[self.group.ids].lengths(self.group.ids), self.group.column(DOCUMENT_LENGTHS)
@@ -115,24 +115,24 @@ class Tokens:
         return {name: Cells([array[real]], array.dtype) for name, array in padded.items()}
 
     def _pad(self, name: str, cells: Cells, role: Role, padding: Padding) -> np.ndarray:
-        if role.kind is Kind.TOKEN_INDEX:
+        if role.kind is RoleKind.TOKEN_INDEX:
             return _moved_indices(name, cells, padding)
-        if role.kind is Kind.POSITIONS and getattr(cells.rows[0], "ndim", 1) > 1:
+        if role.kind is RoleKind.POSITIONS and getattr(cells.rows[0], "ndim", 1) > 1:
             return self._positions_by_axis(name, cells, role, padding)
         lengths = cells.lengths(name)
         if lengths != padding.lengths:
             row = next(row for row, length in enumerate(lengths) if length != padding.lengths[row])
-            raise refusal(
+            raise cannot_collate(
                 name,
                 f"should have a value for each token, and row {row} of this batch has {lengths[row]} for the "
                 f"{padding.lengths[row]} in {self.group.ids!r}",
             )
-        if role.kind is Kind.ATTENTION and cells.rows[0].ndim == 2:  # from each token to each other
+        if role.kind is RoleKind.ATTENTION and cells.rows[0].ndim == 2:  # from each token to each other
             sizes = {1: padding.width, 2: padding.width}
             return pad_and_join([row[None] for row in cells.rows], 0, 0, padding.left, cells.dtype, sizes)
         if role.kind in _LABELS:
             return padding.apply(cells.rows, IGNORED, np.float32 if cells.dtype.kind == "f" else np.int64)
-        if role.kind is Kind.IDS and padding.is_needed:
+        if role.kind is RoleKind.IDS and padding.is_needed:
             return padding.apply(cells.rows, self._pad_id(), cells.dtype)
         return padding.apply(cells.rows, role.fill if isinstance(role.fill, int) else np.array(role.fill), cells.dtype)
 
@@ -148,10 +148,10 @@ class Tokens:
         if self._mask in batch:
             return batch[self._mask] != 0 if batch[self._mask].ndim == 2 else padding.places
         # T5's decoder starts with the pad token. In a pack, which has no stored padding, it may end a document.
-        is_pack = self.has_documents and self.vocabulary.pad_is_text and not self.flattens
-        if self.group == DECODER or self.vocabulary.pad is None or is_pack:
+        is_pack = self.has_documents and self.special_tokens.pad_is_text and not self.flattens
+        if self.group == DECODER or self.special_tokens.pad is None or is_pack:
             return padding.places
-        return padding.places & ~self.vocabulary.padded(batch[self.group.ids])
+        return padding.places & ~self.special_tokens.padded(batch[self.group.ids])
 
     def _as_documents(
         self, batch: dict[str, np.ndarray], roles: Mapping[str, Role], real: np.ndarray, starts: np.ndarray
@@ -162,7 +162,7 @@ class Tokens:
         positions[~real] = 0  # Each place of padding is a document of its own.
         batch.pop(self._mask, None)
         for name in batch:
-            if roles[name].kind is Kind.NEXT_TOKENS:
+            if roles[name].kind is RoleKind.NEXT_TOKENS:
                 batch[name][starts] = IGNORED
         return {**batch, **(as_documents(positions, self.model) if self.group == MAIN else {})}
 
@@ -180,21 +180,21 @@ class Tokens:
         return {name: array.reshape(len(rows), -1, *array.shape[1:]) for name, array in arrays.items()}
 
     def _pad_id(self) -> int:
-        if (pad := self.vocabulary.pad) is not None:
+        if (pad := self.special_tokens.pad) is not None:
             return pad
         if self.has_documents:
             return 0  # Each place of padding is a document of its own, so any token will do.
-        if self.vocabulary.tokenizer is None:
-            raise refusal(self.group.ids, "has rows of different lengths, and no processor was given to pad it")
+        if self.special_tokens.tokenizer is None:
+            raise cannot_collate(self.group.ids, "has rows of different lengths, and no processor was given to pad it")
         raise ProcFeaturesError(
             f"Column {self.group.ids!r} needs padding, but the tokenizer has no pad token. Give it one, as in "
             "tokenizer.pad_token = tokenizer.eos_token."
         )
 
 
-def _ignore_padding(labels: np.ndarray, real: np.ndarray, kind: Kind) -> None:
+def _ignore_padding(labels: np.ndarray, real: np.ndarray, kind: RoleKind) -> None:
     labels[~real] = IGNORED
-    if kind is Kind.NEXT_TOKENS:
+    if kind is RoleKind.NEXT_TOKENS:
         labels[:, 1:][~real[:, :-1]] = IGNORED  # Alone, nothing predicts a row's first token. Here the padding would.
 
 
@@ -202,7 +202,7 @@ def _moved_indices(name: str, cells: Cells, padding: Padding) -> np.ndarray:
     """Indices of the same tokens in the padded rows. One past its row's end, which a model ignores, stays past it."""
     check_arrays(name, cells.rows)
     if len({row.shape for row in cells.rows}) > 1:
-        raise refusal(name, "has another number of indices in each row")
+        raise cannot_collate(name, "has another number of indices in each row")
     indices = stack(list(cells.rows), np.dtype(np.int64))
     lengths = np.reshape(padding.lengths, (-1, *[1] * (indices.ndim - 1)))
     moved = indices + (padding.width - lengths)

@@ -16,7 +16,7 @@ from procfeatures.columns.dtypes import checked_cast, held_as
 from procfeatures.columns.shapes import Axis, Spec, join, spec_of, tensor_spec
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.tensors import to_numpy
-from procfeatures.errors import Misfit
+from procfeatures.errors import SchemaError
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
@@ -26,7 +26,7 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 
 
-class Unstorable(Misfit):
+class Unstorable(SchemaError):
     """Values of a kind that no stock feature holds."""
 
 
@@ -120,13 +120,13 @@ def convert(array: Column, kind: pa.DataType, path: str) -> Column:
     if pa.types.is_struct(kind):
         fields = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
         if unknown := fields.keys() - {field.name for field in kind}:
-            raise Misfit(f"{path!r} has no place for {sorted(unknown)}")
+            raise SchemaError(f"{path!r} has no place for {sorted(unknown)}")
         children = [convert(fields.get(f.name, pa.nulls(len(array))), f.type, f"{path}.{f.name}") for f in kind]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
     if not _is_number(kind):
         return array.cast(kind)
     if not _is_number(array.type):
-        raise Misfit(f"{path!r} holds {array.type} where {kind} is expected")
+        raise SchemaError(f"{path!r} holds {array.type} where {kind} is expected")
     values, missing = array.to_numpy(zero_copy_only=False), None
     if array.null_count:
         missing = _missing(array)
@@ -160,7 +160,7 @@ def _from_tensors(present: list[object], missing: list[bool]) -> tuple[pa.Array,
     model = next((row for row in rows if row.shape != (0,)), rows[0])
     rows = [model[:0] if row.shape == (0,) and model.ndim else row for row in rows]
     if any(row.ndim != model.ndim for row in rows):
-        raise Misfit(f"rows differ in their number of axes: {sorted({row.shape for row in rows})[:4]}")
+        raise SchemaError(f"rows differ in their number of axes: {sorted({row.shape for row in rows})[:4]}")
     _check_size(sum(row.size for row in rows))
     values = np.concatenate(rows, axis=None)
     if values.dtype.kind == "c":
@@ -185,7 +185,7 @@ def _scalar_spec(kind: pa.DataType) -> Spec:
 
 def _check_size(count: int) -> None:
     if count > MAX_VALUES:
-        raise Misfit(
+        raise SchemaError(
             f"{count:,} values are more than the {MAX_VALUES:,} that Arrow holds in one piece. Make the processor's "
             "output smaller, or lower batch_size if a function returned several rows."
         )

@@ -4,15 +4,22 @@ from dataclasses import replace
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
+import pyarrow as pa
 from datasets import Array2D, Features
 
-from procfeatures.columns.marks import map_leaves, marked
-from procfeatures.columns.shapes import Spec, feature_of, spec_of, tensor_spec, unwrap
+from procfeatures.columns.arrays import is_list, storage
+from procfeatures.columns.features import map_leaves
+from procfeatures.columns.read_dtypes import with_read_dtype
+from procfeatures.columns.roles import is_labels
+from procfeatures.columns.shapes import Axis, Spec, feature_of, spec_of, tensor_spec, unwrap
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.hashing.equality import same_bits
 
 # The id of the `formula` field, by which a compact column is known. It is part of the stored format.
 _TAG = "procfeatures-compact-1"
+
+# Each holds all values of the one before, so rows widen to the same dtype in any order.
+_LADDER = ("uint8", "int16", "int32")
 
 
 class CompactRow(NamedTuple):
@@ -49,7 +56,7 @@ class CompactRow(NamedTuple):
 
 
 def could_compact(spec: Spec) -> bool:
-    """Whether a column looks like pictures: floats with up to four channels before the last two axes."""
+    """Whether a column looks like images: floats with up to four channels before the last two axes."""
     shape, dtype, holes = unwrap(spec)
     return dtype in ("float16", "float32") and len(shape) >= 3 and shape[-3] in (1, 2, 3, 4) and not holes
 
@@ -58,7 +65,7 @@ def compact_feature(spec: Spec, read_as: str) -> dict[str, Feature]:
     shape, dtype, _ = unwrap(spec)
     return {
         "codes": feature_of(tensor_spec(shape, "uint8")),
-        "table": marked(Array2D((shape[-3], 256), str(dtype)), read_as),
+        "table": with_read_dtype(Array2D((shape[-3], 256), str(dtype)), read_as),
         "formula": Array2D((shape[-3], 2), "float32", id=_TAG),
     }
 
@@ -111,3 +118,23 @@ def _tabulate(plane: np.ndarray, table: np.ndarray) -> np.ndarray | None:
         return None
     table[: len(values)] = values.view(plane.dtype)
     return np.searchsorted(values, bits)
+
+
+def narrowest(name: str, array: pa.Array, spec: Spec) -> str | None:
+    """The dtype for an output that is a map or a mask, which may be its own. None for any other output."""
+    shape, dtype, holes = unwrap(spec)
+    is_map = "mask" in name or name.endswith("maps") or is_labels(name)
+    if not is_map or holes or len(shape) < 3 or dtype not in ("int16", "int32", "int64", "float32"):
+        return None
+    while is_list(storage(array).type):
+        array = storage(array).flatten()
+    values = array.to_numpy(zero_copy_only=False)
+    if dtype == "float32":
+        with np.errstate(invalid="ignore"):
+            return "uint8" if values.astype(np.uint8).astype(np.float32).tobytes() == values.tobytes() else "float32"
+    low, high = values.min(initial=0), values.max(initial=0)
+    return next((each for each in _LADDER if np.iinfo(each).min <= low and high <= np.iinfo(each).max), "int64")
+
+
+def with_dtype(spec: Spec, dtype: str) -> Spec:
+    return spec._replace(item=with_dtype(spec.item, dtype)) if isinstance(spec, Axis) else dtype

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from procfeatures.errors import Misfit, ProcFeaturesError
+from procfeatures.errors import ProcFeaturesError, SchemaError
 
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -44,7 +44,7 @@ def checked_cast(values: np.ndarray, dtype: str, column: str) -> np.ndarray:
         else:
             lost = (result.astype(values.dtype) != values) | ((result < 0) != (values < 0))
     if lost.any():
-        raise Misfit(
+        raise SchemaError(
             f"column {column!r} holds {values[lost].flat[0]} ({values.dtype}), which does not fit {dtype}. "
             f"Choose a wider dtype in dtypes= or casts=, such as {{{column!r}: {values.dtype.name!r}}}."
         )

@@ -25,8 +25,11 @@ _TOKEN_MASKS = (
     "special_tokens_mask",
 )
 
+#: The column that gives, for each output row, the row that it came from.
+ORIGINS = "overflow_to_sample_mapping"
 
-class Kind(Enum):
+
+class RoleKind(Enum):
     # Token ids, and the columns that are padded with them.
     IDS = auto()
     ATTENTION = auto()
@@ -55,11 +58,8 @@ class Kind(Enum):
     #: Numbers to regress, or a 0 or 1 for each class.
     SCORES = auto()
 
-    # Labels that are padded with their picture.
-    CLASS_MAP = auto()
-    OBJECT_MASKS = auto()
-    #: A dict of boxes and classes.
-    OBJECTS = auto()
+    #: Labels that lie on an image and are padded with it, such as boxes and masks. Their `Target` batches them.
+    TARGET = auto()
 
     #: Batched as the processor does it, or else stacked.
     OTHER = auto()
@@ -90,11 +90,13 @@ DECODER = Group("decoder_")
 
 @dataclass(frozen=True)
 class Role:
-    kind: Kind
+    kind: RoleKind
     #: The text that it is padded with, if any.
     group: Group | None = None
     #: What a `PER_TOKEN` column is padded with. For boxes it is a box.
     fill: int | tuple[int, ...] = 0
+    #: For a `TARGET`, the name of its class.
+    target: str = ""
 
 
 def groups_in(columns: Iterable[str]) -> list[Group]:
@@ -109,7 +111,7 @@ def group_of(column: str, groups: Iterable[Group]) -> Group | None:
 
 
 def media_in(columns: Iterable[str]) -> list[str]:
-    """The columns that hold processed pictures, videos or audio."""
+    """The columns that hold processed images, videos or audio."""
     return [name for name in columns if name.startswith(("pixel_values", "input_features", "input_values"))]
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from datasets import ClassLabel, List, Value
 
 from procfeatures.columns.dtypes import NUMBERS, held_as
-from procfeatures.columns.marks import ARRAYS, LISTS, Leaf, Tree, map_leaves, marked
+from procfeatures.columns.features import ARRAYS, LISTS, Leaf, Tree, map_leaves
+from procfeatures.columns.read_dtypes import with_read_dtype
 from procfeatures.compat.hf_dataset import Feature
-from procfeatures.errors import Misfit
+from procfeatures.errors import SchemaError
 
 
 class Axis(NamedTuple):
@@ -71,7 +72,7 @@ def join(a: Spec, b: Spec) -> Spec:
             return np.promote_types(held_as(a), held_as(b)).name
         if {a, b} == {"string", "large_string"}:
             return "large_string"
-    raise Misfit("rows differ in their number of axes or in their kind of value")
+    raise SchemaError("rows differ in their number of axes or in their kind of value")
 
 
 def feature_of(spec: Spec) -> Feature:
@@ -79,10 +80,10 @@ def feature_of(spec: Spec) -> Feature:
     if isinstance(spec, dict):
         return {name: feature_of(field) for name, field in spec.items()}
     if not isinstance(spec, Axis):
-        return marked(Value(held_as(spec)), spec) if spec else Value("null")
+        return with_read_dtype(Value(held_as(spec)), spec) if spec else Value("null")
     shape, item, holes = unwrap(spec)
     if isinstance(item, str) and item in NUMBERS and 2 <= len(shape) <= 5 and None not in shape[1:] and not holes:
-        return marked(ARRAYS[len(shape) - 2](shape, held_as(item)), item)
+        return with_read_dtype(ARRAYS[len(shape) - 2](shape, held_as(item)), item)
     feature = feature_of(item)
     for _ in shape:
         feature = List(feature)
@@ -101,6 +102,10 @@ def spec_of(feature: Feature) -> Spec:
     if isinstance(feature, (Value, ClassLabel)):
         return None if feature.dtype == "null" else feature.dtype
     return type(feature).__name__
+
+
+def rank_of(feature: Feature) -> int:
+    return len(unwrap(spec_of(feature))[0])
 
 
 def loosen(feature: Tree) -> Tree:

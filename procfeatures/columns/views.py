@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from procfeatures.columns.arrays import is_list, storage
 from procfeatures.columns.compact import CompactRow, is_compact
-from procfeatures.columns.marks import LISTS, Leaf, innermost, is_leaf, leaves
+from procfeatures.columns.features import LISTS, Leaf, innermost, is_leaf, leaves
 from procfeatures.columns.shapes import spec_of, unwrap
 from procfeatures.compat.hf_dataset import Feature
 
@@ -38,13 +38,13 @@ class Joined(Sequence[np.ndarray]):
         return (self.values[start:stop] for start, stop in pairwise(accumulate(self.lengths, initial=0)))
 
 
-class Block(partial):
+class UniformRows(partial):
     """The viewer of rows that have one shape and no nulls. As a `partial` it costs no Python step."""
 
     rows: np.ndarray
 
     @classmethod
-    def of(cls, rows: np.ndarray, as_arrays: bool) -> "Block":
+    def of(cls, rows: np.ndarray, as_arrays: bool) -> "UniformRows":
         """With `as_arrays`, even a row of one number is a view."""
         block = cls(lambda row: rows[row, ...]) if as_arrays and rows.ndim == 1 else cls(rows.__getitem__)
         block.rows = rows
@@ -151,7 +151,7 @@ def _tensors(array: pa.Array, declared: tuple[int | None, ...], writable: bool) 
         values = np.asarray(_Writable(values))
     if rows and isinstance(values, np.ndarray) and not irregular.any() and (shapes == shapes[0]).all():
         block = values[bounds[0] : bounds[-1]].reshape(rows, *shapes[0])
-        return Block.of(block, writable)
+        return UniformRows.of(block, writable)
     at = bounds.data  # indexing a memoryview gives Python ints, which slice faster than NumPy's
 
     def vector(row: int) -> np.ndarray:

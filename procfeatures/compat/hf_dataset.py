@@ -47,14 +47,14 @@ def indices(dataset: Dataset) -> np.ndarray | None:
 
 def as_class(dataset: Dataset, cls: type[D], **settings: Any) -> D:
     """A twin of `dataset` that shares its data and fingerprint, as another class and with another `type` of format."""
-    twin = object.__new__(cls)
+    copied = object.__new__(cls)
     shallow = copy.copy(dataset)
-    twin.__setstate__(shallow.__dict__)
+    copied.__setstate__(shallow.__dict__)
     if "type" in settings:
-        twin._format_type, twin._format_kwargs = settings["type"], {}
+        copied._format_type, copied._format_kwargs = settings["type"], {}
     if "columns" in settings:
-        twin._format_columns = settings["columns"]
-    return twin
+        copied._format_columns = settings["columns"]
+    return copied
 
 
 def relabel(dataset: Dataset, features: Features, fingerprint: str) -> Dataset:

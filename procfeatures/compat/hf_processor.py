@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 #: A tokenizer, an image or video processor, or a feature extractor.
-Part: TypeAlias = "PreTrainedTokenizerBase | ImageProcessingMixin | FeatureExtractionMixin"
+SubProcessor: TypeAlias = "PreTrainedTokenizerBase | ImageProcessingMixin | FeatureExtractionMixin"
 #: What users pass as `processor`: one part, or a multimodal processor that holds several.
-HFProcessor: TypeAlias = "Part | ProcessorMixin"
+HFProcessor: TypeAlias = "SubProcessor | ProcessorMixin"
 
 
 def rust_tokenizer(tokenizer: object) -> tokenizers.Tokenizer | None:
@@ -84,17 +84,17 @@ def declared_kwargs(processor: Any) -> tuple[bool, dict[str, object]]:
     return True, declared
 
 
-def part_kwargs(part: Part) -> set[str]:
+def part_kwargs(part: SubProcessor) -> set[str]:
     """The keywords that an image or video processor declares."""
     return set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ()))
 
 
-def image_backend(part: Part) -> str | None:
+def image_backend(part: SubProcessor) -> str | None:
     """The library that an image processor computes with: "torchvision" or "pil"."""
     return getattr(part, "backend", "torchvision" if type(part).__name__.endswith("Fast") else "pil")
 
 
-def replaced_methods(part: Part) -> dict[str, object] | None:
+def replaced_methods(part: SubProcessor) -> dict[str, object] | None:
     """The methods of transformers' torchvision backend that an image processor has its own versions of.
 
     None for a processor that is not built on that backend.
@@ -104,14 +104,14 @@ def replaced_methods(part: Part) -> dict[str, object] | None:
     if backend is None:
         return None
     replaced = {}
-    for name, stock in inspect.getmembers(backend, inspect.isfunction):
+    for name, original in inspect.getmembers(backend, inspect.isfunction):
         own = vars(part).get(name, getattr(type(part), name))
-        if own is not stock and name != "__init__":
+        if own is not original and name != "__init__":
             replaced[name] = own
     return replaced
 
 
-def takes_tensors_as_images(part: Part) -> bool:
+def takes_tensors_as_images(part: SubProcessor) -> bool:
     """Whether an image processor turns a PIL image into a tensor before it looks at it.
 
     The backend's `process_image` does so, and no class of transformers looks earlier. A user's own method might.

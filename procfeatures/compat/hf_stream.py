@@ -16,7 +16,7 @@ from datasets.table import cast_table_to_features
 from procfeatures.compat.hf_stages import GeneratorSource, generators_before, is_split_without_a_seed
 
 S = TypeVar("S", bound=IterableDataset)
-Key = int | str
+ExampleKey = int | str
 Row = dict[str, Any]
 #: Makes a table of Python rows.
 Encode = Callable[[list[Mapping[str, object]]], pa.Table]
@@ -73,13 +73,13 @@ class _Tables(_Stage):
     """A stage that yields tables."""
 
     @property
-    def iter_arrow(self) -> Callable[[], Iterator[tuple[Key, pa.Table]]]:
+    def iter_arrow(self) -> Callable[[], Iterator[tuple[ExampleKey, pa.Table]]]:
         return self._iter_arrow
 
-    def _iter_arrow(self) -> Iterator[tuple[Key, pa.Table]]:
+    def _iter_arrow(self) -> Iterator[tuple[ExampleKey, pa.Table]]:
         raise NotImplementedError
 
-    def __iter__(self) -> Iterator[tuple[Key, Row]]:
+    def __iter__(self) -> Iterator[tuple[ExampleKey, Row]]:
         for key, table in RebatchedArrowExamplesIterable(self, 1).iter_arrow():
             yield key, table.to_pylist()[0]
 
@@ -91,7 +91,7 @@ class _Encoded(_Tables):
         self._state_dict = state = self.ex_iterable._init_state_dict()
         return state
 
-    def _iter_arrow(self) -> Iterator[tuple[Key, pa.Table]]:
+    def _iter_arrow(self) -> Iterator[tuple[ExampleKey, pa.Table]]:
         examples, (batch_size, encode) = iter(self.ex_iterable), self.apply
         while rows := list(islice(examples, batch_size)):
             yield rows[0][0], encode([row for _, row in rows])
@@ -107,7 +107,7 @@ class _Mapped(_Tables):
         self._state_dict = {"source": self.ex_iterable._init_state_dict(), "position": 0}
         return self._state_dict
 
-    def _iter_arrow(self) -> Iterator[tuple[Key, pa.Table]]:
+    def _iter_arrow(self) -> Iterator[tuple[ExampleKey, pa.Table]]:
         state = self._state_dict if isinstance(self._state_dict, dict) else {"position": 0}
         function = self.apply.start()
         for key, table in _joined(self.ex_iterable.iter_arrow(), self.apply.are_enough):
@@ -118,8 +118,8 @@ class _Mapped(_Tables):
 
 
 def _joined(
-    batches: Iterator[tuple[Key, pa.Table]], are_enough: Callable[[list[pa.Table]], bool] | None
-) -> Iterator[tuple[Key, pa.Table]]:
+    batches: Iterator[tuple[ExampleKey, pa.Table]], are_enough: Callable[[list[pa.Table]], bool] | None
+) -> Iterator[tuple[ExampleKey, pa.Table]]:
     for key, first in batches:
         tables = [first]
         while are_enough is not None and not are_enough(tables) and (batch := next(batches, None)):
@@ -137,7 +137,7 @@ class _Rows(_Stage):
         self._state_dict = {"source": self.ex_iterable._init_state_dict(), "before": None, "taken": 0}
         return self._state_dict
 
-    def __iter__(self) -> Iterator[tuple[Key, Row]]:
+    def __iter__(self) -> Iterator[tuple[ExampleKey, Row]]:
         state = self._state_dict if isinstance(self._state_dict, dict) else self._init_state_dict()
         if state["before"]:
             self.ex_iterable.load_state_dict(state["before"])

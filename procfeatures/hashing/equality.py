@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 
 from procfeatures.compat.tensors import to_numpy
-from procfeatures.hashing.digest import digest_table
+from procfeatures.hashing.objects import digest_table
 
 
 def same_bits(first: Any, second: Any) -> bool:

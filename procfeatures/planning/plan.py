@@ -10,13 +10,13 @@ import torch
 from datasets import Features
 
 from procfeatures.columns.compact import expanded, is_compact
-from procfeatures.columns.marks import casts_in
+from procfeatures.columns.read_dtypes import casts_in
+from procfeatures.columns.roles import ORIGINS
 from procfeatures.compat import hf_dataset
 from procfeatures.engines import machine
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.planning import report
+from procfeatures.planning import plan_table
 from procfeatures.sources import encode_rows
-from procfeatures.transform.base import ORIGINS
 from procfeatures.transform.pipeline import Pipeline, concatenated
 
 RANDOM = "The outputs are random, so a stored map freezes one draw for every epoch. Pass lazy=True for fresh draws."
@@ -87,10 +87,10 @@ class Plan:
         return {**vars(self), "seconds": 0}
 
     def __repr__(self) -> str:
-        return report.as_text(self._report())
+        return plan_table.as_text(self._report())
 
     def _repr_html_(self) -> str:
-        return report.as_html(self._report())
+        return plan_table.as_html(self._report())
 
     def _encode(self, batch: Mapping[str, list]) -> pa.Table:
         if not all(isinstance(values, list) for values in batch.values()) or any(
@@ -102,15 +102,15 @@ class Plan:
         rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
         return encode_rows(self.pipeline.schema.source, list(rows))
 
-    def _report(self) -> report.Report:
+    def _report(self) -> plan_table.Report:
         schema, count = self.pipeline.schema, 1 if self.source_rows is None else self.source_rows - self.unstored_rows
         sizes = {name: count * self.column_bytes.get(name, 0) for name in schema.features}
-        return report.Report(
-            self.pipeline.transform.title(), report.describe_columns(schema, sizes), self._notes(sizes)
+        return plan_table.Report(
+            self.pipeline.transform.title(), plan_table.describe_columns(schema, sizes), self._notes(sizes)
         )
 
     def _notes(self, sizes: Mapping[str, float]) -> list[str]:
-        schema, total, count = self.pipeline.schema, report.size_text(sum(sizes.values())), self.source_rows
+        schema, total, count = self.pipeline.schema, plan_table.size_text(sum(sizes.values())), self.source_rows
         if count is None:
             notes = [f"About {total} a row, judged from the first {self.rows:,}."]
         elif count := count - self.unstored_rows:
@@ -122,9 +122,9 @@ class Plan:
             notes.append(f"Dropped: {', '.join(dropped)}.")
         saved = 0.74 * sum(sizes[name] for name in self.compactable)
         if count is not None and saved > _WORTH_COMPACTING:
-            notes.append(f"compact=True would store the same values in about {report.size_text(saved)} less.")
+            notes.append(f"compact=True would store the same values in about {plan_table.size_text(saved)} less.")
         if schema.compact and not any(map(is_compact, schema.features.values())) and not schema.narrowed:
-            notes.append("compact=True saves nothing here: no column is pictures with at most 256 values a channel.")
+            notes.append("compact=True saves nothing here: no column is images with at most 256 values a channel.")
         if count is not None and self.pipeline.transform.code.function is not None:
             notes += _what_processes_gain(count * self.seconds)
         if count is not None and self.random:
@@ -137,6 +137,6 @@ def _what_processes_gain(seconds: float) -> list[str]:
     if cores == 1 or seconds < _WORTH_PROCESSES:
         return []
     return [
-        f"A function runs in one thread, here for about {report.time_text(seconds)}. num_proc={cores} could bring that "
-        f"down to {report.time_text(seconds / cores)}."
+        f"A function runs in one thread, here for about {plan_table.time_text(seconds)}. "
+        f"num_proc={cores} could bring that down to {plan_table.time_text(seconds / cores)}."
     ]

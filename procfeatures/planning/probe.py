@@ -4,30 +4,40 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from procfeatures.columns.compact import could_compact, to_compact
 from procfeatures.columns.schema import Schema, row_spec
 from procfeatures.columns.views import viewer
+from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import drops_merges
-from procfeatures.compat.state import keep_random_state
-from procfeatures.errors import Interrupted, ProcFeaturesError
-from procfeatures.hashing.digest import captured_by, digest_table
+from procfeatures.errors import BadRowError, ProcFeaturesError, TransientError
 from procfeatures.hashing.equality import same_bits
+from procfeatures.hashing.objects import captured_by, digest_table
 from procfeatures.planning.plan import Plan
-from procfeatures.planning.sampling import Batch, sample
+from procfeatures.sources import arrow_rows, spread, tables_in
 from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
 from procfeatures.transform.user_code import REMEMBERS
 
 # So many batches, and so many rows of each, are processed again to see whether they come out the same.
 _RETRIED = 8
+# Fewer bad rows than this say nothing about the rest.
+_MANY_FAILURES = 3
 # A batch that may have any size is kept to about this much time, and to `CHUNK_BYTES` of output.
 _BATCH_SECONDS = 1.0
 _WORTH_TIMING_AGAIN = 0.1  # seconds
 _OTHER_SEEDS = 1 << 40, (1 << 41) + 12345
+
+#: Source rows, and their indices in the source.
+Batch = tuple[pa.Table, np.ndarray]
+
+_ROWS = 16
+_TEXT_ROWS = 256
+_STREAM_ROWS = 64  # more, because a stream cannot widen its features later
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,11 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
     """
     with keep_random_state(pipeline.transform.code.captured.generators):
         seeded = replace(pipeline, seed=0)
-        trials, first = _run_trials(seeded, *sample(pipeline, brief))
+        try:
+            trials, first = _run_trials(seeded, *sample(pipeline, brief))
+        except BadRowError as error:
+            _check_few_rows_fail(seeded, error)
+            raise
         if not any(trial.tables for trial in trials):
             _check_not_all_failed(pipeline, trials)
             return None
@@ -153,10 +167,25 @@ def _compactable(chunks: list[Chunk]) -> frozenset[str]:
     """The columns that `compact=True` would shrink, judged by one row."""
     for chunk in chunks:
         if chunk.table and not chunk.schema.compact:
-            pictures = [name for name, spec in chunk.schema.outputs.items() if could_compact(row_spec(spec))]
-            rows = {name: viewer(chunk.table[name].chunk(0), chunk.schema.features[name])(0) for name in pictures}
+            images = [name for name, spec in chunk.schema.outputs.items() if could_compact(row_spec(spec))]
+            rows = {name: viewer(chunk.table[name].chunk(0), chunk.schema.features[name])(0) for name in images}
             return frozenset(name for name, row in rows.items() if row is not None and to_compact(row, None))
     return frozenset()
+
+
+def _check_few_rows_fail(pipeline: Pipeline, error: BadRowError) -> None:
+    """Where most rows fail, fixing or skipping them is the wrong advice, and the others may be misread too."""
+    try:
+        trials, _ = _run_trials(replace(pipeline, skip=True), sample(pipeline, brief=False)[0], ())
+    except ProcFeaturesError:
+        return
+    rows = sum(len(trial.batch[0]) for trial in trials)
+    failed = sum(len(trial.skipped) for trial in trials)
+    if failed >= _MANY_FAILURES and 2 * failed > rows:
+        raise ProcFeaturesError(
+            f"{error.finding} {failed} of {rows} sampled rows fail, so look for the cause in the call or in how the "
+            "column is stored, and not in single rows."
+        ) from error.__cause__
 
 
 def _check_not_all_failed(pipeline: Pipeline, trials: list[_Trial]) -> None:
@@ -168,7 +197,7 @@ def _check_not_all_failed(pipeline: Pipeline, trials: list[_Trial]) -> None:
 def _check_inputs_matter(pipeline: Pipeline, good: list[Batch]) -> None:
     """Refuse an input that made no difference to any row."""
     transform = pipeline.transform
-    ignored = set(transform.inputs.wiring) if good else set()
+    ignored = set(transform.inputs.mapping) if good else set()
     for table, _ in good:
         if ignored:
             ignored &= transform.ignored(table)
@@ -223,7 +252,7 @@ def _is_random(pipeline: Pipeline, good: list[Batch], trials: list[_Trial]) -> b
 def _outcome(pipeline: Pipeline, batch: Batch, schema: Schema) -> list[pa.Table] | None:
     try:
         return _tables(pipeline.run(*batch, schema))
-    except Interrupted:
+    except TransientError:
         raise
     except ProcFeaturesError:
         return None
@@ -231,3 +260,38 @@ def _outcome(pipeline: Pipeline, batch: Batch, schema: Schema) -> list[pa.Table]
 
 def _tables(chunks: Iterable[Chunk]) -> list[pa.Table]:
     return [chunk.table for chunk in chunks if chunk.table]
+
+
+def sample(pipeline: Pipeline, brief: bool) -> tuple[Iterable[Batch], Iterable[Batch]]:
+    """The batches to probe, and those to go on with if no row comes of them."""
+    if isinstance(pipeline.source, IterableDataset):
+        return _from_stream(pipeline, pipeline.source)
+    source, transform = arrow_rows(pipeline.source), pipeline.transform
+    size = 1 if transform.row_wise else pipeline.batch_size
+    count = -(-len(source) // size)
+    if transform.vectorised:
+        wanted = int(np.clip(count // 16, _ROWS, _TEXT_ROWS))
+    elif transform.row_wise and brief:
+        wanted = min(_ROWS, max(4, count // 128))
+    else:
+        wanted = max(2, _ROWS // size)
+    chosen = spread(count, wanted)
+
+    def batch(number: int) -> Batch:
+        positions = np.arange(number * size, min((number + 1) * size, len(source)))
+        return source[positions[0] : positions[-1] + 1], positions
+
+    batches = [(source[chosen.tolist()], chosen)] if transform.vectorised and count else map(batch, chosen)
+    return batches, map(batch, range(count))
+
+
+def _from_stream(pipeline: Pipeline, source: IterableDataset) -> tuple[Iterable[Batch], Iterable[Batch]]:
+    if pipeline.transform.vectorised:
+        size = min(pipeline.batch_size, _TEXT_ROWS)
+    elif pipeline.transform.row_wise:
+        size = 1
+    else:
+        size = pipeline.batch_size
+    tables = tables_in(source, pipeline.schema.source, size)
+    rest = ((table, np.arange(first, first + len(table))) for table, first in tables)
+    return islice(rest, -(-_STREAM_ROWS // size)), rest

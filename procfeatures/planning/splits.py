@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from procfeatures.columns.compact import expanded
-from procfeatures.columns.marks import check_paths, leaves
+from procfeatures.columns.features import leaves
+from procfeatures.columns.read_dtypes import check_paths
 from procfeatures.columns.schema import Schema
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.planning.plan import Plan

@@ -11,13 +11,14 @@ from datasets import Features, Value
 
 from procfeatures.columns.compact import CompactRow, is_compact
 from procfeatures.columns.dtypes import always_fits, checked_cast, held_as
-from procfeatures.columns.marks import LISTS, Leaf, innermost, read_dtype
+from procfeatures.columns.features import LISTS, Leaf, innermost
+from procfeatures.columns.read_dtypes import read_dtype
 from procfeatures.columns.shapes import spec_of, unwrap
-from procfeatures.columns.views import Block, View, Viewer, has_numbers, python_viewer, stack, tensor_leaf, viewer
+from procfeatures.columns.views import UniformRows, View, Viewer, has_numbers, python_viewer, stack, tensor_leaf, viewer
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.tensors import Array
-from procfeatures.read.reader import Format
+from procfeatures.read.base import Format
 
 
 class Numbers:
@@ -107,7 +108,9 @@ class ColumnReader:
         if not self.ours:
             return self._stock(array, self.feature), self.own
         view = viewer(array, self.feature, self._stock, self.is_writable)
-        is_ready = self.is_writable and self.numbers and isinstance(view, Block) and view(0).dtype == self.numbers.dtype
+        is_ready = (
+            self.is_writable and self.numbers and isinstance(view, UniformRows) and view(0).dtype == self.numbers.dtype
+        )
         return view, self.numbers.wrap if self.numbers and is_ready else self.own
 
     def _stock(self, array: pa.Array, feature: Feature) -> Viewer:

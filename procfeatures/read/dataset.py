@@ -11,18 +11,19 @@ from datasets import Column, Dataset, DatasetDict, Features, IterableDataset, co
 
 from procfeatures.columns.compact import is_compact
 from procfeatures.columns.dtypes import FLOATS, INTEGERS
-from procfeatures.columns.marks import leaves, mark_changed, read_dtype
+from procfeatures.columns.features import leaves
+from procfeatures.columns.read_dtypes import read_dtype, with_read_dtypes_if_changed
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.hashing.digest import digest
-from procfeatures.read import remap, trl
-from procfeatures.read.private import private_table
-from procfeatures.read.reader import Format, Key, Reader
-from procfeatures.read.stream import format_stream
-from procfeatures.read.tables import TableReader
-from procfeatures.read.transformed import TransformedReader, Typed
+from procfeatures.hashing.objects import digest
+from procfeatures.read import map_filter, trl
+from procfeatures.read.base import Format, Reader, RowKey
+from procfeatures.read.copy_on_write import private_table
+from procfeatures.read.iterable_dataset import format_stream
+from procfeatures.read.table import TableReader
+from procfeatures.read.with_transform import TransformedReader, Typed
 
 TENSOR_FORMATS = ("torch", "numpy")
 
@@ -100,7 +101,7 @@ class ProcessedDataset(Dataset):
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in self.__dict__.items() if name != "reader"}
 
-    def __getitem__(self, key: Key | str) -> Any:
+    def __getitem__(self, key: RowKey | str) -> Any:
         reader = self.reader
         if reader is None:
             return super().__getitem__(key)
@@ -153,22 +154,22 @@ class ProcessedDataset(Dataset):
             format = {"type": None} if self.tensor_format else {}
             result = hf_dataset.as_class(self, Dataset, **format).map(**options)
         else:
-            result = self._run_adapted(Dataset.map, remap.Map, options, _listed(options["remove_columns"]))
+            result = self._run_adapted(Dataset.map, map_filter.Map, options, _listed(options["remove_columns"]))
         if function is None or options["features"] is not None:
             return self._adopt(result)
-        return self._adopt(result, remap.tighten(result, self.features))
+        return self._adopt(result, map_filter.tighten(result, self.features))
 
     def filter(self, function: Callable | None = None, *args: object, **kwargs: object) -> "ProcessedDataset":
         """As `Dataset.filter`. The function sees true dtypes."""
         options = _bind(Dataset.filter, function, *args, **kwargs)
         if function is None or self.tensor_format is None:
             return self._adopt(hf_dataset.as_class(self, Dataset).filter(**options))
-        return self._adopt(self._run_adapted(Dataset.filter, remap.Filter, options))
+        return self._adopt(self._run_adapted(Dataset.filter, map_filter.Filter, options))
 
     def add_item(self, item: Row, new_fingerprint: str | None = None) -> "ProcessedDataset":
         """As `Dataset.add_item`. The item may hold tensors, such as a row of this dataset."""
         features = self.features
-        ours = {name: remap.encode(name, [item[name]], features[name]) for name in item if name in features}
+        ours = {name: map_filter.encode(name, [item[name]], features[name]) for name in item if name in features}
         ours = {name: column for name, column in ours.items() if column[1] == features[name]}
         row = Dataset.from_dict(
             {**{name: [value] for name, value in item.items()}, **{n: c[0] for n, c in ours.items()}}
@@ -177,7 +178,7 @@ class ProcessedDataset(Dataset):
         result = concatenate_datasets([hf_dataset.as_class(self, Dataset, type=None), row], split=self.split)
         if new_fingerprint is not None:
             result = hf_dataset.relabel(result, result.features, new_fingerprint)
-        return self._adopt(result, remap.tighten(result, result.features), columns=hf_dataset.format_columns(self))
+        return self._adopt(result, map_filter.tighten(result, result.features), columns=hf_dataset.format_columns(self))
 
     def cast(self, *args: object, **kwargs: object) -> "ProcessedDataset":
         """As `Dataset.cast`, which converts a whole stored chunk for each slice of it that a batch has."""
@@ -221,14 +222,14 @@ class ProcessedDataset(Dataset):
         )
 
     def _rows_per_batch(self) -> int:
-        """Stock's 1,000 rows of large pictures would fill memory, and overflow Arrow's offsets."""
+        """Stock's 1,000 rows of large images would fill memory, and overflow Arrow's offsets."""
         row_bytes = self.data.nbytes // max(self.data.num_rows, 1)
         return int(np.clip(_MAP_BATCH_BYTES // max(row_bytes, 1), 1, 1000))
 
     def _run_adapted(
         self,
         method: Callable[..., Dataset],
-        adapter: type[remap.Adapter],
+        adapter: type[map_filter.Adapter],
         options: dict[str, Any],
         removed: Sequence[str] = (),
     ) -> Dataset:
@@ -250,16 +251,16 @@ class ProcessedDataset(Dataset):
         columns = hf_dataset.format_columns(self)
         if columns:
             columns = hf_dataset.format_columns(result)
-        features = mark_changed(result.features if features is None else features, self.features)
+        features = with_read_dtypes_if_changed(result.features if features is None else features, self.features)
         return self.wrap(result, features, self, **{**self.format, "columns": columns, **format})
 
 
 def _carried(name: str) -> Callable[..., Dataset | DatasetDict]:
-    stock = getattr(Dataset, name)
+    original = getattr(Dataset, name)
 
-    @wraps(stock)
+    @wraps(original)
     def method(self: ProcessedDataset, *args: object, **kwargs: object) -> Dataset | DatasetDict:
-        result = stock(hf_dataset.as_class(self, Dataset, type=None), *args, **kwargs)
+        result = original(hf_dataset.as_class(self, Dataset, type=None), *args, **kwargs)
         if isinstance(result, DatasetDict):
             return DatasetDict({name: self._adopt(split) for name, split in result.items()})
         if name == "remove_columns":
@@ -281,7 +282,7 @@ class _Column(Column):
         assert source.reader is not None
         self._reader = source.reader.only(name)
 
-    def __getitem__(self, key: Key | str) -> Any:
+    def __getitem__(self, key: RowKey | str) -> Any:
         return super().__getitem__(key) if isinstance(key, str) else self._reader.read(key)[self.column_name]
 
     def __iter__(self) -> Iterator[object]:

@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 from datasets import Dataset, IterableDataset
 
+from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_stream import Row
-from procfeatures.compat.state import keep_random_state
-from procfeatures.read.reader import Format
-from procfeatures.read.tables import TableReader
-from procfeatures.restarts import check_starts_over
+from procfeatures.read.base import Format
+from procfeatures.read.table import TableReader
 from procfeatures.sources import Source, arrow_rows, spread
+from procfeatures.stream_restarts import check_starts_over
 
 
 def is_stored(source: Source) -> bool:

@@ -8,19 +8,19 @@ from dataclasses import replace
 
 from datasets import Dataset
 
+from procfeatures.cache.key import CacheKey, cache_root
 from procfeatures.columns.schema import Schema
 from procfeatures.options import Options
 from procfeatures.planning.plan import Plan
+from procfeatures.planning.plan_table import size_text
 from procfeatures.planning.probe import probe
-from procfeatures.planning.report import size_text
-from procfeatures.runs.guarding import guarded
+from procfeatures.runs.crash_guard import guarded
 from procfeatures.runs.lazy import LazyDataset, run_lazy
 from procfeatures.runs.stored import engine_for, run_stored
 from procfeatures.sources import Split, arrow_rows
-from procfeatures.store.keys import Key, cache_root
-from procfeatures.transform.call import ProcessorCall
-from procfeatures.transform.decoding import DecodeCall
+from procfeatures.transform.decode_only import DecodeCall
 from procfeatures.transform.pipeline import Pipeline, Skip
+from procfeatures.transform.processor_call import ProcessorCall
 
 # Beyond this a dataset outgrows memory within a few thousand rows, and reading a row takes as long as decoding it.
 _MOST_ROW_BYTES = 16e6
@@ -78,7 +78,7 @@ def _decoded_size(pipeline: Pipeline, options: Options) -> tuple[float, str | No
     if plan.row_bytes > _MOST_ROW_BYTES:
         return size, f"each would take {size_text(plan.row_bytes)} decoded"
     free = shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
-    if size > free / 2 and Key(decoding, options.cache_dir).existing() is None:
+    if size > free / 2 and CacheKey(decoding, options.cache_dir).existing() is None:
         return size, f"decoded they would take {size_text(size)}, and {size_text(free)} is free"
     return size, None
 

@@ -10,21 +10,20 @@ import pyarrow as pa
 from datasets import Dataset, DatasetDict, Features
 
 from procfeatures.columns.arrays import convert
+from procfeatures.columns.roles import ORIGINS
 from procfeatures.columns.shapes import loosen
 from procfeatures.compat import hf_dataset
+from procfeatures.compat.global_state import one_torch_thread
 from procfeatures.compat.hf_dataset import no_rows
 from procfeatures.compat.hf_stream import Row
-from procfeatures.compat.state import one_torch_thread
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.hashing.digest import digest
+from procfeatures.hashing.objects import digest
 from procfeatures.planning.splits import plan_splits, planned
+from procfeatures.read.base import Format, Reader, RowKey, positions_of
 from procfeatures.read.dataset import ProcessedDataset
-from procfeatures.read.reader import Format, Key, Reader, positions_of
-from procfeatures.read.tables import TableReader
-from procfeatures.runs.direct import DirectRows
-from procfeatures.runs.threads import for_this_thread
+from procfeatures.read.table import TableReader
+from procfeatures.runs.lazy_rows import DirectRows, for_this_thread
 from procfeatures.sources import Split, arrow_rows
-from procfeatures.transform.base import ORIGINS
 from procfeatures.transform.pipeline import Pipeline, unplanned
 
 # The members of `Dataset` that read no values from its table. A lazy dataset refuses all others, later ones included.
@@ -47,6 +46,7 @@ ALLOWED = frozenset(
 
 
 def run_lazy(pipelines: Mapping[Split, Pipeline]) -> dict[Split, "LazyDataset"]:
+    pipelines = {split: replace(pipeline, can_skip=False) for split, pipeline in pipelines.items()}
     plans = plan_splits(pipelines)
     pipelines = planned(pipelines, plans)
     if any(plan.made != plan.rows for plan in plans.values()):
@@ -149,7 +149,7 @@ class _LazyReader:
         needs_processing = not self.pipeline.schema.outputs.keys().isdisjoint(self.names.values())
         return DirectRows(self.pipeline) if self.form == Format() and needs_processing else None
 
-    def read(self, key: Key) -> Row:
+    def read(self, key: RowKey) -> Row:
         positions = positions_of(key, len(self.order))
         return self._made(np.atleast_1d(positions)).read(0 if isinstance(positions, int) else slice(None))
 

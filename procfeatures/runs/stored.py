@@ -6,33 +6,35 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
+from procfeatures.cache.entry import CacheEntry
+from procfeatures.cache.function_files import Dependencies, TooManyFiles
+from procfeatures.cache.key import CacheKey, cache_root
+from procfeatures.cache.row_reuse import NOTHING, Reusable, entries_of
+from procfeatures.cache.source_hash import reopens_alike
 from procfeatures.columns.schema import Schema
-from procfeatures.compat.state import keep_random_state, one_torch_thread
+from procfeatures.compat.global_state import keep_random_state, one_torch_thread
 from procfeatures.engines.base import Engine, rows_in
-from procfeatures.engines.cluster import RayEngine
 from procfeatures.engines.local import LocalEngine, refuse_while_spawning
+from procfeatures.engines.ray import RayEngine
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.options import Options
 from procfeatures.planning.plan import RANDOM, Plan
-from procfeatures.planning.report import size_text
+from procfeatures.planning.plan_table import size_text
 from procfeatures.planning.splits import common_schemas, plan_splits
 from procfeatures.read.dataset import ProcessedDataset
-from procfeatures.runs.cached import CachedDataset
-from procfeatures.runs.filling import fill, reusable_for
-from procfeatures.runs.guarding import guarded
+from procfeatures.runs.cached_dataset import CachedDataset
+from procfeatures.runs.crash_guard import guarded
+from procfeatures.runs.fill_cache import fill, reusable_for
 from procfeatures.sources import Split, arrow_rows
-from procfeatures.store.cache import CacheEntry
-from procfeatures.store.dependencies import Dependencies, TooManyFiles
-from procfeatures.store.fingerprint import reopens_alike
-from procfeatures.store.keys import Key, cache_root
-from procfeatures.store.row_reuse import NOTHING, Reusable, entries_of
-from procfeatures.transform.pipeline import Pipeline
+from procfeatures.transform.pipeline import CRASHED, Pipeline
 
 
 def run_stored(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Split, ProcessedDataset]:
     refuse_while_spawning()
     engine = engine_for(pipelines, options)
-    keys = {split: Key(pipeline, options.cache_dir) for split, pipeline in pipelines.items()}
+    keys = {split: CacheKey(pipeline, options.cache_dir) for split, pipeline in pipelines.items()}
     generators = next(iter(pipelines.values())).transform.code.captured.generators
     # Once for all threads, which would otherwise restore each other's setting.
     with one_torch_thread(), keep_random_state(generators):
@@ -68,7 +70,7 @@ def engine_for(pipelines: Mapping[Split, Pipeline], options: Options) -> Engine:
 
 
 def _entries(
-    keys: Mapping[Split, Key], options: Options, engine: Engine
+    keys: Mapping[Split, CacheKey], options: Options, engine: Engine
 ) -> tuple[dict[Split, CacheEntry], dict[Split, Plan]]:
     """Each split's entry, and the plans of the new ones. Their folders depend on whether the outputs are random."""
     reuse = options.load_from_cache_file is not False
@@ -95,7 +97,7 @@ def _entries(
     return entries, plans
 
 
-def _dependencies(keys: Mapping[Split, Key]) -> dict[Split, Dependencies]:
+def _dependencies(keys: Mapping[Split, CacheKey]) -> dict[Split, Dependencies]:
     """For a function whose result is cached. They are stamped before it first runs."""
     first = next(iter(keys.values()))
     code = first.pipeline.transform.code
@@ -129,6 +131,8 @@ def _check_no_skips(entry: CacheEntry) -> None:
         return
     for shard in entry.shards:
         for row, reason in shard.about.skipped:
+            if reason != CRASHED:  # Processing the row again gives the error with the advice that fits it.
+                list(entry.pipeline.run(entry.rows[row : row + 1], np.array([row]), entry.pipeline.schema))
             raise entry.pipeline.refusal([row], reason)
 
 
@@ -151,7 +155,7 @@ def _check_before_the_work(
         needed = sum(rows[split] * plan.row_bytes for split, plan in plans.items())
         raise ProcFeaturesError(
             f"The result needs about {size_text(needed)}, and {folder.parent} has {size_text(free)} free. Pass a "
-            'cache_dir with more room, compact=True (a quarter of the size, for pictures), dtypes={"column": '
+            'cache_dir with more room, compact=True (a quarter of the size, for images), dtypes={"column": '
             '"float16"} (half), or lazy=True (nothing is stored).'
         )
     if any(plan.random for plan in plans.values()):
@@ -178,5 +182,5 @@ def _warn_of_skips(results: Mapping[Split, ProcessedDataset], entries: Mapping[S
         warnings.warn(
             f"Skipped {len(skipped)} of {total} rows; the result's .skipped lists them. The first: "
             f"{entries[split].pipeline.where([row])}, {reason}.",
-            stacklevel=4,
+            stacklevel=5,
         )

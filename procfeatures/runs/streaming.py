@@ -10,8 +10,8 @@ from datasets import IterableDataset
 from procfeatures.compat.hf_stream import TableFunction
 from procfeatures.errors import logger
 from procfeatures.planning.splits import plan_splits, planned
-from procfeatures.read.reader import Format
-from procfeatures.read.stream import ProcessedStream
+from procfeatures.read.base import Format
+from procfeatures.read.iterable_dataset import ProcessedStream
 from procfeatures.sources import Split, map_stream
 from procfeatures.transform.pipeline import Pipeline, Skip, concatenated
 

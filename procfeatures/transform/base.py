@@ -11,13 +11,11 @@ import pyarrow as pa
 from procfeatures.columns.arrays import to_arrow
 from procfeatures.columns.shapes import MOST_LEVELS, Axis, Spec, depth_of
 from procfeatures.compat.tokenizer_copies import exact_pickle
-from procfeatures.errors import Misfit
-from procfeatures.inputs.arguments import Inputs
-from procfeatures.inputs.processor import Processor
+from procfeatures.errors import SchemaError
+from procfeatures.processor import Processor
+from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.user_code import UserCode
 
-#: The column that gives, for each output row, the row that it came from.
-ORIGINS = "overflow_to_sample_mapping"
 #: The rows that a tokenizer gets at once, unless the user says otherwise.
 TEXT_BATCH = 1000
 
@@ -79,9 +77,6 @@ class Transform(Protocol):
     def threads(self, seconds: float) -> int:
         """How many threads are safe and worth starting for a job that takes this long on one."""
 
-    def go_plain(self) -> None:
-        """Use no fast path from now on."""
-
     def is_reusable(self) -> bool:
         """Whether each row is processed by itself, and takes long enough to be worth finding in earlier results."""
 
@@ -96,9 +91,9 @@ class Portable:
     """
 
     def __copy__(self) -> "Portable":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
 
     def __getstate__(self) -> bytes:
         return exact_pickle(vars(self))
@@ -127,10 +122,10 @@ def single_row_outputs(name: str, values: list) -> tuple[pa.Array, Spec]:
 def encode_output(name: str, values: list) -> tuple[pa.Array, Spec]:
     try:
         array, spec = to_arrow(values)
-    except Misfit as error:
-        raise Misfit(f"the output {name!r} cannot be stored: {error}") from None
+    except SchemaError as error:
+        raise SchemaError(f"the output {name!r} cannot be stored: {error}") from None
     except RecursionError:
         array, spec = None, None
     if array is None or depth_of(spec) > MOST_LEVELS:
-        raise Misfit(f"the output {name!r} nests over {MOST_LEVELS} levels. Return it as JSON text")
+        raise SchemaError(f"the output {name!r} nests over {MOST_LEVELS} levels. Return it as JSON text")
     return array, spec

@@ -12,28 +12,21 @@ import pyarrow as pa
 from datasets import Audio, Video
 
 from procfeatures.columns.arrays import spec_in, storage
-from procfeatures.columns.marks import innermost
+from procfeatures.columns.features import innermost
+from procfeatures.columns.roles import ORIGINS
 from procfeatures.columns.shapes import Axis
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.compat.tokenizer_copies import exact_copy
-from procfeatures.errors import Misfit, cause
-from procfeatures.hashing.digest import Unhashable
+from procfeatures.errors import SchemaError, cause
+from procfeatures.fastpath.image_preprocess import runs_standard_steps
 from procfeatures.hashing.equality import same_bits
-from procfeatures.hashing.opened import files_opened
-from procfeatures.inputs.arguments import Inputs
-from procfeatures.inputs.hooks import with_hook
-from procfeatures.inputs.shortcut import FunctionShortcut
+from procfeatures.hashing.objects import Unhashable
+from procfeatures.hashing.opened_files import files_opened
 from procfeatures.options import Options
-from procfeatures.transform.base import (
-    ORIGINS,
-    TEXT_BATCH,
-    Outputs,
-    Portable,
-    encode_output,
-    length_of,
-)
-from procfeatures.transform.listening import Listening
+from procfeatures.transform.arguments import Inputs
+from procfeatures.transform.base import TEXT_BATCH, Outputs, Portable, encode_output, length_of
+from procfeatures.transform.function_hooks import AudioLengthHook, ImageFastPathHook, with_hook
 from procfeatures.transform.user_code import UserCode
 
 
@@ -42,28 +35,27 @@ class FunctionCall(Portable):
 
     row_wise = False
     vectorised = False
-    remedy = "Mend the function or the row"
+    remedy = "Fix the function or the row"
 
     def __init__(self, code: UserCode, inputs: Inputs, options: Options) -> None:
         self.code = code
         self.processor, self.inputs = inputs.processor, inputs
-        # A processor given several pictures or clips pads them to each other, so a function gets those one at a time.
+        # A processor given several images or clips pads them to each other, so a function gets those one at a time.
         usual = TEXT_BATCH if set(self.processor.parts) == {"text"} else 1
         self.batch_size = usual if options.batch_size is None else options.batch_size
-        self._listens = "audio" in self.processor.parts and not self.processor.may_cut_audio
-        self._listening = Listening()
-        self._quick = FunctionShortcut(self.processor)
+        self._checks_audio = "audio" in self.processor.parts and not self.processor.may_cut_audio
+        self._audio_hook = AudioLengthHook()
 
     def __getstate__(self) -> bytes:
         return Portable.__getstate__(self._without_hook())
 
     def __call__(self, table: pa.Table) -> Outputs:
         batch = _Batch(self.inputs, table)
-        calls = self._listening.calls
+        calls = self._audio_hook.calls
         result = self.code.run(batch, self._handed)
         if not isinstance(result, Mapping):
-            raise Misfit(f"the function must return a dict of columns, and returned {type(result).__name__}")
-        if self._listens and self._listening.calls == calls:
+            raise SchemaError(f"the function must return a dict of columns, and returned {type(result).__name__}")
+        if self._checks_audio and self._audio_hook.calls == calls:
             self._check_unseen_call(batch, batch.values_so_far if result is batch else result)
         outputs = Outputs({}, read=set(batch.handed))
         if result is batch:
@@ -84,7 +76,7 @@ class FunctionCall(Portable):
             elif as_one_row:
                 row[name] = values
             elif length_of(values) is None:
-                raise Misfit(f"the function must return a list or array of rows for {name!r}, not {values!r:.80}")
+                raise SchemaError(f"the function must return a list or array of rows for {name!r}, not {values!r:.80}")
             elif name == ORIGINS:
                 outputs.origins = to_numpy(values).astype(np.int64)
             else:
@@ -109,23 +101,20 @@ class FunctionCall(Portable):
         if captured.fault is not None:
             raise Unhashable(captured.fault)
         call = [captured.digest, captured.draws, self.batch_size]
-        return [self.processor.cache_key(), self.inputs.wiring, call]
+        return [self.processor.cache_key(), self.inputs.mapping, call]
 
     def notes(self) -> list[str]:
         return []
 
     def private(self) -> FunctionCall:
         copied = self._without_hook()
-        copied._listening = copy.copy(self._listening)
+        copied._audio_hook = copy.copy(self._audio_hook)
         copied.inputs = exact_copy(self.inputs, self.processor.original, share_models=True)
         copied.processor = copied.inputs.processor
         return copied
 
     def threads(self, seconds: float) -> int:
         return 1  # It need not be thread-safe.
-
-    def go_plain(self) -> None:
-        self._quick.shortcut.trust.holds = False
 
     def is_reusable(self) -> bool:
         return False
@@ -137,10 +126,10 @@ class FunctionCall(Portable):
     def _handed(self) -> object:
         """The processor that the function gets."""
         original = self.processor.original
-        if self._listens:
-            return with_hook(original, self.processor.parts["audio"], self._listening)
-        if self._quick.is_suited:
-            return with_hook(original, original, self._quick)
+        if self._checks_audio:
+            return with_hook(original, self.processor.parts["audio"], self._audio_hook)
+        if runs_standard_steps(self.processor) and not self.processor.kwargs["images"]:
+            return with_hook(original, original, ImageFastPathHook(self.processor, self.inputs.reading.fast_paths))
         return original
 
     def _without_hook(self) -> FunctionCall:
@@ -154,12 +143,12 @@ class FunctionCall(Portable):
         extractor = self.processor.parts["audio"]
         if returned.keys().isdisjoint(getattr(extractor, "model_input_names", [])[:1]):
             return
-        for name in batch.handed.keys() & self.inputs.wiring.get("audio", ()):
-            self._listening.check_whole(extractor, batch.handed[name][1])
+        for name in batch.handed.keys() & self.inputs.mapping.get("audio", ()):
+            self._audio_hook.check_whole(extractor, batch.handed[name][1])
 
     def _is_one_row(self, returned: Mapping[str, object]) -> bool:
-        """One row's outputs of unequal length are that row's, as in a plain call: two pictures beside one text."""
-        if ORIGINS in returned or (self.processor.is_tokenizer and "messages" not in self.inputs.wiring):
+        """One row's outputs of unequal length are that row's, as in a plain call: two images beside one text."""
+        if ORIGINS in returned or (self.processor.is_tokenizer and "messages" not in self.inputs.mapping):
             return False
         return len(set(map(length_of, returned.values()))) > 1
 

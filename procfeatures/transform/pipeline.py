@@ -10,28 +10,30 @@ import pyarrow as pa
 import torch
 from datasets import Dataset
 
-from procfeatures.columns.fitting import fit
-from procfeatures.columns.narrowing import narrowest, with_dtype
-from procfeatures.columns.schema import Schema, row_spec
+from procfeatures.columns.compact import narrowest, with_dtype
+from procfeatures.columns.roles import ORIGINS
+from procfeatures.columns.schema import Schema, fit, row_spec
 from procfeatures.columns.shapes import Axis, Spec, describe, spec_of, unwrap
+from procfeatures.compat.global_state import one_torch_thread, random_position, seed_all
 from procfeatures.compat.hf_dataset import no_rows
-from procfeatures.compat.state import one_torch_thread, random_position, seed_all
 from procfeatures.errors import (
     BadInput,
+    BadRowError,
     BadRows,
-    Interrupted,
-    Misfit,
-    Mismatch,
+    FastPathMismatch,
     ProcFeaturesError,
+    SchemaError,
+    TransientError,
+    blames_option,
     cause,
     device_fault,
     is_row_fault,
     logger,
-    passing_fault,
+    transient_fault,
 )
 from procfeatures.hashing.equality import same_bits
 from procfeatures.sources import Source, Split
-from procfeatures.transform.base import ORIGINS, Outputs, Transform
+from procfeatures.transform.base import Outputs, Transform
 
 #: The most output to hold in memory, and to write, in one piece.
 CHUNK_BYTES = 8 << 20
@@ -82,6 +84,8 @@ class Pipeline:
     in_batch: bool = False
     #: False for a stream, whose positions start again in each worker and shard.
     knows_rows: bool = True
+    #: Whether the call could be made with on_error="skip". A lazy dataset cannot leave out a row.
+    can_skip: bool = True
     #: Whether the rows so far can be discarded if a fast path turns out wrong.
     can_start_again: bool = False
     #: Rows that are not tried, because they have crashed a worker.
@@ -141,9 +145,20 @@ class Pipeline:
             rows += " of this batch (pass with_indices=True for its index)"
         return rows if self.split is None else f"{rows} of split {self.split!r}"
 
-    def refusal(self, positions: np.ndarray | Sequence[int], reason: str) -> ProcFeaturesError:
-        advice = f'{self.transform.remedy}, or pass on_error="skip".' if len(positions) == 1 else "No row fails alone."
-        return ProcFeaturesError(f"{self.where(positions)}, {reason.rstrip('.')}. {advice}")
+    def refusal(self, positions: np.ndarray | Sequence[int], reason: str, is_rows_fault: bool = True) -> BadRowError:
+        """If the fault is an option's, `reason` has all the advice that fits."""
+        finding = f"{self.where(positions)}, {reason.rstrip('.')}."
+        if not is_rows_fault:
+            advice = ""
+        elif len(positions) > 1:
+            advice = " No row fails alone."
+        elif self.can_skip:
+            advice = f' {self.transform.remedy}, or pass on_error="skip".'
+        else:
+            advice = f" {self.transform.remedy}."
+        error = BadRowError(finding + advice)
+        error.finding = finding
+        return error
 
     def _call(self, table: pa.Table, positions: np.ndarray) -> Outputs | Exception:
         """A fault of the rows or of their outputs is returned. One that may pass is tried again, and then raised."""
@@ -153,24 +168,24 @@ class Pipeline:
         while True:
             try:
                 return self.transform(table) if self.seed is None else self._seeded_call(table, positions, self.seed)
-            except Mismatch as error:
+            except FastPathMismatch as error:
                 if self.can_start_again:
                     raise
                 logger.warning("%s has differed from the plain call, which is used from here on.", error)
                 continue
             except Exception as error:
-                if isinstance(error, Misfit) or is_row_fault(error):
+                if isinstance(error, SchemaError) or is_row_fault(error):
                     return error
                 if (fault := device_fault(error)) is not None:
-                    raise Interrupted(
+                    raise TransientError(
                         f"{self.where(positions)}: {cause(fault).strip().rstrip('.')}. The GPU is unusable after such "
                         "an error, so the job stops and no row is skipped. Fix its cause, and make the same call in a "
                         'new process. If CUDA was forked, remove num_proc or use the start method "spawn".'
                     ) from error
-                if (fault := passing_fault(error)) is None:
+                if (fault := transient_fault(error)) is None:
                     raise
                 if (pause := next(pauses, None)) is None:
-                    raise Interrupted(
+                    raise TransientError(
                         f"{self.where(positions)}: {cause(fault).rstrip('.: ')}, in {len(_PAUSES) + 1} tries. That may "
                         "pass, so it is not skipped. Make the same call again to go on."
                     ) from error
@@ -194,7 +209,7 @@ class Pipeline:
             return outputs
         try:
             chunk = self._fit(outputs.encoded(), table, positions, schema)
-        except Misfit as error:
+        except SchemaError as error:
             return error
         return replace(chunk, has_drawn=True) if self._has_drawn(positions) else chunk
 
@@ -224,7 +239,7 @@ class Pipeline:
     ) -> Mapping[int, Exception]:
         if isinstance(outcome, BadRows):
             return outcome.faults
-        if isinstance(outcome, (Chunk, Misfit)) or self.transform.row_wise or len(table) == 1:
+        if isinstance(outcome, (Chunk, SchemaError)) or self.transform.row_wise or len(table) == 1:
             return {}
         # A function does not say which row it failed on. Those with a None are the likeliest.
         has_null = np.logical_or.reduce([column.is_null().to_numpy() for column in table.columns])
@@ -233,7 +248,7 @@ class Pipeline:
             for at, row in enumerate(good)
             if has_null[row]
         }
-        return {at: each for at, each in tried.items() if not isinstance(each, (Outputs, Misfit))}
+        return {at: each for at, each in tried.items() if not isinstance(each, (Outputs, SchemaError))}
 
     def _without_bad_rows(self, table: pa.Table, positions: np.ndarray, schema: Schema, error: Exception) -> Chunk:
         """The rest of a batch that failed, as one batch, so that a function sees what it would have seen."""
@@ -247,7 +262,7 @@ class Pipeline:
         return replace(outcome, consumed=len(table), skipped=skipped)
 
     def _bad_rows(self, table: pa.Table, positions: np.ndarray, schema: Schema, error: Exception) -> Iterator[Skip]:
-        if len(table) == 1 and self.skip and not isinstance(error, Misfit):
+        if len(table) == 1 and self.skip and not isinstance(error, SchemaError):
             yield int(positions[0]), self._reason(error)
             return
         halves = _halves(len(table)) if len(table) > 1 and not isinstance(error, _Misaligned) else ()
@@ -271,9 +286,9 @@ class Pipeline:
         return self.transform.explain(error)
 
     def _failure(self, positions: np.ndarray, error: Exception) -> ProcFeaturesError:
-        if isinstance(error, Misfit):
+        if isinstance(error, SchemaError):
             return ProcFeaturesError(f"{self.where(positions)}: {str(error).rstrip('.')}.")
-        return self.refusal(positions, self._reason(error))
+        return self.refusal(positions, self._reason(error), is_rows_fault=not blames_option(error))
 
     def _fit(self, outputs: Outputs, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk:
         columns, origins = {schema.prefix + name: column for name, column in outputs.columns.items()}, outputs.origins
@@ -315,18 +330,18 @@ def concatenated(chunks: Iterable[Chunk], schema: Schema) -> pa.Table:
     return pa.concat_tables(tables) if tables else no_rows(schema.arrow)
 
 
-def unplanned(schema: Schema, widened: Schema, specs: Mapping[str, Spec]) -> Misfit:
+def unplanned(schema: Schema, widened: Schema, specs: Mapping[str, Spec]) -> SchemaError:
     planned, needed = schema.features, widened.features
     name = next(name for name in {**planned, **needed} if planned.get(name) != needed.get(name))
     expected = describe(spec_of(planned[name])) if name in planned else "absent"
-    return Misfit(
+    return SchemaError(
         f"column {name!r} was planned as {expected}, and this row is {describe(row_spec(specs.get(name)))}. Only "
         "map_with_processor on a stored Dataset can widen its features as it goes. Use that, or have every row "
         "resized or padded to one shape"
     )
 
 
-class _Misaligned(Misfit):
+class _Misaligned(SchemaError):
     """A fault of a whole batch, which no search for a bad row would explain."""
 
 

@@ -9,10 +9,10 @@ from functools import cached_property
 
 import torch.utils.data
 
-from procfeatures.compat.state import reseed
-from procfeatures.hashing.digest import Captured, captured_by
-from procfeatures.hashing.held_state import HeldState
-from procfeatures.hashing.opened import Opened, files_opened
+from procfeatures.compat.global_state import reseed
+from procfeatures.hashing.function_state import HeldState
+from procfeatures.hashing.objects import Captured, captured_by
+from procfeatures.hashing.opened_files import Opened, files_opened
 from procfeatures.sources import Split
 
 REMEMBERS = (

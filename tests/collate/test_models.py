@@ -13,7 +13,7 @@ from conformance import cases, judges, models, tiny
 from datasets import Dataset
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor
-from procfeatures.collate.models import BOX_FRAMES, TEXT_FILLS
+from procfeatures.collate.model_info import BOX_REFERENCES, TEXT_FILLS
 
 pytestmark = [pytest.mark.newest, pytest.mark.slow]
 
@@ -31,8 +31,8 @@ def test_conformance(name):
 def test_the_frame_of_every_detector():
     found = {}
     for model in map(cases.detector, cases.DETECTORS):
-        found[model.config.model_type.replace("-", "_")] = judges.predicts_within_the_picture(model)
-    assert {family: "picture" if within else "canvas" for family, within in found.items()} == BOX_FRAMES
+        found[model.config.model_type.replace("-", "_")] = judges.predicts_within_the_image(model)
+    assert {family: "image" if within else "canvas" for family, within in found.items()} == BOX_REFERENCES
 
 
 def test_the_model_decides_the_frame_over_the_processor(assert_same):
@@ -44,17 +44,17 @@ def test_the_model_decides_the_frame_over_the_processor(assert_same):
 
 @torch.no_grad()
 @pytest.mark.parametrize("options", [{}, {"pad_size": {"height": 640, "width": 640}}])
-def test_pretrained_detr_finds_in_a_padded_batch_the_boxes_that_its_labels_expect(options, picture):
+def test_pretrained_detr_finds_in_a_padded_batch_the_boxes_that_its_labels_expect(options, make_image):
     processor = tf.AutoImageProcessor.from_pretrained("facebook/detr-resnet-50", do_resize=False)
     model = tf.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
-    ball = picture(320, 320).point(lambda value: 200 + value // 8)
+    ball = make_image(320, 320).point(lambda value: 200 + value // 8)
     ball.paste("darkorange", (120, 100, 260, 240), mask=_disc(140))
     alone = model(**processor(ball, return_tensors="pt"))
     query = alone.logits[0].softmax(-1)[:, :-1].amax(-1).argmax()
     x, y, width, height = (alone.pred_boxes[0, query] * 320).tolist()
     found = {"bbox": [x - width / 2, y - height / 2, width, height], "category_id": 1, "area": 1.0}
     annotations = [{"image_id": 0, "annotations": [found]}] * 2
-    source = Dataset.from_dict({"image": [ball, picture(320, 640)], "annotations": annotations})
+    source = Dataset.from_dict({"image": [ball, make_image(320, 640)], "annotations": annotations})
     data = map_with_processor(source, processor, processor_kwargs=options)
 
     batch = Collator(data, processor)(list(data))

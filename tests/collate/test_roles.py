@@ -149,17 +149,17 @@ def test_documents_are_refused_for_an_encoder(bert):
         Collator(Dataset.from_dict({"input_ids": [[5, 6, 7]], "position_ids": [[0, 1, 0]]}), bert)
 
 
-def test_maps_keep_their_scale_beside_padded_pictures(picture):
+def test_maps_keep_their_scale_beside_padded_images(make_image):
     def function(batch, processor):
         (image,) = batch["image"]
         return {**processor(image, return_tensors="pt"), "labels": np.full((1, image.height // 2, image.width // 2), 7)}
 
     processor = transformers.SegformerImageProcessor(do_resize=False)
-    source = Dataset.from_dict({"image": [picture(4, 2), picture(2, 4)]})
+    source = Dataset.from_dict({"image": [make_image(4, 2), make_image(2, 4)]})
     labels = batch_of(map_with_processor(source, processor, function=function), processor)["labels"]
     assert labels.tolist() == [[[7, 255], [7, 255]], [[7, 7], [255, 255]]]
     processor = transformers.SegformerImageProcessor()
-    with pytest.raises(ProcFeaturesError, match=r"'labels'.*no padding keeps each on its picture"):
+    with pytest.raises(ProcFeaturesError, match=r"'labels'.*no padding keeps each on its image"):
         batch_of(map_with_processor(source, processor, function=function), processor)
 
 
@@ -282,8 +282,10 @@ def test_positions_that_were_padded_with_zeros_are_no_documents(bert):
 
 
 @pytest.mark.newest
-def test_a_processor_with_a_small_canvas(picture):
+def test_a_processor_with_a_small_canvas(make_image):
     processor = transformers.Mask2FormerImageProcessor(do_resize=False, pad_size={"height": 64, "width": 64})
     maps = [np.ones((32, 32), np.uint8), np.eye(32, dtype=np.uint8)]
-    data = map_with_processor(Dataset.from_dict({"image": [picture(32, 32)] * 2, "segmentation_maps": maps}), processor)
+    data = map_with_processor(
+        Dataset.from_dict({"image": [make_image(32, 32)] * 2, "segmentation_maps": maps}), processor
+    )
     assert [row.tolist() for row in batch_of(data, processor)["class_labels"]] == [[1], [0, 1]]

@@ -65,7 +65,7 @@ def test_sft_trainer_with_our_collator(smollm, tmp_path, packed, prepared, chats
     assert trainer.train().training_loss > 0
 
 
-def test_sft_trainer_never_drops_the_pictures_in_silence(tmp_path):
+def test_sft_trainer_never_drops_the_images_in_silence(tmp_path):
     case = cases.CASES["Llava"]
     processor = case.processor()
     processor.chat_template = (templates.FOLDER / "llava_next.jinja").read_text()

@@ -40,7 +40,7 @@ def test_reads_equal_those_of_whole_floats(name, options, request, assert_same, 
     assert_same(next(iter(loader(compact, processor, batch_size=3))), Collator(whole, processor)(list(whole)[:3]))
 
 
-def test_ragged_pictures_with_workers(assert_same, boxes_dataset, small_detr):
+def test_ragged_images_with_workers(assert_same, boxes_dataset, small_detr):
     detr = small_detr()
     whole = map_with_processor(boxes_dataset(), detr)
     compact = map_with_processor(boxes_dataset(), detr, compact=True, num_proc=2, batch_size=1)

@@ -10,7 +10,7 @@ import transformers
 from datasets import Array2D, Array3D, Array4D, ClassLabel, Dataset, DatasetDict, Image, List, Value
 
 from procfeatures import ProcFeaturesError, infer_features, map_with_processor
-from procfeatures.inputs.images import Images
+from procfeatures.modalities.image import ImageModality
 
 PT = {"return_tensors": "pt"}
 
@@ -19,8 +19,8 @@ def test_a_late_shape_widens_without_processing_any_row_twice(monkeypatch, asser
     processor, source = transformers.ViTImageProcessor(do_resize=False), image_dataset(late((8, 12), (12, 8)))
     assert infer_features(source, processor).features["pixel_values"] == Array3D((3, 8, 12), "float32")
     expected = [processor([image], **PT) for image in source["image"]]
-    calls, load = [], Images.load
-    monkeypatch.setattr(Images, "load", lambda *args: calls.append(1) or load(*args))
+    calls, load = [], ImageModality.load
+    monkeypatch.setattr(ImageModality, "load", lambda *args: calls.append(1) or load(*args))
     map_with_processor(image_dataset([(8, 12)] * 100), processor)
     without_widening = len(calls)
     processed = map_with_processor(source, processor, load_from_cache_file=False)
@@ -117,9 +117,9 @@ def test_bfloat16(assert_same, image_dataset):
 
 
 @pytest.mark.parametrize("mode", ["L", "P"])
-def test_segmentation_maps_are_not_converted(mode, assert_rows, encoded, image_dataset, picture):
+def test_segmentation_maps_are_not_converted(mode, assert_rows, encoded, image_dataset, make_image):
     processor = transformers.SegformerImageProcessor(size={"height": 32, "width": 32})
-    classes = picture(40, 56).convert("L").point(lambda value: value // 64)
+    classes = make_image(40, 56).convert("L").point(lambda value: value // 64)
     if mode == "P":
         classes.putpalette([0, 0, 0, 255, 0, 0, 0, 255, 0, 9, 9, 200])
     source = image_dataset([(40, 56)]).add_column("annotation", [encoded(classes)]).cast_column("annotation", Image())
@@ -275,7 +275,7 @@ def test_remove_columns_spares_a_column_that_the_function_returns(bert, text_dat
     assert processed.features["label"] == text_dataset().features["label"]
 
 
-def test_a_picture_edited_in_place_is_not_passed_off_as_unchanged(vit, image_dataset):
+def test_an_image_edited_in_place_is_not_passed_off_as_unchanged(vit, image_dataset):
     def function(batch, _):
         batch["image"][0].thumbnail((8, 8))
         return batch

@@ -11,7 +11,7 @@ import transformers
 from datasets import Array2D, Dataset, Features, IterableDataset, List, Value, concatenate_datasets, load_from_disk
 
 from procfeatures.compat import hf_dataset, hf_processor, hf_stream
-from procfeatures.inputs.images import as_tensor
+from procfeatures.compat.tensors import as_tensor
 
 
 def numbers():
@@ -120,8 +120,8 @@ def test_whispers_languages():
 
 
 @pytest.mark.newest
-def test_the_direct_call_of_an_image_processor(picture):
-    processor, photo = transformers.ViTImageProcessor(), picture(20, 30)
+def test_the_direct_call_of_an_image_processor(make_image):
+    processor, photo = transformers.ViTImageProcessor(), make_image(20, 30)
     direct = hf_processor.direct_call(processor, photo, {"do_resize": False}, lambda plain: plain)(as_tensor(photo))
     assert torch.equal(direct["pixel_values"], processor(photo, do_resize=False, return_tensors="pt")["pixel_values"])
 

@@ -12,8 +12,8 @@ from procfeatures import map_with_processor
 from procfeatures.compat.hf_processor import drops_merges, rust_tokenizer
 from procfeatures.compat.tokenizer_copies import exact_copy, exact_pickle
 from procfeatures.engines import machine
-from procfeatures.hashing.digest import digest
-from procfeatures.transform import call
+from procfeatures.hashing.objects import digest
+from procfeatures.transform import processor_call
 
 # Runs of one character can be split in several ways whose scores tie.
 TIES = [f"Returns {character * count}" for character in "-=.*" for count in range(1, 20)]
@@ -42,7 +42,7 @@ def test_ties_break_as_they_do_for_the_user(own, way, caller, monkeypatch):
     options = {"function": lambda batch, given: given(batch["text"])} if caller == "function" else {}
     if way == "threads":
         monkeypatch.setattr(machine, "cores", lambda: 2)
-        monkeypatch.setattr(call, "_SECONDS_PER_THREAD", 1e-9)
+        monkeypatch.setattr(processor_call, "_SECONDS_PER_THREAD", 1e-9)
     source = source.to_iterable_dataset() if way == "streamed" else source
     processed = map_with_processor(source, own, lazy=way == "lazy", batch_size=8, **options)
     assert ids_of(processed) == own(TIES).input_ids

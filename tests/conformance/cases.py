@@ -9,7 +9,7 @@ import PIL.Image
 import torch
 import transformers as tf
 from datasets import Dataset
-from support.data import clip, picture
+from support.data import clip, make_image
 
 from conformance import tiny
 from procfeatures import map_with_processor
@@ -78,12 +78,12 @@ def _speak(batch, processor):
     return processor(text=batch["text"], audio_target=batch["audio"], sampling_rate=16000, **PT)
 
 
-def _described(token, pictures):
-    """Texts about a few pictures each, with labels that a later `map` copies from the ids."""
+def _described(token, photos):
+    """Texts about a few images each, with labels that a later `map` copies from the ids."""
 
     def data(processor, options):
-        images = [[picture(56 + 28 * row, 56, n) for n in range(count)] for row, count in enumerate(pictures)]
-        texts = [token * count + text for count, text in zip(pictures, TEXTS, strict=True)]
+        images = [[make_image(56 + 28 * row, 56, n) for n in range(count)] for row, count in enumerate(photos)]
+        texts = [token * count + text for count, text in zip(photos, TEXTS, strict=True)]
         source = Dataset.from_dict({"images": images, "text": texts})
         processed = map_with_processor(source, processor, processor_kwargs=options)
         hidden = processor.image_token_id
@@ -92,8 +92,8 @@ def _described(token, pictures):
     return data
 
 
-def _pictures():
-    return [picture(*size, seed=row) for row, size in enumerate(SIZES)]
+def _images():
+    return [make_image(*size, seed=row) for row, size in enumerate(SIZES)]
 
 
 def _speech():
@@ -104,14 +104,14 @@ def _speech():
 def _objects():
     box = {"bbox": [8.0, 16.0, 32.0, 24.0], "category_id": 1, "area": 768.0}
     annotations = [{"image_id": row, "annotations": [box] * count} for row, count in enumerate((0, 2, 1))]
-    return {"image": _pictures(), "annotations": annotations}
+    return {"image": _images(), "annotations": annotations}
 
 
 def _maps(first):
-    """Maps of two classes, apart from that of the tallest picture, which is all `first`."""
+    """Maps of two classes, apart from that of the tallest image, which is all `first`."""
     maps = [np.where(np.indices(size)[1] < 40, 1, 2).astype(np.uint8) for size in SIZES]
     maps[0][:] = first
-    return {"image": _pictures(), "segmentation_maps": list(map(PIL.Image.fromarray, maps))}
+    return {"image": _images(), "segmentation_maps": list(map(PIL.Image.fromarray, maps))}
 
 
 def _text(kind, name, tokenizer, data, judge, needs_model=None, **settings):
@@ -155,7 +155,7 @@ def _text_cases():
 def _layout_cases():
     def columns():
         boxes = [[[10 * n, 10, 10 * n + 9, 30] for n in range(len(row))] for row in WORDS]
-        return {"image": _pictures(), "words": WORDS, "boxes": boxes, "word_labels": TAGS}
+        return {"image": _images(), "words": WORDS, "boxes": boxes, "word_labels": TAGS}
 
     def model(processor):
         sizes = {"hidden_size": 48, "coordinate_size": 8, "shape_size": 8, "patch_size": 56, "num_labels": 3}
@@ -203,7 +203,7 @@ def _image_processor(family, **settings):
     return getattr(tf, f"{family}ImageProcessor")(**settings)
 
 
-def _picture_cases():
+def _image_cases():
     canvas = {"do_pad": True, "pad_size": {"height": 192, "width": 192}}
     for name, family in DETECTORS.items():
         processor = partial(_image_processor, family, do_resize=False, do_pad=True)
@@ -295,7 +295,7 @@ def _vision_language_cases():
     def trocr(processor):
         return _joined("VisionEncoderDecoder", tiny.config("ViTConfig", image_size=32), processor.tokenizer)
 
-    lines = _by_function(lambda: {"image": _pictures(), "text": TEXTS}, _read)
+    lines = _by_function(lambda: {"image": _images(), "text": TEXTS}, _read)
     yield "TrOCR", Case("OCR", tiny.trocr, trocr, lines, "texts", padding)
 
     def llava(processor):
@@ -326,7 +326,7 @@ def _vision_language_cases():
         model = tiny.built("MllamaForConditionalGeneration", configuration)
         for name, gate in model.named_parameters():
             if "cross_attn" in name and name.endswith("gate"):
-                torch.nn.init.ones_(gate)  # They start at zero, which would hide the pictures.
+                torch.nn.init.ones_(gate)  # They start at zero, which would hide the images.
         return model
 
     for name, processor, model, token in (
@@ -338,5 +338,5 @@ def _vision_language_cases():
 
 
 CASES = dict(
-    [*_text_cases(), *_layout_cases(), *_picture_cases(), *_speech_cases(), *_vision_language_cases()],
+    [*_text_cases(), *_layout_cases(), *_image_cases(), *_speech_cases(), *_vision_language_cases()],
 )

@@ -18,7 +18,7 @@ def _close(found, expected, what):
 def _alone(row):
     row = {"labels" if name == "label" else name: value for name, value in row.items()}
     row = {name: _stacked(value) for name, value in row.items()}
-    # The first axis of these is that of the pictures.
+    # The first axis of these is that of the images.
     flat = ("pixel_values", "image_grid_thw") if "image_grid_thw" in row else ()
     flat = ("pixel_values",) if not flat and "input_ids" in row and "bbox" not in row and _is_llava(row) else flat
     return {name: value if name in flat else value[None] for name, value in row.items()}
@@ -126,7 +126,7 @@ def maps(model, batch, rows):
     for each, row in zip(scores, rows, strict=True):
         height, width = row["labels"].shape
         losses.append(cross_entropy(each[None, :, :height, :width], row["labels"][None], reduction="none").flatten())
-    _close(outputs.loss, torch.cat(losses).mean(), "losses of the pictures' own pixels")
+    _close(outputs.loss, torch.cat(losses).mean(), "losses of the images' own pixels")
 
 
 def masks(model, batch, rows):
@@ -139,10 +139,10 @@ def masks(model, batch, rows):
 
 
 def boxes(model, batch, rows):
-    picture_frame = predicts_within_the_picture(model)
+    image_frame = predicts_within_the_image(model)
     for found, row in zip(batch["labels"], rows, strict=True):
         own = torch.tensor(row["pixel_values"].shape[:0:-1] * 2)
-        frame = own if picture_frame else torch.tensor(batch["pixel_values"].shape[:1:-1] * 2)
+        frame = own if image_frame else torch.tensor(batch["pixel_values"].shape[:1:-1] * 2)
         assert "size" not in found or found["size"].tolist() == frame.tolist()[1::-1], (
             f"the size is {found['size'].tolist()}"
         )
@@ -151,8 +151,8 @@ def boxes(model, batch, rows):
     assert model(**batch, **_prompt(model, len(rows))).loss.isfinite()
 
 
-def predicts_within_the_picture(model):
-    """A model places boxes within the picture if it uses the mask, which alone says where the picture ends."""
+def predicts_within_the_image(model):
+    """A model places boxes within the image if it uses the mask, which alone says where the image ends."""
     pixels = torch.randn((1, 3, 128, 256), generator=torch.Generator().manual_seed(0))
     whole, half = torch.ones(2, 1, 128, 256, dtype=torch.int64)
     half[..., 128:] = 0

@@ -22,11 +22,11 @@ import numpy as np
 import PIL.Image
 import torch
 import transformers
-from support.data import clip, encoded, picture, video_file
+from support.data import clip, encoded, make_image, video_file
 from support.oracle import MARKED, same
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor
-from procfeatures.compat.state import one_torch_thread, seed_all
+from procfeatures.compat.global_state import one_torch_thread, seed_all
 
 SUFFIXES = {
     "ImageProcessor": "image",
@@ -58,7 +58,7 @@ def inputs_for(kind, processor, folder):
     """Pairs of a dataset and its rows in the processor's form. The first pair that the processor takes is used."""
     if kind == "image":
         for sizes in (SIZES, [size for size in SIZES if max(size) < 4 * min(size)]):
-            files = [encoded(picture(*size, seed=row), "JPEG") for row, size in enumerate(sizes)]
+            files = [encoded(make_image(*size, seed=row), "JPEG") for row, size in enumerate(sizes)]
             yield datasets.Dataset.from_dict({"image": files}), [PIL.Image.open(io.BytesIO(file)) for file in files]
     elif kind == "audio":
         rate = processor.sampling_rate
@@ -188,7 +188,7 @@ def check(name, folder):
     again = call(processor, kind, rows[:1])
     random = {key for key, value in again.items() if not equal(value, singles[0][key])}
     try:
-        with mock.patch("procfeatures.planning.sampling._ROWS", 2), tempfile.TemporaryDirectory(dir=folder) as cache:
+        with mock.patch("procfeatures.planning.probe._ROWS", 2), tempfile.TemporaryDirectory(dir=folder) as cache:
             processed = map_with_processor(dataset, processor, cache_dir=cache)
     except ProcFeaturesError as error:
         return f"refused: {error}", "refused: no rows"

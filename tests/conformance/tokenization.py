@@ -21,7 +21,7 @@ import torch
 import transformers
 
 from procfeatures import map_with_processor
-from procfeatures.transform.hostile import hostile_texts
+from procfeatures.fastpath.edge_case_texts import edge_case_texts
 
 TOKENIZERS = {
     "openai-community/gpt2": "BPE",
@@ -83,7 +83,7 @@ def check(name, real):
     """For each kind of run, how many rows differ and how many there are."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     assert type(tokenizer.backend_tokenizer.model).__name__ == TOKENIZERS[name]
-    texts = [*hostile_texts(tokenizer.get_added_vocab()), *real]
+    texts = [*edge_case_texts(tokenizer.get_added_vocab()), *real]
     expected = [dict(tokenizer(text)) for text in texts]
     with tempfile.TemporaryDirectory() as folder:
         for run, rows in runs(tokenizer, texts, Path(folder)):

@@ -147,7 +147,7 @@ def test_a_row_that_always_kills_its_worker_is_skipped_on_request(cluster, proce
             os.kill(os.getpid(), signal.SIGKILL)
         return {"x": batch["row"]}
 
-    monkeypatch.setattr("procfeatures.engines.cluster._RETRIES", 0)
+    monkeypatch.setattr("procfeatures.engines.ray._RETRIES", 0)
     processed = map_with_processor(numbers(24), processor, function=function, engine="ray", on_error="skip")
     assert ([row for row, _ in processed.skipped], len(processed)) == ([22], 23)
 

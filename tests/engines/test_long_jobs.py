@@ -15,8 +15,8 @@ import torch
 from datasets import Dataset, Value
 
 from procfeatures import ProcFeaturesError, map_with_processor
+from procfeatures.cache import shards
 from procfeatures.engines import local
-from procfeatures.store import shards
 
 pytestmark = pytest.mark.slow
 
@@ -144,7 +144,7 @@ def test_a_row_that_crashes_its_worker_is_skipped_on_request_and_tried_again(ber
     parent = os.getpid()
 
     def function(batch, _):
-        if 41 in batch["row"] and os.getpid() != parent and not (tmp_path / "mended").exists():
+        if 41 in batch["row"] and os.getpid() != parent and not (tmp_path / "fixed").exists():
             os.kill(os.getpid(), signal.SIGKILL)
         return {"x": batch["row"]}
 
@@ -154,7 +154,7 @@ def test_a_row_that_crashes_its_worker_is_skipped_on_request_and_tried_again(ber
         processed = map_with_processor(source, bert, **options)
         assert processed[:]["x"].tolist() == [row for row in range(100) if row != 41]
         assert [row for row, _ in processed.skipped] == [41]
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     assert map_with_processor(source, bert, **options)[:]["x"].tolist() == list(range(100))
 
 
@@ -273,7 +273,7 @@ def test_a_full_disk_is_an_error_that_loses_no_finished_shard(vit, cache, monkey
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 def test_the_rows_before_a_failure_are_kept(bert, cache, tmp_path, error):
     def function(batch, _):
-        if 41 in batch["row"] and not (tmp_path / "mended").exists():
+        if 41 in batch["row"] and not (tmp_path / "fixed").exists():
             raise error
         return {"x": [len(batch["row"])] * len(batch["row"])}
 
@@ -281,7 +281,7 @@ def test_the_rows_before_a_failure_are_kept(bert, cache, tmp_path, error):
     with pytest.raises((ProcFeaturesError, KeyboardInterrupt)):
         map_with_processor(source, bert, function=function, batch_size=8)
     assert finished_rows(cache) == 40
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     assert map_with_processor(source, bert, function=function, batch_size=8)[:]["x"].tolist() == [8] * 96 + [4] * 4
 
 
@@ -314,13 +314,13 @@ def test_a_job_too_big_for_the_disk_is_refused_before_it_starts(vit, cache, monk
 
 
 @pytest.mark.filterwarnings("ignore:Skipped")
-@pytest.mark.parametrize("remedy", ["mend", "skip"])
+@pytest.mark.parametrize("remedy", ["fix", "skip"])
 def test_either_remedy_for_a_bad_file_keeps_the_finished_work(
-    vit, cache, tmp_path, remedy, assert_same, encoded, picture
+    vit, cache, tmp_path, remedy, assert_same, encoded, make_image
 ):
     paths = [tmp_path / f"{row}.png" for row in range(30)]
     for row, path in enumerate(paths):
-        path.write_bytes(b"corrupt" if row == 26 else encoded(picture(9, 9, row)))
+        path.write_bytes(b"corrupt" if row == 26 else encoded(make_image(9, 9, row)))
     source = Dataset.from_dict({"image": list(map(str, paths))})
     with pytest.raises(ProcFeaturesError, match="Row 26"):
         map_with_processor(source, vit, num_proc=1)
@@ -330,7 +330,7 @@ def test_either_remedy_for_a_bad_file_keeps_the_finished_work(
         assert len(map_with_processor(source, vit, on_error="skip")) == 29
         with pytest.raises(ProcFeaturesError, match="Row 26"):
             map_with_processor(source, vit)
-    picture(9, 9, 26).save(paths[26])
-    expected = vit([picture(9, 9, row) for row in range(30)], return_tensors="pt").pixel_values
+    make_image(9, 9, 26).save(paths[26])
+    expected = vit([make_image(9, 9, row) for row in range(30)], return_tensors="pt").pixel_values
     assert_same(map_with_processor(source, vit)[:]["pixel_values"], expected)
     assert finished <= {path.stat().st_ino for path in cache.rglob("rows-*.arrow")}

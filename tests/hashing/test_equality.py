@@ -12,11 +12,11 @@ from procfeatures.hashing.equality import same_bits
 
 
 @pytest.fixture
-def values(picture):
+def values(make_image):
     return [
         *(0, 0.0, -0.0, float("nan"), False, "0", None, [0], [[0]], [0, 0], {"a": 0}, {"b": 0}, np.float32(0)),
         *(np.zeros(2, "f4"), -np.zeros(2, "f4"), np.zeros(2, "i4"), np.zeros((1, 2), "f4"), np.full(2, np.nan, "f4")),
-        *(torch.zeros(2), torch.zeros(2, dtype=torch.bfloat16), picture(4, 4), picture(4, 4, 1)),
+        *(torch.zeros(2), torch.zeros(2, dtype=torch.bfloat16), make_image(4, 4), make_image(4, 4, 1)),
         *(pa.table({"x": [0.0]}), pa.table({"x": [-0.0]}), pa.table({"x": [float("nan")]})),
     ]
 

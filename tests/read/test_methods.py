@@ -159,9 +159,9 @@ def test_a_lossy_cast_does_not_leak_into_storage(mixed):
     assert source.map(lambda row: {**row, "new": 1}).with_format(None)[0]["precise"] == 0.1
 
 
-def test_pictures_pass_through_a_map_and_can_be_made_by_one(encoded, picture):
-    source = with_format(Dataset.from_dict({"image": [encoded(picture(8, 8))]}).cast_column("image", Image()))
-    result = source.map(lambda row: {**row, "thumbnail": picture(4, 4)})
+def test_images_pass_through_a_map_and_can_be_made_by_one(encoded, make_image):
+    source = with_format(Dataset.from_dict({"image": [encoded(make_image(8, 8))]}).cast_column("image", Image()))
+    result = source.map(lambda row: {**row, "thumbnail": make_image(4, 4)})
     assert result.features == Features(image=Image(), thumbnail=Image())
 
 

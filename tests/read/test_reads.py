@@ -149,8 +149,8 @@ def test_numbers_inside_structs_keep_their_dtypes(assert_same):
 
 @pytest.mark.parametrize("type", ["torch", "numpy"])
 @pytest.mark.parametrize("key", [0, slice(None)])
-def test_other_columns_read_as_in_stock(type, key, assert_same, encoded, picture):
-    columns = {"text": ["a", "bc"], "words": [["a"], ["b", "c"]], "image": [encoded(picture(8, 8))] * 2}
+def test_other_columns_read_as_in_stock(type, key, assert_same, encoded, make_image):
+    columns = {"text": ["a", "bc"], "words": [["a"], ["b", "c"]], "image": [encoded(make_image(8, 8))] * 2}
     data = Dataset.from_dict(columns).cast_column("image", Image())
     assert_same(with_format(data, type)[key], data.with_format(type)[key])
 
@@ -233,8 +233,8 @@ def test_workers(context, assert_same, mixed):
     assert_same(next(iter(DataLoader(data, 6, num_workers=1, multiprocessing_context=context))), data[:])
 
 
-def test_a_stored_result_pickles_by_path(vit, assert_same, picture):
-    processed = map_with_processor(Dataset.from_dict({"image": [picture(20, 20)] * 3}), vit)
+def test_a_stored_result_pickles_by_path(vit, assert_same, make_image):
+    processed = map_with_processor(Dataset.from_dict({"image": [make_image(20, 20)] * 3}), vit)
     row, pickled = processed[1], pickle.dumps(processed)
     assert len(pickled) < 20_000
     assert_same(pickle.loads(pickled)[1], row)
@@ -262,8 +262,10 @@ def test_marking_a_twin_makes_it_concatenate(mixed):
 
 
 @pytest.mark.slow
-def test_saved_data_opens_without_procfeatures(tmp_path, vit, assert_same, encoded, mixed, picture, run_python, script):
-    source = mixed(3).add_column("image", [encoded(picture(20, 20))] * 3)
+def test_saved_data_opens_without_procfeatures(
+    tmp_path, vit, assert_same, encoded, mixed, make_image, run_python, script
+):
+    source = mixed(3).add_column("image", [encoded(make_image(20, 20))] * 3)
     processed = map_with_processor(source, vit, casts={"bytes": "int16"})
     processed.save_to_disk(tmp_path / "saved")
     processed.to_parquet(tmp_path / "saved.parquet")

@@ -13,7 +13,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from procfeatures import Collator, ProcFeaturesError, infer_features, map_with_processor
-from procfeatures.inputs import picture_files
+from procfeatures.modalities import image_files
 from procfeatures.runs import augmented
 
 FIXED = v2.Compose([v2.CenterCrop((30, 36)), v2.RandomHorizontalFlip(1), v2.Resize((41, 33))])
@@ -35,7 +35,7 @@ def pixels(rows):
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG"])
 @pytest.mark.parametrize("way", ["stored", "lazy", "stream", "too large"])
-def test_a_row_is_the_processors_output_for_the_transformed_picture(
+def test_a_row_is_the_processors_output_for_the_transformed_image(
     small, way, format, monkeypatch, assert_rows, image_dataset
 ):
     source = image_dataset(9, format)
@@ -53,7 +53,7 @@ def test_a_row_is_the_processors_output_for_the_transformed_picture(
 def test_an_epoch_decodes_nothing(small, monkeypatch, assert_same, image_dataset):
     processed = map_with_processor(image_dataset(4), small, augment=FIXED)
     before = list(processed)
-    monkeypatch.setattr(picture_files, "open_picture", None)
+    monkeypatch.setattr(image_files, "open_image", None)
     assert_same(list(pickle.loads(pickle.dumps(processed))), before)
 
 
@@ -103,9 +103,9 @@ def test_only_the_named_splits_are_augmented(small, assert_same, image_dataset, 
 
 
 @pytest.mark.parametrize("largest", [1e9, 100])
-def test_bad_rows_are_found_when_mapping(small, largest, monkeypatch, assert_same, encoded, picture):
+def test_bad_rows_are_found_when_mapping(small, largest, monkeypatch, assert_same, encoded, make_image):
     monkeypatch.setattr(augmented, "_MOST_ROW_BYTES", largest)
-    files = [b"no picture" if row == 41 else encoded(picture(40, 40, row)) for row in range(60)]
+    files = [b"no image" if row == 41 else encoded(make_image(40, 40, row)) for row in range(60)]
     source = Dataset.from_dict({"image": files, "label": range(60)})
     with pytest.raises(ProcFeaturesError, match="Row 41, column 'image'"):
         map_with_processor(source, small, augment=FIXED)
@@ -138,7 +138,7 @@ def test_what_cannot_be_right_is_refused(small, options, message, image_dataset)
 @pytest.fixture
 def patches(encoded):
     def patches(count):
-        """Black pictures with one red rectangle each, and its box and mask."""
+        """Black images with one red rectangle each, and its box and mask."""
         rows = []
         for number in range(count):
             array, (x, y) = np.zeros((60 + 8 * number, 90 - 6 * number, 3), np.uint8), (12 + number, 20)
@@ -213,10 +213,10 @@ def test_a_video_is_sampled_and_then_transformed(tmp_path, lazy, assert_rows, vi
     assert_rows(processed, [processor([frames.data], return_tensors="pt")])
 
 
-def test_a_vision_chat_is_augmented(smolvlm, assert_same, picture):
+def test_a_vision_chat_is_augmented(smolvlm, assert_same, make_image):
     smolvlm.image_processor.do_image_splitting = False
     messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "That."}]
-    photo = picture(48, 64)
+    photo = make_image(48, 64)
     moved = v2.functional.to_pil_image(FIXED(tensor(photo)))
     before, after = (Dataset.from_dict({"messages": [messages], "images": [[each]]}) for each in (photo, moved))
     found = map_with_processor(before, smolvlm, labels="assistant", augment=FIXED)
@@ -239,8 +239,8 @@ def test_a_clip_of_bare_samples_is_augmented(assert_rows, clip):
     assert_rows(processed, [extractor(samples[::-1], sampling_rate=16000, return_tensors="pt")])
 
 
-def test_the_frames_of_a_row_get_one_draw(picture):
-    source = Dataset.from_dict({"images": [[picture(48, 64)] * 4]})
+def test_the_frames_of_a_row_get_one_draw(make_image):
+    source = Dataset.from_dict({"images": [[make_image(48, 64)] * 4]})
     frames = map_with_processor(source, transformers.VideoMAEImageProcessor(), augment=RANDOM)[0]["pixel_values"]
     assert len(frames) == 4 and (frames == frames[0]).all()
 

@@ -203,7 +203,7 @@ def test_a_read_is_the_callers_even_if_the_function_keeps_it(vit, kept, wrap):
     assert lazy[0]["x"].tolist() == [1, 1, 1]
 
 
-def test_a_bad_row_in_a_batch_is_named(vit, late, encoded, picture):
-    lazy = map_with_processor(Dataset.from_dict({"image": late(encoded(picture(8, 8)), b"bad")}), vit, lazy=True)
+def test_a_bad_row_in_a_batch_is_named(vit, late, encoded, make_image):
+    lazy = map_with_processor(Dataset.from_dict({"image": late(encoded(make_image(8, 8)), b"bad")}), vit, lazy=True)
     with pytest.raises(ProcFeaturesError, match="Row 41, column 'image'"):
         lazy.__getitems__([3, 41, 7])

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from procfeatures import Collator, ProcFeaturesError, check, loader, map_with_processor, pack, with_format
-from procfeatures.collate.packing import best_fit
-from procfeatures.runs import packed
+from procfeatures.runs import pack as pack_run
+from procfeatures.runs.best_fit import best_fit
 
 pytestmark = pytest.mark.slow
 
@@ -71,7 +71,7 @@ def test_no_token_is_lost_and_every_column_follows(assert_same, lengths, how):
 
 
 def test_many_windows_of_a_shuffled_dataset(monkeypatch):
-    monkeypatch.setattr("procfeatures.runs.packed._WINDOW_TOKENS", 4000)
+    monkeypatch.setattr("procfeatures.runs.pack._WINDOW_TOKENS", 4000)
     rows = numbered(np.random.default_rng(0).integers(1, 9, 3500)).shuffle(seed=0).select(range(3400))
     assert sorted(documents(pack(rows, 16))) == sorted(row.tolist() for row in rows["input_ids"])
     at = next(at for at in range(2500, 3400) if len(rows[at]["input_ids"]) == 8)
@@ -179,10 +179,10 @@ def test_labels_that_cannot_hold_minus_100_are_widened():
 
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_a_window_is_bounded_in_tokens(monkeypatch, is_stream):
-    monkeypatch.setattr(packed, "_WINDOW_TOKENS", 20_000)
-    windows, pack_table = [], packed.pack_table
+    monkeypatch.setattr(pack_run, "_WINDOW_TOKENS", 20_000)
+    windows, pack_table = [], pack_run.pack_table
     monkeypatch.setattr(
-        packed, "pack_table", lambda table, *args: windows.append(len(table)) or pack_table(table, *args)
+        pack_run, "pack_table", lambda table, *args: windows.append(len(table)) or pack_table(table, *args)
     )
     source = Dataset.from_dict({"input_ids": [[row] * 200 for row in range(600)]})
     packs = list(pack(source.to_iterable_dataset() if is_stream else source, 1000))

@@ -11,7 +11,7 @@ from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader
 
 from procfeatures import ProcFeaturesError, loader, map_with_processor, with_format
-from procfeatures.read import stream
+from procfeatures.read import iterable_dataset
 
 pytestmark = pytest.mark.slow
 
@@ -152,7 +152,7 @@ def test_every_public_method_is_accounted_for():
         name for name, _ in inspect.getmembers(IterableDataset, callable) if not name.startswith(("_", "from_", "to_"))
     }
     others = {"state_dict", "load_state_dict", "set_epoch", "push_to_hub"}
-    assert methods - others <= set(vars(stream.ProcessedStream))
+    assert methods - others <= set(vars(iterable_dataset.ProcessedStream))
 
 
 def test_a_row_that_does_not_fit_is_an_error(image_dataset):

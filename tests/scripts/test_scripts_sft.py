@@ -50,13 +50,13 @@ def test_rows_that_are_cut_before_their_answer(sft, steps, usage_error):
     assert len(sft(max_length=36, skip_bad_rows=True).losses) == steps
 
 
-def test_pictures(tmp_path, chats, picture, run, save, steps, write_lines):
+def test_images(tmp_path, chats, make_image, run, save, steps, write_lines):
     case = cases.CASES["Llava"]
     processor = case.processor()
     model = save(tmp_path / "model", case.model(processor), processor)
     losses = []
     for seed in (0, 1):
-        picture(40, 40, seed).save(tmp_path / "a.png")
+        make_image(40, 40, seed).save(tmp_path / "a.png")
         file = write_lines(tmp_path / "rows.jsonl", [{**row, "images": [str(tmp_path / "a.png")]} for row in chats])
         template = templates.FOLDER / "llava_next.jinja"
         losses.append(run("run_sft", model, tmp_path / "out", train_file=file, chat_template_file=template).losses)

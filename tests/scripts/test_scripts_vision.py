@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.newest, pytest.mark.slow]
 CLASSES = ["cat", "dog", "eel"]
 
 
-def picture(path, number, mode="RGB"):
+def make_image(path, number, mode="RGB"):
     path.parent.mkdir(parents=True, exist_ok=True)
     shape = (40 + number % 3 * 12, 64 - number % 4 * 8, 3)
     Image.fromarray(np.random.default_rng(number).integers(0, 256, shape, np.uint8)).convert(mode).save(path)
@@ -34,7 +34,7 @@ def photos(tmp_path):
     for number in range(19):
         split = "train" if number < 12 else "validation"
         mode = ("RGB", "L", "RGBA", "P")[number % 4]
-        picture(tmp_path / "photos" / split / CLASSES[number % 3] / f"{number}.png", number, mode)
+        make_image(tmp_path / "photos" / split / CLASSES[number % 3] / f"{number}.png", number, mode)
     return tmp_path / "photos"
 
 
@@ -48,8 +48,8 @@ def test_classification_trains_as_with_a_stock_transform(classifier, photos, tmp
     augment = v2.Compose([v2.PILToTensor(), v2.RandomResizedCrop(32), v2.RandomHorizontalFlip()])
 
     def transform(batch):
-        pictures = [augment(image.convert("RGB")) for image in batch["image"]]
-        return {**processor(pictures, return_tensors="pt"), "label": batch["label"]}
+        images = [augment(image.convert("RGB")) for image in batch["image"]]
+        return {**processor(images, return_tensors="pt"), "label": batch["label"]}
 
     stock = load_dataset(str(photos), split="train").shuffle(seed=42).with_transform(transform)
     model = transformers.AutoModelForImageClassification.from_pretrained(classifier)
@@ -63,7 +63,7 @@ def test_classification_trains_as_with_a_stock_transform(classifier, photos, tmp
 def test_classification_reads_named_columns_and_holds_rows_out(classifier, tmp_path, run, usage_error, write_lines):
     rows = [{"photo_file_name": f"{number}.png", "kind": number % 2 * 8 + 2} for number in range(10)]
     for number in range(10):
-        picture(tmp_path / "data" / f"{number}.png", number)
+        make_image(tmp_path / "data" / f"{number}.png", number)
     write_lines(tmp_path / "data" / "metadata.jsonl", rows)
     options = {"dataset_name": tmp_path / "data", "image_column_name": "photo"}
     with pytest.raises(usage_error, match=r"'kind'.*--label_column_name"):
@@ -88,8 +88,8 @@ def yolos(sizes):
 @pytest.mark.parametrize("make", [detr, yolos])
 def test_detection(make, tmp_path, monkeypatch, load_script, run, save, steps, tiny_sizes, write_lines):
     rows = []
-    for number in range(12):  # every third picture is empty
-        picture(tmp_path / "data" / f"{number}.png", number)
+    for number in range(12):  # every third image is empty
+        make_image(tmp_path / "data" / f"{number}.png", number)
         objects = {"bbox": [[2, 4, 10, 20]] * (number % 3), "category": CLASSES[number % 2 :][: number % 3]}
         rows.append({"file_name": f"{number}.png", "objects": objects})
     write_lines(tmp_path / "data" / "metadata.jsonl", rows)
@@ -104,7 +104,7 @@ def test_detection(make, tmp_path, monkeypatch, load_script, run, save, steps, t
     assert len(result.losses) == steps and np.isfinite(result.losses).all()
     assert 0 <= result.metrics["eval_map"] <= result.metrics["eval_map_50"] <= 1
 
-    # Boxes are fractions of what the model sees: the picture if padding is masked, and otherwise the padded one.
+    # Boxes are fractions of what the model sees: the image if padding is masked, and otherwise the padded one.
     shares = []
     for batch in batches:
         for pixels, labels in zip(batch["pixel_values"], batch["labels"], strict=True):

@@ -1,4 +1,4 @@
-"""Made-up texts, pictures, clips and datasets."""
+"""Made-up texts, images, clips and datasets."""
 
 import io
 
@@ -18,7 +18,7 @@ def texts(count, seed=0, longest=30):
     return [" ".join(random.choice(WORDS, random.integers(1, longest))) for _ in range(count)]
 
 
-def picture(height, width, seed=0):
+def make_image(height, width, seed=0):
     coarse = np.random.default_rng(seed).integers(0, 256, (height // 8 + 2, width // 8 + 2, 3), np.uint8)
     return PIL.Image.fromarray(coarse).resize((width, height), PIL.Image.Resampling.BICUBIC)
 
@@ -38,7 +38,7 @@ def clip(seconds, rate=16000, seed=0):
 def video_file(path, frames, height, width, seed=0):
     from torchcodec.encoders import VideoEncoder
 
-    pixels = np.stack([picture(height, width, seed + frame) for frame in range(frames)])
+    pixels = np.stack([make_image(height, width, seed + frame) for frame in range(frames)])
     VideoEncoder(torch.from_numpy(pixels).permute(0, 3, 1, 2), frame_rate=4).to_file(path)
     return str(path)
 
@@ -49,9 +49,9 @@ def text_dataset(count=40, seed=0):
 
 
 def image_dataset(sizes, format="PNG"):
-    """Pictures of the given (height, width), or that many pictures of slightly different sizes."""
+    """Images of the given (height, width), or that many images of slightly different sizes."""
     sizes = [(40 + row % 7, 56 + row % 5) for row in range(sizes)] if isinstance(sizes, int) else sizes
-    images = [encoded(picture(*size, seed=row), format) for row, size in enumerate(sizes)]
+    images = [encoded(make_image(*size, seed=row), format) for row, size in enumerate(sizes)]
     features = Features(image=Image(), label=ClassLabel(names=["cat", "dog"]))
     return Dataset.from_dict({"image": images, "label": [row % 2 for row in range(len(sizes))]}, features=features)
 

@@ -12,7 +12,7 @@ import transformers
 from datasets.fingerprint import Hasher
 
 from procfeatures import ProcFeaturesError, map_with_processor
-from procfeatures.hashing.digest import digest
+from procfeatures.hashing.objects import digest
 
 
 @pytest.fixture(params=["vit", "extractor", "whisper"])

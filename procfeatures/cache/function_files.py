@@ -1,0 +1,154 @@
+"""The files that a function's result depends on. If any of them changes, all rows are made again.
+
+They are the files that it was seen to open, the files and folders whose paths it holds or its rows have, and the
+listings of the folders in which its rows' files lie. A folder counts with everything under it. The cache and what the
+function writes are left out.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import takewhile
+from pathlib import Path
+
+import xxhash
+
+from procfeatures.cache.manifest import write_json
+from procfeatures.cache.shards import Shard
+from procfeatures.hashing.files import outermost, stamp
+from procfeatures.hashing.objects import Captured, digest_memos
+from procfeatures.hashing.opened_files import is_data
+
+# So many files are stamped at most: the first number, and the second for each row, up to the third.
+_FILES, _FILES_PER_ROW, _MOST_FILES = 100_000, 100, 5_000_000
+# These stand in place of a stamp, for a name in a listing and for a folder whose files are all stamped.
+_LISTED, _WALKED = 0, 1
+# Where a template or a pattern stops being literal.
+_WILDCARD = re.compile(r"[{*?[%]")
+
+
+class TooManyFiles(Exception):
+    """Its argument is the folder at which stamping stopped."""
+
+
+class Dependencies:
+    """Those that are known before a function runs, as they were at the start of the call."""
+
+    def __init__(self, stamps: dict[str, int], memos: str, caches: Collection[Path]) -> None:
+        self._stamps, self._memos = stamps, memos
+        self._caches = {os.path.abspath(each) for each in caches}
+        self._most = len(stamps)
+
+    @classmethod
+    def held_by(cls, captured: Captured, caches: Collection[Path], rows: int) -> Dependencies:
+        """What all splits share. It raises `TooManyFiles`."""
+        held = cls({}, digest_memos(captured.memoized), caches)
+        held._most = min(_FILES + _FILES_PER_ROW * rows, _MOST_FILES)
+        held._add_paths(captured.strings, with_listings=False)
+        return held
+
+    def with_rows(self, strings: Iterable[str]) -> Dependencies:
+        """These, and what the strings in one split's rows name. It raises `TooManyFiles`."""
+        own = Dependencies(dict(self._stamps), self._memos, list(map(Path, self._caches)))
+        own._most = self._most
+        own._add_paths(strings, with_listings=True)
+        return own
+
+    def covers(self, path: str) -> bool:
+        return self._stamps.get(path, _LISTED) != _LISTED
+
+    def save(self, path: Path) -> None:
+        """The names of files may be private, so only their hashes are kept."""
+        write_json(path, {"memos": self._memos, "stamps": {_hashed(name): n for name, n in self._stamps.items()}})
+
+    def change_since(self, saved: Path, shards: Sequence[Shard]) -> str | None:
+        """In words, something that has changed since `shards` were begun. None if nothing has."""
+        try:
+            before = json.loads(saved.read_bytes())
+        except (OSError, ValueError):
+            return "there is no record of the function's files"
+        # A result that began with nothing remembered was seen to load all that it used.
+        if before["memos"] not in ("", self._memos):
+            return "what the function keeps under functools.lru_cache has changed"
+        written = {path for shard in shards for path in shard.about.written}
+        for path, known in {each for shard in shards for each in shard.about.opened.items()}:
+            if path not in written and stamp(path) != known:
+                return f"{path} has changed"
+        stamps = before["stamps"]
+        for path, found in self._stamps.items():
+            if stamps.pop(_hashed(path), None) != found and path not in written:
+                return f"{path} has changed or is new"
+        return "one of the function's files is gone" if stamps.keys() - set(map(_hashed, written)) else None
+
+    def _add_paths(self, strings: Iterable[str], with_listings: bool) -> None:
+        names_in, is_folder = cache(_names_in), cache(os.path.isdir)
+        working_names, listed = set(names_in(os.curdir)), set()
+        for string in strings:
+            if _is_bare(string):
+                continue
+            string = os.path.expanduser(outermost(string))
+            folder, name = os.path.split(string)
+            if not (folder or name in working_names):
+                continue
+            if is_folder(folder or os.curdir) and os.path.exists(string):
+                self._add(os.path.abspath(string))
+            else:
+                # The function may complete it, as in f"{folder}/image_{number}.png".
+                folder, start = os.path.split(_WILDCARD.split(string, maxsplit=1)[0])
+                if _is_bare(folder) or not is_folder(folder):
+                    continue
+                names = names_in(folder)
+                for each in _starting_with(names, start):
+                    self._add(os.path.abspath(os.path.join(folder, each)))
+            if with_listings and folder not in listed:
+                listed.add(folder)
+                for each in names_in(folder or os.curdir):
+                    self._note(os.path.abspath(os.path.join(folder, each)), _LISTED)
+
+    def _add(self, top: str) -> None:
+        """A file, or a folder with all under it."""
+        waiting, visited = [top], set()
+        while waiting:
+            path = waiting.pop()
+            if self.covers(path) or path in self._caches or not is_data(path):
+                continue
+            is_folder = os.path.isdir(path)
+            self._note(path, _WALKED if is_folder else stamp(path))
+            if is_folder and (real := os.path.realpath(path)) not in visited:  # Links may lead in a circle.
+                visited.add(real)
+                waiting += (os.path.join(path, name) for name in _names_in(path))
+
+    def _note(self, path: str, found: int) -> None:
+        # The folders that lead to the cache appear when it is first written to.
+        if found in (_LISTED, _WALKED) and any(f"{each}{os.sep}".startswith(path + os.sep) for each in self._caches):
+            return
+        if not self.covers(path) and is_data(path):
+            self._stamps[path] = found
+        if len(self._stamps) > self._most:
+            raise TooManyFiles(os.path.dirname(path))
+
+
+def _is_bare(string: str) -> bool:
+    """Such as "/" or ".", which code holds for other reasons than to name a folder."""
+    return not string.strip("/\\.~ ")
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (OSError, ValueError):
+        return []
+
+
+def _starting_with(names: list[str], start: str) -> Iterator[str]:
+    later = (names[at] for at in range(bisect_left(names, start), len(names)))
+    return takewhile(lambda name: name.startswith(start), later)
+
+
+def _hashed(path: str) -> str:
+    return xxhash.xxh3_64_hexdigest(os.fsencode(path))

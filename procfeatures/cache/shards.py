@@ -1,0 +1,248 @@
+"""Shards: a range of source rows, written to one file whose name ends in its checksum, so that it never changes.
+
+The file is an ordinary Arrow stream, with the result's rows and nothing else. A JSON file of the same name says where
+they came from. That is written last, so a shard counts once it has one.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+import pyarrow as pa
+import xxhash
+
+from procfeatures.cache.manifest import temporary_in, write_json
+from procfeatures.columns.arrays import arrow_type, trimmed
+from procfeatures.columns.schema import Schema, fit
+from procfeatures.columns.shapes import loosen
+from procfeatures.compat.mapped_files import map_file
+from procfeatures.errors import ProcFeaturesError
+from procfeatures.hashing.files import checksum
+from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Skip
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 256 << 10  # It is still in the CPU's cache when it is written, and needs no huge page.
+
+
+@dataclass
+class ShardInfo:
+    generation: str
+    start: int
+    stop: int
+    #: What its rows turned out to be, from `Schema.to_json`.
+    seen: list = field(default_factory=list)
+    skipped: list[Skip] = field(default_factory=list)
+    #: How many source rows each chunk took and how many it made. Empty if every row made one, or was skipped.
+    counts: list[tuple[int, int]] = field(default_factory=list)
+    has_drawn: bool = False
+    time: int = 0
+
+    # For a plain call.
+    #: For the files that its rows name: the sum of their stamps and that of their `content_at`, before they were read.
+    stamp: int = 0
+    content: int = 0
+    #: The `ROW_KEY` of each source row, in hex. Empty if its rows are never reused.
+    keys: str = ""
+
+    # For a function: its `Effects` since the worker's last shard.
+    opened: dict[str, int] = field(default_factory=dict)
+    written: list[str] = field(default_factory=list)
+    changes: list[tuple[int, list[int]]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    about: ShardInfo
+
+    @classmethod
+    def read(cls, path: Path) -> Shard | None:
+        """None unless the file has its JSON file."""
+        try:
+            return cls(path, ShardInfo(**json.loads(info_path(path).read_bytes())))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    @property
+    def start(self) -> int:
+        return self.about.start
+
+    @property
+    def stop(self) -> int:
+        return self.about.stop
+
+    def table(self) -> pa.Table:
+        return map_file(self.path)
+
+    def fits(self, schema: Schema) -> bool:
+        """Whether the file can be read as `schema` by relabelling alone, and has no other column."""
+        own = schema.from_json(self.about.seen).features
+        return own.keys() == schema.features.keys() and all(
+            own[name] == feature or arrow_type(loosen(own[name])) == arrow_type(loosen(feature))
+            for name, feature in schema.features.items()
+        )
+
+    def rewrite(self, schema: Schema, name: str | None = None) -> Shard:
+        """A new file of the same rows as `schema`, made without calling the processor."""
+        own = schema.from_json(self.about.seen)
+        with ShardWriter(self.path.parent, self.about.generation, self.start, schema) as writer:
+            for batch in self.table().to_batches():
+                arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+                writer.add(Chunk(*fit(arrays, own, len(batch), schema), 0))
+            writer.about = replace(self.about)
+            return writer.finish(name)
+
+    def moved_to(self, start: int) -> Shard:
+        """The same file, as the rows of another source from `start` on."""
+        shift = start - self.start
+        skipped = [(row + shift, reason) for row, reason in self.about.skipped]
+        return Shard(self.path, replace(self.about, start=start, stop=self.stop + shift, skipped=skipped))
+
+    def linked(self, folder: Path, generation: str) -> Shard:
+        """The same file in another entry, through a hard link."""
+        path = folder / f"{_name(self.about)}-{checksum_in(self.path)}.arrow"
+        os.link(self.path, path)
+        return _committed(path, replace(self.about, generation=generation))
+
+
+def info_path(path: Path) -> Path:
+    return path.with_suffix(".json")
+
+
+def delete(path: Path) -> None:
+    for each in (info_path(path), path):
+        with suppress(OSError):  # On Windows, another process may have it mapped.
+            each.unlink()
+
+
+def checksum_in(path: Path) -> str:
+    return path.stem.rpartition("-")[2]
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        return checksum_in(path) == checksum(path)
+    except OSError:
+        return False
+
+
+def _name(about: ShardInfo) -> str:
+    """No name is used twice."""
+    return f"rows-{about.start:012}-{about.stop:012}-{uuid.uuid4().hex[:8]}"
+
+
+def _committed(path: Path, about: ShardInfo) -> Shard:
+    about = replace(about, time=time.time_ns())
+    write_json(info_path(path), vars(about))
+    return Shard(path, about)
+
+
+class ShardWriter:
+    """Writes consecutive chunks of one schema to a temporary file, until `commit` makes a shard of them."""
+
+    def __init__(self, folder: Path, generation: str, start: int, schema: Schema) -> None:
+        self.folder, self.schema = folder, schema
+        self._reset(generation, start)
+
+    def _reset(self, generation: str, start: int) -> None:
+        self.about = ShardInfo(generation, start, start)
+        self.began = time.monotonic()
+        self._temporary = temporary_in(self.folder)
+        self._file: _SummingFile | None = None
+        self._stream: pa.RecordBatchStreamWriter = None
+        self._pending: list[pa.Table] = []
+        self._pending_bytes = 0
+        self._keys: list[bytes] = []
+        self._is_one_for_one = True
+
+    def __enter__(self) -> ShardWriter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file is not None:
+            with suppress(OSError):
+                self._file.close()
+            self._temporary.unlink(missing_ok=True)
+
+    def add(self, chunk: Chunk, keys: bytes = b"") -> None:
+        about = self.about
+        made = len(chunk.table) if chunk.table else 0
+        if chunk.table:
+            size = chunk.table.nbytes
+            if self._pending and self._pending_bytes + size > CHUNK_BYTES:
+                self._write(self._flush)
+            self._pending.append(chunk.table)
+            self._pending_bytes += size
+        self.schema = chunk.schema
+        about.stop += chunk.consumed
+        about.skipped += chunk.skipped
+        about.has_drawn |= chunk.has_drawn
+        about.counts.append((chunk.consumed, made))
+        self._keys.append(keys)
+        self._is_one_for_one &= made == chunk.consumed - len(chunk.skipped) and not chunk.is_regrouped
+
+    def commit(self) -> None:
+        if self._is_one_for_one:
+            self.about.counts = []
+            self.about.keys = b"".join(self._keys).hex()
+        if self.about.stop > self.about.start:
+            self.finish(None)
+        self._reset(self.about.generation, self.about.stop)
+
+    def finish(self, name: str | None) -> Shard:
+        """Give the file its name, which by default says which rows it has."""
+
+        def close() -> Shard:
+            self._flush()
+            self._stream.close()
+            assert self._file is not None
+            self._file.close()
+            path = self.folder / f"{_name(self.about) if name is None else name}-{self._file.sum.hexdigest()}.arrow"
+            os.replace(self._temporary, path)
+            return _committed(path, replace(self.about, seen=self.schema.to_json()))
+
+        return self._write(close)
+
+    def _write(self, action: Callable[[], T]) -> T:
+        try:
+            return action()
+        except OSError as error:
+            raise ProcFeaturesError(
+                f"Could not write rows from {self.about.start} on in {self.folder}: {error}. Finished shards are "
+                "kept: free some space or fix the disk, and make the same call again to resume."
+            ) from error
+
+    def _flush(self) -> None:
+        schema = self.schema.arrow
+        if self._file is None:
+            self._file = _SummingFile(self._temporary)
+            self._stream = pa.ipc.new_stream(self._file, schema)
+        if self._pending:
+            table = pa.concat_tables(self._pending)
+            columns = [table[name] if name in self.schema.outputs else trimmed(table[name]) for name in schema.names]
+            self._stream.write_table(pa.Table.from_arrays(columns, schema=schema).combine_chunks())
+        self._pending = []
+        self._pending_bytes = 0
+
+
+class _SummingFile(io.BufferedWriter):
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self.sum = xxhash.xxh3_128()
+
+    def write(self, data: bytes) -> int:  # type: ignore[override]
+        whole = memoryview(data).cast("B")
+        for start in range(0, len(whole), _PIECE_BYTES):
+            self.sum.update(piece := whole[start : start + _PIECE_BYTES])
+            super().write(piece)
+        return len(whole)

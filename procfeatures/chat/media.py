@@ -1,0 +1,160 @@
+"""A column of conversations, and the images, clips and videos in their messages."""
+
+import base64
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+from datasets import Audio, Image, Video
+
+from procfeatures.chat.messages import Message, holds_messages, is_json, read_messages
+from procfeatures.chat.template import Template
+from procfeatures.columns.features import LISTS, innermost, is_string
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.errors import BadInput, ProcFeaturesError
+from procfeatures.modalities.base import Modality, ReadOptions, decoded
+from procfeatures.processor import Processor
+
+# The type of a block of content, and the kind of input that it stands for.
+_BLOCKS = {"image": "images", "audio": "audio", "video": "videos"}
+# OpenAI's types of blocks, each with its source in a dict under the same name.
+_WRAPPED = {"image_url": "image", "video_url": "video", "audio_url": "audio", "input_audio": "audio"}
+#: The keys under which a block may carry its own image, clip or video.
+SOURCES = (*_BLOCKS, *_WRAPPED, "url", "path", "base64")
+
+
+class ChatModality(Modality):
+    names = ("messages", "conversation", "conversations")
+
+    def __init__(
+        self, processor: Processor, reading: ReadOptions, media: Mapping[str, Modality], template: Template
+    ) -> None:
+        super().__init__(processor, reading)
+        self.media, self.reads_files, self.template = media, bool(media), template
+
+    @classmethod
+    def holds(cls, feature: Feature) -> bool:
+        return holds_messages(feature) or is_json(feature)
+
+    def check(self, column: str, feature: Feature) -> None:
+        if not self.holds(feature) and not is_string(innermost(feature)):
+            raise ProcFeaturesError(
+                f'Column {column!r} should hold lists of {{"role", "content"}} or {{"from", "value"}} messages, but '
+                f"holds {feature}. Convert it with Dataset.map first."
+            )
+        self.template.check_exists(column)
+
+    def is_many(self, feature: Feature) -> bool:
+        return False
+
+    def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:
+        return iter(decoded(column, _undecoded(feature)))
+
+    def load(self, value: object, feature: Feature | None) -> list[Message]:
+        messages = read_messages(without_nulls(value, feature))
+        for block in _blocks(messages):
+            block["type"] = _WRAPPED.get(block["type"], block["type"])
+            kind = _BLOCKS[block["type"]]
+            if kind not in self.media:
+                raise BadInput(
+                    f"a message holds {block['type']!r} content, which {self.processor.name} does not take",
+                    blames_option=True,
+                )
+            for source in [_source(key, block.pop(key)) for key in SOURCES if key in block]:
+                if source is not None:
+                    block[block["type"]] = self.media[kind].load(source, None)
+        return self.template.in_its_form(messages)
+
+
+def place_media(messages: list[Message], row: dict[str, Any]) -> None:
+    """Move a row's images, clips and videos into the empty blocks of its messages, in order."""
+    for type, kind in _BLOCKS.items():
+        items = row.pop(kind, [])
+        items = items if isinstance(items, list) else [items]
+        if items and not any(block["type"] == type for block in _blocks(messages)):
+            _add_blocks(messages, type, len(items))
+        empty = [block for block in _blocks(messages) if block["type"] == type and type not in block]
+        if len(empty) != len(items):
+            raise BadInput(
+                f'the messages have {len(empty)} {{"type": "{type}"}} blocks to fill, and the row {len(items)}'
+            )
+        for block, item in zip(empty, items, strict=True):
+            block[type] = item
+
+
+def without_nulls(value: Any, feature: Feature | None) -> Any:
+    """Arrow gives every dict of a struct the keys of all, and templates take a key's presence to mean something.
+
+    A null inside a `Json` feature is the user's own, and stays.
+    """
+    if isinstance(feature, dict) and value is not None:
+        return {key: without_nulls(item, feature[key]) for key, item in value.items() if item is not None}
+    if isinstance(feature, LISTS) and value is not None:
+        return [without_nulls(item, feature.feature) for item in value]
+    return value
+
+
+def paths_in(value: object) -> Iterator[str]:
+    """The files that the blocks in any part of a conversation name."""
+    if isinstance(value, dict) and value.get("type") in (*_BLOCKS, *_WRAPPED):
+        sources = [value[key] for key in SOURCES if value.get(key) is not None and key != "base64"]
+        sources = [source.get("url") if isinstance(source, dict) else source for source in sources]
+        yield from (source for source in sources if isinstance(source, str) and not source.startswith("data:"))
+    elif isinstance(value, (dict, list)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from paths_in(item)
+
+
+def _source(key: str, value: object) -> object:
+    """A path, a URL or the bytes of a file."""
+    if key in _WRAPPED and isinstance(value, dict):
+        key, value = ("base64", value["data"]) if "data" in value else ("url", value.get("url"))
+    if not isinstance(value, str) or not (key == "base64" or value.startswith("data:")):
+        return value
+    try:
+        return base64.b64decode(value.rpartition(",")[2])
+    except ValueError as error:
+        raise BadInput(f"expected base64, found {value!r:.60} ({error})") from None
+
+
+def _add_blocks(messages: list[Message], type: str, count: int) -> None:
+    """Plain text says where they go with "<image>", as LLaVA's data does. Otherwise they precede the first question."""
+    marker = re.compile(rf"\n?<{type}>\n?")
+    for message in messages:
+        content = message.get("content", [])
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if message["role"] != "assistant" and any(marker.search(block.get("text", "")) for block in blocks):
+            message["content"] = [part for block in blocks for part in _split(block, marker, type)]
+    questions = [message for message in messages if message["role"] == "user"]
+    if questions and not any(block["type"] == type for block in _blocks(messages)):
+        content = questions[0]["content"]
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        questions[0]["content"] = [*({"type": type} for _ in range(count)), *blocks]
+
+
+def _split(block: dict, marker: re.Pattern[str], type: str) -> Iterator[dict]:
+    if "text" not in block:
+        yield block
+        return
+    for number, text in enumerate(marker.split(block["text"])):
+        if number:
+            yield {"type": type}
+        if text:
+            yield {**block, "text": text}
+
+
+def _blocks(messages: list[Message]) -> Iterator[dict]:
+    for message in messages:
+        if isinstance(message.get("content"), list):
+            blocks = (block for block in message["content"] if isinstance(block, dict))
+            yield from (block for block in blocks if block.get("type") in (*_BLOCKS, *_WRAPPED))
+
+
+def _undecoded(feature: Feature) -> Feature:
+    """The feature with its media left as files, so that only JSON is decoded."""
+    if isinstance(feature, dict):
+        return {name: _undecoded(field) for name, field in feature.items()}
+    if isinstance(feature, LISTS):
+        return type(feature)(_undecoded(feature.feature))
+    return type(feature)(decode=False) if isinstance(feature, (Image, Audio, Video)) else feature

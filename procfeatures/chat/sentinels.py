@@ -1,0 +1,91 @@
+"""Finding where each message's content lies in a rendered conversation, by rendering it again with marks."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from procfeatures.chat.messages import Message, is_blocks
+from procfeatures.chat.template import Conversation, Template, sentinel
+
+_SENTINEL = re.compile(sentinel(r"(\d+)([se])"))
+
+
+@dataclass(frozen=True)
+class Places:
+    """By the index of each message that could be found: where its content starts, and where it ends."""
+
+    starts: dict[int, int]
+    ends: dict[int, int]
+
+
+def end_sentinel(index: int) -> str:
+    return sentinel(f"{index}e")
+
+
+def places(template: Template, conversation: Conversation) -> Places:
+    """A mark counts only if the text is otherwise unchanged. A template may act on how a message starts or ends."""
+    everyone = range(len(conversation.messages))
+    found = _attempt(template, conversation, everyone)
+    if found is None:
+        harmless = _harmless(template, conversation, everyone)
+        found = _attempt(template, conversation, harmless)
+    return Places({}, {}) if found is None else found
+
+
+def with_sentinels(message: Message, index: int) -> Message:
+    """An answer is marked only at its end, because templates split it where its reasoning stops."""
+    is_answer, content = message["role"] == "assistant", message.get("content")
+    start, end = "" if is_answer else sentinel(f"{index}s"), end_sentinel(index)
+    if isinstance(content, str):
+        return message if is_answer and not content.strip() else {**message, "content": _within(content, start, end)}
+    if not isinstance(content, list) or not is_blocks(content):
+        return {**message, "content": _in_first_string(content, start, end)} if content and not is_answer else message
+    blocks = list(content)
+    texts = [at for at, block in enumerate(blocks) if isinstance(block, dict) and block.get("text", "").strip()]
+    if not texts:
+        return message if is_answer else {**message, "content": [*blocks, {"type": "text", "text": start + end}]}
+    for at, sentinels in ((texts[0], (start, "")), (texts[-1], ("", end))):
+        blocks[at] = {**blocks[at], "text": _within(blocks[at]["text"], *sentinels)}
+    return {**message, "content": blocks}
+
+
+def _in_first_string(result: object, start: str, end: str) -> object:
+    """A tool's result that is a structure. What a template writes after the mark is found by rendering it."""
+    if isinstance(result, dict) and result:
+        first = next(iter(result))
+        return {key + start + end if key == first else key: value for key, value in result.items()}
+    if isinstance(result, list) and result:
+        return [_in_first_string(result[0], start, end), *result[1:]]
+    return _within(result, start, end) if isinstance(result, str) else result
+
+
+def _within(text: str, start: str, end: str) -> str:
+    """The marks go inside any white space, which a template may trim."""
+    first, last = len(text) - len(text.lstrip()), max(len(text.rstrip()), len(text) - len(text.lstrip()))
+    return text[:first] + start + text[first:last] + end + text[last:]
+
+
+def _harmless(template: Template, conversation: Conversation, indices: range) -> list[int]:
+    """Those of `indices` that can be marked, given that not all of them can."""
+    found: list[int] = []
+    for half in (indices[: len(indices) // 2], indices[len(indices) // 2 :]) if len(indices) > 1 else ():
+        found += half if _attempt(template, conversation, half) else _harmless(template, conversation, half)
+    return found
+
+
+def _attempt(template: Template, conversation: Conversation, indices: Collection[int]) -> Places | None:
+    chosen = set(indices)
+    messages = [
+        with_sentinels(each, index) if index in chosen else each for index, each in enumerate(conversation.messages)
+    ]
+    text = template.attempt(messages, conversation.variables)
+    if text is None or _SENTINEL.sub("", text) != conversation.text:
+        return None
+    found, removed = Places({}, {}), 0
+    for match in _SENTINEL.finditer(text):
+        if match[2] == "s":
+            found.starts.setdefault(int(match[1]), match.start() - removed)
+        else:
+            found.ends[int(match[1])] = match.start() - removed
+        removed += len(match[0])
+    return found

@@ -1,0 +1,124 @@
+"""What a chat template writes around an assistant's turn, learnt by rendering made-up conversations."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+from procfeatures.chat.messages import Message
+from procfeatures.chat.template import Template, sentinel
+from procfeatures.errors import BadInput
+
+# Template text is compared in these pieces, so that "<think>" and "</think>" have nothing in common.
+_PIECE = re.compile(r"<[^<>\s]+>|\[/?\w+\]|\w+|.", re.DOTALL)
+_TAG = re.compile(r"<[^<>\s]+>")
+_ANSWER = sentinel("answer")
+_CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {"a": _ANSWER}}}
+
+
+def common_length(pattern: str, text: str, start: int = 0) -> int:
+    """How much of the beginning of `pattern` stands at `text[start:]`, in whole pieces."""
+    if text.startswith(pattern, start):
+        return len(pattern)
+    return next(
+        piece.start() for piece in _PIECE.finditer(pattern) if not text.startswith(piece[0], start + piece.start())
+    )
+
+
+class TurnPrefix(NamedTuple):
+    """All that the model is given between a message's content and its own turn."""
+
+    text: str
+    #: How much of it closes that message, and how much must stand in a conversation to show that a turn follows.
+    closing: int
+    needed: int
+
+
+class TemplateProbe:
+    """For one template and one setting of its variables."""
+
+    def __init__(self, template: Template, variables: Mapping[str, object]) -> None:
+        self.template, self.variables = template, variables
+
+    def prefix(self, context: list[Message], anchor: str) -> TurnPrefix:
+        closing, prompt = (self._after(anchor, context, prompted) for prompted in (False, True))
+        if prompt == closing:  # It has no generation prompt, so the header is what comes before any answer.
+            answered = self._after(anchor, [*context, *self._made("assistant", _ANSWER)])
+            closed = common_length(closing.rstrip(), answered)
+            return TurnPrefix(answered.partition(_ANSWER)[0], closed, closed)
+        return TurnPrefix(prompt, common_length(closing, prompt), min(common_length(closing, prompt) + 1, len(prompt)))
+
+    @cached_property
+    def prefix_after_user(self) -> TurnPrefix:
+        return self.prefix(self._made("user", sentinel(0)), sentinel(0))
+
+    @cached_property
+    def header(self) -> str:
+        """What every turn of the assistant starts with. It may be empty."""
+        prefix, closing, _ = self.prefix_after_user
+        between = self._after(sentinel(0), self._turns(4))
+        return prefix[closing : common_length(prefix, between)].strip()
+
+    @cached_property
+    def endings(self) -> tuple[str, ...]:
+        """The texts with which the model ends a turn: in the middle, at the end, and after calling a tool."""
+        middle = self._after(sentinel(1), self._turns(4)).partition(sentinel(2))[0]
+        last = self._before_next_turn(self._after(sentinel(1), self._turns(2)))
+        common = last[: common_length(last, middle)].strip()
+        # Where the two differ, each ends with its first tag. GLM has no tag of its own, and writes the next role's.
+        endings = [common] if common else [_first_tag(middle), _first_tag(last)]
+        endings.append(self._after_calls())
+        return tuple(dict.fromkeys(filter(None, endings)))
+
+    @cached_property
+    def closes(self) -> bool:
+        """Whether anything follows the last answer."""
+        return bool(self._before_next_turn(self._after(sentinel(1), self._turns(2))).strip())
+
+    def _after_calls(self) -> str:
+        call = [*self._made("user", "a"), {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+        result = {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "content": "b"}
+        try:
+            texts = [self.template.prepare(each, self._options(False)).text for each in (call, [*call, result])]
+        except Exception:  # It takes no tools.
+            return ""
+        last, middle = (text.partition(_ANSWER)[2] for text in texts)
+        last = self._before_next_turn(last)
+        common = common_length(last, middle)
+        if not self.closes:
+            return _first_tag(middle[common:])
+        return next(reversed(_TAG.findall(last[:common])), "")
+
+    def _before_next_turn(self, text: str) -> str:
+        """Some templates end every text with a generation prompt, which starts as the first turn does."""
+        whole = self._render(self._turns(2), False).removeprefix(
+            str(getattr(self.template.processor.tokenizer, "bos_token", ""))
+        )
+        opener = _first_tag(whole)
+        return text.partition(opener)[0] if opener and not text.lstrip().startswith(opener) else text
+
+    def _turns(self, count: int) -> list[Message]:
+        roles = "user", "assistant"
+        return [message for number in range(count) for message in self._made(roles[number % 2], sentinel(number))]
+
+    def _made(self, role: str, text: str) -> list[Message]:
+        return self.template.in_its_form([{"role": role, "content": text}])
+
+    def _options(self, prompted: bool) -> dict[str, object]:
+        return {**self.variables, "add_generation_prompt": prompted, "continue_final_message": False}
+
+    def _render(self, messages: list[Message], prompted: bool) -> str:
+        return self.template.render(messages, self._options(prompted))
+
+    def _after(self, anchor: str, messages: list[Message], prompted: bool = False) -> str:
+        _, found, rest = self._render(messages, prompted).rpartition(anchor)
+        if not found:
+            raise BadInput("the chat template leaves out or rewrites a message, so its turns cannot be found")
+        return rest
+
+
+def _first_tag(text: str) -> str:
+    match = _TAG.match(text.lstrip())
+    return match[0] if match else ""

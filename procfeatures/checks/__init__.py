@@ -1,0 +1,1 @@
+"""`check`: finding what would spoil training."""

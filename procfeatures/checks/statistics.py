@@ -1,0 +1,264 @@
+"""The figures of one split, and the faults in its values."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+from datasets import ClassLabel
+
+from procfeatures.checks.report import Faults, Tally
+from procfeatures.checks.scan import ScanChunk
+from procfeatures.collate.model_info import ModelLimits
+from procfeatures.collate.special_tokens import SpecialTokens
+from procfeatures.columns.features import innermost
+from procfeatures.columns.roles import IGNORED, LABELS, Group, Role, RoleKind
+from procfeatures.columns.shapes import rank_of
+from procfeatures.columns.vectors import Vectors
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.hf_stream import Row
+from procfeatures.targets.base import TargetSettings
+from procfeatures.targets.registry import target_named
+
+_MATCH = "Use the processor of the model's own checkpoint, or resize its embeddings."
+_FIX_ROWS = "Fix or remove those rows."
+_PAGE = 1000  # Layout models take boxes in thousandths of the page.
+
+
+class Statistics:
+    """Takes in parts of a split, each column of each row once."""
+
+    def __init__(
+        self,
+        features: Mapping[str, Feature],
+        roles: Mapping[str, Role],
+        special_tokens: SpecialTokens,
+        limits: ModelLimits,
+        target_settings: TargetSettings,
+        stacked: Collection[str],
+    ) -> None:
+        self.features, self.roles, self.special_tokens = features, roles, special_tokens
+        self.limits = limits
+        self.target_settings = target_settings
+        #: The columns whose rows must all be equally long.
+        self.stacked = stacked
+        self.faults, self._shapes = Faults(), Faults()
+        self._lengths: dict[str, Tally] = defaultdict(Tally)
+        self._classes: dict[str, Tally] = defaultdict(Tally)
+        self._unknown: Counter[str] = Counter()
+        self._tokens: Counter[str] = Counter()
+        self._with_loss: Counter[str] = Counter()
+
+    def add_values(self, chunk: ScanChunk) -> None:
+        for path, vectors in chunk.vectors.items():
+            role = self.roles[path.partition(".")[0]]
+            if vectors.values.dtype.kind == "f":
+                broken = vectors.rows_with(~np.isfinite(vectors.values))
+                self.faults.add(path, broken, "values that are NaN, infinite or None", _FIX_ROWS)
+            if role.kind is RoleKind.CLASSES and self.limits.regresses:
+                continue
+            if role.kind is RoleKind.CLASSES:
+                self._add_choices(path, vectors, chunk)
+                self.add_classes(path, vectors, IGNORED)
+            elif path.endswith("class_labels"):  # A row may have no objects.
+                self._count_classes(path, vectors, IGNORED)
+            elif role.kind is RoleKind.TARGET:
+                target_named(role.target).check(path, vectors, self.target_settings, self)
+            elif role.kind is RoleKind.SCORES:
+                self._add_scores(path, vectors)
+            elif role.kind is RoleKind.TEXT:
+                self._add_text(path, vectors, chunk)
+            elif role.group is not None and role.group.ids in chunk.vectors:
+                self._add_tokens(path, vectors, role.kind, role.group, chunk)
+
+    def add_lengths(self, chunk: ScanChunk) -> None:
+        frames = self.limits.video_frames
+        for name, lengths in chunk.lengths.items():
+            is_stacked = name in self.stacked
+            if is_stacked or name in LABELS or self.roles[name].group is not None:
+                for length in np.unique(lengths if is_stacked else np.minimum(lengths, 0)).tolist():
+                    rows = chunk.rows[lengths == length] if is_stacked or length < 0 else chunk.rows[lengths >= 0]
+                    self._shapes.add(name, rows, "None" if length < 0 else f"{length} values", _FIX_ROWS)
+            if frames and name == "pixel_values" and rank_of(self.features[name]) == 4:
+                what = f"another number of frames than the model's {frames}"
+                self.faults.add(name, chunk.rows[lengths != frames], what, f"Sample {frames} from each video.")
+
+    def add_shapes(self, rows: Mapping[int, Row]) -> None:
+        if (frames := self.limits.audio_frames) and "input_features" in self.features:
+            odd = [index for index, row in rows.items() if np.shape(row["input_features"])[-1:] != (frames,)]
+            what = f"another number of frames than the model's {frames:,}"
+            self.faults.add("input_features", np.array(odd), what, "Let the feature extractor pad each clip.")
+
+    def add_problem(self, path: str, rows: np.ndarray, what: str, fix: str) -> None:
+        self.faults.add(path, rows, what, fix)
+
+    def add_classes(self, path: str, labels: Vectors, ignored: int) -> None:
+        self._count_classes(path, labels, ignored)
+        without = np.setdiff1d(labels.rows, labels.rows_with(labels.values != ignored))
+        self.faults.add(path, without, "no class at all", _FIX_ROWS)
+
+    def lines(self) -> list[str]:
+        found: dict[str, list[str]] = defaultdict(list)
+        for name, tally in self._lengths.items():
+            if tally:
+                found[name] += [tally.as_lengths("tokens"), self._at_the_limit(tally)]
+        for name, count in self._with_loss.items():
+            found[name].append(f"{count / max(self._tokens[name], 1):.1%} of tokens carry loss")
+        for name, count in self._unknown.items():
+            found[name].append(f"{count / max(self._tokens[name], 1):.2%} unknown tokens")
+        for path, tally in self._classes.items():
+            if tally:
+                leaf = innermost(self.features.get(path))
+                found[path].append(tally.as_classes(leaf.names if isinstance(leaf, ClassLabel) else ()))
+        return [f"{name}: {'; '.join(figures)}" for name, figures in found.items()]
+
+    def problems(self) -> list[str]:
+        unknown = [
+            f"Most tokens in column {name!r} are unknown to the tokenizer. Check the texts' language and case."
+            for name, count in self._unknown.items()
+            if count > self._tokens[name] / 2
+        ]
+        return [*self.faults.sentences(), *self._shapes.unusual().sentences(), *unknown]
+
+    def _at_the_limit(self, tally: Tally) -> str:
+        """Truncation leaves many rows at one length, be it the model's limit or one of the user's."""
+        longest = max(tally)
+        limits = [self.limits.tokens, self.limits.label_tokens]
+        limits.append(getattr(self.special_tokens.tokenizer, "model_max_length", None))
+        what = "the limit" if longest in limits else "the longest length"
+        return f"{tally[longest]:,} ({tally[longest] / tally.total():.1%}) at {what}"
+
+    def _add_tokens(self, name: str, vectors: Vectors, kind: RoleKind, group: Group, chunk: ScanChunk) -> None:
+        ids, base = chunk.vectors[group.ids], group.base(name)
+        is_flat = rank_of(self.features[name]) == rank_of(self.features[group.ids])
+        if (
+            kind not in (RoleKind.TOKEN_INDEX, RoleKind.DOCUMENTS)
+            and is_flat
+            and not np.array_equal(vectors.lengths, ids.lengths)
+        ):
+            uneven = (
+                vectors.rows[vectors.lengths != ids.lengths] if len(vectors.rows) == len(ids.rows) else ids.rows[:0]
+            )
+            self.faults.add(name, uneven, f"another length than {group.ids!r}", "Give each token one value.")
+            return
+        if base in self.limits.ids and group.ids not in self.limits.own_ids:
+            self._add_range(name, vectors, self.limits.ids[base], self.limits.placeholders, "ids", _MATCH)
+        if kind is RoleKind.IDS:
+            self._add_ids(name, vectors, group, chunk)
+        elif kind in (RoleKind.TOKEN_LABELS, RoleKind.NEXT_TOKENS) and is_flat:
+            self._add_token_labels(name, vectors, kind, group, chunk)
+        elif base == "bbox":
+            outside = vectors.rows_with((vectors.values < 0) | (vectors.values > _PAGE))
+            self.faults.add(name, outside, "boxes outside the page", f"Scale them to lie from 0 to {_PAGE}.")
+
+    def _add_ids(self, name: str, ids: Vectors, group: Group, chunk: ScanChunk) -> None:
+        real = self._real(group, chunk)
+        self._lengths[name].add(ids.lengths if real is None else ids.count(real))
+        self._add_unknown(name, ids.values, ids.values.size if real is None else int(real.sum()))
+        self.faults.add(name, ids.rows[ids.lengths == 0], "no tokens", _FIX_ROWS)
+        if self.limits.tokens and name not in self.limits.own_ids:
+            positions = chunk.vectors.get(group.column("position_ids"))
+            long = ids.rows[ids.lengths > self.limits.tokens]
+            if positions is not None:  # A row may hold several documents.
+                long = positions.rows_with(positions.values >= self.limits.tokens)
+            what = f"more tokens than the model's {self.limits.tokens:,}"
+            self.faults.add(name, long, what, "Truncate them, with truncation and max_length in processor_kwargs.")
+
+    def _add_token_labels(self, name: str, labels: Vectors, kind: RoleKind, group: Group, chunk: ScanChunk) -> None:
+        real, counted = self._real(group, chunk), labels.values != IGNORED
+        if real is not None:
+            counted &= real
+        if kind is RoleKind.NEXT_TOKENS:  # Nothing predicts the first token of a document.
+            counted[labels.starts[labels.lengths > 0]] = False
+            if real is not None:
+                counted[1:] &= real[:-1]
+            positions = chunk.vectors.get(group.column("position_ids"))
+            if positions is not None and positions.values.size == counted.size:
+                counted &= positions.values != 0
+        self._add_loss(name, labels, counted, counted.size if real is None else int(real.sum()))
+        if labels.values.dtype.kind == "f":
+            return
+        is_vocabulary = kind is RoleKind.NEXT_TOKENS or (
+            self.limits.outputs is not None and self.limits.classes is None
+        )
+        if not is_vocabulary:
+            self._count_classes(
+                name, replace(labels, values=np.where(counted, labels.values, np.int64(IGNORED))), IGNORED
+            )
+        elif name in LABELS:
+            self._add_range(name, labels, self.limits.outputs, (IGNORED,), "ids", _MATCH)
+
+    def _add_text(self, name: str, labels: Vectors, chunk: ScanChunk) -> None:
+        pads = labels.values == self.special_tokens.pad
+        counted = (labels.values != IGNORED) & ~pads
+        lengths = labels.count(counted)
+        if self.special_tokens.pad == getattr(self.special_tokens.tokenizer, "eos_token_id", None):
+            lengths += labels.count(pads) > 0  # The first of them ends the text.
+        self._lengths[name].add(lengths)
+        self._add_unknown(name, labels.values, int(lengths.sum()))
+        self.faults.add(name, labels.rows[lengths == 0], "no token that carries loss", _FIX_ROWS)
+        self._add_range(name, labels, self.limits.outputs, (IGNORED, self.special_tokens.pad), "ids", _MATCH)
+        if most := self.limits.label_tokens:
+            widths = labels.lengths - labels.count(labels.values == self.special_tokens.decoder_start)
+            what = f"more tokens than the model's {most:,}"
+            self.faults.add(name, labels.rows[widths > most], what, "Shorten or remove those rows.")
+        samples = chunk.lengths.get("input_values")
+        if self.limits.ctc_frames and samples is not None and len(samples) == len(lengths):
+            crowded = labels.rows[lengths > self.limits.ctc_frames(samples)]
+            self.faults.add(name, crowded, "more tokens than the model makes frames of the clip", _FIX_ROWS)
+
+    def _add_loss(self, name: str, labels: Vectors, counted: np.ndarray, tokens: int) -> None:
+        self._tokens[name] += tokens
+        self._with_loss[name] += int(counted.sum())
+        idle = np.setdiff1d(labels.rows, labels.rows_with(counted))
+        self.faults.add(name, idle, "no token that carries loss", "Truncation may have cut it off. " + _FIX_ROWS)
+
+    def _add_unknown(self, name: str, ids: np.ndarray, tokens: int) -> None:
+        self._tokens[name] += tokens
+        if (unknown := self.special_tokens.unknown) is not None:
+            self._unknown[name] += int(np.count_nonzero(ids == unknown))
+
+    def _count_classes(self, path: str, labels: Vectors, ignored: int) -> None:
+        self._classes[path].add(labels.values[labels.values != ignored])
+        is_the_models = path in LABELS or path.endswith("class_labels")
+        fix = "Number the classes from 0, and give the model as many in num_labels."
+        self._add_range(path, labels, self.limits.classes if is_the_models else None, (ignored,), "classes", fix)
+
+    def _add_choices(self, path: str, labels: Vectors, chunk: ScanChunk) -> None:
+        if path in LABELS and "input_ids" in chunk.lengths and rank_of(self.features["input_ids"]) == 2:
+            choices = dict(zip(chunk.rows.tolist(), chunk.lengths["input_ids"].tolist(), strict=True))
+            beyond = labels.values >= np.repeat([choices[row] for row in labels.rows.tolist()], labels.lengths)
+            self.faults.add(path, labels.rows_with(beyond), "a class beyond its row's choices", "Number them from 0.")
+
+    def _add_scores(self, name: str, scores: Vectors) -> None:
+        if rank_of(self.features[name]) != 1:
+            return
+        if np.isin(scores.values, (0, 1)).all():
+            columns = np.arange(scores.values.size) - np.repeat(scores.starts, scores.lengths)
+            self._classes[name].add(columns[scores.values == 1])
+        if classes := self.limits.classes:
+            what = f"another number of values than the model's {classes} classes"
+            self.faults.add(name, scores.rows[scores.lengths != classes], what, "Set its num_labels to match.")
+
+    def _add_range(
+        self, path: str, vectors: Vectors, size: int | None, allowed: tuple[int | None, ...], what: str, fix: str
+    ) -> None:
+        outside = vectors.values < 0
+        if size is not None:
+            outside |= vectors.values >= size
+        for value in allowed:
+            outside &= vectors.values != value
+        bounds = "below 0" if size is None else f"outside the model's 0 to {size - 1:,}"
+        self.faults.add(path, vectors.rows_with(outside), f"{what} {bounds}", fix)
+
+    def _real(self, group: Group, chunk: ScanChunk) -> np.ndarray | None:
+        """Which of a group's tokens are not padding. None if all are."""
+        ids, mask = chunk.vectors[group.ids], chunk.vectors.get(group.column("attention_mask"))
+        if mask is not None and mask.values.size == ids.values.size:
+            return None if mask.values.all() else mask.values != 0
+        tokenizer = self.special_tokens.tokenizer
+        if tokenizer is None or self.special_tokens.pad in (None, tokenizer.eos_token_id):
+            return None
+        return ids.values != self.special_tokens.pad

@@ -1,0 +1,141 @@
+"""What roles are settled from: the features of a dataset, and a sample of its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+from datasets import List, Value
+
+from procfeatures.collate.cells import Cells
+from procfeatures.collate.special_tokens import SpecialTokens
+from procfeatures.columns.compact import CompactRow, expanded
+from procfeatures.columns.features import innermost, is_string
+from procfeatures.columns.roles import Group, groups_in
+from procfeatures.columns.shapes import rank_of
+from procfeatures.columns.views import has_numbers, tensor_leaf
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.hf_stream import Row
+from procfeatures.read.sample import has_transform, is_stored, rows_at, sample_rows
+from procfeatures.sources import Data, Source, features_of, lengths_of, splits_of
+
+_STORED_ROWS = 256
+_MADE_ROWS = 32  # of a split whose rows are processed as they are read
+
+
+class DataSample:
+    """`sample` is called once at most, and only if a feature leaves a question open."""
+
+    def __init__(self, features: Mapping[str, Feature], sample: Callable[[], Sequence[Row]]) -> None:
+        self.features, self._read_rows = features, sample
+
+    @classmethod
+    def of_dataset(cls, dataset: Data) -> DataSample:
+        sources = list(splits_of(dataset).values())
+        if any(map(has_transform, sources)):  # Its features are not those of its rows.
+            rows = _read_rows(sources, None)
+            names = dict.fromkeys(name for row in rows for name in row)
+            return cls({name: _feature_of(Cells.of([row.get(name) for row in rows])) for name in names}, lambda: rows)
+        features: dict[str, Feature] = {}
+        for source in sources:
+            for name, feature in expanded(features_of(source)).items():
+                if not is_numeric(features.get(name)):  # A test split may have labels that are all None.
+                    features[name] = feature
+        light = [name for name, feature in features.items() if _could_follow_tokens(feature)]
+        return cls(features, partial(_read_rows, sources, light))
+
+    @classmethod
+    def of_batch(cls, columns: Mapping[str, Cells]) -> DataSample:
+        """For columns that the dataset did not have."""
+        rows = zip(*(cells.rows for cells in columns.values()), strict=True)
+        features = {name: _feature_of(cells) for name, cells in columns.items()}
+        return cls(features, lambda: [dict(zip(columns, row, strict=True)) for row in rows])
+
+    @cached_property
+    def _rows(self) -> Sequence[Row]:
+        return self._read_rows()
+
+    def rank(self, name: str) -> int:
+        return rank_of(self.features[name])
+
+    def values(self, name: str, having: str | None = None) -> list:
+        """A column's sampled values, from the rows that have it and the column `having`."""
+        rows = [row for row in self._rows if row.get(name) is not None]
+        return list(Cells.of([row[name] for row in rows if having is None or row.get(having) is not None]).rows)
+
+    def sequences(self, name: str, ids: str) -> list[np.ndarray]:
+        """A column's values beside those of `ids`. Rows of several choices give one for each choice."""
+        values = self.values(name, ids)
+        if self.rank(ids) > 1 and self.rank(name) > 1:
+            return [np.asarray(choice) for value in values for choice in value]
+        return values
+
+    def beside(self, name: str, other: str) -> list[np.ndarray]:
+        """The sequences of the token column `other` in the rows that have `name`."""
+        values = self.values(other, name)
+        return [np.asarray(choice) for value in values for choice in value] if self.rank(other) > 1 else values
+
+    def follows(self, name: str, ids: str) -> bool:
+        """Whether a column has as many values as there are tokens, in every sampled row."""
+        if self.rank(name) < self.rank(ids):
+            return False
+        return list(map(len, self.sequences(name, ids))) == list(map(len, self.beside(name, ids)))
+
+    def real_tokens(self, name: str, group: Group, special_tokens: SpecialTokens) -> list[np.ndarray]:
+        """Which tokens are not stored padding, in the rows that have `name`."""
+        mask = group.column("attention_mask")
+        if mask in self.features and self.rank(mask) == self.rank(group.ids) and self.follows(mask, group.ids):
+            return [row != 0 for row in self.beside(name, mask)]
+        return [~special_tokens.padded(ids) for ids in self.beside(name, group.ids)]
+
+    def varies(self, ids: str) -> bool:
+        """Whether the sampled rows differ in their number of tokens."""
+        return len(set(map(len, self.beside(ids, ids)))) > 1
+
+
+def is_filled(rows: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> bool:
+    """Whether there is stored padding, and `rows` have one and the same value all over it."""
+    fills = [np.ravel(row[~real]) for row, real in zip(rows, masks, strict=False) if isinstance(row, np.ndarray)]
+    return len(np.unique(np.concatenate([np.empty(0), *fills]))) == 1
+
+
+def is_numeric(feature: Feature | None) -> bool:
+    """Whether a feature holds numbers and no text, as DETR's labels do and SQuAD's answers do not."""
+    fields = innermost(feature)
+    parts = fields.values() if isinstance(fields, dict) else ()
+    return has_numbers(feature) and not any(is_string(innermost(part)) for part in parts)
+
+
+def _could_follow_tokens(feature: Feature) -> bool:
+    leaf = tensor_leaf(feature)
+    return leaf is not None and 1 <= rank_of(feature) <= (2 if "float" in leaf.dtype else 3)
+
+
+def _read_rows(sources: Sequence[Source], columns: Sequence[str] | None) -> list[Row]:
+    counts = [_STORED_ROWS if is_stored(source) else _MADE_ROWS for source in sources]
+    samples = [sample_rows(source, count, columns) for source, count in zip(sources, counts, strict=True)]
+    rows = [row for sample in samples for row in sample.values()]
+    # Where truncation leaves nearly all rows at one length, a row of another shows what follows the tokens.
+    for ids in (group.ids for group in groups_in(columns if columns else ())):
+        lengths = {len(row[ids]) for row in rows if row.get(ids) is not None}
+        for source in sources if len(lengths) == 1 else ():
+            if is_stored(source) and ids in source.features:
+                odd = np.flatnonzero(lengths_of(source, ids) != min(lengths))
+                rows += rows_at(source, odd[:1].tolist(), columns).values()
+    return rows
+
+
+def _feature_of(cells: Cells) -> Feature:
+    """A feature with the rank and the kind of dtype that these values have."""
+    value, depth = next((row for row in cells.rows if row is not None), None), 0
+    if isinstance(value, Mapping):
+        return {name: _feature_of(Cells.of([field])) for name, field in value.items()}
+    while isinstance(value, list) and value:
+        value, depth = value[0], depth + 1
+    array = value if isinstance(value, CompactRow) else np.asarray(value)
+    dtype = array.dtype if cells.dtype is None else cells.dtype
+    feature = Value(dtype.name if dtype.kind in "biuf" else "string")
+    for _ in range(depth + len(array.shape)):
+        feature = List(feature)
+    return feature

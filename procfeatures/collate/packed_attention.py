@@ -1,0 +1,34 @@
+"""Rows that hold several documents, each of whose `position_ids` start again."""
+
+import numpy as np
+
+from procfeatures.collate.model_info import ModelInfo
+
+#: The arguments that tell flash attention where documents start, and how long the longest is.
+BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+def restarts(positions: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """Where a document starts after another. The last axis is that of the tokens, and `real` leaves out padding."""
+    later, earlier = positions[..., 1:], positions[..., :-1]
+    found = np.zeros(positions.shape, bool)
+    found[..., 1:] = ((later < earlier) | (later == 0)) & real[..., 1:] & real[..., :-1]
+    return found
+
+
+def as_documents(positions: np.ndarray, model: ModelInfo | None) -> dict[str, object]:
+    """The arguments under which a model keeps apart the documents that `positions` show.
+
+    transformers reads documents from the positions only if there is no cache, and no `attention_mask`. Flash attention
+    reads them only in a batch of one row, so it is told their bounds.
+    """
+    arguments: dict[str, object] = {}
+    if model is None or model.takes_any or model.takes("use_cache"):
+        arguments["use_cache"] = False
+    if model is None or model.takes_any:
+        starts = restarts(positions, np.ones(positions.shape, bool))
+        starts[:, :1] = True
+        bounds = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
+        longest = int(np.diff(bounds).max(initial=0))
+        arguments.update(zip(BOUNDS, (bounds, bounds.copy(), longest, longest), strict=True))
+    return arguments

@@ -1,0 +1,56 @@
+"""Looking into datasets' features: their lists, and the leaves that hold numbers."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeGuard, TypeVar
+
+from datasets import Array2D, Array3D, Array4D, Array5D, ClassLabel, Features, LargeList, List, Value
+
+from procfeatures.columns.dtypes import NUMBERS
+from procfeatures.compat.hf_dataset import Feature
+
+ARRAYS = (Array2D, Array3D, Array4D, Array5D)
+LISTS = (List, LargeList)
+#: A feature that directly holds numbers.
+Leaf: TypeAlias = Value | ClassLabel | Array2D | Array3D | Array4D | Array5D
+#: All of a dataset's features, or one of them.
+Tree = TypeVar("Tree", Features, Feature)
+
+
+def is_leaf(feature: object) -> TypeGuard[Leaf]:
+    """Whether a feature directly holds numbers."""
+    return isinstance(feature, (Value, ClassLabel, *ARRAYS)) and feature.dtype in NUMBERS
+
+
+def is_string(feature: object) -> bool:
+    return isinstance(feature, Value) and "string" in feature.dtype
+
+
+def innermost(feature: Feature) -> Feature:
+    """What a feature holds under any depth of lists."""
+    while isinstance(feature, LISTS):
+        feature = feature.feature
+    return feature
+
+
+def leaves(feature: Feature, path: str = "") -> Iterator[tuple[str, Leaf]]:
+    """The numeric leaves of a feature, each with its dotted path, such as "labels.boxes"."""
+    if isinstance(feature, dict):
+        for name, field in feature.items():
+            yield from leaves(field, f"{path}.{name}" if path else name)
+    elif isinstance(feature, LISTS):
+        yield from leaves(feature.feature, path)
+    elif is_leaf(feature):
+        yield path, feature
+
+
+def map_leaves(feature: Any, change: Callable[[str, Leaf], Feature], path: str = "") -> Any:
+    """A copy of a feature in which `change(path, leaf)` stands for each numeric leaf."""
+    if isinstance(feature, dict):
+        fields = {name: map_leaves(item, change, f"{path}.{name}" if path else name) for name, item in feature.items()}
+        return type(feature)(fields)
+    if isinstance(feature, LISTS):
+        feature = copy.copy(feature)
+        feature.feature = map_leaves(feature.feature, change, path)
+        return feature
+    return change(path, feature) if is_leaf(feature) else feature

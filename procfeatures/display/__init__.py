@@ -1,0 +1,1 @@
+"""`show`: rows as the model will get them."""

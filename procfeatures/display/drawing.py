@@ -1,0 +1,61 @@
+"""Drawing boxes, masks and sound."""
+
+import colorsys
+
+import numpy as np
+import PIL.Image
+import PIL.ImageDraw
+import PIL.ImageFont
+
+_SOUND_SIZE = 640, 96
+_INK = 28, 78, 140
+
+
+def colour_of(number: int) -> tuple[int, ...]:
+    """Neighbouring numbers get distant hues."""
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.85, 0.95))
+
+
+def fitted(image: PIL.Image.Image, side: int) -> PIL.Image.Image:
+    scale = side / max(image.size)
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    return image.resize(size, PIL.Image.Resampling.NEAREST if scale > 1 else PIL.Image.Resampling.BILINEAR)
+
+
+def tinted(image: PIL.Image.Image, regions: list[tuple[int, np.ndarray]]) -> PIL.Image.Image:
+    """Each region is a class and a mask, which covers the whole image at any resolution."""
+    pixels = np.array(image, np.float32)
+    for number, mask in regions:
+        inside = np.asarray(PIL.Image.fromarray(mask).resize(image.size, PIL.Image.Resampling.NEAREST))
+        pixels[inside] = (pixels[inside] + colour_of(number)) / 2
+    return PIL.Image.fromarray(pixels.astype(np.uint8))
+
+
+def boxed(image: PIL.Image.Image, boxes: list[tuple[int, np.ndarray]]) -> PIL.Image.Image:
+    """Each box is a class and its two corners, as fractions of the image."""
+    image = image.copy()
+    draw, font = PIL.ImageDraw.Draw(image), PIL.ImageFont.load_default(13)
+    for number, corners in boxes:
+        left, top, right, bottom = (corners * (image.size * 2)).tolist()
+        draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=colour_of(number), width=2)
+        draw.rectangle((left, top, left + draw.textlength(str(number), font) + 6, top + 16), colour_of(number))
+        draw.text((left + 3, top), str(number), "black", font)
+    return image
+
+
+def waveform(samples: np.ndarray) -> PIL.Image.Image:
+    (width, height), samples = _SOUND_SIZE, np.nan_to_num(samples.astype(np.float32))
+    image = PIL.Image.new("RGB", _SOUND_SIZE, "whitesmoke")
+    draw, heights = PIL.ImageDraw.Draw(image), (1 - samples / max(np.abs(samples).max(), 1e-9)) * (height - 1) / 2
+    for x, part in enumerate(np.array_split(heights, width)):
+        if len(part):
+            draw.line((x, float(part.min()), x, float(part.max())), _INK)
+    return image
+
+
+def spectrogram(bands: np.ndarray) -> PIL.Image.Image:
+    """From (bands, frames), with the low bands at the bottom."""
+    bands = np.nan_to_num(bands[::-1].astype(np.float32))
+    strength = (bands - bands.min()) / max(np.ptp(bands), 1e-9)
+    pixels = 245 + strength[..., None] * (np.array(_INK) - 245)
+    return PIL.Image.fromarray(pixels.astype(np.uint8)).resize(_SOUND_SIZE, PIL.Image.Resampling.BILINEAR)

@@ -1,0 +1,1 @@
+"""Quicker ways to a processor's own outputs, behind one base class."""

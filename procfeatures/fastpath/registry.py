@@ -1,0 +1,25 @@
+"""Every fast path, listed under the step that it speeds up."""
+
+from procfeatures.fastpath.base import FastPath
+from procfeatures.fastpath.gigatoken import GigatokenPath
+from procfeatures.fastpath.image_decode import ImageDecodePath
+from procfeatures.fastpath.image_preprocess import ImagePreprocessPath
+from procfeatures.fastpath.rust_tokenizer import RustTokenizerPath
+
+
+class FastPaths:
+    """Those of one split. The paths of a step are tried in order."""
+
+    def __init__(self, is_large_job: bool = False) -> None:
+        self.gigatoken = GigatokenPath()
+        self.gigatoken.is_on = is_large_job  # Its set-up takes a moment.
+        #: From a `TextBatch` to `Tokenized`.
+        self.tokenize: list[FastPath] = [self.gigatoken, RustTokenizerPath()]
+        #: From an `ImageFile` to a tensor.
+        self.decode_image: list[FastPath] = [ImageDecodePath()]
+        #: From one row's arguments to the processor's outputs.
+        self.process_row: list[FastPath] = [ImagePreprocessPath()]
+
+    def turn_off(self) -> None:
+        for path in (*self.tokenize, *self.decode_image, *self.process_row):
+            path.is_on = False

@@ -1,1 +1,0 @@
-"""Columns to the processor's arguments."""

@@ -1,1 +1,0 @@
-"""Looking at a processed dataset before training on it."""

@@ -1,0 +1,1 @@
+"""Text, images, audio and video, each put in the form that the processor expects."""

@@ -1,0 +1,136 @@
+"""Audio: at the processor's rate and in its channels, and never cut short without the user's consent."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from datasets import AudioModality as AudioFeature
+
+from procfeatures.columns.views import tensor_leaf
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.errors import BadInput, ProcFeaturesError
+from procfeatures.modalities import size_limits
+from procfeatures.modalities.audio_truncation import TruncationProbe, noise
+from procfeatures.modalities.base import Modality, ReadOptions
+from procfeatures.processor import Processor
+
+_MOST_CHANNELS = 8
+_WORTH_REFUSING_EARLY = 60  # seconds
+_LOUDEST = 32  # Floats may overshoot 1 when clips are mixed. Even a quiet recording in int16 exceeds this.
+
+
+class AudioModality(Modality):
+    names = ("audio", "audios", "speech", "waveform", "audio_path", "audio_file")
+    feature_type = AudioFeature
+
+    def __init__(self, processor: Processor, reading: ReadOptions) -> None:
+        super().__init__(processor, reading)
+        #: 0 for a processor that takes any rate.
+        self.rate: int = processor.kwargs["audio"].get("sampling_rate", 0)
+        #: Codecs call the number of their channels `feature_size`.
+        self.is_stereo = getattr(processor.parts["audio"], "feature_size", None) == 2
+        #: False where something else stands between a clip and the processor, and may shorten it.
+        self.goes_straight_in = not (reading.for_function or reading.for_augment)
+        self._truncation = TruncationProbe(processor.name, self.rate)
+
+    def check(self, column: str, feature: Feature) -> None:
+        lacks_rate = isinstance(feature, dict) and "array" in feature and "sampling_rate" not in feature
+        bare = lacks_rate or tensor_leaf(feature) is not None
+        stated = self.processor.stated_rate
+        if bare and stated is None and self.rate:
+            raise ProcFeaturesError(
+                f"Column {column!r} holds bare arrays, whose sampling rate is unknown. State it, as in "
+                f'processor_kwargs={{"sampling_rate": {self.rate}}}, or store {{"array", "sampling_rate"}} dicts.'
+            )
+        if not bare and stated not in (None, self.rate):
+            raise ProcFeaturesError(
+                f"processor_kwargs has sampling_rate={stated}, but column {column!r} knows its own rate and is "
+                f"resampled to {self.processor.name}'s {self.rate}. Remove the option."
+            )
+
+    def load(self, value: object, feature: Feature | None) -> np.ndarray:
+        if isinstance(value, dict) and value.get("array") is not None:
+            clip = self._from_array(value["array"], value.get("sampling_rate", self.processor.stated_rate))
+        elif isinstance(value, (np.ndarray, list)):
+            clip = self._from_array(value, self.processor.stated_rate)
+        else:
+            file = self.files.local(value)
+            clip = self._decode(
+                {"bytes": None, "path": None, "path" if isinstance(file, str) else "bytes": file}, feature
+            )
+        if not clip.size or not np.isfinite(clip).all():
+            raise BadInput("expected a clip, found " + ("NaN or infinite samples" if clip.size else "no samples"))
+        if (peak := np.abs(clip).max()) > _LOUDEST:
+            raise BadInput(
+                f"expected samples from -1 to 1, found up to {peak:,.0f}. Divide those of int16 by 32,768",
+                blames_option=True,
+            )
+        if self.is_stereo and (clip.ndim == 1 or len(clip) == 1):
+            clip = np.vstack([clip, clip])
+        if self.goes_straight_in:
+            self.check_is_not_cut(clip.shape[-1])
+        return clip
+
+    def check_is_not_cut(self, samples: int) -> None:
+        if not self.processor.may_cut_audio:
+            option = '{"audio_kwargs": {"truncation": True}}' if self.processor.multimodal else '{"truncation": True}'
+            self._truncation.check(samples, self._listen, f"processor_kwargs={option}")
+
+    def samples(self) -> list[np.ndarray]:
+        rate = self.rate if self.rate else 16000
+        return [self._in_channels(noise(round(rate * seconds))) for seconds in (0.61, 1.37)]
+
+    def _in_channels(self, clip: np.ndarray) -> np.ndarray:
+        return np.vstack([clip, clip]) if self.is_stereo else clip
+
+    def _decode(self, encoded: dict[str, object], feature: Feature | None = None) -> np.ndarray:
+        """Under the feature's own settings, apart from its rate: resampling twice would only lose."""
+        own = feature if isinstance(feature, AudioFeature) else AudioFeature()
+        decoder = replace(own, sampling_rate=self.rate if self.rate else None, decode=True).decode_example(encoded)
+        seconds = decoder.metadata.duration_seconds_from_header
+        if seconds and seconds > _WORTH_REFUSING_EARLY:
+            size_limits.check_clip(seconds)
+            if self.goes_straight_in:
+                self._refuse_early(seconds)
+        if not self.is_stereo:
+            return decoder["array"]
+        if decoder.metadata.num_channels > 2 and not getattr(own, "num_channels", None):
+            return self._decode(encoded, replace(own, num_channels=2))
+        return decoder.get_all_samples().data.numpy()
+
+    def _refuse_early(self, seconds: float) -> None:
+        """A header's duration may be an estimate, so it counts only where half of it would be cut too."""
+        try:
+            self.check_is_not_cut(round(seconds * self.rate / 2))
+        except BadInput:
+            self.check_is_not_cut(round(seconds * self.rate))
+
+    def _from_array(self, array: np.ndarray | list, rate: Any) -> np.ndarray:
+        if isinstance(array, list) or array.ndim > 2:
+            raise BadInput("expected samples or (channels, samples), found lists that do not form such an array")
+        if array.dtype.kind != "f":
+            raise BadInput(f"expected float samples from -1 to 1, found {array.dtype}. Divide by the largest value")
+        if array.ndim == 2 and array.shape[1] <= _MOST_CHANNELS < array.shape[0]:
+            array = array.T
+        if self.rate and not rate:
+            raise BadInput(f"expected a sampling rate, found {rate}")
+        size_limits.check_clip(array.shape[-1] / rate if rate else 0)
+        array = np.array(array, np.float32, order="C")
+        is_ready = array.shape[:-1] in ((), (2,) * self.is_stereo) and (not self.rate or rate == self.rate)
+        if not array.size or not np.isfinite(array).all() or is_ready:
+            return array
+        # An `AudioModality` feature holds an array as a 16-bit WAV file, which would clip samples beyond 1.
+        headroom = np.float32(2 ** np.ceil(np.log2(max(np.abs(array).max(), 1))))
+        return (
+            self._decode(AudioFeature().encode_example({"array": array / headroom, "sampling_rate": int(rate)}))
+            * headroom
+        )
+
+    def _listen(self, clip: np.ndarray) -> Mapping[str, object]:
+        processor, clips = self.processor, [self._in_channels(clip)]
+        token = getattr(processor.original, "audio_token", None)
+        try:
+            return processor({"audio": clips, **({"text": [str(token)]} if token else {})})
+        except Exception:  # A processor that wants text as well is judged by its extractor.
+            return processor.parts["audio"](clips, **processor.kwargs["audio"], return_tensors="pt")

@@ -1,0 +1,75 @@
+"""Transcripts for a tokenizer that spells, as those of CTC models do."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from typing import Any
+
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.errors import BadInput
+from procfeatures.modalities.base import ReadOptions
+from procfeatures.modalities.text import TextModality
+from procfeatures.processor import Processor
+
+# Unicode counts these as punctuation, but they are spoken.
+_SPOKEN = "%&@#§‰"
+_APOSTROPHES = "\u2019\u02bc"
+_BETWEEN_WORDS = re.compile(r"[,;:!?…()]|\.\.+")
+_QUOTED = re.compile(r"\u2018(.*?)\u2019(?!\w)")
+
+
+def is_ctc_tokenizer(tokenizer: object) -> bool:
+    return hasattr(type(tokenizer), "word_delimiter_token") and not hasattr(tokenizer, "do_phonemize")
+
+
+class CTCTextModality(TextModality):
+    def __init__(self, processor: Processor, reading: ReadOptions) -> None:
+        super().__init__(processor, reading)
+        tokenizer: Any = processor.tokenizer
+        tokens = list(tokenizer.get_vocab())
+        self.alphabet = {token for token in tokens if len(token) == 1} | {" "}
+        has_upper, has_lower = (any(map(test, self.alphabet)) for test in (str.isupper, str.islower))
+        #: The one case that the alphabet has, if it has only one.
+        self.case = {(True, False): "upper", (False, True): "lower"}.get((has_upper, has_lower))
+        longer = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
+        self._longer = re.compile(f"({'|'.join(map(re.escape, longer))})" if longer else "($^)")
+
+    @property
+    def note(self) -> str:
+        cased = f"are put in {self.case} case, and " if self.case else ""
+        return f"Transcripts {cased}lose the punctuation that the alphabet lacks."
+
+    def load(self, value: str | list, feature: Feature | None) -> str | list:
+        if not isinstance(value := super().load(value, feature), str):
+            return value
+        parts = self._longer.split(value)  # Tokens such as "<unk>" stay as they are.
+        parts[::2] = map(self._in_alphabet, parts[::2])
+        text = "".join(parts)
+        return text if text == value else " ".join(text.split())
+
+    def _in_alphabet(self, text: str) -> str:
+        if not set(text) <= self.alphabet:
+            text = getattr(text, self.case)() if self.case else text
+        if not set(text) <= self.alphabet:
+            text = _QUOTED.sub(r"\1", text) if "\u2018" not in self.alphabet else text
+            text = "".join(map(self._letter, _BETWEEN_WORDS.sub(self._gap, unicodedata.normalize("NFC", text))))
+        if missing := sorted(set(text) - self.alphabet):
+            raise BadInput(
+                f"the tokenizer's alphabet lacks {missing}, which would be learnt as unknown. Spell them with its "
+                "letters, or give it more"
+            )
+        return text
+
+    def _gap(self, mark: re.Match[str]) -> str:
+        return mark[0] if set(mark[0]) <= self.alphabet else " "
+
+    def _letter(self, letter: str) -> str:
+        category = unicodedata.category(letter)
+        if letter in self.alphabet or letter in _SPOKEN:
+            return letter
+        if letter in _APOSTROPHES and "'" in self.alphabet:
+            return "'"
+        if letter.isspace() or category == "Pd" or letter == "/":  # These stand between words.
+            return " "
+        return "" if category.startswith("P") else letter

@@ -1,0 +1,159 @@
+"""Images: any image, as people store them, becomes what the same image would be in clean RGB."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import PIL.ExifTags
+import PIL.Image
+import PIL.ImageOps
+import torch
+from datasets import Image
+
+from procfeatures.compat import hf_processor
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.errors import BadInput
+from procfeatures.fastpath.base import first_output
+from procfeatures.fastpath.image_decode import ImageFile
+from procfeatures.modalities import image_files, size_limits
+from procfeatures.modalities.base import Modality, ReadOptions
+from procfeatures.processor import Processor
+
+_GREY_MODES = ("1", "L", "LA", "La")
+_DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+_CHANNELS = (1, 2, 3, 4)
+
+#: An image in the form that a processor expects. Only floats stay an array.
+PreparedImage = PIL.Image.Image | np.ndarray
+
+ROTATED = "The photo is turned upright by its EXIF orientation, and was labelled unrotated. Rotate one of the two"
+
+
+class ImageModality(Modality):
+    names = ("image", "images", "img", "photo", "picture", "image_path", "image_file")
+    feature_type = Image
+
+    def __init__(self, processor: Processor, reading: ReadOptions, kind: str = "images") -> None:
+        super().__init__(processor, reading)
+        self.kind = kind
+        one_channel = np.shape(self._setting("image_mean")) == (1,) or self._setting("num_channels") == 1
+        self.wants_rgb = not one_channel and processor.kwargs[kind].get("do_convert_rgb") is not False
+        self.takes_tensors = (
+            not processor.multimodal
+            and hf_processor.takes_tensors_as_images(processor.parts[kind])
+            and self._setting("input_data_format") is None
+        )
+        size = self._setting("size")
+        is_unbounded = hasattr(size, "get") and not size.get("longest_edge") and self._setting("do_resize")
+        self._shortest_edge = size.get("shortest_edge") if is_unbounded else None
+
+    def _setting(self, name: str) -> Any:
+        return self.processor.setting(self.kind, name)
+
+    def load(self, value: object, feature: Feature | None) -> PreparedImage:
+        if isinstance(value, list):
+            raise BadInput("expected an image, found lists of unequal length or with None in them")
+        if isinstance(value, np.ndarray):
+            array = self._channels_last(value)
+            self._check_size(array.shape[1::-1])
+            return self._from_array(array)
+        image = image_files.open_image(self.files.read(value))
+        self._check_size(image.size)
+        if image.mode in _DEEP_MODES:
+            takes_bytes = self._setting("do_rescale") and self._setting("rescale_factor") == 1 / 255
+            if not self.wants_rgb and not (takes_bytes and image_files.depth_of(image)):
+                return image
+            shallow = self._from_array(np.asarray(image)[..., None], image_files.depth_of(image))
+            if isinstance(shallow, np.ndarray):
+                return shallow
+            image = shallow
+        if mode := getattr(feature, "mode", None):
+            image = image.convert(mode)
+        return self._clean(image)
+
+    def load_quickly(self, value: object, feature: Feature) -> PreparedImage | torch.Tensor:
+        """Ordinary files are decoded straight to tensors."""
+        if not self.takes_tensors or isinstance(value, (np.ndarray, list)) or getattr(feature, "mode", None):
+            return self.load(value, feature)
+        data = self.files.read(value)
+        file = ImageFile(data, partial(self.load, feature=feature))
+        tensor = first_output(self.reading.fast_paths.decode_image, self.processor, file)
+        if tensor is None:
+            return self.load(data if data else value, feature)
+        self._check_size(size_of(tensor))
+        return tensor
+
+    def _check_size(self, size: tuple[int, ...]) -> None:
+        if self._shortest_edge:
+            size_limits.check_resizing(size, self._shortest_edge)
+
+    def formula(self) -> np.ndarray | None:
+        """A guess at the (shift, scale) of each channel by which the processor turns a byte into a float."""
+        mean, std, factor = map(self._setting, ("image_mean", "image_std", "rescale_factor"))
+        if mean is None or std is None or not factor or np.shape(mean) != np.shape(std):
+            return None
+        return np.array([mean, std], np.float32).reshape(2, -1).T * np.float32(1 / factor)
+
+    def samples(self) -> list[PIL.Image.Image]:
+        noise = np.random.default_rng(0).integers(0, 256, (1100, 1400, 3), np.uint8)
+        sizes = (200, 320), (1100, 500), (150, 1400)
+        if (canvas := self._setting("pad_size")) and not self._setting("do_resize"):  # Nothing larger would be taken.
+            height, width = canvas["height"], canvas["width"]
+            sizes = (height // 2, width // 2), (height, width // 2), (height // 2, width)
+        return [
+            self._clean(PIL.Image.fromarray(noise[:h, :w, 0 if not self.wants_rgb else slice(3)])) for h, w in sizes
+        ]
+
+    def _clean(self, image: PIL.Image.Image) -> PIL.Image.Image:
+        mode = "L" if not self.wants_rgb and (image.mode in _GREY_MODES or _has_grey_palette(image)) else "RGB"
+        if image.has_transparency_data:
+            # On white, as the processors that convert PIL images to RGB themselves do it.
+            image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image if image.mode == mode else image.convert(mode)
+
+    def _channels_last(self, array: np.ndarray) -> np.ndarray:
+        if array.ndim == 2 and array.size:
+            return array[..., None]
+        if array.ndim != 3 or not array.size or not {array.shape[0], array.shape[2]} & {*_CHANNELS}:
+            raise BadInput(f"expected an image of shape (height, width) with up to 4 channels, found {array.shape}")
+        if self._setting("input_data_format") is not None:
+            raise BadInput(
+                "the axis of the channels is found from each array; remove input_data_format", blames_option=True
+            )
+        first = array.shape[2] not in _CHANNELS or (array.shape[0] == 3 and array.shape[2] != 3)
+        return np.moveaxis(array, 0, 2) if first else array
+
+    def _from_array(self, array: np.ndarray, depth: int | None = None) -> PreparedImage:
+        """An image from (height, width, channels) numbers."""
+        if array.dtype.kind == "f":
+            if self._setting("do_rescale"):
+                raise BadInput(
+                    f"expected 8-bit pixels, found floats from {array.min():.4g} to {array.max():.4g}. If they are "
+                    'scaled already, pass processor_kwargs={"do_rescale": False}; otherwise store them as uint8',
+                    blames_option=True,
+                )
+            array = np.repeat(array, 3, axis=2) if self.wants_rgb and array.shape[2] == 1 else array
+            return np.moveaxis(array, 2, 0).copy()
+        if array.dtype == bool:
+            array = array * 255
+        elif depth or (array.dtype.kind == "u" and array.itemsize == 2):
+            array = image_files.to_bytes(array, 16 if depth is None else depth)
+        if array.min() < 0 or array.max() > 255:
+            raise BadInput(
+                f"expected pixels from 0 to 255, found {array.dtype} from {array.min()} to {array.max()}. "
+                "Scale them to uint8 or uint16"
+            )
+        array = array.astype(np.uint8)
+        return self._clean(PIL.Image.fromarray(array[..., 0] if array.shape[2] == 1 else array))
+
+
+def _has_grey_palette(image: PIL.Image.Image) -> bool:
+    if image.mode not in ("P", "PA"):
+        return False
+    palette = image.getpalette()
+    return palette is None or not np.ptp(np.reshape(palette, (-1, 3)), axis=1).any()
+
+
+def size_of(image: Any) -> tuple[int, int]:
+    """Width and height, of a PIL image or of an array with its channels first."""
+    return image.size if isinstance(image, PIL.Image.Image) else (image.shape[-1], image.shape[-2])

@@ -1,0 +1,66 @@
+"""Text: checking columns of strings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from procfeatures.columns.features import LISTS, innermost, is_string
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.errors import BadInput, ProcFeaturesError
+from procfeatures.modalities import size_limits
+from procfeatures.modalities.base import Modality
+from procfeatures.processor import Processor, parameters
+
+# The usual names of one text or a pair, and the arguments that they go to.
+USUAL = (
+    *({"text": name} for name in ("text", "sentence", "content", "document", "review", "tokens", "words")),
+    *({"text": name} for name in ("transcription", "transcript", "caption")),
+    {"text": "sentence1", "text_pair": "sentence2"},
+    {"text": "premise", "text_pair": "hypothesis"},
+    {"text": "question1", "text_pair": "question2"},
+    {"text": "question", "text_pair": "sentence"},
+    {"text": "question", "text_pair": "context"},
+    {"text": "question", "text_pair": "passage"},
+    {"text": "text1", "text_pair": "text2"},
+    {"text": "text_a", "text_pair": "text_b"},
+)
+
+
+class TextModality(Modality):
+    reads_files = False
+
+    def check(self, column: str, feature: Feature) -> None:
+        if not is_string(innermost(feature)):
+            raise ProcFeaturesError(
+                f"Column {column!r} is given as text but holds {feature}. Name a column of strings"
+                + (", after dataset.flatten() has made one of each field." if isinstance(feature, dict) else ".")
+            )
+        if isinstance(feature, LISTS) and not takes_words(self.processor):
+            raise ProcFeaturesError(
+                f"Column {column!r} holds lists of strings, which a tokenizer would take for pairs. If they are words, "
+                'pass processor_kwargs={"is_split_into_words": True}. Otherwise join or pick them in a function=.'
+            )
+        if is_string(feature) and self.processor.kwargs["text"].get("is_split_into_words"):
+            raise ProcFeaturesError(
+                f"is_split_into_words=True needs lists of words, but column {column!r} holds strings. Remove it."
+            )
+
+    def is_many(self, feature: Feature) -> bool:
+        return False
+
+    def load(self, value: str | list, feature: Feature | None) -> str | list:
+        if isinstance(value, list) and None in value:
+            raise BadInput(f"expected words, found None at position {value.index(None)}")
+        size_limits.check_text(len(value) if isinstance(value, str) else sum(map(len, value)))
+        return value
+
+    def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:
+        return iter(column.to_pylist())
+
+
+def takes_words(processor: Processor) -> bool:
+    """Whether a row is a list of words, as it is for tokenizers that take a box for each."""
+    split = processor.kwargs["text"].get("is_split_into_words")
+    return bool(split) or "boxes" in parameters(processor.parts["text"].__call__)

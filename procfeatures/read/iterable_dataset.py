@@ -1,0 +1,158 @@
+"""The `IterableDataset` subclass that yields true dtypes.
+
+Its rows leave the last stage as finished tensors, with no stock format after them. So they stay right in a plain
+`IterableDataset` too, which is what `split_dataset_by_node` and `interleave_datasets` make.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, wraps
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from datasets import Dataset, Features, IterableDataset
+
+from procfeatures.columns.read_dtypes import with_read_dtypes_if_changed
+from procfeatures.compat import hf_dataset, hf_stream
+from procfeatures.compat.hf_dataset import no_rows
+from procfeatures.compat.hf_stream import Row, TableFunction
+from procfeatures.compat.tensors import Array
+from procfeatures.read import map_filter, trl
+from procfeatures.read.base import Format
+from procfeatures.read.table import TableReader
+from procfeatures.sources import features_of, map_stream
+
+_ROWS_PER_TABLE = 32
+
+# The stock methods that take no function of the user's, and so can run on the tables behind the rows.
+CARRIED = (
+    *("shuffle", "skip", "take", "repeat", "shard", "reshard", "batch", "decode", "cast", "cast_column"),
+    *("remove_columns", "select_columns"),
+)
+
+
+class ProcessedStream(IterableDataset):
+    """An `IterableDataset` that keeps stored dtypes, except where a mark asks for another."""
+
+    #: (position in the stream, reason) for each row that `on_error="skip"` has left out so far in this process.
+    skipped: Sequence[tuple[int, str]] = ()
+    _form: Format
+
+    @classmethod
+    def wrap(cls, tables: IterableDataset, form: Format, skipped: Sequence[tuple[int, str]] = ()) -> "ProcessedStream":
+        """The rows of a stream in Arrow format."""
+        stream = hf_stream.rows_of(tables, partial(_row_reader, tables.features, form), cls)
+        stream._form, stream.skipped = form, skipped
+        return stream
+
+    def with_format(self, type: str | None = None) -> IterableDataset:
+        type = hf_dataset.format_name(type)
+        tables = hf_stream.tables_of(self)
+        return self.wrap(tables, Format(type), self.skipped) if type in ("torch", "numpy") else tables.with_format(type)
+
+    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Row]:
+        rows = iter(self)
+        while (batch := list(islice(rows, batch_size))) and not (drop_last_batch and len(batch) < batch_size):
+            yield {name: _together([row[name] for row in batch], self._form.type) for name in batch[0]}
+
+    def map(self, function: Callable | None = None, *args: Any, **kwargs: Any) -> IterableDataset:
+        """As `IterableDataset.map`. The function sees true dtypes, and its results are yielded as they are."""
+        if trl.wants_lists(function, self.features if self.features else ()):
+            return self.with_format(None).map(function, *args, **kwargs)
+        result = super().map(function, *args, **kwargs)
+        return self._adopt(result) if result.features else result
+
+    def filter(
+        self,
+        function: Callable | None = None,
+        with_indices: bool = False,
+        input_columns: str | list[str] | None = None,
+        batched: bool = False,
+        batch_size: int | None = 1000,
+        fn_kwargs: dict | None = None,
+    ) -> "ProcessedStream":
+        """As `IterableDataset.filter`. The function sees true dtypes."""
+        if function is None:
+            return self
+        columns = [input_columns] if isinstance(input_columns, str) else input_columns
+        keep = map_filter.Filter(function, self.features, self._form, batched, with_indices, False, columns).runner()
+        change = partial(_filtered, keep if fn_kwargs is None else partial(keep, **fn_kwargs))
+        return self._reshaped(self.features, change, batch_size if batched and batch_size else _ROWS_PER_TABLE)
+
+    def rename_column(self, original_column_name: str, new_column_name: str) -> "ProcessedStream":
+        return self.rename_columns({original_column_name: new_column_name})
+
+    def rename_columns(self, column_mapping: dict[str, str]) -> "ProcessedStream":
+        template = Dataset(no_rows(self.features.arrow_schema)).rename_columns(column_mapping)
+        return self._reshaped(template.features, partial(_renamed, column_mapping))
+
+    def add_column(self, name: str, column: list | np.ndarray) -> "ProcessedStream":
+        added = Dataset.from_dict({name: column})
+        return self._reshaped(Features({**self.features, **added.features}), partial(_extended, added.data.table))
+
+    def _reshaped(self, features: Features, change: TableFunction, rows: int = _ROWS_PER_TABLE) -> "ProcessedStream":
+        """For the stock methods that cannot work on tables."""
+        return self._adopt(map_stream(self, self.features, rows, features, partial(_always, change)))
+
+    def _adopt(self, tables: IterableDataset) -> "ProcessedStream":
+        """A stream of tables in this format. Columns that are new get their marks."""
+        return format_stream(
+            tables, with_read_dtypes_if_changed(features_of(tables), self.features), self._form, self.skipped
+        )
+
+
+def _filtered(keep: Callable, table: pa.Table, position: int) -> pa.Table:
+    mask = keep(table, list(range(position, position + len(table))))
+    return table.filter(pa.array(asyncio.run(mask) if asyncio.iscoroutine(mask) else mask))
+
+
+def _renamed(mapping: dict[str, str], table: pa.Table, position: int) -> pa.Table:
+    return table.rename_columns([mapping.get(name, name) for name in table.column_names])
+
+
+def _extended(added: pa.Table, table: pa.Table, position: int) -> pa.Table:
+    return table.append_column(added.field(0), added.column(0).slice(position, len(table)))
+
+
+def _carried(name: str) -> Callable[..., ProcessedStream]:
+    @wraps(getattr(IterableDataset, name))
+    def method(self: ProcessedStream, *args: object, **kwargs: object) -> ProcessedStream:
+        return self._adopt(getattr(hf_stream.tables_of(self), name)(*args, **kwargs))
+
+    return method
+
+
+for _name in CARRIED:
+    if hasattr(IterableDataset, _name):
+        setattr(ProcessedStream, _name, _carried(_name))
+
+
+def format_stream(
+    stream: IterableDataset, features: Features, form: Format, skipped: Sequence[tuple[int, str]] = ()
+) -> ProcessedStream:
+    """Any stream, read under `features`, which differ from its own in marks alone."""
+    tables = map_stream(stream, features, _ROWS_PER_TABLE, features, partial(_always, _as_it_is))
+    return ProcessedStream.wrap(tables, form, skipped)
+
+
+def _always(function: TableFunction) -> TableFunction:
+    """For a function that needs no setting up before each pass."""
+    return function
+
+
+def _as_it_is(table: pa.Table, position: int) -> pa.Table:
+    return table
+
+
+def _row_reader(features: Features, form: Format, table: pa.Table) -> Callable[[int], Row]:
+    return TableReader(table, features, form).row
+
+
+def _together(values: list, type: str) -> Array | list:
+    """One column of some rows, as `Dataset.iter` gives it: stacked if the rows have one shape."""
+    if len({getattr(value, "shape", None) for value in values}) == 1 and hasattr(values[0], "shape"):
+        return torch.stack(values) if type == "torch" else np.stack(values)
+    return values if type == "torch" else np.fromiter(values, object, len(values))

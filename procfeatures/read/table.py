@@ -1,0 +1,162 @@
+"""Reading rows and batches of an Arrow table as torch tensors or NumPy arrays, in their true dtypes."""
+
+from __future__ import annotations
+
+import operator
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+from datasets import Features
+
+from procfeatures.columns.views import IntegerVectors, Joined, UniformRows, Viewer
+from procfeatures.compat.hf_stream import Row
+from procfeatures.errors import ProcFeaturesError, SchemaError
+from procfeatures.read.base import Format, RowKey, positions_of
+from procfeatures.read.column import ColumnReader
+
+#: A column's name, a function that views one of its rows, and one that makes the caller's copy of that.
+_Resolved = tuple[str, Viewer, Callable[[object], object]]
+
+# What a chunk holds, unless it is vectors of one value throughout, as masks are. That value then stands for it.
+_UNSEEN, _VECTORS, _NUMBERS, _OTHER = 1000, 1001, 1002, 1003
+
+
+class TableReader:
+    """Reads a table, through an optional mapping from row numbers to the table's rows."""
+
+    def __init__(self, table: pa.Table, features: Features, form: Format, indices: np.ndarray | None = None) -> None:
+        names = list(filter(form.includes, table.column_names))
+        self.columns = {n: ColumnReader(n, features[n], form, form.type if form.converts(n) else None) for n in names}
+        self._form, self._features, self._table, self._order = form, features, table, indices
+        self._mapping = None if indices is None else indices.data
+        self._size = table.num_rows if indices is None else len(indices)
+        self._chunks = [chunk for chunk in table.select(names).to_batches() if len(chunk)]
+        self._starts = [0, *accumulate(map(len, self._chunks))]
+        self._edges = np.array(self._starts)
+        self._resolved = _Chunks(self._chunks, list(self.columns.values()))
+
+    @cached_property
+    def _gatherers(self) -> dict[str, Gatherer]:
+        numeric = [(number, name) for number, (name, column) in enumerate(self.columns.items()) if column.ours]
+        return {name: Gatherer(partial(self._resolved.viewer, number), self._starts) for number, name in numeric}
+
+    def only(self, name: str) -> TableReader:
+        form = replace(self._form, output_all_columns=True)
+        return TableReader(self._table.select([name]), self._features, form, self._order)
+
+    def read(self, key: RowKey) -> Row:
+        positions = positions_of(key, self._size)
+        return self.row(positions) if isinstance(positions, int) else self.batch(positions)
+
+    def row(self, index: int) -> Row:
+        if not 0 <= index < self._size:
+            return self.read(index)
+        at = index if self._mapping is None else self._mapping[index]
+        chunk = bisect_right(self._starts, at) - 1
+        at -= self._starts[chunk]
+        row = {}
+        try:
+            for name, view, own in self._resolved[chunk]:
+                row[name] = own(view(at))
+        except SchemaError as error:
+            raise ProcFeaturesError(f"Row {index}: {error}") from None
+        return row
+
+    def rows(self, keys: Iterable[int]) -> list[Row]:
+        return [self.row(operator.index(key)) for key in keys]
+
+    def batch(self, positions: np.ndarray) -> Row:
+        views, batch = self.views(positions), {}
+        for number, (name, column) in enumerate(self.columns.items()):
+            if not column.ours:
+                chunks, rows = self._locate(positions)
+                places = zip(chunks.tolist(), (rows - self._edges[chunks]).tolist(), strict=True)
+                pieces = [self._chunks[chunk].column(number).slice(at, 1) for chunk, at in places]
+                batch[name] = column.stock_batch(pa.chunked_array(pieces, self._table.schema.field(name).type))
+                continue
+            try:
+                batch[name] = column.batch(list(views[name]))
+            except SchemaError:
+                self.rows(positions)  # names the row
+                raise
+        return batch
+
+    def views(self, key: RowKey) -> dict[str, Sequence | np.ndarray]:
+        """For each column that holds numbers, some rows in their stored dtype. They are not the caller's to change."""
+        chunks, at = self._locate(np.atleast_1d(positions_of(key, self._size)))
+        return {name: gather(chunks, at) for name, gather in self._gatherers.items()}
+
+    def _locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The chunk of each row, and the row's number in the table."""
+        at = positions if self._order is None else self._order[positions]
+        return self._edges.searchsorted(at, "right") - 1, at
+
+
+class _Chunks(dict[int, list[_Resolved]]):
+    """The columns of each chunk, whose buffers are resolved when the chunk is first read."""
+
+    def __init__(self, chunks: list[pa.RecordBatch], columns: list[ColumnReader]) -> None:
+        self.chunks, self.columns = chunks, columns
+
+    def viewer(self, column: int, chunk: int) -> Viewer:
+        return self[chunk][column][1]
+
+    def __missing__(self, chunk: int) -> list[_Resolved]:
+        pairs = zip(self.columns, self.chunks[chunk].columns, strict=True)
+        self[chunk] = resolved = [(column.name, *column.resolve(array)) for column, array in pairs]
+        return resolved
+
+
+class Gatherer:
+    """It notes where each row of a chunk lies when that chunk is first read."""
+
+    def __init__(self, viewer_of: Callable[[int], Viewer], edges: Sequence[int]) -> None:
+        self._viewer_of, self._edges = viewer_of, edges
+        self._kinds = np.full(len(edges) - 1, _UNSEEN)
+        self._memories = np.empty(len(edges) - 1, object)
+        self._bounds = np.empty((0, 2), np.int32)
+        self._numbers = np.empty(0)
+        self._dtype = np.dtype(np.int64)
+
+    def __call__(self, chunks: np.ndarray, at: np.ndarray) -> Sequence | np.ndarray:
+        """`at` are rows of the table, and `chunks` those that they lie in. Tokens come `Joined`."""
+        kinds = set(self._kinds[chunks].tolist())
+        if _UNSEEN in kinds:
+            for chunk in set(chunks[self._kinds[chunks] == _UNSEEN].tolist()):
+                self._kinds[chunk] = self._note(chunk)
+            kinds = set(self._kinds[chunks].tolist())
+        if kinds == {_NUMBERS}:
+            return self._numbers[at]
+        if not kinds or max(kinds) > _VECTORS:
+            pairs = zip(chunks.tolist(), at.tolist(), strict=True)
+            return [self._viewer_of(chunk)(row - self._edges[chunk]) for chunk, row in pairs]
+        starts, stops = self._bounds.take(at, axis=0).T
+        lengths = (stops - starts).tolist()
+        if len(kinds) == 1 and _VECTORS not in kinds:
+            return Joined(np.ndarray(sum(lengths), self._dtype, self._dtype.type(min(kinds)), strides=0), lengths)
+        places = zip(self._memories[chunks].tolist(), starts.tolist(), stops.tolist(), strict=True)
+        return Joined(
+            np.frombuffer(b"".join([memory[start:stop] for memory, start, stop in places]), self._dtype), lengths
+        )
+
+    def _note(self, chunk: int) -> int:
+        view, own = self._viewer_of(chunk), slice(self._edges[chunk], self._edges[chunk + 1])
+        if isinstance(view, UniformRows) and view.rows.ndim == 1 and not view.rows.flags.writeable:
+            if not len(self._numbers):
+                self._numbers = np.empty(self._edges[-1], view.rows.dtype)
+            self._numbers[own] = view.rows
+            return _NUMBERS
+        if not isinstance(view, IntegerVectors) or view.bounds[-1] > np.iinfo(np.int32).max:
+            return _OTHER
+        if not len(self._bounds):
+            self._bounds, self._dtype = np.empty((self._edges[-1], 2), np.int32), view.values.dtype
+        self._bounds[own, 0], self._bounds[own, 1] = view.bounds[:-1], view.bounds[1:]
+        self._memories[chunk : chunk + 1].fill(view.values.data)
+        values = view.values[view.bounds[0] : view.bounds[-1]]
+        may_be_mask = values.itemsize == 1 and values.size and not values.flags.writeable
+        return int(values[0]) if may_be_mask and values.min() == values.max() else _VECTORS

@@ -1,0 +1,56 @@
+"""`with_format`: our reads for any dataset."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDatasetDict
+
+from procfeatures.columns.compact import expanded, is_compact
+from procfeatures.columns.dtypes import DTypeLike
+from procfeatures.columns.features import leaves
+from procfeatures.columns.read_dtypes import check_paths, parse_dtypes, with_read_dtypes
+from procfeatures.compat import hf_dataset
+from procfeatures.errors import ProcFeaturesError
+from procfeatures.read.base import Format
+from procfeatures.read.dataset import TENSOR_FORMATS, ProcessedDataset
+from procfeatures.read.iterable_dataset import format_stream
+from procfeatures.sources import Source, features_of, like, splits_of
+
+DatasetT = TypeVar("DatasetT", Dataset, DatasetDict, IterableDataset, IterableDatasetDict)
+
+
+def with_format(
+    dataset: DatasetT, type: str = "torch", *, casts: Mapping[str, DTypeLike | None] | None = None, copy: bool = True
+) -> DatasetT:
+    """Read any dataset quickly and in its stored dtypes, with token ids and labels as int64 and audio as float32.
+
+    Args:
+        dataset: A `Dataset`, `DatasetDict`, `IterableDataset` or `IterableDatasetDict`. The same kind comes back.
+        type: "torch" or "numpy".
+        casts: The dtype to read a column in. None as a value removes a cast.
+        copy: False makes single rows views. NumPy's are read-only. A write to torch's shows in this dataset alone.
+    """
+    name = hf_dataset.format_name(type)
+    if name not in TENSOR_FORMATS:
+        raise ProcFeaturesError(f'type must be "torch" or "numpy", not {type!r}. For others, use dataset.with_format.')
+    if not copy and name == "torch" and isinstance(dataset, (IterableDataset, IterableDatasetDict)):
+        raise ProcFeaturesError('For a stream, copy=False needs type="numpy", since torch has no read-only tensors.')
+    splits, parsed = splits_of(dataset), parse_dtypes("casts", casts)
+    features = {split: features_of(data) for split, data in splits.items()}
+    paths = dict.fromkeys(path for each in features.values() for path, _ in leaves(expanded(each)))
+    check_paths("casts", parsed, list(paths))
+    form = Format(str(name), copy=copy)
+    return like(
+        dataset, {split: _format(data, _marked(features[split], parsed), form) for split, data in splits.items()}
+    )
+
+
+def _marked(features: Features, casts: Mapping[str, str | None]) -> Features:
+    tables = {f"{name}.table": dtype for name, dtype in casts.items() if is_compact(features.get(name))}
+    return with_read_dtypes(features, {**casts, **tables})
+
+
+def _format(dataset: Source, features: Features, form: Format) -> Source:
+    if isinstance(dataset, IterableDataset):
+        return format_stream(dataset, features, form)
+    return ProcessedDataset.wrap(dataset, features, dataset, copy=form.copy, type=form.type)

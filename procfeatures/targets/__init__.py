@@ -1,0 +1,1 @@
+"""Labels for parts of an input: boxes, masks and word labels."""

@@ -1,0 +1,290 @@
+"""Boxes and their classes, for detection."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from datasets import Features, Value
+
+from procfeatures.columns.features import LISTS, innermost, is_leaf
+from procfeatures.columns.vectors import Vectors
+from procfeatures.compat import hf_processor
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.hf_stream import Row
+from procfeatures.compat.tensors import to_numpy
+from procfeatures.errors import BadInput, ProcFeaturesError, SchemaError, cannot_collate
+from procfeatures.modalities.base import ColumnMapping, Modality, ReadOptions
+from procfeatures.modalities.image import ROTATED, size_of
+from procfeatures.processor import Processor
+from procfeatures.targets.base import BatchImages, Findings, Overlay, Search, Size, Target, TargetSettings
+from procfeatures.targets.masks import instance_regions, pad_masks
+
+_CLASSES = ("category", "category_id", "categories", "label")
+_SLACK = 0.01  # Labelling tools round, and let a box run a little over the edge.
+
+
+class Boxes(Target):
+    """The processor takes COCO's annotations, and gives a dict of `boxes`, `class_labels` and more."""
+
+    arguments = ("annotations",)
+
+    def detect(self, mapping: ColumnMapping, search: Search) -> ColumnMapping:
+        if not search.options.box_format:
+            return mapping
+        if "annotations" not in search.processor.arguments() or "images" not in mapping:
+            raise ProcFeaturesError(
+                f"box_format= is for detectors, and {search.processor.name} would take no boxes here."
+            )
+        if "annotations" in mapping:
+            return mapping
+        found = ["objects"] if "objects" in search.features else _columns_with_boxes(search.features)
+        if len(found) != 1:
+            raise ProcFeaturesError(
+                f'box_format= needs one column of {{"bbox", "category"}}, and the columns are {list(search.features)}. '
+                'Name it, as in inputs={"images": "image", "annotations": "objects"}.'
+            )
+        return {**mapping, "annotations": (found[0],)}
+
+    def loader(self, processor: Processor, reading: ReadOptions) -> Modality | None:
+        return _ObjectsLoader(processor, reading) if reading.box_format else None
+
+    def extra_columns(self, features: Features) -> list[str]:
+        """Those that say which image the boxes were drawn on."""
+        dtypes = {name: feature.dtype for name, feature in features.items() if isinstance(feature, Value)}
+        ids = ["image_id"] if "int" in dtypes.get("image_id", "") else []
+        sides = [name for name in ("width", "height") if dtypes.get(name, "").startswith(("int", "uint", "float"))]
+        return ids + sides
+
+    def validate(self, row: Row, extras: Row, mapping: ColumnMapping, reading: ReadOptions) -> None:
+        if "images" not in row or isinstance(row["images"], list):
+            return
+        (column,) = mapping["annotations"]
+        _check_stated_size(row["images"], extras, column)
+        if reading.box_format:
+            _check_boxes(row["annotations"], size_of(row["images"]), reading.box_format, column)
+            row["annotations"]["image_id"] = extras.get("image_id") or 0
+
+    def notes(self, mapping: ColumnMapping, features: Features, processor: Processor) -> list[str]:
+        if "annotations" in mapping or "images" not in mapping:
+            return []
+        fix = "Pass box_format= to use them." if "annotations" in processor.arguments() else "It is no detector."
+        return [f"The boxes in {name!r} are unused by this call. {fix}" for name in _columns_with_boxes(features)]
+
+    def to_tv_tensors(self, row: Row, size: Size) -> dict[str, torch.Tensor]:
+        from torchvision import tv_tensors
+
+        objects = _without_crowds(row)
+        boxes = torch.tensor([each["bbox"] for each in objects], dtype=torch.float32).reshape(-1, 4)
+        boxes[:, 2:] += boxes[:, :2]
+        return {
+            "boxes": tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size),
+            "labels": torch.tensor([each["category_id"] for each in objects], dtype=torch.int64),
+        }
+
+    def from_tv_tensors(self, result: Mapping[str, Any], row: Row, size: Size) -> Row:
+        from torchvision.ops import box_convert
+
+        boxes = result["boxes"]
+        labels = result["labels"]
+        if len(boxes) != len(labels):
+            raise SchemaError(f"augment= returned {len(boxes)} boxes and {len(labels)} labels")
+        if tuple(getattr(boxes, "canvas_size", size)) != size:
+            raise SchemaError(
+                "augment= changed the image's size and not its boxes. Use transforms of torchvision.transforms.v2"
+            )
+        box_format = boxes.format.value.lower() if hasattr(boxes, "format") else "xyxy"
+        moved = box_convert(torch.as_tensor(boxes).as_subclass(torch.Tensor), box_format, "xywh").tolist()
+        found = [
+            {"bbox": box, "category_id": label, "area": box[2] * box[3]}
+            for box, label in zip(moved, labels.tolist(), strict=True)
+        ]
+        # An object's area may be less than its box's. It keeps that share while it is known which box is which.
+        objects = _without_crowds(row)
+        if len(found) == len(objects):
+            for each, before in zip(found, objects, strict=True):
+                box_area = before["bbox"][2] * before["bbox"][3]
+                if "area" in before and box_area:
+                    each["area"] *= before["area"] / box_area
+        return {"annotations": {**row["annotations"], "annotations": found}}
+
+    def owns(self, name: str, feature: Feature, has_images: bool, has_tokens: bool) -> bool:
+        return isinstance(feature, dict)
+
+    def collate(
+        self, name: str, rows: Sequence, dtype: np.dtype, images: BatchImages, settings: TargetSettings
+    ) -> list[Row]:
+        """A new dict of tensors for each row."""
+        for number, row in enumerate(rows):
+            if row is None:
+                raise cannot_collate(name, f"is None in row {number} of this batch")
+        labels = [{key: _tensor(key, value) for key, value in row.items() if value is not None} for row in rows]
+        if images.sizes and all("class_labels" in label for label in labels):
+            for number, label in enumerate(labels):
+                stored = images.sizes[number]
+                unpadded = _extent(images.pixel_masks[number]) if images.pixel_masks else stored
+                if "masks" in label:
+                    label["masks"] = torch.from_numpy(pad_masks([to_numpy(label["masks"])], images.padded_size, 0))
+                reference = unpadded if settings.box_reference == "image" else images.padded_size
+                if reference != stored:
+                    _rescale(label, stored, reference, settings)
+        return labels
+
+    def check(self, path: str, values: Vectors, settings: TargetSettings, findings: Findings) -> None:
+        are_fractions = settings.has_model or not _leaves_pixels(settings)
+        if path.endswith(".boxes") and are_fractions and (values.lengths == 4).all():
+            centres, sizes = np.hsplit(values.values.reshape(-1, 4), 2)
+            outside = ((np.abs(centres - 0.5) + sizes / 2 > 0.501) | (sizes <= 0)).any(axis=1)
+            fix = "A box is its centre and size, as fractions of the image."
+            findings.add_problem(path, values.rows[outside], "boxes that are empty or outside the image", fix)
+
+    def overlay(self, name: str, row: Row, size: Size, settings: TargetSettings) -> Overlay:
+        objects = row[name]
+        overlay = Overlay()
+        if objects.get("boxes") is not None:
+            boxes = to_numpy(objects["boxes"]).reshape(-1, 4)
+            if (boxes > 1.5).any():  # These are corners in pixels, as do_convert_annotations=False leaves them.
+                corners = boxes / (size[::-1] * 2)
+            else:
+                corners = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+            overlay.boxes += zip(to_numpy(objects["class_labels"]).tolist(), corners, strict=True)
+        if objects.get("masks") is not None:
+            overlay.regions += instance_regions(objects.get("class_labels"), objects["masks"])
+        return overlay
+
+
+class _ObjectsLoader(Modality):
+    """A column of {"bbox": [...], "category": [...]}, or of lists with one such dict for each object."""
+
+    reads_files = False
+
+    @classmethod
+    def holds(cls, feature: Feature) -> bool:
+        fields = innermost(feature)
+        return isinstance(fields, dict) and "bbox" in fields and not fields.keys().isdisjoint(_CLASSES)
+
+    def check(self, column: str, feature: Feature) -> None:
+        if not self.holds(feature):
+            raise ProcFeaturesError(f'Column {column!r} should hold {{"bbox", "category"}}, but holds {feature}.')
+        fields: Any = innermost(feature)
+        classes = innermost(fields[next(name for name in _CLASSES if name in fields)])
+        if getattr(classes, "dtype", None) != "null" and not (is_leaf(classes) and "int" in classes.dtype):
+            raise ProcFeaturesError(
+                f"Column {column!r} should number its categories, but they are {classes}. Cast them to "
+                "ClassLabel(names=...)."
+            )
+
+    def is_many(self, feature: Feature) -> bool:
+        return False
+
+    def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:
+        return iter(column.to_pylist())
+
+    def load(self, value: Any, feature: Feature | None) -> dict[str, Any]:
+        if not isinstance(feature, LISTS):
+            fields = {name: items for name, items in value.items() if isinstance(items, list)}
+            if len(set(map(len, fields.values()))) > 1:
+                raise BadInput(f"expected as many of each field, found { {n: len(v) for n, v in fields.items()} }")
+            value = [dict(zip(fields, each, strict=True)) for each in zip(*fields.values(), strict=True)]
+        return {"image_id": 0, "annotations": [self._annotation(each) for each in value]}
+
+    def _annotation(self, found: dict[str, Any] | None) -> dict[str, object]:
+        found = {name: value for name, value in found.items() if value is not None} if found else {}
+        category = next((found[name] for name in _CLASSES if name in found), None)
+        box = np.array(found.get("bbox", ()), np.float64)
+        if category is None or category < 0 or box.shape != (4,) or not np.isfinite(box).all():
+            raise BadInput(f"expected four numbers and a class for each object, found {found!r:.120}")
+        corner, size = box[:2], box[2:]
+        if self.reading.box_format == "xyxy":
+            size = size - corner
+        elif self.reading.box_format == "cxcywh":
+            corner = corner - size / 2
+        if (size < 0).any():
+            raise BadInput(
+                f"the box {box.tolist()} cannot be {self.reading.box_format}: its size is negative. Check box_format=",
+                blames_option=True,
+            )
+        given: dict[str, object] = {name: found[name] for name in ("area", "id", "iscrowd") if name in found}
+        return {
+            "bbox": [*corner.tolist(), *size.tolist()],
+            "category_id": category,
+            "area": float(size.prod()),
+            **given,
+        }
+
+
+def _columns_with_boxes(features: Features) -> list[str]:
+    return [name for name, feature in features.items() if _ObjectsLoader.holds(feature)]
+
+
+def _check_boxes(annotation: dict[str, Any], size: tuple[int, int], box_format: str, column: str) -> None:
+    """`size` is the image's width and height."""
+    boxes = np.reshape([each["bbox"] for each in annotation["annotations"]], (-1, 4))
+    corners, ends = boxes[:, :2], boxes[:, :2] + boxes[:, 2:]
+    if len(boxes) and 0 < ends.max() <= 1.5 < min(size) / 4:
+        raise BadInput(
+            "expected boxes in pixels, found only fractions. Multiply them by the image's size",
+            column,
+            blames_option=True,
+        )
+    slack = np.maximum(_SLACK * np.array(size), 2)
+    outside = ((corners < -slack) | (ends > size + slack) | (corners >= size) | (ends <= 0)).any(axis=1)
+    for corner, end in zip(corners[outside].tolist(), ends[outside].tolist(), strict=True):
+        raise BadInput(
+            f"read as {box_format}, a box runs from {tuple(corner)} to {tuple(end)}, outside its image of "
+            f"{size[0]}x{size[1]}. Check box_format=, and whether the image was rotated or resized after labelling",
+            column,
+            blames_option=True,
+        )
+
+
+def _check_stated_size(image: object, row: Mapping[str, Any], column: str) -> None:
+    """The columns `width` and `height` say what size the image had when its boxes were drawn."""
+    size, stated = size_of(image), (row.get("width"), row.get("height"))
+    if None not in stated and stated != size:
+        fix = ROTATED if stated == size[::-1] else "Scale the boxes to the image, and correct those columns"
+        raise BadInput(
+            f"the columns width and height say {stated[0]}x{stated[1]}, and the image is {size[0]}x{size[1]}. {fix}",
+            column,
+        )
+
+
+def _without_crowds(row: Row) -> list[dict]:
+    return [each for each in row["annotations"]["annotations"] if not each.get("iscrowd")]
+
+
+def _leaves_pixels(settings: TargetSettings) -> bool:
+    """Whether the processor leaves boxes in pixels, and does not turn them into fractions."""
+    return getattr(settings.image_processor, "do_convert_annotations", True) is False
+
+
+def _rescale(label: Row, stored: Size, reference: Size, settings: TargetSettings) -> None:
+    """Turn boxes that are fractions of the `stored` size into fractions of `reference`."""
+    label["size"] = torch.tensor(reference)
+    boxes = label.get("boxes")
+    if not isinstance(boxes, torch.Tensor) or _leaves_pixels(settings) or not (boxes <= 1).all():
+        return
+    # Each back end rounds the ratio in its own way.
+    is_pil = settings.image_processor is not None and hf_processor.image_backend(settings.image_processor) == "pil"
+    ratios = [stored[1] / reference[1], stored[0] / reference[0]] * 2
+    scaled = boxes * torch.tensor(ratios, dtype=torch.float64 if is_pil else torch.float32)
+    label["boxes"] = scaled.to(boxes.dtype)
+
+
+def _extent(mask: np.ndarray) -> Size:
+    return int(np.count_nonzero(mask[:, 0])), int(np.count_nonzero(mask[0]))
+
+
+def _tensor(key: str, value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    try:
+        tensor = torch.tensor(value if isinstance(value, list) else np.asarray(value))
+    except (TypeError, ValueError):
+        return value  # uneven lists, or a dict
+    if key == "boxes" and not tensor.numel():  # An empty list has neither a shape nor a dtype.
+        return tensor.reshape(0, 4)
+    return tensor.long() if key == "class_labels" else tensor

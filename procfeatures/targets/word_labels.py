@@ -1,0 +1,102 @@
+"""Labels for words, put on the first token of each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from procfeatures.columns.dtypes import INTEGERS
+from procfeatures.columns.features import LISTS, is_leaf
+from procfeatures.columns.roles import IGNORED, LABELS, ORIGINS
+from procfeatures.compat import hf_processor
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.compat.hf_stream import Row
+from procfeatures.errors import BadInput, ProcFeaturesError
+from procfeatures.modalities.base import ColumnMapping, ReadOptions
+from procfeatures.modalities.text import takes_words
+from procfeatures.processor import Processor
+from procfeatures.targets.base import Search, Target
+
+WORD_LABELS = "word_labels"
+
+
+class WordLabels(Target):
+    """A class for each word. It becomes ordinary labels for tokens, which need no step of their own in a batch."""
+
+    arguments = (WORD_LABELS,)
+    is_found_per_split = True  # The labels of a test split may be placeholders.
+    lies_on_image = False
+
+    def detect(self, mapping: ColumnMapping, search: Search) -> ColumnMapping:
+        processor = search.processor
+        features = search.features
+        has_words = "text" in mapping and mapping["text"][0] in features and takes_words(processor)
+        can_align = WORD_LABELS in processor.arguments() or (
+            processor.is_tokenizer and hf_processor.rust_tokenizer(processor.original) is not None
+        )
+        if WORD_LABELS not in mapping and has_words and "text_target" not in mapping:
+            words = mapping.get("text_pair" if "boxes" in mapping else "text", mapping["text"])[0]
+            names = [name for name in (WORD_LABELS, *LABELS) if _holds_classes(features.get(name))]
+            found = [name for name in names if name == WORD_LABELS or _one_for_each_word(name, words, search)]
+            mapping = {**mapping, WORD_LABELS: (found[0],)} if found else mapping
+        if WORD_LABELS not in mapping:
+            return mapping
+        (column,) = mapping[WORD_LABELS]
+        if column in features and not _holds_classes(features[column]):
+            raise ProcFeaturesError(
+                f"Column {column!r} should hold a class number for each word, but holds {features[column]}. Cast it to "
+                "List(ClassLabel(names=...))."
+            )
+        if not has_words and WORD_LABELS not in processor.arguments():
+            raise ProcFeaturesError(
+                f"Column {column!r} has labels for words, so the text must be lists of words. Pass "
+                'processor_kwargs={"is_split_into_words": True}.'
+            )
+        if not can_align:
+            raise ProcFeaturesError(
+                f"Column {column!r} has labels for words, and {processor.name} does not say which word a token is "
+                "from. Use a fast tokenizer, or align them in a function=."
+            )
+        return mapping
+
+    def validate(self, row: Row, extras: Row, mapping: ColumnMapping, reading: ReadOptions) -> None:
+        words = row["text_pair"] if "boxes" in row and "text_pair" in row else row.get("text")
+        labels = row[WORD_LABELS]
+        if words is not None and (len(words) != len(labels) or None in labels):
+            found = "a None among them" if None in labels else str(len(labels))
+            raise BadInput(
+                f"expected a label for each of the {len(words)} words, found {found}", mapping[WORD_LABELS][0]
+            )
+
+
+def tokenize_with_labels(processor: Processor, arguments: Mapping[str, list]) -> dict[str, list]:
+    """For a tokenizer that takes no word labels itself."""
+    encoded = processor({name: arguments[name] for name in arguments if name != WORD_LABELS}, tensors=None)
+    return {**encoded, "labels": _aligned(encoded, arguments[WORD_LABELS])}
+
+
+def _aligned(encoded: Any, labels: Sequence[Sequence[int]]) -> list[list[int]]:
+    """For each sequence, its words' labels on their first tokens. Those of a pair's second text have none."""
+    rows = []
+    for encoding, source in zip(encoded.encodings, encoded.get(ORIGINS, range(len(labels))), strict=True):
+        row, previous = [], None
+        for word, text, (start, _) in zip(encoding.word_ids, encoding.sequence_ids, encoding.offsets, strict=True):
+            word = word if text == 0 else None
+            is_cut = previous is None and bool(word) and start > 0  # A window may start within a word.
+            row.append(IGNORED if word is None or word == previous or is_cut else labels[source][word])
+            previous = word
+        rows.append(row)
+    return rows
+
+
+def _holds_classes(feature: Feature | None) -> bool:
+    return isinstance(feature, LISTS) and is_leaf(feature.feature) and feature.feature.dtype in INTEGERS
+
+
+def _one_for_each_word(name: str, words: str, search: Search) -> bool:
+    """As opposed to one for each class or token. A few rows that do not match are bad rows."""
+    rows = search.sample([name, words])
+    counts = [(len(row[name]), len(row[words])) for row in rows if row[name] is not None and row[words] is not None]
+    matching = [labels for labels, words in counts if labels == words]
+    is_fixed = len({labels for labels, _ in counts}) == 1
+    return bool(matching) and (len(matching) == len(counts) or (not is_fixed and 2 * len(matching) >= len(counts)))

@@ -1,0 +1,155 @@
+"""Reading columns in the form that the processor expects."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from datasets import Features
+
+from procfeatures.chat import formats
+from procfeatures.chat.media import ChatModality, without_nulls
+from procfeatures.chat.template import Template
+from procfeatures.compat.hf_dataset import Feature
+from procfeatures.errors import BadInput, BadRows, ProcFeaturesError, cause, for_each_row, is_row_fault
+from procfeatures.modalities.base import ColumnMapping, Modality, ReadOptions, decoded
+from procfeatures.modalities.ctc_text import CTCTextModality, is_ctc_tokenizer
+from procfeatures.modalities.decoded import DecodedModality, is_decoded
+from procfeatures.modalities.registry import MEDIA
+from procfeatures.modalities.text import TextModality
+from procfeatures.modalities.video import VideoModality
+from procfeatures.processor import TEXT_ARGUMENTS, Processor
+from procfeatures.targets.registry import targets_in
+
+R = TypeVar("R")
+
+#: Inputs that may be absent from a row, or make no difference to it.
+OPTIONAL = ("video_metadata",)
+
+
+class Inputs:
+    """The input columns of one split."""
+
+    def __init__(self, features: Features, processor: Processor, mapping: ColumnMapping, reading: ReadOptions) -> None:
+        self.features, self.processor, self.mapping, self.reading = features, processor, mapping, reading
+        self.template = Template(processor)
+        self.media = {kind: MEDIA[kind](processor, reading) for kind in MEDIA if kind in processor.parts}
+        self.targets = targets_in(mapping)
+        #: With a placeholder in the text for each image or clip, the processor itself notices a missing one.
+        self.may_lack_media = (
+            processor.multimodal
+            and ("text" in mapping or formats.is_dialogue(mapping))
+            and any(getattr(processor.original, f"{name}_token", None) for name in ("image", "audio", "video"))
+        )
+        self.modalities: dict[str, Modality] = {}
+        for argument, columns in mapping.items():
+            for column in columns:
+                if column not in features:
+                    raise ProcFeaturesError(
+                        f"There is no column {column!r} for the input {argument!r}. The columns are {list(features)}."
+                    )
+                if (modality := self._modality(argument, features[column])) is not None:
+                    modality.check(column, features[column])
+                    self.modalities[column] = modality
+        self._extras = [name for target in self.targets for name in target.extra_columns(features)]
+
+    def _modality(self, argument: str, feature: Feature) -> Modality | None:
+        if is_decoded(feature):
+            return DecodedModality(self.processor, self.reading)
+        if formats.takes_messages(argument, feature):
+            return ChatModality(self.processor, self.reading, self.media, self.template)
+        if argument in (*TEXT_ARGUMENTS, *formats.REQUIRED) and not self.reading.for_function:
+            modality = CTCTextModality if is_ctc_tokenizer(self.processor.tokenizer) else TextModality
+            return modality(self.processor, self.reading)
+        for target in self.targets:
+            if argument in target.arguments:
+                return target.loader(self.processor, self.reading)
+        return self.media.get(argument.removesuffix("_target"))
+
+    @property
+    def columns(self) -> list[str]:
+        return [column for columns in self.mapping.values() for column in columns]
+
+    @property
+    def consumed(self) -> set[str]:
+        return {*self.columns, *(self._extras if self.reading.box_format else ())}
+
+    @property
+    def used(self) -> list[str]:
+        """Each column that the arguments are made of."""
+        return list(dict.fromkeys([*self.columns, *self._extras]))
+
+    def read(self, table: pa.Table, column: str, quickly: bool = False) -> list:
+        """One column, prepared if it is an input. A row of several images or clips is a list."""
+        cells = self._cells(table, column)
+        return for_each_row(self._loader(column, quickly), cells, column) if column in self.modalities else cells
+
+    def values(self, table: pa.Table) -> dict[str, list]:
+        return {column: self.read(table, column, quickly=True) for column in self.used}
+
+    def each_row(self, table: pa.Table, function: Callable[[dict[str, object]], R]) -> list[R]:
+        """`function` of each row's arguments. A row is decoded only when its turn comes, which bounds the memory."""
+        loaders = {column: self._loader(column, True) for column in self.used}
+
+        def one(cells: tuple[object, ...]) -> R:
+            pairs = zip(loaders.items(), cells, strict=True)
+            values = {column: for_each_row(load, [cell], column) for (column, load), cell in pairs}
+            return function({name: value for name, (value,) in self.arguments_of(values).items()})
+
+        return for_each_row(one, zip(*(self._cells(table, column) for column in loaders), strict=True))
+
+    def _cells(self, table: pa.Table, column: str) -> list:
+        feature, modality = self.features[column], self.modalities.get(column)
+        try:
+            return decoded(table[column], feature) if modality is None else list(modality.cells(table[column], feature))
+        except Exception as error:
+            if not is_row_fault(error):
+                raise
+            raise BadInput(cause(error), column) from error
+
+    def _loader(self, column: str, quickly: bool) -> Callable[[object], object]:
+        if (modality := self.modalities.get(column)) is None:
+            return lambda cell: cell
+        # A chat template takes videos only in the forms that `load` gives.
+        quickly &= not (isinstance(modality, VideoModality) and formats.is_dialogue(self.mapping))
+        return partial(self._load, modality, modality.load_quickly if quickly else modality.load, self.features[column])
+
+    def arguments(self, table: pa.Table) -> dict[str, list]:
+        """For each argument of the processor, its value for each row."""
+        return self.arguments_of(self.values(table))
+
+    def arguments_of(self, values: Mapping[str, list]) -> dict[str, list]:
+        arguments = {}
+        for argument, columns in self.mapping.items():
+            first = values[columns[0]]
+            if self._is_optional(argument):
+                first = [without_nulls(value, self.features[columns[0]]) for value in first]
+            elif argument not in MEDIA and (nulls := [at for at, value in enumerate(first) if value is None]):
+                raise BadRows(dict.fromkeys(nulls, BadInput("expected a value, found None", columns[0])))
+            rows = zip(*(values[column] for column in columns), strict=True)
+            arguments[argument] = first if len(columns) == 1 else [_flat(row) for row in rows]
+        if self.targets:
+            for_each_row(partial(self._validate, arguments, values), range(len(values[self.columns[0]])))
+        return arguments
+
+    def _validate(self, arguments: Mapping[str, list], values: Mapping[str, list], number: int) -> None:
+        row = {argument: each[number] for argument, each in arguments.items()}
+        extras = {name: values[name][number] for name in self._extras}
+        for target in self.targets:
+            target.validate(row, extras, self.mapping, self.reading)
+
+    def _is_optional(self, argument: str) -> bool:
+        is_for_template = formats.is_dialogue(self.mapping) and argument not in (*formats.REQUIRED, *MEDIA)
+        return is_for_template or argument in OPTIONAL
+
+    def _load(self, modality: Modality, load: Callable[[object, Feature], object], feature: Any, cell: Any) -> object:
+        many = modality.is_many(feature)
+        if cell is None and (many or (self.may_lack_media and modality in self.media.values())):
+            return []
+        if cell is None or (many and any(item is None for item in cell)):
+            raise BadInput("expected a value, found None")
+        return [load(item, feature.feature) for item in cell] if many else load(cell, feature)
+
+
+def _flat(values: Sequence[object]) -> list[object]:
+    return [item for value in values for item in (value if isinstance(value, list) else [value])]

@@ -1,0 +1,231 @@
+"""From a call's arguments to the pipeline of each split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from datasets import Dataset, Features
+
+from procfeatures.chat.formats import ChatColumns, is_dialogue, uses_template
+from procfeatures.chat.messages import holds_messages, is_conversation, is_json
+from procfeatures.chat.template import Template
+from procfeatures.columns.features import LISTS, is_string
+from procfeatures.columns.schema import Schema
+from procfeatures.columns.shapes import MOST_LEVELS, depth_of, spec_of
+from procfeatures.compat import hf_dataset
+from procfeatures.compat.hf_processor import HFProcessor
+from procfeatures.compat.tokenizer_copies import exact_copy
+from procfeatures.errors import ProcFeaturesError
+from procfeatures.fastpath.registry import FastPaths
+from procfeatures.modalities.base import ColumnMapping, ReadOptions
+from procfeatures.modalities.files import FileReader
+from procfeatures.modalities.image import ImageModality
+from procfeatures.options import Options
+from procfeatures.processor import TEXT_ARGUMENTS, Processor, parts_of, special_token_affixes
+from procfeatures.sources import Source, Split, features_of, source_rows
+from procfeatures.targets.base import Search
+from procfeatures.transform.arguments import Inputs
+from procfeatures.transform.base import Transform
+from procfeatures.transform.column_mapping import (
+    detect_targets,
+    infer_mapping,
+    infer_media,
+    kinds_used,
+    parse_mapping,
+    with_language,
+)
+from procfeatures.transform.function import FunctionCall
+from procfeatures.transform.language_model import LanguageCall
+from procfeatures.transform.pipeline import Pipeline
+from procfeatures.transform.processor_call import ProcessorCall
+from procfeatures.transform.user_code import UserCode
+from procfeatures.transform.whisper_language import MultilingualCall
+
+# The processor_kwargs that bear on how inputs are prepared, which is all that they can do beside a function.
+_PREPARING = {"sampling_rate", "truncation", "do_rescale", "do_convert_rgb"}
+_LARGE_BYTES = 200_000
+
+
+def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, options: Options) -> dict[Split, Pipeline]:
+    options.check_augmented_splits(splits)
+    features = {split: _source_features(source, options) for split, source in splits.items()}
+    first = next(iter(splits))
+    parts_of(original)  # It refuses what is no processor, before we try to copy that.
+    # Calls leave settings on a processor, where another thread of the user's would find them.
+    private = exact_copy(original, original)
+    make_transform = choose_transform(private, splits[first], features[first], options)
+    pipelines = {}
+    for split, source in splits.items():
+        try:
+            transform = make_transform(source, features[split], options.for_split(split))
+        except ProcFeaturesError as error:
+            raise error if split is None else ProcFeaturesError(f"Split {split!r}: {error}") from None
+        schema = _blank_schema(transform, options)
+        skip = options.on_error == "skip"
+        pipelines[split] = Pipeline(
+            source,
+            split,
+            transform,
+            schema,
+            transform.batch_size,
+            options.removed,
+            skip,
+            knows_rows=isinstance(source, Dataset),
+        )
+    return pipelines
+
+
+def _blank_schema(transform: Transform, options: Options) -> Schema:
+    images = transform.inputs.media.get("images")
+    return Schema(
+        transform.inputs.features,
+        options.stored_as,
+        options.read_as,
+        options.compact and not transform.inputs.reading.for_augment,
+        formula=images.formula() if options.compact and isinstance(images, ImageModality) else None,
+        pads_labels=transform.processor.kwargs.get("text", {}).get("padding") == "max_length" and not options.labels,
+        prefix="" if options.prefix is None else options.prefix,
+    )
+
+
+def _source_features(source: Source, options: Options) -> Features:
+    if getattr(source, "is_lazy", False):
+        raise ProcFeaturesError("This dataset is lazy and stores nothing to process. Process its source in one call.")
+    if isinstance(source, Dataset) and source.format["type"] == "custom":
+        raise ProcFeaturesError(
+            "The dataset has a transform, which would not be applied. Move it into function=, or remove it with "
+            "dataset.with_format(None)."
+        )
+    features = features_of(source)
+    for name, feature in features.items():
+        if depth_of(spec_of(feature)) > MOST_LEVELS:
+            raise ProcFeaturesError(
+                f"Column {name!r} nests over {MOST_LEVELS} levels. Store it as JSON text, or remove it."
+            )
+    if options.removed and (missing := [name for name in options.removed if name not in features]):
+        raise ProcFeaturesError(f"remove_columns has {missing}, but the columns are {list(features)}.")
+    return features
+
+
+def choose_transform(
+    original: HFProcessor, source: Source, features: Features, options: Options
+) -> Callable[[Source, Features, Options], Transform]:
+    """Decide by the first split. The result makes the transform of any split."""
+    given = {} if options.processor_kwargs is None else options.processor_kwargs
+    bare = Processor(original)
+    if "chat_template" in given and bare.tokenizer is not None:
+        bare = Processor(original, {"chat_template": given["chat_template"]}, chat=True)
+    conversations = [] if bare.tokenizer is None else _conversations(source, features)
+    chat_columns = ChatColumns(features, Template(bare), conversations, options.labels)
+    search = Search(features, bare, options, partial(source_rows, source, features))
+    if options.inputs is not None:
+        mapping = detect_targets(parse_mapping(options.inputs, bare, chat_columns), search)
+    elif options.function is not None:
+        mapping = infer_media(search)  # A function picks its own text.
+    else:
+        mapping = infer_mapping(search, chat_columns)
+        mapping = {argument: columns for argument, columns in mapping.items() if argument not in given}
+
+    if options.function is not None:
+        processor = _for_a_function(Processor(original, given, chat="messages" in mapping))
+        return partial(_function_call, UserCode(options.function), processor, mapping)
+    if not mapping:
+        raise ProcFeaturesError("inputs= is empty. Name a column, or leave it out to have it inferred.")
+    mapping = with_language(mapping, features, bare)
+    processor = Processor(original, given, kinds_used(mapping, bare), uses_template(mapping, features))
+    _check_windows(processor, mapping)
+    if options.labels:
+        _check_one_text(processor, mapping, features)
+    return partial(_default_call, processor, mapping)
+
+
+def _function_call(
+    code: UserCode, processor: Processor, mapping: ColumnMapping, source: Source, features: Features, options: Options
+) -> Transform:
+    return FunctionCall(code, Inputs(features, processor, mapping, _reading(source, options)), options)
+
+
+def _default_call(
+    processor: Processor, mapping: ColumnMapping, source: Source, features: Features, options: Options
+) -> Transform:
+    reading, is_rendered = _reading(source, options), _is_rendered(processor, mapping, source, features)
+    if options.labels or is_rendered or is_dialogue(mapping):
+        return LanguageCall(Inputs(features, processor, mapping, reading), options, is_rendered)
+    search = Search(features, processor, options, partial(source_rows, source, features))
+    inputs = Inputs(features, processor, detect_targets(mapping, search, per_split=True), reading)
+    is_multilingual = "language" in mapping and hasattr(processor.tokenizer, "set_prefix_tokens")
+    return MultilingualCall(inputs, options) if is_multilingual else ProcessorCall(inputs, options)
+
+
+def _reading(source: Source, options: Options) -> ReadOptions:
+    files = FileReader(options.storage_options if options.storage_options else {}, hf_dataset.hub_tokens(source))
+    is_large = not isinstance(source, Dataset) or len(source) * source.data.nbytes > _LARGE_BYTES * len(source.data)
+    return ReadOptions(
+        files,
+        options.box_format,
+        for_function=options.function is not None,
+        for_augment=options.augment is not None,
+        fast_paths=FastPaths(is_large),
+    )
+
+
+def _conversations(source: Source, features: Features) -> list[str]:
+    found = [name for name, feature in features.items() if holds_messages(feature)]
+    for name in (name for name, feature in features.items() if is_json(feature)):
+        values = [row[name] for row in source_rows(source, features, [name])]
+        if any(map(is_conversation, Features({name: features[name]}).decode_column(values, name))):
+            found.append(name)
+    return found
+
+
+def _for_a_function(processor: Processor) -> Processor:
+    unused = set(processor.shared_kwargs)
+    for kind, kwargs in processor.kwargs.items():
+        unused |= set(kwargs) if kind == "text" else set(kwargs) - _PREPARING
+    if unused:
+        raise ProcFeaturesError(
+            f"processor_kwargs has {sorted(unused)}, but a function calls the processor itself. Pass them in that call."
+        )
+    return processor
+
+
+def _check_windows(processor: Processor, mapping: ColumnMapping) -> None:
+    """Refuse the ways of asking for overflowing tokens in which windows would not come out whole and aligned."""
+    kwargs = processor.kwargs.get("text", {})
+    if not kwargs.get("return_overflowing_tokens"):
+        return
+    if {"text", "text_target"} <= mapping.keys():
+        raise ProcFeaturesError(
+            "With return_overflowing_tokens, a tokenizer cuts text and text_target into windows that do not "
+            "correspond. Tokenize the targets separately in a function=."
+        )
+    if not processor.is_tokenizer and kwargs.get("padding") != "max_length":
+        raise ProcFeaturesError(
+            f'{processor.name} returns overflowing tokens here only with padding="max_length". Add that option.'
+        )
+
+
+def _check_one_text(processor: Processor, mapping: ColumnMapping, features: Features) -> None:
+    texts = [argument for argument in mapping if argument in TEXT_ARGUMENTS]
+    is_one_text = texts == ["text"] and not isinstance(features.get(mapping["text"][0]), LISTS)
+    if not is_dialogue(mapping) and not is_one_text:
+        raise ProcFeaturesError(
+            f"labels= is for a language model, which reads one text, and {processor.name} would read "
+            f'{list(mapping)}. Name a column of text or messages, or pass inputs={{"prompt": ..., "completion": ...}}.'
+        )
+
+
+def _is_rendered(processor: Processor, mapping: ColumnMapping, source: Source, features: Features) -> bool:
+    """Whether most texts start with the BOS token that the tokenizer would add. One that does is only a text."""
+    tokenizer, texts = processor.tokenizer, [name for name in mapping if name in (*TEXT_ARGUMENTS, "prompt")]
+    if tokenizer is None or tokenizer.bos_token is None or "add_special_tokens" in processor.kwargs["text"]:
+        return False
+    if uses_template(mapping, features):
+        return False
+    if texts not in (["text"], ["prompt"]) or not is_string(features.get(column := mapping[texts[0]][0])):
+        return False
+    if tokenizer.bos_token_id not in special_token_affixes(tokenizer)[0]:
+        return False
+    rows = [row[column] for row in source_rows(source, features, [column]) if row[column]]
+    return sum(text.startswith(tokenizer.bos_token) for text in rows) > len(rows) / 2

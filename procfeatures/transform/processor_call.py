@@ -1,0 +1,174 @@
+"""The plain call: from rows to the processor's outputs for each row alone."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Features
+
+from procfeatures.columns.roles import ORIGINS
+from procfeatures.columns.shapes import Axis
+from procfeatures.compat.tokenizer_copies import exact_copy
+from procfeatures.errors import BadInput, cause
+from procfeatures.fastpath.base import first_output
+from procfeatures.fastpath.tokenizer_base import Columns, TextBatch, Tokenized, as_columns, call_tokenizer
+from procfeatures.hashing.equality import same_bits
+from procfeatures.modalities.ctc_text import CTCTextModality
+from procfeatures.modalities.registry import MEDIA
+from procfeatures.modalities.video import VideoFrames
+from procfeatures.options import Options
+from procfeatures.processor import Processor
+from procfeatures.targets.registry import TARGETS
+from procfeatures.targets.word_labels import WORD_LABELS, tokenize_with_labels
+from procfeatures.transform.arguments import OPTIONAL, Inputs
+from procfeatures.transform.augment import Augmenter
+from procfeatures.transform.base import TEXT_BATCH, Outputs, Portable, length_of
+from procfeatures.transform.media_truncation import call_with_whole_media
+from procfeatures.transform.user_code import UserCode
+
+_MOST_THREADS = 8  # Beyond this they mostly wait for the GIL, and each holds a chunk in memory.
+_SECONDS_PER_THREAD = 0.15  # what a job must take to be worth one more thread
+
+
+class ProcessorCall(Portable):
+    """The processor called on each row alone. A tokenizer gets whole batches, which makes no difference to it."""
+
+    row_wise = True
+    remedy = "Fix or remove the row"
+
+    def __init__(self, inputs: Inputs, options: Options) -> None:
+        self.processor, self.inputs = inputs.processor, inputs
+        self.batch_size = TEXT_BATCH if options.batch_size is None else options.batch_size
+        self.vectorised = self.processor.is_tokenizer
+        self.augmenter = Augmenter(options.augment, inputs) if callable(options.augment) else None
+        self.code = UserCode(None)
+        self.fast_paths = inputs.reading.fast_paths
+
+    def for_features(self, features: Features) -> ProcessorCall:
+        """A twin for the same rows in another form."""
+        copied = copy.copy(self)
+        copied.inputs = Inputs(features, self.processor, self.inputs.mapping, self.inputs.reading)
+        return copied
+
+    def consumed(self) -> set[str]:
+        return self.inputs.consumed
+
+    def __call__(self, table: pa.Table) -> Outputs:
+        outputs = self._together(self.inputs.arguments(table)) if self.vectorised else self._one_by_one(table)
+        outputs.read = self.consumed()
+        return outputs
+
+    def title(self) -> str:
+        inputs = [f"{argument}={' + '.join(map(repr, columns))}" for argument, columns in self.inputs.mapping.items()]
+        return f"{self.processor.name}({', '.join(inputs)})"
+
+    def explain(self, error: Exception) -> str:
+        return f"column {' and '.join(map(repr, self.inputs.columns))}: {cause(error)}"
+
+    def cache_key(self) -> list[object]:
+        return [self.processor.cache_key(), self.inputs.mapping, self.inputs.reading.box_format]
+
+    def notes(self) -> list[str]:
+        notes = [each.note for each in self.inputs.modalities.values() if isinstance(each, CTCTextModality)][:1]
+        if self.fast_paths.gigatoken.is_in_use:
+            notes.append("Texts go to gigatoken, which has matched this tokenizer and is checked as it runs.")
+        for target in TARGETS:
+            notes += target.notes(self.inputs.mapping, self.inputs.features, self.processor)
+        return notes
+
+    def private(self) -> ProcessorCall:
+        copied = copy.copy(self)
+        vars(copied).update(exact_copy(vars(self), self.processor.original, share_models=True))
+        return copied
+
+    def threads(self, seconds: float) -> int:
+        if self.fast_paths.gigatoken.is_in_use:
+            return 1  # Copying the tokenizer for another would take longer than it saves.
+        # A Rust tokenizer uses every core by itself. A second thread only overlaps that with the Python around it.
+        most = 2 if self.vectorised else _MOST_THREADS
+        # Each thread needs a tokenizer of its own, and copying one is slow.
+        each = _SECONDS_PER_THREAD if self.processor.tokenizer is None else 8 * _SECONDS_PER_THREAD
+        return min(most, 1 + int(seconds / each))
+
+    def is_reusable(self) -> bool:
+        has_windows = self.processor.kwargs.get("text", {}).get("return_overflowing_tokens")
+        return not has_windows and any(modality.reads_files for modality in self.inputs.modalities.values())
+
+    def ignored(self, table: pa.Table) -> set[str]:
+        mapping = self.inputs.mapping
+        if len(mapping) == 1 or self.vectorised:
+            return set()
+
+        def outcome(without: str | None) -> object:
+            row = {name: values[0] for name, values in self.inputs.arguments(table[:1]).items() if name != without}
+            try:
+                return self._one(row)
+            except Exception as error:
+                return error  # which equals no other outcome
+
+        whole = outcome(None)
+        return {name for name in mapping if name not in OPTIONAL and same_bits(outcome(name), whole)}
+
+    def _together(self, arguments: dict[str, list]) -> Outputs:
+        """A tokenizer's outputs for a batch. Nothing pads to the longest row, so no row depends on another."""
+        if WORD_LABELS in arguments and WORD_LABELS not in self.processor.arguments():
+            return outputs_of(as_columns(tokenize_with_labels(self.processor, arguments)))
+        return outputs_of(self.tokenize(self.processor, TextBatch(arguments)).columns)
+
+    def tokenize(self, processor: Processor, batch: TextBatch) -> Tokenized:
+        output = first_output(self.fast_paths.tokenize, processor, batch)
+        return call_tokenizer(processor, batch) if output is None else output
+
+    def _one_by_one(self, table: pa.Table) -> Outputs:
+        def process(row: dict[str, object]) -> dict[str, object]:
+            return self._one(row if self.augmenter is None else self.augmenter(row))
+
+        with nullcontext() if self.augmenter is None else self.augmenter.drawing():
+            outputs = self.inputs.each_row(table, process)
+        is_windowed = any(ORIGINS in output for output in outputs)
+        windows = list(map(_windows, outputs))
+        origins = np.repeat(np.arange(len(table)), list(map(len, windows))) if is_windowed else None
+        return Outputs({}, origins, rows=[window for each in windows for window in each])
+
+    def _one(self, row: dict[str, object]) -> dict[str, object]:
+        output = first_output(self.fast_paths.process_row, self.processor, row)
+        return self.on_row(self.processor, row) if output is None else output
+
+    def on_row(self, processor: Processor, row: dict[str, object]) -> dict[str, object]:
+        absent = [n for n, v in row.items() if v is None or (n in MEDIA and isinstance(v, list) and not v)]
+        if len(absent) == len(row):
+            raise BadInput("expected an input, found an empty list")
+        # Clips and videos go as one flat list; images nest, so that they are known to belong together.
+        batch = {
+            name: value if name in ("audio", "videos") and isinstance(value, list) else [value]
+            for name, value in row.items()
+            if name not in absent
+        }
+        videos: list = batch.get("videos", [])
+        if videos and isinstance(videos[0], VideoFrames):
+            batch["videos"] = [video.pixels for video in videos]
+            if videos[0].metadata is not None:  # They are sampled already.
+                batch["video_metadata"] = [dict(video.metadata) for video in videos]
+                processor = processor.with_options("videos", do_sample_frames=False)
+        return call_with_whole_media(processor, batch)
+
+
+def outputs_of(columns: Columns) -> Outputs:
+    """From a tokenizer's columns for a batch."""
+    origins = columns.pop(ORIGINS)[0].to_numpy() if ORIGINS in columns else None
+    return Outputs({name: (array, Axis(1, spec)) for name, (array, spec) in columns.items()}, origins)
+
+
+def _windows(output: dict[str, Any]) -> list[dict[str, object]]:
+    """One output for each window of an overflowing text, or the output itself."""
+    if ORIGINS not in output:
+        return [output]
+    count = len(output.pop(ORIGINS))
+    return [
+        {name: value[at : at + 1] if length_of(value) == count else value for name, value in output.items()}
+        for at in range(count)
+    ]
