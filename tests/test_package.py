@@ -1,6 +1,7 @@
 """The package as it is imported and installed."""
 
 import ast
+import doctest
 import graphlib
 import re
 import shutil
@@ -118,3 +119,21 @@ def test_installed_elsewhere_it_runs_the_first_example(way, tmp_path, examples, 
     output = run_python(script(tmp_path, code), PYTHONPATH=str(tmp_path / "site")).stdout
     assert output.splitlines()[-1] == str(tmp_path / "site/procfeatures/__init__.py")
     assert (tmp_path / "site/procfeatures/py.typed").exists()
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=module_name)
+def test_statements_are_plain(path):
+    """One assignment a line, and no conditional expression inside another."""
+    doubles = [n for n in nodes(path, ast.Assign) if {type(n.targets[0]), type(n.value)} == {ast.Tuple}]
+    nested = [n for n in nodes(path, ast.IfExp) if sum(isinstance(each, ast.IfExp) for each in ast.walk(n)) > 1]
+    assert [node.lineno for node in doubles + nested] == []
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+@pytest.mark.parametrize("name", [name for name in procfeatures.__all__ if name != "ProcFeaturesError"])
+def test_the_example_in_each_docstring_runs(name):
+    example = doctest.DocTestParser().get_doctest(getattr(procfeatures, name).__doc__, {}, name, None, None)
+    outcome = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert outcome.attempted
+    assert not outcome.failed

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from datasets import AudioModality as AudioFeature
+from datasets import Audio
 
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat.hf_dataset import Feature
@@ -22,7 +22,7 @@ _LOUDEST = 32  # Floats may overshoot 1 when clips are mixed. Even a quiet recor
 
 class AudioModality(Modality):
     names = ("audio", "audios", "speech", "waveform", "audio_path", "audio_file")
-    feature_type = AudioFeature
+    feature_type = Audio
 
     def __init__(self, processor: Processor, reading: ReadOptions) -> None:
         super().__init__(processor, reading)
@@ -86,7 +86,7 @@ class AudioModality(Modality):
 
     def _decode(self, encoded: dict[str, object], feature: Feature | None = None) -> np.ndarray:
         """Under the feature's own settings, apart from its rate: resampling twice would only lose."""
-        own = feature if isinstance(feature, AudioFeature) else AudioFeature()
+        own = feature if isinstance(feature, Audio) else Audio()
         decoder = replace(own, sampling_rate=self.rate if self.rate else None, decode=True).decode_example(encoded)
         seconds = decoder.metadata.duration_seconds_from_header
         if seconds and seconds > _WORTH_REFUSING_EARLY:
@@ -122,10 +122,7 @@ class AudioModality(Modality):
             return array
         # An `AudioModality` feature holds an array as a 16-bit WAV file, which would clip samples beyond 1.
         headroom = np.float32(2 ** np.ceil(np.log2(max(np.abs(array).max(), 1))))
-        return (
-            self._decode(AudioFeature().encode_example({"array": array / headroom, "sampling_rate": int(rate)}))
-            * headroom
-        )
+        return self._decode(Audio().encode_example({"array": array / headroom, "sampling_rate": int(rate)})) * headroom
 
     def _listen(self, clip: np.ndarray) -> Mapping[str, object]:
         processor, clips = self.processor, [self._in_channels(clip)]

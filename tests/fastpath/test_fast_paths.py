@@ -221,7 +221,7 @@ def test_a_damaged_file_fares_as_it_does_with_pillow(format, mode, monkeypatch, 
     quick = map_with_processor(source, processor, on_error="skip")
     monkeypatch.setattr(image_decode, "decoder", lambda: None)
     plain = map_with_processor(source, processor, on_error="skip", load_from_cache_file=False)
-    assert gigatoken.skipped == plain.skipped
+    assert quick.skipped == plain.skipped
     assert_same(list(quick), list(plain))
 
 

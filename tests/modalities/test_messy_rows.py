@@ -260,3 +260,27 @@ def test_a_column_may_hold_more_values_than_one_arrow_array(bert):
     processed = map_with_processor(column("n", range(66)), bert, function=function, batch_size=1)
     assert len(processed) * processed[65]["x"].numel() > arrays.MAX_VALUES
     assert (processed[65]["x"].all(), processed[64]["x"].any()) == (True, False)
+
+
+def test_an_error_about_an_option_does_not_advise_skipping(small_detr, image_dataset):
+    corners = [[30, 20, 50, 36] if row == 41 else [2, 2, 9, 9] for row in range(100)]
+    source = image_dataset([(40, 56)] * 100).add_column("objects", [{"bbox": [c], "category": [1]} for c in corners])
+    with pytest.warns(match="Skipped 1 of"):
+        map_with_processor(source, small_detr(), box_format="xywh", on_error="skip")
+    for cached in (True, False):
+        with pytest.raises(ProcFeaturesError, match=r"^Row 41.*Check box_format=") as raised:
+            map_with_processor(source, small_detr(), box_format="xywh", load_from_cache_file=cached)
+        assert "skip" not in str(raised.value)
+
+
+def test_where_most_rows_fail_the_advice_is_to_look_at_the_call(bert, text_dataset):
+    with pytest.raises(
+        ProcFeaturesError, match="8 of 8 sampled rows fail, so look for the cause in the call"
+    ) as raised:
+        map_with_processor(text_dataset(8), bert, processor_kwargs={"truncation": "sideways"})
+    assert "skip" not in str(raised.value)
+
+
+def test_a_lazy_dataset_does_not_advise_what_it_would_refuse(bert):
+    with pytest.raises(ProcFeaturesError, match=r"found None\. Fix or remove the row\.$"):
+        map_with_processor(Dataset.from_dict({"text": ["a", None]}), bert, lazy=True)
