@@ -127,7 +127,8 @@ def infer_features(dataset: Data, processor: HFProcessor, **keywords: Unpack[Pla
     splits = splits_of(dataset)
     options = Options(**keywords)
     pipelines = make_pipelines(splits, processor, options)
-    plan, augmented = plan_together(pipelines), _augmented(pipelines)
+    plan = plan_together(pipelines)
+    augmented = _augmented(pipelines)
     return with_storage(plan, augmented, options) if augmented else plan
 
 

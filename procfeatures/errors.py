@@ -43,7 +43,8 @@ class BadRows(BadInput):
     """The faults of several rows of a batch, by their places in it. It reads as the first."""
 
     def __init__(self, faults: Mapping[int, Exception]) -> None:
-        self.faults, first = faults, next(iter(faults.values()))
+        self.faults = faults
+        first = next(iter(faults.values()))
         super().__init__(cause(first), getattr(first, "column", None), blames_option=blames_option(first))
 
     def __reduce__(self) -> tuple[type, tuple]:
@@ -78,7 +79,8 @@ def cannot_collate(name: str, problem: str) -> ProcFeaturesError:
 
 def for_each_row(function: Callable[[T], R], rows: Iterable[T], column: str | None = None) -> list[R]:
     """It goes on after a bad row, so that one pass finds them all."""
-    results, faults = [], {}
+    results = []
+    faults = {}
     for number, row in enumerate(rows):
         try:
             results.append(function(row))

@@ -316,7 +316,8 @@ class _Bound:
     """A part that adds its own keywords to every call."""
 
     def __init__(self, part: Callable[..., object], kwargs: Mapping[str, object]) -> None:
-        self._part, self._kwargs = part, kwargs
+        self._part = part
+        self._kwargs = kwargs
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._part, name)

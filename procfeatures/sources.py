@@ -58,20 +58,23 @@ def spread(count: int, wanted: int) -> np.ndarray:
     """
     edges = np.linspace(0, count, min(wanted, count) + 1).astype(int)
     chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-    chosen[-1:], chosen[:1] = count - 1, 0
+    chosen[-1:] = count - 1
+    chosen[:1] = 0
     return chosen
 
 
 def lengths_of(dataset: Dataset, column: str) -> np.ndarray:
     """The length of every row of a column of lists."""
-    lengths, indices = list_lengths(dataset.data.column(column)), hf_dataset.indices(dataset)
+    lengths = list_lengths(dataset.data.column(column))
+    indices = hf_dataset.indices(dataset)
     return lengths if indices is None else lengths[indices]
 
 
 def take_rows(batches: Sequence[pa.RecordBatch], indices: np.ndarray) -> pa.Table:
     """Some rows of a table. Arrow's own `take` would first join all of its batches in memory."""
     order = np.argsort(indices, kind="stable")
-    ascending, edges = indices[order], np.cumsum([0, *map(len, batches)])
+    ascending = indices[order]
+    edges = np.cumsum([0, *map(len, batches)])
     cuts = np.searchsorted(ascending, edges)
     used = np.flatnonzero(np.diff(cuts)).tolist()
     taken = [batches[at].take(ascending[cuts[at] : cuts[at + 1]] - edges[at]) for at in used]
@@ -153,7 +156,8 @@ def _conform(features: Features, declared: bool, table: pa.Table, position: int)
 
 def encode_rows(features: Features | None, rows: list[Mapping[str, object]]) -> pa.Table:
     """Python rows as a table. Without `features`, each column has the type that its values have."""
-    arrays, found = [], Features()
+    arrays = []
+    found = Features()
     for name in features if features else dict.fromkeys(name for row in rows for name in row):
         values = [row.get(name) for row in rows]
         feature = features[name] if features else next(filter(None, map(_media_feature, values)), None)

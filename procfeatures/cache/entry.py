@@ -40,13 +40,17 @@ class CacheEntry:
     def __init__(
         self, key: CacheKey, folder: Path, reuse: bool, dependencies: Dependencies | None, survives: Survives | None
     ) -> None:
-        self.key, self.folder, self.pipeline, self.rows = key, folder, key.pipeline, key.rows
+        self.key = key
+        self.folder = folder
+        self.pipeline = key.pipeline
+        self.rows = key.rows
         self.reuse = reuse
         #: The shards that make the result, in order.
         self.shards: list[Shard] = []
         #: Whoever maps the entry's files keeps this.
         self.lease = Lease(folder)
-        self._dependencies, self._survives = dependencies, survives
+        self._dependencies = dependencies
+        self._survives = survives
         self._lock = WriteLock(folder)
         self._manifest = self._new_manifest()
         # The manifest on disk when it was last reviewed.
@@ -79,7 +83,8 @@ class CacheEntry:
                 self.check_some_rows()
             else:
                 self._outdated = self.shards
-                self._manifest, self.shards = self._new_manifest(), []
+                self._manifest = self._new_manifest()
+                self.shards = []
 
     def is_current(self, shard: Shard) -> bool:
         """Whether the files that its rows name are the same, and the rows that it skipped are still bad."""
@@ -96,7 +101,9 @@ class CacheEntry:
         return replace(self.pipeline, seed=self._manifest.seed)
 
     def start_again(self) -> None:
-        self._manifest, self.shards, self._outdated = self._new_manifest(), [], []
+        self._manifest = self._new_manifest()
+        self.shards = []
+        self._outdated = []
 
     def is_complete(self) -> bool:
         own = self.schema()
@@ -192,7 +199,8 @@ class CacheEntry:
             self._lock.release()
 
     def _new_manifest(self) -> Manifest:
-        title, key = self.pipeline.transform.title(), self.key
+        title = self.pipeline.transform.title()
+        key = self.key
         return Manifest(title, described(self.rows), key.source, len(self.rows), key.seed, key.first_row)
 
     def _record(self, shards: Sequence[Shard]) -> None:
@@ -201,7 +209,8 @@ class CacheEntry:
         self._manifest.write(self.folder)
 
     def _work(self, pipeline: Pipeline) -> ShardJob:
-        pipeline, settings = replace(pipeline, source=self.rows), LibrarySettings.current()
+        pipeline = replace(pipeline, source=self.rows)
+        settings = LibrarySettings.current()
         generation = self._manifest.generation
         return ShardJob(pipeline, self.rows, self.key.files, self.folder, generation, settings, self._dependencies)
 
@@ -243,7 +252,8 @@ class CacheEntry:
         return shard.about.stamp == sum(map(stamp, named)) or shard.about.content == sum(map(content_at, named))
 
     def _has_fixed_rows(self, shard: Shard) -> bool:
-        crashed, pipeline = spot_check.crashed_rows(shard), self.seeded()
+        crashed = spot_check.crashed_rows(shard)
+        pipeline = self.seeded()
         if self._survives is not None and any(self._survives(self._work(pipeline), row, row + 1) for row in crashed):
             return True
         others = [row for row, _ in shard.about.skipped if row not in crashed]

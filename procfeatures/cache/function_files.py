@@ -25,9 +25,12 @@ from procfeatures.hashing.objects import Captured, digest_memos
 from procfeatures.hashing.opened_files import is_data
 
 # So many files are stamped at most: the first number, and the second for each row, up to the third.
-_FILES, _FILES_PER_ROW, _MOST_FILES = 100_000, 100, 5_000_000
+_FILES = 100_000
+_FILES_PER_ROW = 100
+_MOST_FILES = 5_000_000
 # These stand in place of a stamp, for a name in a listing and for a folder whose files are all stamped.
-_LISTED, _WALKED = 0, 1
+_LISTED = 0
+_WALKED = 1
 # Where a template or a pattern stops being literal.
 _WILDCARD = re.compile(r"[{*?[%]")
 
@@ -40,7 +43,8 @@ class Dependencies:
     """Those that are known before a function runs, as they were at the start of the call."""
 
     def __init__(self, stamps: dict[str, int], memos: str, caches: Collection[Path]) -> None:
-        self._stamps, self._memos = stamps, memos
+        self._stamps = stamps
+        self._memos = memos
         self._caches = {os.path.abspath(each) for each in caches}
         self._most = len(stamps)
 
@@ -86,8 +90,10 @@ class Dependencies:
         return "one of the function's files is gone" if stamps.keys() - set(map(_hashed, written)) else None
 
     def _add_paths(self, strings: Iterable[str], with_listings: bool) -> None:
-        names_in, is_folder = cache(_names_in), cache(os.path.isdir)
-        working_names, listed = set(names_in(os.curdir)), set()
+        names_in = cache(_names_in)
+        is_folder = cache(os.path.isdir)
+        working_names = set(names_in(os.curdir))
+        listed = set()
         for string in strings:
             if _is_bare(string):
                 continue
@@ -112,7 +118,8 @@ class Dependencies:
 
     def _add(self, top: str) -> None:
         """A file, or a folder with all under it."""
-        waiting, visited = [top], set()
+        waiting = [top]
+        visited = set()
         while waiting:
             path = waiting.pop()
             if self.covers(path) or path in self._caches or not is_data(path):

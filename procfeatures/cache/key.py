@@ -46,8 +46,11 @@ class CacheKey:
     """`on_error` is no part of it, so that a job stopped by a bad row can go on with "skip"."""
 
     def __init__(self, pipeline: Pipeline, cache_dir: Folder | None) -> None:
-        self.pipeline, self.root, self._has_own_root = pipeline, cache_root(cache_dir), bool(cache_dir)
-        self.rows, self.files = arrow_rows(pipeline.source), Files.behind(pipeline.transform)
+        self.pipeline = pipeline
+        self.root = cache_root(cache_dir)
+        self._has_own_root = bool(cache_dir)
+        self.rows = arrow_rows(pipeline.source)
+        self.files = Files.behind(pipeline.transform)
         #: A hash of all that a row's outputs depend on apart from the row. None if the result is not cached.
         self.recipe = self._recipe() if datasets.is_caching_enabled() else None
         self.source = str(len(self.rows)) if self.recipe is None else fingerprint(self.rows, self.root)
@@ -83,7 +86,8 @@ class CacheKey:
         return self.root / f"{digest([self.recipe, rest])[:_DIGITS]}-{self.recipe}"
 
     def _recipe(self) -> str | None:
-        schema, inputs = self.pipeline.schema, self.pipeline.transform.inputs
+        schema = self.pipeline.schema
+        inputs = self.pipeline.transform.inputs
         try:
             for path in self.files.scan(self.rows, 0, len(self.rows), only_certain=True):
                 check_stampable(path)
@@ -112,7 +116,8 @@ def library_versions() -> list[object]:
 def _temporary_folder(root: Path | None) -> Path:
     if root is not None:
         root.mkdir(parents=True, exist_ok=True)
-    folder, owner = tempfile.mkdtemp(prefix=UNCACHED, dir=root), os.getpid()
+    folder = tempfile.mkdtemp(prefix=UNCACHED, dir=root)
+    owner = os.getpid()
 
     @atexit.register
     def remove() -> None:

@@ -23,9 +23,12 @@ from procfeatures.hashing.objects import digest
 
 # In seconds. On its own machine, that a process has died shows at once. From another, a waiting writer must see the
 # lock go untouched for the second time. Judging by a file's date takes the third, since clocks may disagree.
-_TOUCHED_EVERY, _WATCHED_FOR, _EXPIRY = 30, 120, 600
+_TOUCHED_EVERY = 30
+_WATCHED_FOR = 120
+_EXPIRY = 600
 
-_LOCK, _LEASE = "writer.lock", ".reader"
+_LOCK = "writer.lock"
+_LEASE = ".reader"
 
 
 class WriteLock:

@@ -23,7 +23,8 @@ def cached_packs(
     """The file of the packs. `tables` is read only if no earlier call, and no other rank, has written it."""
     key = [manifest.processor, manifest.source_hash, overlong, features.to_dict(), library_versions()]
     folder = root / digest(key)
-    lease, lock = Lease(folder), WriteLock(folder)
+    lease = Lease(folder)
+    lock = WriteLock(folder)
     if not lock.looks_taken() and (path := _finished(folder)):
         return path, lease
     try:

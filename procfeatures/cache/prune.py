@@ -73,7 +73,8 @@ def of_the_same_source(folder: Path) -> list[Path]:
 
 def damaged_files(entry: Listed) -> list[Path]:
     """Those that are missing, or whose checksum is wrong. The next call that needs them makes them again."""
-    lease, manifest = Lease(entry.folder), Manifest.read(entry.folder)
+    lease = Lease(entry.folder)
+    manifest = Manifest.read(entry.folder)
     if manifest is None:
         is_unreadable = (entry.folder / NAME).exists()
         return [entry.folder / NAME] if is_unreadable else []
@@ -89,7 +90,8 @@ def damaged_files(entry: Listed) -> list[Path]:
 
 def beyond(listed: list[Listed], size: int) -> list[Listed]:
     """The idle entries, from the least recently used on, without which the rest take no more than `size`."""
-    total, chosen = size_together(listed), []
+    total = size_together(listed)
+    chosen = []
     owners = Counter(inode for entry in listed for inode in entry.files)
     for entry in sorted(listed, key=lambda entry: entry.last_use):
         if total > size and entry.is_idle:

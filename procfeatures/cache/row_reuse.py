@@ -26,8 +26,11 @@ from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.pipeline import Chunk, Pipeline
 
 # A call looks into so many entries, and into none that has so many times its own rows. So its cost is its own size's.
-_MOST_ENTRIES, _MOST_TIMES_LARGER = 4, 100
-_SAMPLED_ROWS, _TIMED_ROWS, _HASHED_AT_ONCE = 64, 8, 1000
+_MOST_ENTRIES = 4
+_MOST_TIMES_LARGER = 100
+_SAMPLED_ROWS = 64
+_TIMED_ROWS = 8
+_HASHED_AT_ONCE = 1000
 
 #: A hash of a row's input cells, and the sum of the `content_at` of the files that they name.
 ROW_KEY = np.dtype([("cells", "S16"), ("files", "<u8")])
@@ -54,7 +57,8 @@ class CachedShard:
     """A shard of an earlier result. It holds no lease: if it is pruned meanwhile, its rows are processed."""
 
     def __init__(self, shard: Shard, manifest: Manifest, planned: Schema) -> None:
-        self.shard, self.manifest = shard, manifest
+        self.shard = shard
+        self.manifest = manifest
         self.keys = np.frombuffer(bytes.fromhex(shard.about.keys), ROW_KEY)
         #: Its outputs, beside the columns that this call passes through.
         self.schema = replace(planned.from_json(shard.about.seen), kept=planned.kept, dropped=planned.dropped)

@@ -151,7 +151,8 @@ class ShardWriter:
     """Writes consecutive chunks of one schema to a temporary file, until `commit` makes a shard of them."""
 
     def __init__(self, folder: Path, generation: str, start: int, schema: Schema) -> None:
-        self.folder, self.schema = folder, schema
+        self.folder = folder
+        self.schema = schema
         self._reset(generation, start)
 
     def _reset(self, generation: str, start: int) -> None:

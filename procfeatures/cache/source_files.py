@@ -40,10 +40,12 @@ class Files:
     @classmethod
     def behind(cls, transform: Transform) -> "Files":
         """Media inputs name files. For a function any string may, since it can have them opened out of our sight."""
-        inputs, is_function = transform.inputs, transform.code.function is not None
+        inputs = transform.inputs
+        is_function = transform.code.function is not None
         routes: list[tuple[Route, bool]] = []
         for name in inputs.features if is_function else dict.fromkeys(inputs.columns):
-            feature, modality = inputs.features[name], inputs.modalities.get(name)
+            feature = inputs.features[name]
+            modality = inputs.modalities.get(name)
             is_media = modality is not None and modality.reads_files
             if is_media and isinstance(modality, ChatModality) and is_string(innermost(feature)):
                 routes.append(((name, _JSON), True))
@@ -89,14 +91,16 @@ def _strings(table: pa.Table, route: Route, is_certain: bool) -> Iterator[tuple[
     first = 0
     for chunk in table[route[0]].chunks:
         array, rows = _follow(chunk, route[1:])
-        rows, first = rows + first, first + len(chunk)
+        rows = rows + first
+        first = first + len(chunk)
         if array.null_count == len(array):
             continue
         if not is_certain:
             array = array.cast(pa.large_string())
             is_short = pc.less(pc.binary_length(array), _LONGEST_PATH)
             matches = pc.and_(is_short, pc.match_substring_regex(array, _LIKE_A_PATH)).fill_null(False)
-            array, rows = array.filter(matches), rows[matches.to_numpy(zero_copy_only=False)]
+            array = array.filter(matches)
+            rows = rows[matches.to_numpy(zero_copy_only=False)]
         for row, string in zip(rows.tolist(), array.to_pylist(), strict=True):
             if string and route[-1] == _JSON:
                 with suppress(ValueError):  # It is a bad row, which is reported when it is processed.
@@ -120,5 +124,6 @@ def _follow(array: pa.Array, fields: Route) -> tuple[pa.Array, np.ndarray]:
         if held is not None and not held.null_count:
             return pa.nulls(0), rows[:0]
         if held is not None:
-            array, rows = array.filter(held.is_null()), rows[held.is_null().to_numpy(zero_copy_only=False)]
+            array = array.filter(held.is_null())
+            rows = rows[held.is_null().to_numpy(zero_copy_only=False)]
     return storage(array), rows

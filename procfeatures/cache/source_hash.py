@@ -23,11 +23,13 @@ _WINDOW_BYTES = 32 << 20
 
 
 def fingerprint(source: Dataset, root: Path) -> str:
-    indices, table = hf_dataset.indices(source), source.data.table
+    indices = hf_dataset.indices(source)
+    table = source.data.table
     features = with_read_dtypes(source.features, {}).to_dict()  # so that `with_format` makes no difference
     if indices is None or 4 * len(indices) > len(table):
         return digest([features, indices, [_of_block(block, root / NOTES) for block in hf_dataset.blocks(source)]])
-    batches, step = table.to_batches(), max(1, _WINDOW_BYTES * len(table) // max(table.nbytes, 1))
+    batches = table.to_batches()
+    step = max(1, _WINDOW_BYTES * len(table) // max(table.nbytes, 1))
     windows = (take_rows(batches, indices[start : start + step]) for start in range(0, len(indices), step))
     return digest([features, list(map(digest_table, windows))])
 

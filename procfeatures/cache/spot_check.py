@@ -21,7 +21,9 @@ from procfeatures.hashing.equality import same_bits
 from procfeatures.sources import spread
 from procfeatures.transform.pipeline import CRASHED, Pipeline
 
-_PLACES, _PLACES_IN_BATCHES, _TEXT_ROWS = 4, 2, 8
+_PLACES = 4
+_PLACES_IN_BATCHES = 2
+_TEXT_ROWS = 8
 
 #: The rows that were skipped, and the values of each output. None where the call failed.
 Outcome = tuple[list[int], dict[str, list]] | None
@@ -92,7 +94,8 @@ def _trials(
 
 def is_fixed(pipeline: Pipeline, rows: Dataset, shard: Shard, positions: list[int]) -> bool:
     """Whether any of these rows, which the shard left out, can be processed now."""
-    step, schema = pipeline.batch_size, pipeline.schema.from_json(shard.about.seen)
+    step = pipeline.batch_size
+    schema = pipeline.schema.from_json(shard.about.seen)
     for batch in (positions[start : start + step] for start in range(0, len(positions), step)):
         outcome = _outcome(pipeline, rows[batch], np.array(batch), schema)
         if outcome is None or outcome[0] != batch:
@@ -114,7 +117,8 @@ def _span(pipeline: Pipeline, shard: Shard, row: int) -> tuple[int, int, int, in
     if pipeline.transform.row_wise:
         size = _TEXT_ROWS if pipeline.transform.vectorised else 1
     start = row - (row - shard.start) % size
-    stop, skipped = min(start + size, shard.stop), [each for each, _ in shard.about.skipped]
+    stop = min(start + size, shard.stop)
+    skipped = [each for each, _ in shard.about.skipped]
     first, last = (edge - shard.start - bisect_left(skipped, edge) for edge in (start, stop))
     return start, stop, first, last - first
 

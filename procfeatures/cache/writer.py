@@ -88,7 +88,8 @@ class ShardJob:
 
     def _commit(self, writer: ShardWriter) -> None:
         """A function's effects since the last shard go with this one."""
-        effects, about = self.pipeline.transform.code.effects, writer.about
+        effects = self.pipeline.transform.code.effects
+        about = writer.about
         if about.stop > about.start:
             about.changes = list(effects.changes.pop(self.pipeline.split, {}).items())
             if self.dependencies is not None:

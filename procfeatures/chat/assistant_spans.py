@@ -48,15 +48,20 @@ class _Search:
     """The contents of the other roles cut the text into gaps. Each turn lies in one, after a header."""
 
     def __init__(self, template: Template, probe: TemplateProbe, conversation: Conversation) -> None:
-        self.template, self.probe, self.conversation = template, probe, conversation
-        self.messages, self.text = conversation.messages, conversation.text
+        self.template = template
+        self.probe = probe
+        self.conversation = conversation
+        self.messages = conversation.messages
+        self.text = conversation.text
         self.places = places(template, conversation)
 
     def turns(self) -> list[Turn]:
-        starts, ends = self.places.starts, self.places.ends
+        starts = self.places.starts
+        ends = self.places.ends
         others = sorted((starts[index], ends[index], index) for index in starts if index in ends)
         fences = [(0, 0, -1), *others, (len(self.text), len(self.text), len(self.messages))]
-        found, reached = [], -1
+        found = []
+        reached = -1
         for (_, start, before), (stop, _, after) in pairwise(fences):
             reached = max(reached, before)
             # A system prompt may be moved into a later message, and an answer's text after the results of its calls.
@@ -148,7 +153,8 @@ class _Search:
         return at + common_length(rest, self.text, at)
 
     def _end(self, index: int, start: int, own_end: int | None, stop: int) -> int:
-        message, endings = self.messages[index], self.probe.endings
+        message = self.messages[index]
+        endings = self.probe.endings
         following = self.messages[index + 1 : index + 2]
         next_has_no_sentinel = (
             bool(following) and following[0]["role"] != "assistant" and index + 1 not in self.places.starts

@@ -48,7 +48,8 @@ def carried_over(
     Those are the same tokens, except that each run of `gaps` has become any number of others, special tokens may have
     been added, and the end may have been cut off.
     """
-    result, cursor = np.zeros(len(ids), bool), 0
+    result = np.zeros(len(ids), bool)
+    cursor = 0
     haystack = _as_text(ids)
     edges = np.flatnonzero(np.diff(np.concatenate([[True], gaps, [True]]))).reshape(-1, 2)
     for first, last in edges.tolist():
@@ -62,7 +63,8 @@ def carried_over(
         else:
             if not may_be_cut:
                 raise BadInput("the processor's tokens are not those of the rendered text, so no loss can be placed")
-            run, rest = _as_text(plain[inner[0] : last]), haystack[cursor:]
+            run = _as_text(plain[inner[0] : last])
+            rest = haystack[cursor:]
             kept = next((size for size in range(min(len(run), len(rest)), 0, -1) if rest.endswith(run[:size])), 0)
             result[len(ids) - kept :] = flags[inner[0] : inner[0] + kept]
             break

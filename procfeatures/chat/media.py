@@ -31,7 +31,9 @@ class ChatModality(Modality):
         self, processor: Processor, reading: ReadOptions, media: Mapping[str, Modality], template: Template
     ) -> None:
         super().__init__(processor, reading)
-        self.media, self.reads_files, self.template = media, bool(media), template
+        self.media = media
+        self.reads_files = bool(media)
+        self.template = template
 
     @classmethod
     def holds(cls, feature: Feature) -> bool:

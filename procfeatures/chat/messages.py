@@ -116,7 +116,8 @@ def _plain(role: object) -> str:
 
 
 def _from_sharegpt(message: Message) -> Message:
-    speaker, value = _plain(message.pop("from")), message.pop("value", None)
+    speaker = _plain(message.pop("from"))
+    value = message.pop("value", None)
     if speaker not in _SPEAKERS:
         raise BadInput(f"expected a message from one of {sorted(_SPEAKERS)}, found one from {speaker!r}")
     if speaker != "function_call":

@@ -72,7 +72,8 @@ class Renderer:
         if self.is_rendered:
             start = "" if text.startswith(self._affixes[0]) else self._affixes[0]
             end = "" if text.rstrip().endswith(self._affixes[1]) else self._affixes[1]
-            prompt, text = start + prompt, start + text + end
+            prompt = start + prompt
+            text = start + text + end
         if self._eos is not None:
             text = self._with_one_eos(text, self._eos)
         return RenderedText(text, [(len(prompt), len(text))] if self.labels not in (None, "all") else None, others=row)

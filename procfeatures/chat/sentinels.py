@@ -34,8 +34,10 @@ def places(template: Template, conversation: Conversation) -> Places:
 
 def with_sentinels(message: Message, index: int) -> Message:
     """An answer is marked only at its end, because templates split it where its reasoning stops."""
-    is_answer, content = message["role"] == "assistant", message.get("content")
-    start, end = "" if is_answer else sentinel(f"{index}s"), end_sentinel(index)
+    is_answer = message["role"] == "assistant"
+    content = message.get("content")
+    start = "" if is_answer else sentinel(f"{index}s")
+    end = end_sentinel(index)
     if isinstance(content, str):
         return message if is_answer and not content.strip() else {**message, "content": _within(content, start, end)}
     if not isinstance(content, list) or not is_blocks(content):
@@ -61,7 +63,8 @@ def _in_first_string(result: object, start: str, end: str) -> object:
 
 def _within(text: str, start: str, end: str) -> str:
     """The marks go inside any white space, which a template may trim."""
-    first, last = len(text) - len(text.lstrip()), max(len(text.rstrip()), len(text) - len(text.lstrip()))
+    first = len(text) - len(text.lstrip())
+    last = max(len(text.rstrip()), len(text) - len(text.lstrip()))
     return text[:first] + start + text[first:last] + end + text[last:]
 
 
@@ -81,7 +84,8 @@ def _attempt(template: Template, conversation: Conversation, indices: Collection
     text = template.attempt(messages, conversation.variables)
     if text is None or _SENTINEL.sub("", text) != conversation.text:
         return None
-    found, removed = Places({}, {}), 0
+    found = Places({}, {})
+    removed = 0
     for match in _SENTINEL.finditer(text):
         if match[2] == "s":
             found.starts.setdefault(int(match[1]), match.start() - removed)

@@ -42,10 +42,8 @@ class Template:
     @cached_property
     def sources(self) -> list[str]:
         """A tokenizer may have several templates, such as one for tools. It is empty if there is none."""
-        own, given = (
-            getattr(self.processor.original, "chat_template", None),
-            self.processor.chat_kwargs.get("chat_template"),
-        )
+        own = getattr(self.processor.original, "chat_template", None)
+        given = self.processor.chat_kwargs.get("chat_template")
         if isinstance(own, dict):
             return list(own.values()) if given is None else [own.get(given, given)]
         return [str(source) for source in (given, own) if source][:1]
@@ -142,7 +140,8 @@ class Template:
 
     def _with_calls(self, conversation: Conversation) -> Conversation:
         """Templates differ in the forms in which they take calls and results. The first that shows all is used."""
-        failure, lost = None, None
+        failure = None
+        lost = None
         for messages, structures in _call_forms(conversation.messages):
             try:
                 text = self.render(messages, conversation.variables)

@@ -40,7 +40,8 @@ class TemplateProbe:
     """For one template and one setting of its variables."""
 
     def __init__(self, template: Template, variables: Mapping[str, object]) -> None:
-        self.template, self.variables = template, variables
+        self.template = template
+        self.variables = variables
 
     def prefix(self, context: list[Message], anchor: str) -> TurnPrefix:
         closing, prompt = (self._after(anchor, context, prompted) for prompted in (False, True))

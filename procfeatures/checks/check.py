@@ -27,7 +27,8 @@ from procfeatures.read.sample import is_stored, sample_rows
 from procfeatures.sources import Data, Source, features_of, splits_of
 
 # How many rows are sampled, with and without images or audio.
-_HEAVY_ROWS, _LIGHT_ROWS = 64, 1000
+_HEAVY_ROWS = 64
+_LIGHT_ROWS = 1000
 _BATCH_ROWS = 8
 _HEAVY_KINDS = (RoleKind.TARGET, RoleKind.FRAMES, RoleKind.OTHER)
 
@@ -45,8 +46,10 @@ def check(dataset: Data, processor: HFProcessor | None, model: torch.nn.Module |
     Returns:
         A report to print. Its `.problems` is a list of sentences, and is empty for healthy data.
     """
-    splits, checker = splits_of(dataset), _Checker(dataset, processor, model)
-    lines, problems = [], list(checker.refusals)
+    splits = splits_of(dataset)
+    checker = _Checker(dataset, processor, model)
+    lines = []
+    problems = list(checker.refusals)
     for split, source in splits.items() if checker.collator else ():
         figures, found = checker.check(source)
         lines += figures if split is None else [f"{split}: {figures[0]}", *(f"  {line}" for line in figures[1:])]
@@ -92,7 +95,8 @@ class _Checker:
             for index, row in rows.items() if heavy else ():
                 statistics.add_values(chunk_of({index: row}, {}, heavy))
         else:
-            title, part = f"a sample of {len(rows):,} rows", chunk_of(rows, features_of(source), paths)
+            title = f"a sample of {len(rows):,} rows"
+            part = chunk_of(rows, features_of(source), paths)
             statistics.add_values(part)
             statistics.add_lengths(part)
         statistics.add_shapes(rows)

@@ -83,7 +83,8 @@ def _outputs(model: Model, batch: Mapping[str, Any]) -> tuple[list[torch.Tensor]
     taken = {name: value for name, value in batch.items() if facts.takes(name) or name in added}
     labels = batch.get("labels")
     outputs = model_probe.run(model, taken)
-    scores, loss = model_probe.scores(outputs), outputs.get("loss")
+    scores = model_probe.scores(outputs)
+    loss = outputs.get("loss")
     carries_loss = not isinstance(labels, torch.Tensor) or bool((labels[..., -labels.shape[-1] + 1 :] != IGNORED).any())
     loss = float(loss.mean()) if isinstance(loss, torch.Tensor) and carries_loss else 0.0
     if facts.task == "text" and isinstance(labels, torch.Tensor) and scores.shape[:2] == labels.shape:

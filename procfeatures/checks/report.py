@@ -39,7 +39,8 @@ class Faults:
     def add(self, column: str, rows: np.ndarray, what: str, fix: str) -> None:
         """`what` follows "Column 'x' has"."""
         if rows.size:
-            key, rows = (column, what, fix), np.unique(rows)
+            key = (column, what, fix)
+            rows = np.unique(rows)
             self.counts[key] += len(rows)
             self.firsts[key] = np.union1d(self.firsts.get(key, rows[:0]), rows[:_ROWS_NAMED])[:_ROWS_NAMED]
 

@@ -42,7 +42,8 @@ def scan(dataset: Dataset, columns: Collection[str], paths: Collection[str]) -> 
 
 def chunk_of(rows: Mapping[int, Row], features: Mapping[str, Feature], paths: Collection[str]) -> ScanChunk:
     """Rows that were read already."""
-    vectors, lengths = {}, {}
+    vectors = {}
+    lengths = {}
     for path in paths:
         name, _, field = path.partition(".")
         values = [row.get(name) for row in rows.values()]
@@ -57,7 +58,8 @@ def chunk_of(rows: Mapping[int, Row], features: Mapping[str, Feature], paths: Co
 
 def _batches(dataset: Dataset, columns: list[str]) -> Iterator[tuple[np.ndarray, pa.RecordBatch, np.ndarray | None]]:
     """The indices of some rows, the stored batch that has them, and their places in it unless they are all of it."""
-    indices, start = hf_dataset.indices(dataset), 0
+    indices = hf_dataset.indices(dataset)
+    start = 0
     order = np.argsort([] if indices is None else indices, kind="stable")
     stored = order if indices is None else indices[order]
     for batch in dataset.data.table.select(columns).to_batches(_ROWS_AT_ONCE):
@@ -81,9 +83,11 @@ def _flatten(array: pa.Array, rows: np.ndarray) -> Vectors:
     while lengths is None or is_list(array.type):
         rows = rows if lengths is None else np.repeat(rows, lengths)
         if array.null_count:
-            rows, array = rows[array.is_valid().to_numpy(zero_copy_only=False)], array.drop_null()
+            rows = rows[array.is_valid().to_numpy(zero_copy_only=False)]
+            array = array.drop_null()
         if is_list(array.type):
-            lengths, array = pc.list_value_length(array).to_numpy().astype(np.int64), storage(array.flatten())
+            lengths = pc.list_value_length(array).to_numpy().astype(np.int64)
+            array = storage(array.flatten())
         else:
             lengths = np.ones(len(array), np.int64)
     return Vectors(array.to_numpy(zero_copy_only=False), lengths, rows)  # A None among the values becomes NaN.

@@ -39,12 +39,15 @@ class Statistics:
         target_settings: TargetSettings,
         stacked: Collection[str],
     ) -> None:
-        self.features, self.roles, self.special_tokens = features, roles, special_tokens
+        self.features = features
+        self.roles = roles
+        self.special_tokens = special_tokens
         self.limits = limits
         self.target_settings = target_settings
         #: The columns whose rows must all be equally long.
         self.stacked = stacked
-        self.faults, self._shapes = Faults(), Faults()
+        self.faults = Faults()
+        self._shapes = Faults()
         self._lengths: dict[str, Tally] = defaultdict(Tally)
         self._classes: dict[str, Tally] = defaultdict(Tally)
         self._unknown: Counter[str] = Counter()
@@ -131,7 +134,8 @@ class Statistics:
         return f"{tally[longest]:,} ({tally[longest] / tally.total():.1%}) at {what}"
 
     def _add_tokens(self, name: str, vectors: Vectors, kind: RoleKind, group: Group, chunk: ScanChunk) -> None:
-        ids, base = chunk.vectors[group.ids], group.base(name)
+        ids = chunk.vectors[group.ids]
+        base = group.base(name)
         is_flat = rank_of(self.features[name]) == rank_of(self.features[group.ids])
         if (
             kind not in (RoleKind.TOKEN_INDEX, RoleKind.DOCUMENTS)
@@ -167,7 +171,8 @@ class Statistics:
             self.faults.add(name, long, what, "Truncate them, with truncation and max_length in processor_kwargs.")
 
     def _add_token_labels(self, name: str, labels: Vectors, kind: RoleKind, group: Group, chunk: ScanChunk) -> None:
-        real, counted = self._real(group, chunk), labels.values != IGNORED
+        real = self._real(group, chunk)
+        counted = labels.values != IGNORED
         if real is not None:
             counted &= real
         if kind is RoleKind.NEXT_TOKENS:  # Nothing predicts the first token of a document.
@@ -255,7 +260,8 @@ class Statistics:
 
     def _real(self, group: Group, chunk: ScanChunk) -> np.ndarray | None:
         """Which of a group's tokens are not padding. None if all are."""
-        ids, mask = chunk.vectors[group.ids], chunk.vectors.get(group.column("attention_mask"))
+        ids = chunk.vectors[group.ids]
+        mask = chunk.vectors.get(group.column("attention_mask"))
         if mask is not None and mask.values.size == ids.values.size:
             return None if mask.values.all() else mask.values != 0
         tokenizer = self.special_tokens.tokenizer

@@ -82,7 +82,8 @@ class _Paddable(torch.Tensor):
     @classmethod
     def of(cls, tensor: torch.Tensor, fill: float, left: bool) -> _Paddable:
         paddable = tensor.as_subclass(cls)
-        paddable.fill, paddable.left = fill, left
+        paddable.fill = fill
+        paddable.left = left
         return paddable
 
     @classmethod

@@ -38,7 +38,8 @@ class Cells:
             return cls(rows)._read_as(read_dtype(table))
         if first is None or isinstance(first, Mapping):
             return cls(values)
-        cells, leaf = cls._of_numbers(values, first), tensor_leaf(feature)
+        cells = cls._of_numbers(values, first)
+        leaf = tensor_leaf(feature)
         if leaf is None or cells.dtype is None or cells.bfloat16:
             return cells
         has_no_dtype = not hasattr(first, "dtype") and cells.dtype.kind == np.dtype(leaf.dtype).kind == "f"

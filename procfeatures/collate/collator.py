@@ -73,13 +73,15 @@ class Collator:
         parts = {} if processor is None else parts_of(processor)
         rules = {} if processor is None else learn_rules(processor, sample.features)
         facts = None if model is None else model_info.ModelInfo.of(model_info.unwrapped(model))
-        special_tokens, images = SpecialTokens(parts.get("text")), parts.get("images")
+        special_tokens = SpecialTokens(parts.get("text"))
+        images = parts.get("images")
 
         self._role_inference = RoleInference(
             parts, special_tokens, frozenset(rules), None if facts is None else facts.task
         )
         self._padding_planner = PaddingPlanner(processor, special_tokens, pad_to_multiple_of, facts, padding_free)
-        self._padding_free, self._facts = padding_free, facts
+        self._padding_free = padding_free
+        self._facts = facts
         self._decoder_labels = DecoderLabels(special_tokens, pad_to_multiple_of, facts)
         self._media = Media(rules, processor is not None, pad_to_multiple_of, facts)
         self.target_settings = model_info.target_settings(facts, images, "pixel_mask" in rules)

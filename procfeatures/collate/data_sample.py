@@ -28,7 +28,8 @@ class DataSample:
     """`sample` is called once at most, and only if a feature leaves a question open."""
 
     def __init__(self, features: Mapping[str, Feature], sample: Callable[[], Sequence[Row]]) -> None:
-        self.features, self._read_rows = features, sample
+        self.features = features
+        self._read_rows = sample
 
     @classmethod
     def of_dataset(cls, dataset: Data) -> DataSample:
@@ -128,11 +129,13 @@ def _read_rows(sources: Sequence[Source], columns: Sequence[str] | None) -> list
 
 def _feature_of(cells: Cells) -> Feature:
     """A feature with the rank and the kind of dtype that these values have."""
-    value, depth = next((row for row in cells.rows if row is not None), None), 0
+    value = next((row for row in cells.rows if row is not None), None)
+    depth = 0
     if isinstance(value, Mapping):
         return {name: _feature_of(Cells.of([field])) for name, field in value.items()}
     while isinstance(value, list) and value:
-        value, depth = value[0], depth + 1
+        value = value[0]
+        depth = depth + 1
     array = value if isinstance(value, CompactRow) else np.asarray(value)
     dtype = array.dtype if cells.dtype is None else cells.dtype
     feature = Value(dtype.name if dtype.kind in "biuf" else "string")

@@ -62,7 +62,8 @@ class DecoderLabels:
     def _frames(self, name: str, columns: Mapping[str, Cells]) -> dict[str, object]:
         cells = columns[name]
         padding = Padding(cells.lengths(name), frame_step(self.model), False)
-        labels, real = padding.apply(cells.rows, IGNORED, np.float32), padding.places.astype(np.int64)
+        labels = padding.apply(cells.rows, IGNORED, np.float32)
+        real = padding.places.astype(np.int64)
         if _MASK in columns and columns[_MASK].lengths(_MASK) == padding.lengths:
             real = padding.apply(columns[_MASK].rows, 0, np.int64)
         labels[real == 0] = IGNORED

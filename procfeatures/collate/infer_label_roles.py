@@ -23,7 +23,10 @@ class LabelVectors:
     """The sampled rows of one such column, beside the ids of its group if it has one."""
 
     def __init__(self, name: str, group: Group | None, sample: DataSample, special_tokens: SpecialTokens) -> None:
-        self.name, self.group, self.sample, self.special_tokens = name, group, sample, special_tokens
+        self.name = name
+        self.group = group
+        self.sample = sample
+        self.special_tokens = special_tokens
         self.leaf = innermost(sample.features[name])
         self.rows = sample.values(name) if group is None else sample.sequences(name, group.ids)
         self.rows = [row for row in self.rows if isinstance(row, np.ndarray)]  # The others are refused in a batch.
@@ -140,7 +143,9 @@ class LabelVectors:
         """Whether most labels are the id `shift` places on, and the labels end where the text does."""
         same = counted = 0
         for row, ids, real in zip(self.rows, self.ids, self._masks, strict=False):
-            labels, ids, real = row[: len(row) - shift], ids[shift:], real[shift:]
+            labels = row[: len(row) - shift]
+            ids = ids[shift:]
+            real = real[shift:]
             differ = (labels != ids) & (labels != IGNORED)
             is_pad = labels == self.special_tokens.pad
             if (differ & (is_pad == real)).any():

@@ -84,7 +84,8 @@ class RoleInference:
         return self._beside_tokens(name, group, sample)
 
     def _labels(self, name: str, group: Group | None, sample: DataSample) -> Role:
-        rank, floats = sample.rank(name), "float" in innermost(sample.features[name]).dtype
+        rank = sample.rank(name)
+        floats = "float" in innermost(sample.features[name]).dtype
         is_main = name in LABELS
         if rank == 2 and is_main and floats and "audio" in self.parts and "text" in self.parts:
             return Role(RoleKind.FRAMES, DECODER)
@@ -102,7 +103,8 @@ class RoleInference:
 
     def _beside_tokens(self, name: str, group: Group, sample: DataSample) -> Role:
         """A column that may have a value for each token."""
-        base, tokenizer = group.base(name), self.special_tokens.tokenizer
+        base = group.base(name)
+        tokenizer = self.special_tokens.tokenizer
         if base == "special_tokens_mask":
             return Role(RoleKind.PER_TOKEN, group, 1)
         if base.endswith("token_type_ids"):

@@ -53,7 +53,8 @@ def loader(
     if collate is None:
         collate = Collator(dataset, processor)
     if type(collate) is Collator and isinstance(dataset, ProcessedDataset) and _has_views(dataset):
-        rows, collate = _Rows(dataset), _Gather(collate)
+        rows = _Rows(dataset)
+        collate = _Gather(collate)
     size = 1 if batch_size is None else batch_size  # `DataLoader`'s default, which a batch sampler needs
     return torch.utils.data.DataLoader(rows, size, shuffle, collate_fn=collate, **dataloader_kwargs)
 
@@ -76,7 +77,8 @@ class _Rows(torch.utils.data.Dataset):
         return self.dataset[index]
 
     def __getitems__(self, indices: list[int]) -> dict[str, Cells]:
-        reader, cells = self.dataset.reader, {}
+        reader = self.dataset.reader
+        cells = {}
         assert isinstance(reader, TableReader)
         for name, views in reader.views(indices).items():
             column = reader.columns[name]

@@ -100,7 +100,8 @@ class Media:
             if self.model and not (self.model.takes(name) or self.model.takes_any):
                 continue
             owner, axes, made_as = rule.mask_of
-            dtype, padded = dtypes_of(name, made_as).read, batch[owner].shape
+            dtype = dtypes_of(name, made_as).read
+            padded = batch[owner].shape
             shapes = [(1, *row.shape)[-len(padded) :] for row in columns[owner].rows if row is not None]
             if rule.kind == "unknown" or any(shape[1:] != padded[1:] for shape in shapes):
                 ones = [np.ones([shape[axis] for axis in (0, *axes)], dtype) for shape in shapes]

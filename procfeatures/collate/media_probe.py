@@ -35,7 +35,9 @@ class _Experiment:
     """One part, and what it makes of a few inputs of different sizes, each alone."""
 
     def __init__(self, kind: str, part: SubProcessor, columns: Collection[str]) -> None:
-        self.kind, self.part, self._processor = kind, part, Processor(part)
+        self.kind = kind
+        self.part = part
+        self._processor = Processor(part)
         kwargs = self._processor.kwargs[kind]
         if kind == "videos":
             kwargs["do_sample_frames"] = False
@@ -84,7 +86,8 @@ class _Experiment:
 
 
 def _learn(experiment: _Experiment) -> dict[str, Rule]:
-    singles, batches = experiment.singles, experiment.batches()
+    singles = experiment.singles
+    batches = experiment.batches()
     left = getattr(experiment.part, "padding_side", None) == "left"
     default = Rule(0, left=left, is_audio=experiment.kind == "audio")
     rules = {}

@@ -56,7 +56,8 @@ def rule_for(name: str, singles: list, batch: Any, default: Rule) -> Rule:
     batch = to_numpy(batch)
     if len(present) < len(singles) and len(batch) > sum(map(len, arrays)):
         blank = np.zeros((1, *arrays[0].shape[1:]), arrays[0].dtype)
-        arrays, rule = [blank if s is None else to_numpy(s) for s in singles], replace(rule, blanks=True)
+        arrays = [blank if s is None else to_numpy(s) for s in singles]
+        rule = replace(rule, blanks=True)
     for axis in range(rule.rank):
         joined = pad_and_join(arrays, axis, rule.fill, rule.left)
         if joined.shape != batch.shape:
@@ -89,9 +90,11 @@ def _fill(batch: np.ndarray, padded: np.ndarray, varying: tuple[int, ...]) -> Fi
 def _list_rule(singles: list, batch: Any, default: Rule, blanks: bool) -> Rule:
     items = [item for single in singles for item in single]
     if not items or not hasattr(items[0], "shape"):
-        depth, first = 1, items[0] if items else None
+        depth = 1
+        first = items[0] if items else None
         while isinstance(first, (list, tuple)) and first:
-            depth, first = depth + 1, first[0]
+            depth = depth + 1
+            first = first[0]
         same = batch is None or blanks or list(batch) == items
         return replace(default, rank=depth, kind="list" if same and not blanks else "unknown", plain=True)
     rule = replace(default, rank=items[0].ndim + 1, kind="list")

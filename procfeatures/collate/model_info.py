@@ -187,7 +187,8 @@ class ModelLimits:
 
     @classmethod
     def of(cls, model: Model) -> ModelLimits:
-        config, task = model.config, ModelInfo.of(model).task
+        config = model.config
+        task = ModelInfo.of(model).task
         reader = getattr(config, "encoder", None) if config.is_encoder_decoder else None
         reader = config.get_text_config() if reader is None else reader
         writer = getattr(config, "decoder", None) if config.is_encoder_decoder else None

@@ -18,7 +18,8 @@ from procfeatures.compat.global_state import keep_random_state
 #: What it takes for rows that a tokenizer would pad on the left to come out as they do alone.
 LeftPadding = Literal["nothing", "positions", "the right side"]
 
-_TOKENS, _PADS = 6, 5
+_TOKENS = 6
+_PADS = 5
 
 
 @contextmanager

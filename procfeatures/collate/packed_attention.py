@@ -10,7 +10,8 @@ BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 def restarts(positions: np.ndarray, real: np.ndarray) -> np.ndarray:
     """Where a document starts after another. The last axis is that of the tokens, and `real` leaves out padding."""
-    later, earlier = positions[..., 1:], positions[..., :-1]
+    later = positions[..., 1:]
+    earlier = positions[..., :-1]
     found = np.zeros(positions.shape, bool)
     found[..., 1:] = ((later < earlier) | (later == 0)) & real[..., 1:] & real[..., :-1]
     return found

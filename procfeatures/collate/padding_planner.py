@@ -28,7 +28,10 @@ class PaddingPlanner:
         flattens: bool,
     ) -> None:
         self.flattens = flattens
-        self.processor, self.special_tokens, self.multiple, self.facts = processor, special_tokens, multiple, facts
+        self.processor = processor
+        self.special_tokens = special_tokens
+        self.multiple = multiple
+        self.facts = facts
         self._left_padding_needs: LeftPadding | None = None
         self._mixes_documents: bool | None = None
 
@@ -44,7 +47,8 @@ class PaddingPlanner:
         # InstructBLIP's qformer_input_ids come from its qformer_tokenizer.
         own = getattr(self.processor, "__dict__", {}).get(group.column("tokenizer"))
         special_tokens = self.special_tokens if own in (None, self.special_tokens.tokenizer) else SpecialTokens(own)
-        has_documents, fault = _has_documents(group, sample, special_tokens), self._documents_fault(group)
+        has_documents = _has_documents(group, sample, special_tokens)
+        fault = self._documents_fault(group)
         has_documents |= self.flattens or group.column(DOCUMENT_LENGTHS) in sample.features
         if has_documents and fault:
             raise ProcFeaturesError(fault)
@@ -93,7 +97,8 @@ class PaddingPlanner:
         found = f"Column {group.column('position_ids')!r} starts again within a row, so rows hold several documents."
         fix = "Give each document a row of its own."
         if self.flattens:
-            found, fix = "padding_free=True puts several documents into one row.", "Remove it."
+            found = "padding_free=True puts several documents into one row."
+            fix = "Remove it."
         if self.facts is not None and self._mixes_documents:
             return f"{found} {self.facts.name} was tried on such a row, and does not keep them apart. {fix}"
         if self._mixes_documents is None and self.special_tokens.is_for_encoders:

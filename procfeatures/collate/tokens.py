@@ -93,7 +93,8 @@ class Tokens:
         kept = {name: cells for name, cells in columns.items() if roles[name].kind is not RoleKind.DOCUMENTS}
         if self._positions in columns:
             return kept
-        lengths, documents = columns[self.group.ids].lengths(self.group.ids), self.group.column(DOCUMENT_LENGTHS)
+        lengths = columns[self.group.ids].lengths(self.group.ids)
+        documents = self.group.column(DOCUMENT_LENGTHS)
         if documents in columns:
             rows = [np.concatenate([np.arange(length) for length in row]) for row in columns[documents].rows]
         elif self._positions in roles or documents in roles:

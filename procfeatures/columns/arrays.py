@@ -127,7 +127,8 @@ def convert(array: Column, kind: pa.DataType, path: str) -> Column:
         return array.cast(kind)
     if not _is_number(array.type):
         raise SchemaError(f"{path!r} holds {array.type} where {kind} is expected")
-    values, missing = array.to_numpy(zero_copy_only=False), None
+    values = array.to_numpy(zero_copy_only=False)
+    missing = None
     if array.null_count:
         missing = _missing(array)
         values = np.zeros(len(array), array.type.to_pandas_dtype())

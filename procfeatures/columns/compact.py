@@ -80,7 +80,8 @@ def expanded(features: Features) -> Features:
 
 
 def _floats(compact: dict) -> Feature:
-    shape, table = unwrap(spec_of(compact["codes"]))[0], compact["table"]
+    shape = unwrap(spec_of(compact["codes"]))[0]
+    table = compact["table"]
     return map_leaves(feature_of(tensor_spec(shape, table.dtype)), lambda _, leaf: replace(leaf, id=table.id))
 
 
@@ -89,7 +90,8 @@ def to_compact(row: np.ndarray, formula: np.ndarray | None) -> CompactRow | None
     channels = row.shape[-3]
     with np.errstate(all="ignore"):
         if formula is not None and len(formula) == channels and row.dtype == np.float32:
-            shift, scale = formula[:, :1], formula[:, 1:]
+            shift = formula[:, :1]
+            scale = formula[:, 1:]
             codes = (row * scale[..., None] + (shift[..., None] + np.float32(0.5))).astype(np.uint8)
             compact = CompactRow(codes, (np.arange(256, dtype=np.float32) - shift) / scale, formula)
             if same_bits(compact.expand(), row):
@@ -107,7 +109,8 @@ def to_compact(row: np.ndarray, formula: np.ndarray | None) -> CompactRow | None
 def _tabulate(plane: np.ndarray, table: np.ndarray) -> np.ndarray | None:
     """Fill `table` and return the codes. Evenly spaced values need no sorting, so that is tried first."""
     if plane.size:
-        low, high = np.float32(plane.min()), np.float32(plane.max())
+        low = np.float32(plane.min())
+        high = np.float32(plane.max())
         codes = ((plane - low) * (255 / (high - low)) + np.float32(0.5)).astype(np.uint8).astype(np.intp)
         table[codes] = plane
         if same_bits(table[codes], plane):
@@ -132,7 +135,8 @@ def narrowest(name: str, array: pa.Array, spec: Spec) -> str | None:
     if dtype == "float32":
         with np.errstate(invalid="ignore"):
             return "uint8" if values.astype(np.uint8).astype(np.float32).tobytes() == values.tobytes() else "float32"
-    low, high = values.min(initial=0), values.max(initial=0)
+    low = values.min(initial=0)
+    high = values.max(initial=0)
     return next((each for each in _LADDER if np.iinfo(each).min <= low and high <= np.iinfo(each).max), "int64")
 
 

@@ -41,7 +41,8 @@ def pad_and_join(
     shapes[:, axis] = shape[axis]
     uneven = (shapes != shape).any(axis=1).tolist()
     shape[axis] = sum(array.shape[axis] for array in arrays)
-    out, start = np.empty(shape, arrays[0].dtype if dtype is None else dtype), 0
+    out = np.empty(shape, arrays[0].dtype if dtype is None else dtype)
+    start = 0
     for array, needs_fill in zip(arrays, uneven, strict=True):
         place = out[(slice(None),) * axis + (slice(start, start + array.shape[axis]),)]
         start += array.shape[axis]
@@ -60,7 +61,9 @@ class Padding:
     """`pad_and_join` for many short vectors, without a Python step for each. Columns of the same lengths share one."""
 
     def __init__(self, lengths: list[int], multiple: int | None, left: bool) -> None:
-        self.lengths, self.width, self.left = lengths, round_up(max(lengths), multiple), left
+        self.lengths = lengths
+        self.width = round_up(max(lengths), multiple)
+        self.left = left
         self.is_needed = self.width > min(lengths)
         columns = np.arange(self.width, dtype=np.int32)
         #: Where the values go.

@@ -58,7 +58,9 @@ class Schema:
         outputs = dict(self.outputs)
         for name, spec in other.outputs.items():
             outputs[name] = _join(name, outputs.get(name), spec)
-        kept, dropped, whole = self.kept | other.kept, self.dropped | other.dropped, self.whole | other.whole
+        kept = self.kept | other.kept
+        dropped = self.dropped | other.dropped
+        whole = self.whole | other.whole
         narrowed = {
             **self.narrowed,
             **{n: str(shapes.join(d, self.narrowed.get(n))) for n, d in other.narrowed.items()},

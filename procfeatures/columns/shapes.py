@@ -46,7 +46,8 @@ def tensor_spec(shape: tuple[int | None, ...], item: Spec) -> Spec:
 
 def unwrap(spec: Spec) -> tuple[tuple[int | None, ...], Spec, bool]:
     """The shape of the outer axes, what they hold, and whether any has holes."""
-    shape, holes = [], False
+    shape = []
+    holes = False
     while isinstance(spec, Axis):
         shape.append(spec.length)
         holes |= spec.holes

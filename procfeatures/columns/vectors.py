@@ -18,7 +18,8 @@ class Vectors:
 
     def count(self, flags: np.ndarray) -> np.ndarray:
         """How many values of each list are flagged."""
-        counts, filled = np.zeros(len(self.lengths), np.int64), self.lengths > 0
+        counts = np.zeros(len(self.lengths), np.int64)
+        filled = self.lengths > 0
         if flags.size:
             counts[filled] = np.add.reduceat(flags, self.starts[filled], dtype=np.int64)
         return counts

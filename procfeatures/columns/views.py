@@ -25,7 +25,8 @@ class Joined(Sequence[np.ndarray]):
     """Many short vectors end to end. Handling them as one array saves a Python step for each."""
 
     def __init__(self, values: np.ndarray, lengths: list[int]) -> None:
-        self.values, self.lengths = values, lengths
+        self.values = values
+        self.lengths = lengths
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -57,7 +58,8 @@ class IntegerVectors:
     __slots__ = ("bounds", "values")
 
     def __init__(self, values: np.ndarray, bounds: memoryview) -> None:
-        self.values, self.bounds = values, bounds
+        self.values = values
+        self.bounds = bounds
 
     def __call__(self, row: int) -> np.ndarray:
         return self.values[self.bounds[row] : self.bounds[row + 1]]
@@ -123,7 +125,8 @@ def _or_none(array: pa.Array, view: Viewer) -> Viewer:
 
 
 def _lists(array: pa.Array, items: Callable[[], Viewer]) -> Viewer:
-    offsets, items = _offsets(array), cache(items)
+    offsets = _offsets(array)
+    items = cache(items)
     return lambda row: list(map(items(), range(offsets[row], offsets[row + 1])))
 
 
@@ -135,14 +138,16 @@ def _tensors(array: pa.Array, declared: tuple[int | None, ...], writable: bool) 
     irregular = np.zeros(rows, bool)
     level = array
     for axis, length in enumerate(declared):
-        offsets, counts = _offsets(level), np.diff(bounds)
+        offsets = _offsets(level)
+        counts = np.diff(bounds)
         starts = offsets[bounds].astype(np.int64)
         shapes[:, axis] = np.where(counts, np.diff(starts) // np.maximum(counts, 1), 0 if length is None else length)
         if axis:
             lengths = np.diff(offsets[bounds[0] : bounds[-1] + 1])
             if lengths.size and lengths.min() != lengths.max():
                 irregular |= _rows_with(lengths != np.repeat(shapes[:, axis], counts), bounds)
-        bounds, level = starts, storage(level.values)
+        bounds = starts
+        level = storage(level.values)
         if level.null_count:
             irregular |= _rows_with(level[bounds[0] : bounds[-1]].is_null().to_numpy(zero_copy_only=False), bounds)
 
@@ -205,9 +210,11 @@ class _Bits:
     """Arrow packs booleans eight to a byte. They are unpacked a slice at a time, so that memory stays flat."""
 
     def __init__(self, array: pa.Array) -> None:
-        self.bytes, self.offset = np.frombuffer(_data(array), np.uint8), array.offset
+        self.bytes = np.frombuffer(_data(array), np.uint8)
+        self.offset = array.offset
 
     def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop = span.start + self.offset, span.stop + self.offset
+        start = span.start + self.offset
+        stop = span.stop + self.offset
         bits = np.unpackbits(self.bytes[start // 8 : (stop + 7) // 8], bitorder="little")
         return bits[start % 8 : start % 8 + stop - start].view(bool)

@@ -19,7 +19,8 @@ RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator
 class _Keepers:
     """Blocks in several threads overlap. The last to end puts back what the first found."""
 
-    lock, count = threading.Lock(), 0
+    lock = threading.Lock()
+    count = 0
     first: tuple
 
 
@@ -108,7 +109,9 @@ def keep_tokenizer_settings(tokenizer: Tokenizer | None) -> Iterator[None]:
     if tokenizer is None or backend is None:
         yield
         return
-    padding, truncation, warned = backend.padding, backend.truncation, dict(tokenizer.deprecation_warnings)
+    padding = backend.padding
+    truncation = backend.truncation
+    warned = dict(tokenizer.deprecation_warnings)
     special = backend.encode_special_tokens
     try:
         yield
@@ -119,4 +122,5 @@ def keep_tokenizer_settings(tokenizer: Tokenizer | None) -> Iterator[None]:
             backend.enable_padding(**padding)
         if truncation:
             backend.enable_truncation(**truncation)
-        backend.encode_special_tokens, tokenizer.deprecation_warnings = special, warned
+        backend.encode_special_tokens = special
+        tokenizer.deprecation_warnings = warned

@@ -51,7 +51,8 @@ def as_class(dataset: Dataset, cls: type[D], **settings: Any) -> D:
     shallow = copy.copy(dataset)
     copied.__setstate__(shallow.__dict__)
     if "type" in settings:
-        copied._format_type, copied._format_kwargs = settings["type"], {}
+        copied._format_type = settings["type"]
+        copied._format_kwargs = {}
     if "columns" in settings:
         copied._format_columns = settings["columns"]
     return copied

@@ -46,7 +46,9 @@ class _Stage(_BaseExamplesIterable):
 
     def __init__(self, ex_iterable: Any, features: Features | None, apply: Any) -> None:
         super().__init__()
-        self.ex_iterable, self._features, self.apply = ex_iterable, features, apply
+        self.ex_iterable = ex_iterable
+        self._features = features
+        self.apply = apply
 
     @property
     def features(self) -> Features | None:
@@ -92,7 +94,8 @@ class _Encoded(_Tables):
         return state
 
     def _iter_arrow(self) -> Iterator[tuple[ExampleKey, pa.Table]]:
-        examples, (batch_size, encode) = iter(self.ex_iterable), self.apply
+        examples = iter(self.ex_iterable)
+        (batch_size, encode) = self.apply
         while rows := list(islice(examples, batch_size)):
             yield rows[0][0], encode([row for _, row in rows])
 
@@ -147,7 +150,8 @@ class _Rows(_Stage):
             for row in range(state["taken"], len(table)):
                 state["taken"] = row + 1
                 yield f"{key}_{row}", read(row)
-            state["before"], state["taken"] = self.ex_iterable.state_dict(), 0
+            state["before"] = self.ex_iterable.state_dict()
+            state["taken"] = 0
 
 
 def _restage(stream: IterableDataset, stage: _BaseExamplesIterable, format: str | None, cls: type[S]) -> S:

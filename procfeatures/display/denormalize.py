@@ -12,7 +12,8 @@ import PIL.Image
 from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.tensors import to_numpy
 
-_SIDE, _FRAMES = 112, 4
+_SIDE = 112
+_FRAMES = 4
 _OVERSHOOT = 40  # Resizing in floats rings a little.
 
 
@@ -24,7 +25,8 @@ class Denormalizer:
     """For one image or video processor."""
 
     def __init__(self, part: Any, kind: str) -> None:
-        self.part, self.is_video = part, kind == "videos"
+        self.part = part
+        self.is_video = kind == "videos"
         self.grid_name = "video_grid_thw" if self.is_video else "image_grid_thw"
 
     def images(self, pixels: np.ndarray, grid: np.ndarray | None) -> list[PIL.Image.Image]:
@@ -53,7 +55,8 @@ class Denormalizer:
 
     def _from_patches(self, pixels: np.ndarray, grid: np.ndarray) -> list[np.ndarray]:
         """In the order that Qwen's processors have."""
-        side, merged = getattr(self.part, "patch_size", None), getattr(self.part, "merge_size", 1)
+        side = getattr(self.part, "patch_size", None)
+        merged = getattr(self.part, "merge_size", 1)
         if not isinstance(side, int) or pixels.size % (3 * side * side * grid.prod(1).sum()):
             raise NotAnImage("the order of its patches is unknown")
         frames: list[np.ndarray] = []

@@ -34,7 +34,8 @@ def tinted(image: PIL.Image.Image, regions: list[tuple[int, np.ndarray]]) -> PIL
 def boxed(image: PIL.Image.Image, boxes: list[tuple[int, np.ndarray]]) -> PIL.Image.Image:
     """Each box is a class and its two corners, as fractions of the image."""
     image = image.copy()
-    draw, font = PIL.ImageDraw.Draw(image), PIL.ImageFont.load_default(13)
+    draw = PIL.ImageDraw.Draw(image)
+    font = PIL.ImageFont.load_default(13)
     for number, corners in boxes:
         left, top, right, bottom = (corners * (image.size * 2)).tolist()
         draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=colour_of(number), width=2)
@@ -44,9 +45,11 @@ def boxed(image: PIL.Image.Image, boxes: list[tuple[int, np.ndarray]]) -> PIL.Im
 
 
 def waveform(samples: np.ndarray) -> PIL.Image.Image:
-    (width, height), samples = _SOUND_SIZE, np.nan_to_num(samples.astype(np.float32))
+    (width, height) = _SOUND_SIZE
+    samples = np.nan_to_num(samples.astype(np.float32))
     image = PIL.Image.new("RGB", _SOUND_SIZE, "whitesmoke")
-    draw, heights = PIL.ImageDraw.Draw(image), (1 - samples / max(np.abs(samples).max(), 1e-9)) * (height - 1) / 2
+    draw = PIL.ImageDraw.Draw(image)
+    heights = (1 - samples / max(np.abs(samples).max(), 1e-9)) * (height - 1) / 2
     for x, part in enumerate(np.array_split(heights, width)):
         if len(part):
             draw.line((x, float(part.min()), x, float(part.max())), _INK)

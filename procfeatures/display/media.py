@@ -17,7 +17,9 @@ from procfeatures.sources import spread
 from procfeatures.targets.base import Overlay, Size, TargetSettings
 from procfeatures.targets.registry import target_named
 
-_SIDE, _SIDE_AMONG_MANY, _MOST_IMAGES = 280, 112, 24
+_SIDE = 280
+_SIDE_AMONG_MANY = 112
+_MOST_IMAGES = 24
 
 
 class MediaFigures:
@@ -28,7 +30,8 @@ class MediaFigures:
         self._denormalizers = {kind: Denormalizer(parts[kind], kind) for kind in ("images", "videos") if kind in parts}
 
     def pixels(self, name: str, row: Row) -> Figure:
-        pixels, prefix = to_numpy(row[name]), name.partition("pixel_values")[0]
+        pixels = to_numpy(row[name])
+        prefix = name.partition("pixel_values")[0]
         kind = "videos" if "video" in name or "images" not in self.parts else "images"
         try:
             if kind not in self._denormalizers:
@@ -55,10 +58,12 @@ class MediaFigures:
         return Figure(caption, [drawing.boxed(plain, boxes), *([drawing.tinted(plain, regions)] if regions else [])])
 
     def sound(self, name: str, row: Row) -> Figure:
-        values, extractor = to_numpy(row[name]), self.parts.get("audio")
+        values = to_numpy(row[name])
+        extractor = self.parts.get("audio")
         squeezed = values.squeeze()
         if squeezed.ndim == 1 or (squeezed.ndim == 2 and len(squeezed) == 2):
-            rate, channels = getattr(extractor, "sampling_rate", None), np.atleast_2d(squeezed)
+            rate = getattr(extractor, "sampling_rate", None)
+            channels = np.atleast_2d(squeezed)
             length = f"{channels.shape[1] / rate:.2f} s" if rate else f"{channels.shape[1]:,} samples"
             return Figure(f"{name}: a waveform of {length}", list(map(drawing.waveform, channels)))
         if squeezed.ndim < 2 or not squeezed.size:

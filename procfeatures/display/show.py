@@ -42,7 +42,8 @@ def show(dataset: Data, processor: HFProcessor, rows: int | Iterable[int] = _FIR
     wanted = list(rows) if isinstance(rows, Iterable) else [rows]
     if not all(isinstance(index, (int, np.integer)) for index in wanted):
         raise ProcFeaturesError(f"rows takes the indices of rows, such as range(4), not {rows!r:.80}.")
-    viewer, shown = _Viewer(dataset, processor), []
+    viewer = _Viewer(dataset, processor)
+    shown = []
     for split, source in splits_of(dataset).items():
         found = _read(source, list(map(int, wanted)))
         if rows is not _FIRST_ROWS and (missing := set(wanted) - {index for index, _ in found}):
@@ -71,7 +72,8 @@ def _read(source: Source, wanted: list[int]) -> list[tuple[int, Row]]:
 class _Viewer:
     def __init__(self, dataset: Data, processor: HFProcessor) -> None:
         parts = parts_of(processor)
-        self.collator, self.tokenizer = Collator(dataset, processor), parts.get("text")
+        self.collator = Collator(dataset, processor)
+        self.tokenizer = parts.get("text")
         self.roles = self.collator.roles
         self.figures = MediaFigures(parts, self.roles, self.collator.target_settings)
 
@@ -99,7 +101,8 @@ class _Viewer:
 
     def _texts(self, name: str, batch: Mapping[str, object]) -> Iterator[Block]:
         """A row of multiple choice has several."""
-        ids, group = to_numpy(batch[name]), self.roles[name].group
+        ids = to_numpy(batch[name])
+        group = self.roles[name].group
         assert isinstance(group, Group)
         own = [other for other, role in self.roles.items() if role.group == group and role.kind in _TOKEN_LABELS]
         beside = [_in_batch(own[0], batch) if own else None, batch.get(group.column("position_ids"))]

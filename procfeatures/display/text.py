@@ -37,14 +37,18 @@ def passage(
 
 def _texts(tokenizer: Any, ids: list[int]) -> list[tuple[int, int, str]]:
     """Stretches of the ids, and the text of each. A token's text, such as its space, depends on the one before it."""
-    found, context, first = [], 0, 0
+    found = []
+    context = 0
+    first = 0
     for last in range(1, len(ids) + 1):
-        before, whole = _decode(tokenizer, ids[context:first]), _decode(tokenizer, ids[context:last])
+        before = _decode(tokenizer, ids[context:first])
+        whole = _decode(tokenizer, ids[context:last])
         if whole.endswith("\ufffd") and last - first < _LONGEST_CHARACTER and last < len(ids):
             continue
         text = whole[len(before) :] if whole.startswith(before) else _decode(tokenizer, ids[first:last])
         found.append((first, last, text))
-        context, first = first, last
+        context = first
+        first = last
     return found
 
 

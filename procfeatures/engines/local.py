@@ -32,7 +32,8 @@ _DIED = (
 
 _THREADS_THAT_SCALE = 2  # More than these spend much of their time waiting for the GIL.
 _SECONDS_PER_PROCESS = 1.5  # what a job must take to be worth one more
-_PROCESS_BYTES, _ROWS_IN_MEMORY = 400e6, 10
+_PROCESS_BYTES = 400e6
+_ROWS_IN_MEMORY = 10
 
 _worker = threading.local()
 
@@ -136,12 +137,14 @@ def _attempt(start: int, stop: int) -> None:
 
 
 def _start_worker(work: Rows, board: Board) -> None:
-    _worker.work, _worker.board = work, board
+    _worker.work = work
+    _worker.board = board
 
 
 @contextlib.contextmanager
 def _threads(work: Work, places: int, count: int) -> Iterator[tuple[Executor, Board]]:
-    board, twins = [0] * places, [work, *(work.for_another_thread() for _ in range(count - 1))]
+    board = [0] * places
+    twins = [work, *(work.for_another_thread() for _ in range(count - 1))]
     yield ThreadPoolExecutor(count, "procfeatures", lambda: _start_worker(twins.pop(), board)), board
 
 
@@ -192,7 +195,8 @@ def _context() -> BaseContext:
     """The start method that the user chose, in `multiprocessing` or in the `multiprocess` that datasets uses."""
     other = sys.modules.get("multiprocess")
     theirs = None if other is None else other.get_start_method(allow_none=True)
-    ours, default = multiprocessing.get_start_method(allow_none=True), multiprocessing.get_all_start_methods()[0]
+    ours = multiprocessing.get_start_method(allow_none=True)
+    default = multiprocessing.get_all_start_methods()[0]
     # Each records its default as a choice once it is used, and that of `multiprocess` is fork on macOS too.
     if ours in (None, default) and theirs not in (None, "fork"):
         return multiprocessing.get_context(theirs)

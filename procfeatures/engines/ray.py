@@ -76,7 +76,9 @@ def _run_tasks(shipped: list[ObjectRef], ranges: Ranges, progress: Progress) -> 
 
     # With any other max_retries, Ray would retry for ever a task that its memory monitor killed.
     task = ray.remote(num_cpus=1, max_retries=0)(_write)
-    waiting, tries, done = deque(ranges), Counter(ranges), 0
+    waiting = deque(ranges)
+    tries = Counter(ranges)
+    done = 0
     running: dict[ObjectRef, tuple[int, int]] = {}
     failures: list[ProcFeaturesError] = []
     try:
@@ -148,7 +150,8 @@ def _fetch(shipped: list[ObjectRef]) -> Work:
     """The work, once this node has been found able to do it."""
     import ray
 
-    name, node = shipped[0].hex(), f"The Ray node {socket.gethostname()}"
+    name = shipped[0].hex()
+    node = f"The Ray node {socket.gethostname()}"
     if name in _fetched:
         return _fetched[name]
     advice = "must be on storage that every node mounts at the same absolute path."

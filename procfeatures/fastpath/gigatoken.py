@@ -70,10 +70,12 @@ class _Encoder:
         rows = self.uncut(tokenizer, texts)
         if self.room is not None:
             rows = rows[:, -self.room :] if self.keeps_end else rows[:, : self.room]
-        ids, lengths = np.asarray(awkward.flatten(rows)).view(np.int32), np.asarray(awkward.num(rows))
+        ids = np.asarray(awkward.flatten(rows)).view(np.int32)
+        lengths = np.asarray(awkward.num(rows))
         if not self.before and not self.after:
             return ids, lengths
-        ends, affixes = lengths.cumsum(), [*self.before, *self.after]
+        ends = lengths.cumsum()
+        affixes = [*self.before, *self.after]
         places = np.column_stack([ends - lengths] * len(self.before) + [ends] * len(self.after))
         return np.insert(ids, places.ravel(), np.tile(affixes, len(texts))), lengths + len(affixes)
 
@@ -101,7 +103,8 @@ def _bare(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
 
 def _matching_encoder(processor: Processor) -> _Encoder | None:
     """None unless gigatoken gives the tokenizer's own outputs for all of the edge cases."""
-    tokenizer, options = processor.original, processor.kwargs["text"]
+    tokenizer = processor.original
+    options = processor.kwargs["text"]
     backend = hf_processor.rust_tokenizer(tokenizer)
     if backend is None or type(backend.model).__name__ != "BPE" or hf_processor.drops_merges(tokenizer):
         return None

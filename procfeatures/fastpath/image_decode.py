@@ -17,9 +17,15 @@ from procfeatures.fastpath.base import FastPath
 from procfeatures.hashing.equality import same_bits
 from procfeatures.processor import Processor
 
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_JPEG_START = b"\xff\xd8"
+_JPEG_END = b"\xff\xd9"
 # Markers of JPEG. APP0 and APP14 say what the colours are, and APP1 how the image is turned.
-_BASELINE, _START_OF_SCAN, _APP0, _APP1, _APP2, _APP14 = 0xC0, 0xDA, 0xE0, 0xE1, 0xE2, 0xEE
+_BASELINE = 0xC0
+_START_OF_SCAN = 0xDA
+_APP0 = 0xE0
+_APP1 = 0xE1
+_APP2 = 0xE2
+_APP14 = 0xEE
 _COMMENT = 0xFE
 # The markers that have a length. The decoders step over any other, such as a fill byte, each in its own way.
 _SEGMENT_MARKERS = frozenset((*range(0xC0, 0xD0), *range(0xDA, 0xFF)))
@@ -27,7 +33,8 @@ _FRAME_BYTES = 9, 15  # for grey, and for three channels
 _PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\x0dIHDR"
 # Other chunks may make an image transparent, animated or turned.
 _PLAIN_CHUNKS = (b"IHDR", b"IDAT", b"IEND", b"pHYs", b"tIME", b"sRGB")
-_BYTE_GREY, _BYTE_RGB = b"\x08\x00", b"\x08\x02"
+_BYTE_GREY = b"\x08\x00"
+_BYTE_RGB = b"\x08\x02"
 _SHORTEST_SIDE = 16
 
 
@@ -147,10 +154,12 @@ def _without_exif(data: bytes) -> bytearray:
 
 
 def _of_png(data: bytes) -> Hashable:
-    at, names = 8, []
+    at = 8
+    names = []
     while at + 12 <= len(data):
         length, name = struct.unpack_from(">I4s", data, at)
-        start, at = at + 4, at + 12 + length
+        start = at + 4
+        at = at + 12 + length
         # Pillow refuses a file for a wrong checksum of any chunk, and libpng only for some.
         if name != b"IDAT" and zlib.crc32(data[start : at - 4]) != int.from_bytes(data[at - 4 : at], "big"):
             return None

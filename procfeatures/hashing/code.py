@@ -50,19 +50,23 @@ def function_parts(function: types.FunctionType) -> Iterator[object]:
 
 def _names_in(code: types.CodeType) -> tuple[list[str], list[str], list[tuple[int, str]]]:
     """Every name in some code, the globals that it loads, and the (level, module) of each import."""
-    names, steps = list(code.co_names), [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    names = list(code.co_names)
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     loaded = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     imported = []
     for at, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
-            level, members = steps[at - 2].argval, steps[at - 1].argval
+            level = steps[at - 2].argval
+            members = steps[at - 1].argval
             imported.append((level, step.argval))
             if members is not None:
                 imported += [(level, f"{step.argval}.{member}".lstrip(".")) for member in members]
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             more = _names_in(inner)
-            names, loaded, imported = names + more[0], loaded + more[1], imported + more[2]
+            names = names + more[0]
+            loaded = loaded + more[1]
+            imported = imported + more[2]
     return names, loaded, imported
 
 
@@ -82,7 +86,8 @@ def module_parts(module: types.ModuleType) -> Iterator[object]:
 def _release(name: str) -> object:
     """A package's version, or else the contents of its files."""
     package = sys.modules.get(name)
-    version, path = getattr(package, "__version__", None), getattr(package, "__file__", None)
+    version = getattr(package, "__version__", None)
+    path = getattr(package, "__file__", None)
     if (
         version is not None
         or name in (*sys.stdlib_module_names, *_HOSTS)
@@ -127,7 +132,8 @@ def _module_of(value: types.FunctionType | type) -> types.ModuleType | None:
 def is_installed(module: types.ModuleType) -> bool:
     if module.__name__ == "__main__":
         return False
-    top, path = module.__name__.partition(".")[0], vars(module).get("__file__")
+    top = module.__name__.partition(".")[0]
+    path = vars(module).get("__file__")
     if not path:
         path = next(iter(vars(module).get("__path__", ())), None)
     if path is None:

@@ -17,7 +17,9 @@ from procfeatures.hashing import code
 Holder = dict | list | set | deque | types.CellType
 
 # These bound the cost of a look after every batch. Of a larger container, only the length is watched.
-_MOST_HOLDERS, _MOST_ITEMS, _MOST_VISITS = 500, 500, 20_000
+_MOST_HOLDERS = 500
+_MOST_ITEMS = 500
+_MOST_VISITS = 20_000
 
 
 class HeldState:
@@ -28,7 +30,8 @@ class HeldState:
 
     def changes(self) -> list[int]:
         """The number of each holder that has changed since the last time that this was asked."""
-        before, self._latest = self._latest, list(map(_glance, self._holders))
+        before = self._latest
+        self._latest = list(map(_glance, self._holders))
         pairs = enumerate(zip(before, self._latest, strict=True))
         return [number for number, (old, new) in pairs if old[0] != new[0] or not _are_same(old[1], new[1])]
 

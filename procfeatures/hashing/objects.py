@@ -107,7 +107,8 @@ class _Hasher:
     """It visits each object once, and goes on past what cannot be hashed."""
 
     def __init__(self, members: dict[int, tuple[str, object]] | None = None) -> None:
-        self.hash, self.found = xxhash.xxh3_128(), Captured()
+        self.hash = xxhash.xxh3_128()
+        self.found = Captured()
         self.reads_environment = False
         # The members of a set have no order, so each is hashed by itself.
         self._members = {} if members is None else members

@@ -54,15 +54,18 @@ def _note(event: str, arguments: tuple) -> None:
         is_written = arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
         read, written = ((), arguments[:1]) if is_written else (arguments[:1], ())
     elif event in ("os.mkdir", "os.rename"):
-        read, written = (), arguments[:2]
+        read = ()
+        written = arguments[:2]
     elif event == "sqlite3.connect":
         path = os.fsdecode(arguments[0])
         path = unquote(urlsplit(path).path) if path.startswith("file:") else path
-        read, written = (path, f"{path}-wal"), ()
+        read = (path, f"{path}-wal")
+        written = ()
     elif "importlib" in sys._getframe(1).f_code.co_filename:  # An import lists every folder in sys.path.
         return
     else:
-        read, written = (os.curdir if arguments[0] is None else arguments[0],), ()
+        read = (os.curdir if arguments[0] is None else arguments[0],)
+        written = ()
     opened.written.update(_data_paths(written))
     for path in _data_paths(read):
         if path not in opened.read:

@@ -125,7 +125,8 @@ class AudioModality(Modality):
         return self._decode(Audio().encode_example({"array": array / headroom, "sampling_rate": int(rate)})) * headroom
 
     def _listen(self, clip: np.ndarray) -> Mapping[str, object]:
-        processor, clips = self.processor, [self._in_channels(clip)]
+        processor = self.processor
+        clips = [self._in_channels(clip)]
         token = getattr(processor.original, "audio_token", None)
         try:
             return processor({"audio": clips, **({"text": [str(token)]} if token else {})})

@@ -12,16 +12,20 @@ from procfeatures.errors import BadInput
 Listener = Callable[[np.ndarray], Mapping[str, object]]
 
 # In seconds. A processor that hears the second is taken to hear everything.
-_FIRST_TRY, _LONGEST_LIMIT = 64, 1000
+_FIRST_TRY = 64
+_LONGEST_LIMIT = 1000
 
 
 class TruncationProbe:
     """What is known so far of one processor under one set of options."""
 
     def __init__(self, name: str, rate: int) -> None:
-        self.name, self.rate = name, rate
+        self.name = name
+        self.rate = rate
         # The longest clip known to be heard to its end, and whether the next longer one is known not to be.
-        self._heard, self._is_limit, self._cannot_tell = 0, False, False
+        self._heard = 0
+        self._is_limit = False
+        self._cannot_tell = False
 
     def check(self, length: int, listen: Listener, consent: str) -> None:
         if self.rate and (limit := self._limit_below(length, listen)):
@@ -34,7 +38,8 @@ class TruncationProbe:
         """The most samples that the processor listens to, if that is fewer than `length`."""
         while min(length, _LONGEST_LIMIT * self.rate) > self._heard and not self._is_limit and not self._cannot_tell:
             with keep_random_state():
-                low, high = self._heard, max(min(2 * length, max(4 * self._heard, _FIRST_TRY * self.rate)), self.rate)
+                low = self._heard
+                high = max(min(2 * length, max(4 * self._heard, _FIRST_TRY * self.rate)), self.rate)
                 if self._hears(high, listen):
                     self._heard = max(self._heard, high)  # Another thread may have got further.
                     continue
@@ -45,12 +50,14 @@ class TruncationProbe:
                 while high - low > 1:
                     middle = (low + high) // 2
                     low, high = (middle, high) if self._hears(middle, listen) else (low, middle)
-                self._heard, self._is_limit = low, True
+                self._heard = low
+                self._is_limit = True
         return self._heard if self._is_limit and length > self._heard else None
 
     def _hears(self, length: int, listen: Listener) -> bool:
         """Many extractors drop a last partial frame, so the NaN at the end runs on for a while."""
-        head, tail = noise(length), noise(length + self.rate // 4)
+        head = noise(length)
+        tail = noise(length + self.rate // 4)
         head[: self.rate // 100] = tail[length - 1 :] = np.nan
         return _shows_nan(tail, listen) and _shows_nan(head, listen)
 

@@ -32,13 +32,16 @@ def encode(values: Sequence, argument: str, many: bool) -> tuple[pa.Array, Spec]
     if many:
         items, spec = encode([item for value in values for item in value], argument, False)
         return nest(items, list(map(len, values))), Axis(None, spec)
-    arrays, descriptions = [], []
+    arrays = []
+    descriptions = []
     for value in values:
         extras: dict[str, object] = {}
         if argument == "images":
-            value, extras = as_tensor(value).permute(1, 2, 0), {"is_image": True}
+            value = as_tensor(value).permute(1, 2, 0)
+            extras = {"is_image": True}
         elif isinstance(value, VideoFrames):
-            extras, value = {"video": value.metadata}, value.pixels
+            extras = {"video": value.metadata}
+            value = value.pixels
         array = np.ascontiguousarray(value)
         arrays.append(array.reshape(-1).view(np.uint8))
         descriptions.append(json.dumps({"shape": array.shape, "dtype": array.dtype.str, **extras}))

@@ -98,7 +98,8 @@ class ImageModality(Modality):
         noise = np.random.default_rng(0).integers(0, 256, (1100, 1400, 3), np.uint8)
         sizes = (200, 320), (1100, 500), (150, 1400)
         if (canvas := self._setting("pad_size")) and not self._setting("do_resize"):  # Nothing larger would be taken.
-            height, width = canvas["height"], canvas["width"]
+            height = canvas["height"]
+            width = canvas["width"]
             sizes = (height // 2, width // 2), (height, width // 2), (height // 2, width)
         return [
             self._clean(PIL.Image.fromarray(noise[:h, :w, 0 if not self.wants_rgb else slice(3)])) for h, w in sizes

@@ -69,7 +69,8 @@ def _open_heic(data: bytes) -> PIL.Image.Image:
         import pi_heif
     except ImportError as error:
         raise ImportError('Reading HEIC images needs pi-heif: pip install "procfeatures[vision]".') from error
-    file, most = pi_heif.open_heif(io.BytesIO(data)), PIL.Image.MAX_IMAGE_PIXELS
+    file = pi_heif.open_heif(io.BytesIO(data))
+    most = PIL.Image.MAX_IMAGE_PIXELS
     if most is not None and file.size[0] * file.size[1] > 2 * most:  # where Pillow refuses other formats
         raise BadInput(f"expected up to {2 * most:,} pixels, found {file.size[0]}x{file.size[1]}. Scale it down first")
     return file.to_pillow()  # It is upright already.

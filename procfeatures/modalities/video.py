@@ -99,7 +99,8 @@ class VideoModality(Modality):
         found: Any = decoder.metadata
         about = {"total_num_frames": found.num_frames, "fps": found.average_fps, "duration": found.duration_seconds}
         about |= {"height": found.height, "width": found.width}
-        part, options = self.processor.parts["videos"], self.processor.kwargs["videos"]
+        part = self.processor.parts["videos"]
+        options = self.processor.kwargs["videos"]
         indices = np.arange(found.num_frames)
         if samples and self._is_sampled:
             given = {name: value for name, value in options.items() if name != "do_sample_frames"}

@@ -73,7 +73,8 @@ class Plan:
 
     def __call__(self, batch: Mapping[str, list] | pa.Table, indices: Sequence[int] | int | None = None) -> Any:
         """Process a batch of `Dataset.map`. A row that does not fit the plan's features is an error."""
-        pipeline, schema = replace(self.pipeline, in_batch=indices is None), self.pipeline.schema
+        pipeline = replace(self.pipeline, in_batch=indices is None)
+        schema = self.pipeline.schema
         behind = hf_dataset.table_behind(batch)
         table = self._encode(batch) if behind is None else behind
         if indices is None and ORIGINS in schema.features:
@@ -103,14 +104,17 @@ class Plan:
         return encode_rows(self.pipeline.schema.source, list(rows))
 
     def _report(self) -> plan_table.Report:
-        schema, count = self.pipeline.schema, 1 if self.source_rows is None else self.source_rows - self.unstored_rows
+        schema = self.pipeline.schema
+        count = 1 if self.source_rows is None else self.source_rows - self.unstored_rows
         sizes = {name: count * self.column_bytes.get(name, 0) for name in schema.features}
         return plan_table.Report(
             self.pipeline.transform.title(), plan_table.describe_columns(schema, sizes), self._notes(sizes)
         )
 
     def _notes(self, sizes: Mapping[str, float]) -> list[str]:
-        schema, total, count = self.pipeline.schema, plan_table.size_text(sum(sizes.values())), self.source_rows
+        schema = self.pipeline.schema
+        total = plan_table.size_text(sum(sizes.values()))
+        count = self.source_rows
         if count is None:
             notes = [f"About {total} a row, judged from the first {self.rows:,}."]
         elif count := count - self.unstored_rows:

@@ -266,7 +266,8 @@ def sample(pipeline: Pipeline, brief: bool) -> tuple[Iterable[Batch], Iterable[B
     """The batches to probe, and those to go on with if no row comes of them."""
     if isinstance(pipeline.source, IterableDataset):
         return _from_stream(pipeline, pipeline.source)
-    source, transform = arrow_rows(pipeline.source), pipeline.transform
+    source = arrow_rows(pipeline.source)
+    transform = pipeline.transform
     size = 1 if transform.row_wise else pipeline.batch_size
     count = -(-len(source) // size)
     if transform.vectorised:

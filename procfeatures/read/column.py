@@ -25,7 +25,8 @@ class Numbers:
     """Turns the views of one numeric leaf into what the caller owns."""
 
     def __init__(self, path: str, leaf: Leaf, form: Format) -> None:
-        self.path, self.read_as = path, read_dtype(leaf)
+        self.path = path
+        self.read_as = read_dtype(leaf)
         self.dtype = np.dtype(held_as(self.read_as))
         self.checked = not always_fits(leaf.dtype, self.read_as)
         self.wrap = _wrapper(form, self.read_as)
@@ -95,7 +96,9 @@ class ColumnReader:
     """Reads one column. `type` is None for a column that the format leaves as Python objects."""
 
     def __init__(self, name: str, feature: Feature, form: Format, type: str | None) -> None:
-        self.name, self.feature, self.type = name, feature, type
+        self.name = name
+        self.feature = feature
+        self.type = type
         self.ours = type is not None and has_numbers(feature)
         self.kwargs = form.kwargs if type else {}
         self.is_writable = form.is_writable

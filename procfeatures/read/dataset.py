@@ -233,9 +233,12 @@ class ProcessedDataset(Dataset):
         options: dict[str, Any],
         removed: Sequence[str] = (),
     ) -> Dataset:
-        form, inputs = self.tensor_format, options["input_columns"]
+        form = self.tensor_format
+        inputs = options["input_columns"]
         assert form is not None
-        batched, with_indices, with_rank = options["batched"], options["with_indices"], options["with_rank"]
+        batched = options["batched"]
+        with_indices = options["with_indices"]
+        with_rank = options["with_rank"]
         columns = None if inputs is None else _listed(inputs)
         function = adapter(options["function"], self.features, form, batched, with_indices, with_rank, columns, removed)
         if not batched:

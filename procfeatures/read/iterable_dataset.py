@@ -45,7 +45,8 @@ class ProcessedStream(IterableDataset):
     def wrap(cls, tables: IterableDataset, form: Format, skipped: Sequence[tuple[int, str]] = ()) -> "ProcessedStream":
         """The rows of a stream in Arrow format."""
         stream = hf_stream.rows_of(tables, partial(_row_reader, tables.features, form), cls)
-        stream._form, stream.skipped = form, skipped
+        stream._form = form
+        stream.skipped = skipped
         return stream
 
     def with_format(self, type: str | None = None) -> IterableDataset:

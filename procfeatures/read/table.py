@@ -23,7 +23,10 @@ from procfeatures.read.column import ColumnReader
 _Resolved = tuple[str, Viewer, Callable[[object], object]]
 
 # What a chunk holds, unless it is vectors of one value throughout, as masks are. That value then stands for it.
-_UNSEEN, _VECTORS, _NUMBERS, _OTHER = 1000, 1001, 1002, 1003
+_UNSEEN = 1000
+_VECTORS = 1001
+_NUMBERS = 1002
+_OTHER = 1003
 
 
 class TableReader:
@@ -32,7 +35,10 @@ class TableReader:
     def __init__(self, table: pa.Table, features: Features, form: Format, indices: np.ndarray | None = None) -> None:
         names = list(filter(form.includes, table.column_names))
         self.columns = {n: ColumnReader(n, features[n], form, form.type if form.converts(n) else None) for n in names}
-        self._form, self._features, self._table, self._order = form, features, table, indices
+        self._form = form
+        self._features = features
+        self._table = table
+        self._order = indices
         self._mapping = None if indices is None else indices.data
         self._size = table.num_rows if indices is None else len(indices)
         self._chunks = [chunk for chunk in table.select(names).to_batches() if len(chunk)]
@@ -71,7 +77,8 @@ class TableReader:
         return [self.row(operator.index(key)) for key in keys]
 
     def batch(self, positions: np.ndarray) -> Row:
-        views, batch = self.views(positions), {}
+        views = self.views(positions)
+        batch = {}
         for number, (name, column) in enumerate(self.columns.items()):
             if not column.ours:
                 chunks, rows = self._locate(positions)
@@ -101,7 +108,8 @@ class _Chunks(dict[int, list[_Resolved]]):
     """The columns of each chunk, whose buffers are resolved when the chunk is first read."""
 
     def __init__(self, chunks: list[pa.RecordBatch], columns: list[ColumnReader]) -> None:
-        self.chunks, self.columns = chunks, columns
+        self.chunks = chunks
+        self.columns = columns
 
     def viewer(self, column: int, chunk: int) -> Viewer:
         return self[chunk][column][1]
@@ -116,7 +124,8 @@ class Gatherer:
     """It notes where each row of a chunk lies when that chunk is first read."""
 
     def __init__(self, viewer_of: Callable[[int], Viewer], edges: Sequence[int]) -> None:
-        self._viewer_of, self._edges = viewer_of, edges
+        self._viewer_of = viewer_of
+        self._edges = edges
         self._kinds = np.full(len(edges) - 1, _UNSEEN)
         self._memories = np.empty(len(edges) - 1, object)
         self._bounds = np.empty((0, 2), np.int32)
@@ -145,7 +154,8 @@ class Gatherer:
         )
 
     def _note(self, chunk: int) -> int:
-        view, own = self._viewer_of(chunk), slice(self._edges[chunk], self._edges[chunk + 1])
+        view = self._viewer_of(chunk)
+        own = slice(self._edges[chunk], self._edges[chunk + 1])
         if isinstance(view, UniformRows) and view.rows.ndim == 1 and not view.rows.flags.writeable:
             if not len(self._numbers):
                 self._numbers = np.empty(self._edges[-1], view.rows.dtype)
@@ -154,8 +164,10 @@ class Gatherer:
         if not isinstance(view, IntegerVectors) or view.bounds[-1] > np.iinfo(np.int32).max:
             return _OTHER
         if not len(self._bounds):
-            self._bounds, self._dtype = np.empty((self._edges[-1], 2), np.int32), view.values.dtype
-        self._bounds[own, 0], self._bounds[own, 1] = view.bounds[:-1], view.bounds[1:]
+            self._bounds = np.empty((self._edges[-1], 2), np.int32)
+            self._dtype = view.values.dtype
+        self._bounds[own, 0] = view.bounds[:-1]
+        self._bounds[own, 1] = view.bounds[1:]
         self._memories[chunk : chunk + 1].fill(view.values.data)
         values = view.values[view.bounds[0] : view.bounds[-1]]
         may_be_mask = values.itemsize == 1 and values.size and not values.flags.writeable

@@ -35,7 +35,8 @@ def with_format(
         raise ProcFeaturesError(f'type must be "torch" or "numpy", not {type!r}. For others, use dataset.with_format.')
     if not copy and name == "torch" and isinstance(dataset, (IterableDataset, IterableDatasetDict)):
         raise ProcFeaturesError('For a stream, copy=False needs type="numpy", since torch has no read-only tensors.')
-    splits, parsed = splits_of(dataset), parse_dtypes("casts", casts)
+    splits = splits_of(dataset)
+    parsed = parse_dtypes("casts", casts)
     features = {split: features_of(data) for split, data in splits.items()}
     paths = dict.fromkeys(path for each in features.values() for path, _ in leaves(expanded(each)))
     check_paths("casts", parsed, list(paths))

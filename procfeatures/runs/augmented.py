@@ -27,7 +27,8 @@ _MOST_ROW_BYTES = 16e6
 
 
 def run_augmented(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Split, LazyDataset]:
-    ready, skipped = {}, {}
+    ready = {}
+    skipped = {}
     for split, pipeline in pipelines.items():
         fatal = guarded(_decoding(pipeline, True), engine_for({split: pipeline}, options)).fatal
         keeps = _decoded_size(replace(pipeline, fatal=fatal), options)[1] is None
@@ -44,7 +45,8 @@ def run_augmented(pipelines: Mapping[Split, Pipeline], options: Options) -> dict
 
 def with_storage(plan: Plan, pipelines: Mapping[Split, Pipeline], options: Options) -> Plan:
     """The plan, saying what is stored of each augmented split."""
-    notes, stored = [], {}
+    notes = []
+    stored = {}
     for split, pipeline in pipelines.items():
         rows = "Rows" if split is None else f"The rows of {split!r}"
         if not isinstance(pipeline.source, Dataset):
@@ -71,7 +73,8 @@ def _decoded_size(pipeline: Pipeline, options: Options) -> tuple[float, str | No
     plan = probe(decoding, brief=True)
     if plan is None:
         return 0, None
-    size, root = plan.row_bytes * len(pipeline.source), cache_root(options.cache_dir)
+    size = plan.row_bytes * len(pipeline.source)
+    root = cache_root(options.cache_dir)
     removed = pipeline.remove_columns
     if removed is not None and (kept := set(plan.pipeline.schema.outputs) - set(removed)):
         return size, f"remove_columns keeps {min(kept)!r} as it is"

@@ -17,7 +17,8 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     Items of one length, and packs with the same room, are handled together, so the steps do not grow with their number.
     """
     order = np.argsort(-lengths, kind="stable")
-    packs, opened = np.empty(len(lengths), np.int64), 0
+    packs = np.empty(len(lengths), np.int64)
+    opened = 0
     rooms: list[int] = []
     with_room: dict[int, np.ndarray] = {}
 
@@ -34,10 +35,12 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
                 room = rooms.pop(at)
                 ids = with_room.pop(room)
             else:
-                room, ids = capacity, np.arange(opened, opened - (-len(items) // (capacity // length)))
+                room = capacity
+                ids = np.arange(opened, opened - (-len(items) // (capacity // length)))
                 opened += len(ids)
             each = room // length
-            placed, items = items[: each * len(ids)], items[each * len(ids) :]
+            placed = items[: each * len(ids)]
+            items = items[each * len(ids) :]
             packs[placed] = ids[np.arange(len(placed)) // each]
             full, rest = divmod(len(placed), each)
             shelve(ids[:full], room - each * length)
@@ -55,7 +58,8 @@ def pack_table(table: pa.Table, columns: Sequence[str], capacity: int) -> dict[s
         values = {name: array.filter(real) for name, array in values.items()}
     starts, sizes = _pieces(lengths, capacity)
     order, per_pack = _arranged(best_fit(sizes, capacity))
-    starts, sizes = starts[order], sizes[order]
+    starts = starts[order]
+    sizes = sizes[order]
 
     piece_bounds = np.concatenate([[0], np.cumsum(sizes)])
     bounds = pa.array(piece_bounds[np.concatenate([[0], np.cumsum(per_pack)])], pa.int32())

@@ -29,7 +29,8 @@ class CachedDataset(ProcessedDataset):
         # Later stock maps are cached by this. The files' names say what they hold.
         fingerprint = digest([[path.name for path in paths], features.to_dict()])
         result = cls.wrap(Dataset(table, info, source.split, None, fingerprint), features, type="torch")
-        result._paths, result._lease = paths, lease
+        result._paths = paths
+        result._lease = lease
         return result
 
     def cleanup_cache_files(self) -> int:

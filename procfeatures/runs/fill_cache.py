@@ -27,7 +27,8 @@ def reusable_for(entry: CacheEntry, plan: Plan, entries_of: Callable[[Path, str]
 
 
 def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reusable: Reusable) -> None:
-    pipeline, code = replace(plan.pipeline, can_start_again=True), plan.pipeline.transform.code
+    pipeline = replace(plan.pipeline, can_start_again=True)
+    code = plan.pipeline.transform.code
     is_seeded = plan.draws or not pipeline.transform.row_wise
     opened = deepcopy(code.effects.opened)
     while True:
@@ -67,7 +68,9 @@ def _keeps_keys(entry: CacheEntry, plan: Plan) -> bool:
 
 
 def _fill_gaps(entry: CacheEntry, work: ShardJob, plan: Plan, engine: Engine, label: str) -> None:
-    total, gaps, is_plain = len(entry.rows), entry.gaps(), work.pipeline.transform.code.function is None
+    total = len(entry.rows)
+    gaps = entry.gaps()
+    is_plain = work.pipeline.transform.code.function is None
 
     def show(rows: int) -> None:
         bar.update(total - rows_in(gaps) + rows - bar.n)
@@ -75,7 +78,8 @@ def _fill_gaps(entry: CacheEntry, work: ShardJob, plan: Plan, engine: Engine, la
     with hf_dataset.progress_bar(total=total, initial=total - rows_in(gaps), unit=" examples", desc=label) as bar:
         # A retried task may leave shards that overlap, and dropping one of those opens a gap again.
         while gaps:
-            seconds, fatal = rows_in(gaps) * plan.seconds, work.pipeline.fatal
+            seconds = rows_in(gaps) * plan.seconds
+            fatal = work.pipeline.fatal
             # The seeded generators are global.
             threads = work.pipeline.transform.threads(seconds) if work.pipeline.seed is None else 1
             try:
@@ -85,7 +89,8 @@ def _fill_gaps(entry: CacheEntry, work: ShardJob, plan: Plan, engine: Engine, la
                     raise ProcFeaturesError(str(error)) from error.__cause__
                 work = replace(work, pipeline=replace(work.pipeline, fatal=fatal | found))
             entry.take_new_shards()
-            before, gaps = gaps, entry.gaps()
+            before = gaps
+            gaps = entry.gaps()
             if gaps == before and work.pipeline.fatal == fatal:
                 raise ProcFeaturesError(
                     f"The workers' shards did not appear in {entry.folder}. Is it shared with them?"

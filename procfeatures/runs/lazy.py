@@ -71,14 +71,16 @@ class LazyDataset(ProcessedDataset):
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> "LazyDataset":
-        source, schema = arrow_rows(pipeline.source), pipeline.schema
+        source = arrow_rows(pipeline.source)
+        schema = pipeline.schema
         info = source.info.copy()
         info.features = schema.features.copy()
         nulls = pa.Table.from_arrays([pa.nulls(len(source), field.type) for field in schema.arrow], schema=schema.arrow)
         mapping = pa.table({"indices": np.arange(len(source), dtype=np.uint64)})
         fingerprint = digest(["lazy", hf_dataset.fingerprint(source), schema.features.to_dict()])
         lazy = cls.wrap(Dataset(nulls, info, source.split, mapping, fingerprint), schema.features, type="torch")
-        lazy._pipeline, lazy._names = replace(pipeline, source=source), {n: n for n in schema.features}
+        lazy._pipeline = replace(pipeline, source=source)
+        lazy._names = {n: n for n in schema.features}
         return lazy
 
     def __getattribute__(self, name: str) -> Any:

@@ -30,7 +30,9 @@ class DirectRows:
     """For a pipeline that processes each row alone, and whose outputs are tensors that need no cast."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline, schema, source = pipeline, pipeline.schema, arrow_rows(pipeline.source)
+        self.pipeline = pipeline
+        schema = pipeline.schema
+        source = arrow_rows(pipeline.source)
         self._order = hf_dataset.indices(source)
         self._batches = [batch for batch in source.data.table.to_batches() if len(batch)]
         self._starts = [0, *accumulate(map(len, self._batches))]

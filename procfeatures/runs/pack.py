@@ -39,9 +39,11 @@ from procfeatures.sources import Source, Split, arrow_rows, features_of, lengths
 Overlong = Literal["raise", "split"]
 
 # Rows are packed within a window of so many tokens, or of so many packs if that is more.
-_WINDOW_TOKENS, _WINDOW_PACKS = 4 << 20, 16
+_WINDOW_TOKENS = 4 << 20
+_WINDOW_PACKS = 16
 # A stream's window also ends after so many rows, so that its first packs come soon. It grows in steps.
-_WINDOW_ROWS, _STREAM_STEP = 1000, 50
+_WINDOW_ROWS = 1000
+_STREAM_STEP = 50
 # A row takes about as much memory as this many tokens, however few it has.
 _LEAST_ROW_TOKENS = 8
 # These describe the padding and the documents of a row, and are made anew.
@@ -110,7 +112,8 @@ def pack_split(source: Source, split: Split, max_length: int, overlong: Overlong
     made |= {"position_ids": List(Value("int32")), DOCUMENT_LENGTHS: List(Value("int32"))}
     packer = _Packer(split, max_length, overlong, read, kept, with_read_dtypes(Features(made), {}))
     if isinstance(source, IterableDataset):
-        start, are_enough = partial(_same, packer), partial(_fill_a_window, max_length)
+        start = partial(_same, packer)
+        are_enough = partial(_fill_a_window, max_length)
         tables = map_stream(source, features, _STREAM_STEP, packer.features, start, are_enough)
         return ProcessedStream.wrap(tables, Format())
     root = _root(source)
@@ -159,7 +162,8 @@ def _token_columns(features: Features) -> tuple[str, ...]:
 
 def _windows(source: Dataset, columns: tuple[str, ...], max_length: int) -> Iterator[tuple[pa.Table, int]]:
     """Consecutive rows, and the index of the first. Memory holds one window, and the lengths of all rows."""
-    table, indices = source.data.table.select(columns), hf_dataset.indices(source)
+    table = source.data.table.select(columns)
+    indices = hf_dataset.indices(source)
     batches = table.to_batches()
     ends = np.cumsum(np.maximum(lengths_of(source, "input_ids"), _LEAST_ROW_TOKENS), dtype=np.int64)
     size = _window_tokens(max_length)

@@ -82,7 +82,8 @@ def _entries(
             "many to check. Have it hold a folder with less in it, or put its files' paths in the rows.",
             error,
         )
-        dependencies, reuse = {}, False
+        dependencies = {}
+        reuse = False
     folders = {split: key.existing() for split, key in keys.items()}
     plans = _plans({split: keys[split].pipeline for split, folder in folders.items() if folder is None}, engine)
     survives = engine.survives if engine.is_isolated else None

@@ -23,7 +23,8 @@ def run_streaming(pipelines: Mapping[Split, Pipeline]) -> dict[Split, ProcessedS
 def _stream(pipeline: Pipeline) -> ProcessedStream:
     assert isinstance(pipeline.source, IterableDataset)
     skipped: list[Skip] = []
-    start, schema = partial(_start, pipeline.detached(), skipped), pipeline.schema
+    start = partial(_start, pipeline.detached(), skipped)
+    schema = pipeline.schema
     tables = map_stream(pipeline.source, schema.source, pipeline.batch_size, schema.features, start)
     return ProcessedStream.wrap(tables, Format(), skipped)
 

@@ -197,7 +197,8 @@ class _ObjectsLoader(Modality):
         box = np.array(found.get("bbox", ()), np.float64)
         if category is None or category < 0 or box.shape != (4,) or not np.isfinite(box).all():
             raise BadInput(f"expected four numbers and a class for each object, found {found!r:.120}")
-        corner, size = box[:2], box[2:]
+        corner = box[:2]
+        size = box[2:]
         if self.reading.box_format == "xyxy":
             size = size - corner
         elif self.reading.box_format == "cxcywh":
@@ -223,7 +224,8 @@ def _columns_with_boxes(features: Features) -> list[str]:
 def _check_boxes(annotation: dict[str, Any], size: tuple[int, int], box_format: str, column: str) -> None:
     """`size` is the image's width and height."""
     boxes = np.reshape([each["bbox"] for each in annotation["annotations"]], (-1, 4))
-    corners, ends = boxes[:, :2], boxes[:, :2] + boxes[:, 2:]
+    corners = boxes[:, :2]
+    ends = boxes[:, :2] + boxes[:, 2:]
     if len(boxes) and 0 < ends.max() <= 1.5 < min(size) / 4:
         raise BadInput(
             "expected boxes in pixels, found only fractions. Multiply them by the image's size",
@@ -243,7 +245,8 @@ def _check_boxes(annotation: dict[str, Any], size: tuple[int, int], box_format: 
 
 def _check_stated_size(image: object, row: Mapping[str, Any], column: str) -> None:
     """The columns `width` and `height` say what size the image had when its boxes were drawn."""
-    size, stated = size_of(image), (row.get("width"), row.get("height"))
+    size = size_of(image)
+    stated = (row.get("width"), row.get("height"))
     if None not in stated and stated != size:
         fix = ROTATED if stated == size[::-1] else "Scale the boxes to the image, and correct those columns"
         raise BadInput(

@@ -170,7 +170,8 @@ def _one_channel(array: np.ndarray) -> np.ndarray:
 
 
 def _check_size(image: object, mask: object, column: str) -> None:
-    size, own = size_of(image), size_of(mask)
+    size = size_of(image)
+    own = size_of(mask)
     if own != size:
         fix = ROTATED if own == size[::-1] else "Resize it to match, without mixing its classes"
         raise BadInput(f"expected a map of the image's {size[0]}x{size[1]}, found {own[0]}x{own[1]}. {fix}", column)

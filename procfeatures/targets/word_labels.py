@@ -79,7 +79,8 @@ def _aligned(encoded: Any, labels: Sequence[Sequence[int]]) -> list[list[int]]:
     """For each sequence, its words' labels on their first tokens. Those of a pair's second text have none."""
     rows = []
     for encoding, source in zip(encoded.encodings, encoded.get(ORIGINS, range(len(labels))), strict=True):
-        row, previous = [], None
+        row = []
+        previous = None
         for word, text, (start, _) in zip(encoding.word_ids, encoding.sequence_ids, encoding.offsets, strict=True):
             word = word if text == 0 else None
             is_cut = previous is None and bool(word) and start > 0  # A window may start within a word.

@@ -31,7 +31,10 @@ class Inputs:
     """The input columns of one split."""
 
     def __init__(self, features: Features, processor: Processor, mapping: ColumnMapping, reading: ReadOptions) -> None:
-        self.features, self.processor, self.mapping, self.reading = features, processor, mapping, reading
+        self.features = features
+        self.processor = processor
+        self.mapping = mapping
+        self.reading = reading
         self.template = Template(processor)
         self.media = {kind: MEDIA[kind](processor, reading) for kind in MEDIA if kind in processor.parts}
         self.targets = targets_in(mapping)
@@ -99,7 +102,8 @@ class Inputs:
         return for_each_row(one, zip(*(self._cells(table, column) for column in loaders), strict=True))
 
     def _cells(self, table: pa.Table, column: str) -> list:
-        feature, modality = self.features[column], self.modalities.get(column)
+        feature = self.features[column]
+        modality = self.modalities.get(column)
         try:
             return decoded(table[column], feature) if modality is None else list(modality.cells(table[column], feature))
         except Exception as error:

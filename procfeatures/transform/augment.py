@@ -29,8 +29,11 @@ _NORMALISES = "The processor rescales and normalises, and would do so again. End
 
 class Augmenter:
     def __init__(self, transform: Callable[[Any], Any], inputs: Inputs) -> None:
-        self.transform, self.inputs, self._code = transform, inputs, UserCode(transform)
-        mapping, name = inputs.mapping, inputs.processor.name
+        self.transform = transform
+        self.inputs = inputs
+        self._code = UserCode(transform)
+        mapping = inputs.mapping
+        name = inputs.processor.name
         kinds = [kind for kind in MEDIA if kind in mapping]
         if len(kinds) != 1:
             raise ProcFeaturesError(
@@ -104,7 +107,8 @@ class Augmenter:
             or "float" not in str(result.dtype)
         ):
             raise SchemaError(f"augment= must return a waveform like the one it got, and returned {_described(result)}")
-        clip, audio = np.ascontiguousarray(result, np.float32), self.inputs.media["audio"]
+        clip = np.ascontiguousarray(result, np.float32)
+        audio = self.inputs.media["audio"]
         if not clip.size or not np.isfinite(clip).all():
             raise SchemaError("augment= returned a clip with no samples, or with NaN or infinite ones")
         assert isinstance(audio, AudioModality)

@@ -125,7 +125,8 @@ def encode_output(name: str, values: list) -> tuple[pa.Array, Spec]:
     except SchemaError as error:
         raise SchemaError(f"the output {name!r} cannot be stored: {error}") from None
     except RecursionError:
-        array, spec = None, None
+        array = None
+        spec = None
     if array is None or depth_of(spec) > MOST_LEVELS:
         raise SchemaError(f"the output {name!r} nests over {MOST_LEVELS} levels. Return it as JSON text")
     return array, spec

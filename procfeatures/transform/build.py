@@ -149,7 +149,8 @@ def _function_call(
 def _default_call(
     processor: Processor, mapping: ColumnMapping, source: Source, features: Features, options: Options
 ) -> Transform:
-    reading, is_rendered = _reading(source, options), _is_rendered(processor, mapping, source, features)
+    reading = _reading(source, options)
+    is_rendered = _is_rendered(processor, mapping, source, features)
     if options.labels or is_rendered or is_dialogue(mapping):
         return LanguageCall(Inputs(features, processor, mapping, reading), options, is_rendered)
     search = Search(features, processor, options, partial(source_rows, source, features))
@@ -218,7 +219,8 @@ def _check_one_text(processor: Processor, mapping: ColumnMapping, features: Feat
 
 def _is_rendered(processor: Processor, mapping: ColumnMapping, source: Source, features: Features) -> bool:
     """Whether most texts start with the BOS token that the tokenizer would add. One that does is only a text."""
-    tokenizer, texts = processor.tokenizer, [name for name in mapping if name in (*TEXT_ARGUMENTS, "prompt")]
+    tokenizer = processor.tokenizer
+    texts = [name for name in mapping if name in (*TEXT_ARGUMENTS, "prompt")]
     if tokenizer is None or tokenizer.bos_token is None or "add_special_tokens" in processor.kwargs["text"]:
         return False
     if uses_template(mapping, features):

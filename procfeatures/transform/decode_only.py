@@ -23,14 +23,17 @@ class DecodeCall(ProcessorCall):
         if not self.keeps:
             self.inputs.each_row(table, len)
             return Outputs({"is_good": (pa.repeat(True, len(table)), Axis(1, "bool"))}, read=set(table.column_names))
-        outputs, values = Outputs({}), self.inputs.values(table)
+        outputs = Outputs({})
+        values = self.inputs.values(table)
         self.inputs.arguments_of(values)
         for argument, columns in self.inputs.mapping.items():
             for column in columns if self._is_decoded(argument) else ():
-                feature, rows = self.inputs.features[column], values[column]
+                feature = self.inputs.features[column]
+                rows = values[column]
                 many = isinstance(feature, LISTS) and self.inputs.modalities[column].is_many(feature)
                 if self.inputs.may_lack_media and not many:
-                    rows, many = [row if isinstance(row, list) else [row] for row in rows], True
+                    rows = [row if isinstance(row, list) else [row] for row in rows]
+                    many = True
                 array, spec = decoded.encode(rows, argument, many)
                 outputs.columns[column] = array, Axis(1, spec)
                 outputs.read.add(column)

@@ -39,7 +39,8 @@ class FunctionCall(Portable):
 
     def __init__(self, code: UserCode, inputs: Inputs, options: Options) -> None:
         self.code = code
-        self.processor, self.inputs = inputs.processor, inputs
+        self.processor = inputs.processor
+        self.inputs = inputs
         # A processor given several images or clips pads them to each other, so a function gets those one at a time.
         usual = TEXT_BATCH if set(self.processor.parts) == {"text"} else 1
         self.batch_size = usual if options.batch_size is None else options.batch_size
@@ -157,7 +158,8 @@ class _Batch(MutableMapping[str, object]):
     """What a function sees: columns as lists, each prepared when it is first read."""
 
     def __init__(self, inputs: Inputs, table: pa.Table) -> None:
-        self._inputs, self._table = inputs, table
+        self._inputs = inputs
+        self._table = table
         self._names = dict.fromkeys(table.column_names)
         self.values_so_far: dict[str, object] = {}
         #: For each column that was read: the list that was handed out, and its items at that time.
@@ -173,7 +175,8 @@ class _Batch(MutableMapping[str, object]):
         return self.values_so_far[name]
 
     def __setitem__(self, name: str, values: object) -> None:
-        self._names[name], self.values_so_far[name] = None, values
+        self._names[name] = None
+        self.values_so_far[name] = values
 
     def __delitem__(self, name: str) -> None:
         del self._names[name]

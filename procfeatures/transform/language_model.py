@@ -69,7 +69,8 @@ class LanguageCall(ProcessorCall):
     def _together(self, arguments: dict[str, list]) -> Outputs:
         rows = (dict(zip(arguments, row, strict=True)) for row in zip(*arguments.values(), strict=True))
         texts = for_each_row(self.renderer, rows)
-        processor, strings = self._encoder(), {"text": [text.text for text in texts]}
+        processor = self._encoder()
+        strings = {"text": [text.text for text in texts]}
         if not self.labels:
             return outputs_of(self.tokenize(processor, TextBatch(strings)).columns)
         if self.labels == "all" and not processor.kwargs["text"].get("padding"):
@@ -151,7 +152,8 @@ class LanguageCall(ProcessorCall):
         )
         # A text that was cut on the left is matched from its end.
         order = slice(None, None, -1 if tokenizer.truncation_side == "left" else 1)
-        ids, is_cut = tokens.ids[tokens.real], may_be_cut(self.processor, int(tokens.real.sum()))
+        ids = tokens.ids[tokens.real]
+        is_cut = may_be_cut(self.processor, int(tokens.real.sum()))
         flags[tokens.real] &= loss_mask.carried_over(inside[order], plain_ids[order], gaps[order], ids[order], is_cut)[
             order
         ]
@@ -170,7 +172,8 @@ class LanguageCall(ProcessorCall):
         raise BadInput(f'expected a token that carries loss under labels="{self.labels}", found no answer')
 
     def _check_labels(self) -> None:
-        options, tokenizer = self.processor.kwargs["text"], self.processor.tokenizer
+        options = self.processor.kwargs["text"]
+        tokenizer = self.processor.tokenizer
         if self.labels != "all" and hf_processor.rust_tokenizer(tokenizer) is None:
             raise ProcFeaturesError(
                 f'labels="{self.labels}" needs to know where in the text each token is, which only a fast tokenizer '
@@ -190,7 +193,8 @@ class LanguageCall(ProcessorCall):
 
 def _has_own_chat_call(processor: Processor) -> bool:
     """Whether a tokenizer's `apply_chat_template` does more than render the text and tokenize it."""
-    tokenizer, options = processor.original, {**processor.chat_kwargs, **processor.kwargs["text"]}
+    tokenizer = processor.original
+    options = {**processor.chat_kwargs, **processor.kwargs["text"]}
     sanitizes = options.get("sanitize_control_tokens", getattr(tokenizer, "sanitize_control_tokens", False))
     is_stock = type(tokenizer).apply_chat_template.__module__ == "transformers.tokenization_utils_base"
     return bool(sanitizes or options.get("return_assistant_tokens_mask") or not is_stock)

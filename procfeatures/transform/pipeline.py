@@ -192,7 +192,8 @@ class Pipeline:
             time.sleep(pause)
 
     def _seeded_call(self, table: pa.Table, positions: np.ndarray, seed: int) -> Outputs:
-        code, row = self.transform.code, int(positions[0])
+        code = self.transform.code
+        row = int(positions[0])
         had_cuda = torch.cuda.is_initialized()
         seed_all(seed + row)
         code.seed(seed + row)
@@ -222,7 +223,8 @@ class Pipeline:
 
     def _without_known_faults(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk | Exception:
         """Where an error says which rows are bad, they need no search."""
-        good, skipped = np.arange(len(table)), []
+        good = np.arange(len(table))
+        skipped = []
         outcome = self._try(table, positions, schema)
         while self.skip and (faults := self._known_faults(table, positions, good, outcome)):
             skipped += [(int(positions[good[at]]), self._reason(fault)) for at, fault in faults.items()]
@@ -291,7 +293,8 @@ class Pipeline:
         return self.refusal(positions, self._reason(error), is_rows_fault=not blames_option(error))
 
     def _fit(self, outputs: Outputs, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk:
-        columns, origins = {schema.prefix + name: column for name, column in outputs.columns.items()}, outputs.origins
+        columns = {schema.prefix + name: column for name, column in outputs.columns.items()}
+        origins = outputs.origins
         dropped = self.dropped(outputs)
         if self.transform.row_wise:
             _check_nothing_is_overwritten(columns.keys() & set(table.column_names) - dropped - outputs.read)
@@ -314,7 +317,8 @@ class Pipeline:
         narrowed = {}
         for name in specs.keys() - schema.dtypes.keys() if schema.compact else ():
             if dtype := narrowest(name, columns[name][0], specs[name]):
-                narrowed[name], specs[name] = str(unwrap(specs[name])[1]), with_dtype(specs[name], dtype)
+                narrowed[name] = str(unwrap(specs[name])[1])
+                specs[name] = with_dtype(specs[name], dtype)
         own = replace(
             schema, outputs=specs, kept=frozenset(kept), dropped=frozenset(dropped - set(columns)), narrowed=narrowed
         )
@@ -331,7 +335,8 @@ def concatenated(chunks: Iterable[Chunk], schema: Schema) -> pa.Table:
 
 
 def unplanned(schema: Schema, widened: Schema, specs: Mapping[str, Spec]) -> SchemaError:
-    planned, needed = schema.features, widened.features
+    planned = schema.features
+    needed = widened.features
     name = next(name for name in {**planned, **needed} if planned.get(name) != needed.get(name))
     expected = describe(spec_of(planned[name])) if name in planned else "absent"
     return SchemaError(

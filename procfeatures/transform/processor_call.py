@@ -41,7 +41,8 @@ class ProcessorCall(Portable):
     remedy = "Fix or remove the row"
 
     def __init__(self, inputs: Inputs, options: Options) -> None:
-        self.processor, self.inputs = inputs.processor, inputs
+        self.processor = inputs.processor
+        self.inputs = inputs
         self.batch_size = TEXT_BATCH if options.batch_size is None else options.batch_size
         self.vectorised = self.processor.is_tokenizer
         self.augmenter = Augmenter(options.augment, inputs) if callable(options.augment) else None

@@ -44,7 +44,8 @@ class MultilingualCall(ProcessorCall):
     def _code(self, value: object, features: Features) -> str:
         feature = features[self.column]
         name = feature.int2str(value) if isinstance(feature, ClassLabel) and isinstance(value, int) else str(value)
-        name, codes = name.strip().lower(), hf_processor.whisper_languages()
+        name = name.strip().lower()
+        codes = hf_processor.whisper_languages()
         for spelling in (name, re.split("[-_]", name)[0]):  # "pt-BR" is Portuguese.
             if (known := _ALIASES.get(spelling, spelling)) in codes:
                 return codes[known]
