@@ -1,4 +1,4 @@
-"""`check`: one look at a processed dataset before a long run."""
+"""`check`: statistics and problems of a processed dataset, to read before a long training run."""
 
 from __future__ import annotations
 
@@ -45,15 +45,29 @@ def check(dataset: Data, processor: HFProcessor | None, model: torch.nn.Module |
 
     Returns:
         A report to print. Its `.problems` is a list of sentences, and is empty for healthy data.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import AutoTokenizer
+        >>> from procfeatures import check, map_with_processor
+        >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+        >>> dataset = Dataset.from_dict({"text": ["Hello world", "Hi"], "label": ["good", "bad"]})
+        >>> check(map_with_processor(dataset, tokenizer), tokenizer).problems
+        ["Column 'label' holds text, so batches have no labels. Call class_encode_column('label')."]
     """
     splits = splits_of(dataset)
     checker = _Checker(dataset, processor, model)
     lines = []
     problems = list(checker.refusals)
-    for split, source in splits.items() if checker.collator else ():
+    if checker.collator is None:
+        return Report([], problems)
+    for split, source in splits.items():
         figures, found = checker.check(source)
-        lines += figures if split is None else [f"{split}: {figures[0]}", *(f"  {line}" for line in figures[1:])]
-        problems += found if split is None else [f"Split {split!r}: {problem}" for problem in found]
+        if split is not None:
+            figures = [f"{split}: {figures[0]}", *(f"  {line}" for line in figures[1:])]
+            found = [f"Split {split!r}: {problem}" for problem in found]
+        lines += figures
+        problems += found
     return Report(lines, problems)
 
 
@@ -63,17 +77,18 @@ class _Checker:
         self.model = None if model is None else model_info.unwrapped(model)
         self.special_tokens = SpecialTokens(parts.get("text"))
         self.limits = ModelLimits() if self.model is None else ModelLimits.of(self.model)
-        facts = None if self.model is None else model_info.ModelInfo.of(self.model)
-        self.target_settings = model_info.target_settings(facts, parts.get("images"), has_pixel_mask=False)
+        info = None if self.model is None else model_info.ModelInfo.of(self.model)
+        self.target_settings = model_info.target_settings(info, parts.get("images"), has_pixel_mask=False)
         self.refusals: list[str] = []
-        self.unaware = _collator(dataset, processor, None)
-        self.aware = self.unaware if model is None else _collator(dataset, processor, model)
-        if isinstance(self.aware, str):
-            self.refusals.append(self.aware)
-        self.collator = next((each for each in (self.aware, self.unaware) if isinstance(each, Collator)), None)
+        without_model = _collator(dataset, processor, None)
+        with_model = without_model if model is None else _collator(dataset, processor, model)
+        if isinstance(with_model, str):
+            self.refusals.append(with_model)
+        self.collator_without_model = without_model if isinstance(without_model, Collator) else None
+        self.collator = with_model if isinstance(with_model, Collator) else self.collator_without_model
 
     def check(self, source: Source) -> tuple[list[str], list[str]]:
-        """The figures of one split, under a line that says what was read, and its problems."""
+        """One split's lines of statistics, of which the first says what was read, and its problems."""
         assert self.collator is not None
         roles = self.collator.roles
         features = {name: f for name, f in DataSample.of_dataset(source).features.items() if is_numeric(f)}
@@ -89,22 +104,27 @@ class _Checker:
             title = f"{len(source):,} rows" if len(source) > 1 else "1 row"
             if heavy and len(rows) < len(source):
                 title += f", of which {len(rows)} were sampled for {', '.join(heavy)}"
-            for part in scan(source, features, [path for path in paths if path not in heavy]):
-                statistics.add_values(part)
-                statistics.add_lengths(part)
-            for index, row in rows.items() if heavy else ():
-                statistics.add_values(chunk_of({index: row}, {}, heavy))
+            for chunk in scan(source, features, [path for path in paths if path not in heavy]):
+                statistics.add_values(chunk)
+                statistics.add_lengths(chunk)
+            if heavy:
+                for index, row in rows.items():
+                    statistics.add_values(chunk_of({index: row}, {}, heavy))
         else:
             title = f"a sample of {len(rows):,} rows"
-            part = chunk_of(rows, features_of(source), paths)
-            statistics.add_values(part)
-            statistics.add_lengths(part)
+            chunk = chunk_of(rows, features_of(source), paths)
+            statistics.add_values(chunk)
+            statistics.add_lengths(chunk)
         statistics.add_shapes(rows)
         problems = statistics.problems() + _unusable_labels(features_of(source), features)
-        return [title, *statistics.lines()], problems if problems or self.refusals else self._try(rows)
+        lines = [title, *statistics.lines()]
+        # Rows with known problems are not run: an id outside the vocabulary would leave a GPU unusable.
+        if not problems and not self.refusals:
+            problems = self._try_batch(rows)
+        return lines, problems
 
-    def _try(self, rows: Mapping[int, Row]) -> list[str]:
-        """Rows with known problems are not tried. An id outside the vocabulary would leave a GPU unusable."""
+    def _try_batch(self, rows: Mapping[int, Row]) -> list[str]:
+        """Collate some rows, run the model on them if there is one, and return the problems."""
         assert self.collator is not None
         try:
             self.collator(list(rows.values())[:: max(1, len(rows) // _BATCH_ROWS)])
@@ -112,13 +132,11 @@ class _Checker:
             return [str(error)]
         if self.model is None:
             return []
-        return check_forward_pass(
-            self.model, rows, self.collator, self.unaware if isinstance(self.unaware, Collator) else None
-        )
+        return check_forward_pass(self.model, rows, self.collator, self.collator_without_model)
 
 
 def _collator(dataset: Data, processor: HFProcessor | None, model: torch.nn.Module | None) -> Collator | str:
-    """A collator, or why there can be none."""
+    """A collator, or the error message if none can be made."""
     try:
         return Collator(dataset, processor, model=model)
     except ProcFeaturesError as error:

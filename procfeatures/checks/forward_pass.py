@@ -23,11 +23,11 @@ _TOLERANCE = 1e-3
 
 
 def check_forward_pass(
-    model: Model, rows: Mapping[int, Row], collator: Collator, unaware: Collator | None
+    model: Model, rows: Mapping[int, Row], collator: Collator, collator_without_model: Collator | None
 ) -> list[str]:
-    """The problems that running the model shows. `unaware` is the collator that was not given the model."""
+    """The problems that running the model shows. `collator_without_model` was not given `model=`."""
     if model.main_input_name not in collator.roles and "input_ids" not in collator.roles:
-        return []  # The user's own code stands between these columns and the model.
+        return []  # The user's own code must convert these columns before the model gets them.
     rows = _choose(rows, collator)
     where = rows_text(sorted(rows), len(rows))
     try:
@@ -42,7 +42,7 @@ def check_forward_pass(
                     f"The model's outputs for column 'input_ids' differ between a batch and alone in {where}, so it "
                     "does not mask this padding. Check the tokenizer's padding_side, or use batches of one length."
                 ]
-            if unaware is not None and _differs(model, unaware([*rows.values()]), alone):
+            if collator_without_model is not None and _differs(model, collator_without_model([*rows.values()]), alone):
                 return [
                     f"The model's outputs for column 'input_ids' differ between a batch and alone in {where}, unless "
                     'Collator is given model=. Pass it, or set tokenizer.padding_side = "right".'
@@ -62,7 +62,7 @@ def _choose(rows: Mapping[int, Row], collator: Collator) -> dict[int, Row]:
 
 
 def _shortened(row: Row, collator: Collator, length: int) -> Row:
-    """A causal model's row with only its first tokens, if it has nothing but tokens."""
+    """Truncate a causal model's row to `length` tokens, if it has only token columns."""
     roles = {name: collator.roles[name] for name in row if collator.takes(name)}
     kinds = {role.kind for role in roles.values()}
     if RoleKind.NEXT_TOKENS not in kinds or any(role.group != MAIN for role in roles.values()):
@@ -75,28 +75,28 @@ def _shortened(row: Row, collator: Collator, length: int) -> Row:
 
 
 def _outputs(model: Model, batch: Mapping[str, Any]) -> tuple[list[torch.Tensor], float]:
-    """The scores at each row's own tokens, and the loss."""
-    facts = ModelInfo.of(model)
+    """The scores at each row's non-padding tokens, and the loss."""
+    info = ModelInfo.of(model)
     # `Trainer` drops the columns that the model does not name. Those that `Collator` adds for documents reach it.
-    for_documents = facts.takes_any and "use_cache" in batch
+    for_documents = info.takes_any and "use_cache" in batch
     added = {name for name in batch if for_documents and name in (*BOUNDS, "use_cache")}
-    taken = {name: value for name, value in batch.items() if facts.takes(name) or name in added}
+    taken = {name: value for name, value in batch.items() if info.takes(name) or name in added}
     labels = batch.get("labels")
     outputs = model_probe.run(model, taken)
     scores = model_probe.scores(outputs)
     loss = outputs.get("loss")
     carries_loss = not isinstance(labels, torch.Tensor) or bool((labels[..., -labels.shape[-1] + 1 :] != IGNORED).any())
     loss = float(loss.mean()) if isinstance(loss, torch.Tensor) and carries_loss else 0.0
-    if facts.task == "text" and isinstance(labels, torch.Tensor) and scores.shape[:2] == labels.shape:
+    if info.task == "text" and isinstance(labels, torch.Tensor) and scores.shape[:2] == labels.shape:
         return [row[real] for row, real in zip(scores, labels != IGNORED, strict=True)], loss
     mask = batch.get("attention_mask")
-    if facts.task != "classes" and mask is not None and scores.shape[:2] == mask.shape:
+    if info.task != "classes" and mask is not None and scores.shape[:2] == mask.shape:
         return [row[real] for row, real in zip(scores, mask != 0, strict=True)], loss
     return list(scores), loss
 
 
 def _differs(model: Model, batch: Mapping[str, Any], alone: list[tuple[list[torch.Tensor], float]]) -> bool:
-    """Only the padding of tokens is judged. Most models see that of images and audio, and are meant to."""
+    """Whether token padding changes the outputs. Most models see the padding of images and audio by design."""
     together = _outputs(model, batch)[0]
     if "input_ids" not in batch or model.main_input_name != "input_ids" or len(together) != len(alone):
         return False
@@ -104,6 +104,6 @@ def _differs(model: Model, batch: Mapping[str, Any], alone: list[tuple[list[torc
         found = found[: len(expected)]
         if found.shape == expected.shape and expected.numel():
             error = (found - expected).abs().max() / expected.abs().max()
-            if error > max(_TOLERANCE, model_probe.noise(model)):
+            if error > max(_TOLERANCE, model_probe.rounding_tolerance(model)):
                 return True
     return False

@@ -1,4 +1,4 @@
-"""What a check finds, and how it is put into words."""
+"""The `Report` that `check` returns, and the counters of faulty rows and of values that go into it."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ class Report:
 
 @dataclass
 class Faults:
-    """For each fault, how many rows have it, and the first of them."""
+    """For each fault, how many rows have it, and the indices of the first few."""
 
     counts: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     firsts: dict[tuple[str, str, str], np.ndarray] = field(default_factory=dict)
 
     def add(self, column: str, rows: np.ndarray, what: str, fix: str) -> None:
-        """`what` follows "Column 'x' has"."""
+        """Record a fault in some rows. `what` completes the sentence "Column 'x' has ..."."""
         if rows.size:
             key = (column, what, fix)
             rows = np.unique(rows)
@@ -45,7 +45,10 @@ class Faults:
             self.firsts[key] = np.union1d(self.firsts.get(key, rows[:0]), rows[:_ROWS_NAMED])[:_ROWS_NAMED]
 
     def unusual(self) -> Faults:
-        """These less the commonest of each column, which is then no fault. None is one beside any value."""
+        """These faults without each column's most common one, which is taken to be normal.
+
+        "None" counts as normal only if the column has no other entry.
+        """
         rest = Faults(self.counts.copy(), self.firsts)
         for column in {column for column, _, _ in self.counts}:
             own = [key for key in self.counts if key[0] == column]

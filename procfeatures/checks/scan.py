@@ -1,4 +1,4 @@
-"""Reading the numbers of a split as flat arrays: all of a stored column at Arrow's speed, or those of a sample."""
+"""Reads a split's numbers as flat arrays: whole stored columns straight from Arrow, or sampled rows."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class ScanChunk:
 
 
 def scan(dataset: Dataset, columns: Collection[str], paths: Collection[str]) -> Iterator[ScanChunk]:
-    """Every row. The values under `paths` are read, and of the other `columns` only the lengths."""
+    """Scan every row. The values under `paths` are read, and of the other `columns` only the lengths."""
     for rows, batch, chosen in _batches(dataset, list(columns)):
         vectors = {path: _flatten(_field(batch, path, chosen), rows) for path in paths}
         lengths = {name: _lengths(batch[name]) for name in columns}
@@ -41,7 +41,7 @@ def scan(dataset: Dataset, columns: Collection[str], paths: Collection[str]) -> 
 
 
 def chunk_of(rows: Mapping[int, Row], features: Mapping[str, Feature], paths: Collection[str]) -> ScanChunk:
-    """Rows that were read already."""
+    """A chunk of rows that were already read."""
     vectors = {}
     lengths = {}
     for path in paths:
@@ -57,7 +57,7 @@ def chunk_of(rows: Mapping[int, Row], features: Mapping[str, Feature], paths: Co
 
 
 def _batches(dataset: Dataset, columns: list[str]) -> Iterator[tuple[np.ndarray, pa.RecordBatch, np.ndarray | None]]:
-    """The indices of some rows, the stored batch that has them, and their places in it unless they are all of it."""
+    """Yield row indices, the stored batch that has those rows, and their positions in it (None for all of it)."""
     indices = hf_dataset.indices(dataset)
     start = 0
     order = np.argsort([] if indices is None else indices, kind="stable")

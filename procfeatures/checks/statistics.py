@@ -1,4 +1,4 @@
-"""The figures of one split, and the faults in its values."""
+"""Computes the statistics of one split, and finds the faults in its values."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from procfeatures.compat.hf_stream import Row
 from procfeatures.targets.base import TargetSettings
 from procfeatures.targets.registry import target_named
 
-_MATCH = "Use the processor of the model's own checkpoint, or resize its embeddings."
+_FIX_VOCABULARY = "Use the processor of the model's own checkpoint, or resize its embeddings."
 _FIX_ROWS = "Fix or remove those rows."
 _PAGE = 1000  # Layout models take boxes in thousandths of the page.
 
 
 class Statistics:
-    """Takes in parts of a split, each column of each row once."""
+    """Accumulates the chunks of a split. Each column of each row must be added only once."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Statistics:
         if (frames := self.limits.audio_frames) and "input_features" in self.features:
             odd = [index for index, row in rows.items() if np.shape(row["input_features"])[-1:] != (frames,)]
             what = f"another number of frames than the model's {frames:,}"
-            self.faults.add("input_features", np.array(odd), what, "Let the feature extractor pad each clip.")
+            self.faults.add("input_features", np.array(odd), what, "Let the feature extractor pad each audio clip.")
 
     def add_problem(self, path: str, rows: np.ndarray, what: str, fix: str) -> None:
         self.faults.add(path, rows, what, fix)
@@ -148,7 +148,7 @@ class Statistics:
             self.faults.add(name, uneven, f"another length than {group.ids!r}", "Give each token one value.")
             return
         if base in self.limits.ids and group.ids not in self.limits.own_ids:
-            self._add_range(name, vectors, self.limits.ids[base], self.limits.placeholders, "ids", _MATCH)
+            self._add_range(name, vectors, self.limits.ids[base], self.limits.placeholders, "ids", _FIX_VOCABULARY)
         if kind is RoleKind.IDS:
             self._add_ids(name, vectors, group, chunk)
         elif kind in (RoleKind.TOKEN_LABELS, RoleKind.NEXT_TOKENS) and is_flat:
@@ -158,7 +158,7 @@ class Statistics:
             self.faults.add(name, outside, "boxes outside the page", f"Scale them to lie from 0 to {_PAGE}.")
 
     def _add_ids(self, name: str, ids: Vectors, group: Group, chunk: ScanChunk) -> None:
-        real = self._real(group, chunk)
+        real = self._real_tokens(group, chunk)
         self._lengths[name].add(ids.lengths if real is None else ids.count(real))
         self._add_unknown(name, ids.values, ids.values.size if real is None else int(real.sum()))
         self.faults.add(name, ids.rows[ids.lengths == 0], "no tokens", _FIX_ROWS)
@@ -171,7 +171,7 @@ class Statistics:
             self.faults.add(name, long, what, "Truncate them, with truncation and max_length in processor_kwargs.")
 
     def _add_token_labels(self, name: str, labels: Vectors, kind: RoleKind, group: Group, chunk: ScanChunk) -> None:
-        real = self._real(group, chunk)
+        real = self._real_tokens(group, chunk)
         counted = labels.values != IGNORED
         if real is not None:
             counted &= real
@@ -193,32 +193,34 @@ class Statistics:
                 name, replace(labels, values=np.where(counted, labels.values, np.int64(IGNORED))), IGNORED
             )
         elif name in LABELS:
-            self._add_range(name, labels, self.limits.outputs, (IGNORED,), "ids", _MATCH)
+            self._add_range(name, labels, self.limits.outputs, (IGNORED,), "ids", _FIX_VOCABULARY)
 
     def _add_text(self, name: str, labels: Vectors, chunk: ScanChunk) -> None:
         pads = labels.values == self.special_tokens.pad
         counted = (labels.values != IGNORED) & ~pads
         lengths = labels.count(counted)
         if self.special_tokens.pad == getattr(self.special_tokens.tokenizer, "eos_token_id", None):
-            lengths += labels.count(pads) > 0  # The first of them ends the text.
+            lengths += labels.count(pads) > 0  # The first pad token is the text's EOS.
         self._lengths[name].add(lengths)
         self._add_unknown(name, labels.values, int(lengths.sum()))
         self.faults.add(name, labels.rows[lengths == 0], "no token that carries loss", _FIX_ROWS)
-        self._add_range(name, labels, self.limits.outputs, (IGNORED, self.special_tokens.pad), "ids", _MATCH)
+        self._add_range(name, labels, self.limits.outputs, (IGNORED, self.special_tokens.pad), "ids", _FIX_VOCABULARY)
         if most := self.limits.label_tokens:
             widths = labels.lengths - labels.count(labels.values == self.special_tokens.decoder_start)
             what = f"more tokens than the model's {most:,}"
             self.faults.add(name, labels.rows[widths > most], what, "Shorten or remove those rows.")
         samples = chunk.lengths.get("input_values")
         if self.limits.ctc_frames and samples is not None and len(samples) == len(lengths):
-            crowded = labels.rows[lengths > self.limits.ctc_frames(samples)]
-            self.faults.add(name, crowded, "more tokens than the model makes frames of the clip", _FIX_ROWS)
+            too_long = labels.rows[lengths > self.limits.ctc_frames(samples)]
+            self.faults.add(name, too_long, "more tokens than the model makes frames of the audio", _FIX_ROWS)
 
     def _add_loss(self, name: str, labels: Vectors, counted: np.ndarray, tokens: int) -> None:
         self._tokens[name] += tokens
         self._with_loss[name] += int(counted.sum())
-        idle = np.setdiff1d(labels.rows, labels.rows_with(counted))
-        self.faults.add(name, idle, "no token that carries loss", "Truncation may have cut it off. " + _FIX_ROWS)
+        without_loss = np.setdiff1d(labels.rows, labels.rows_with(counted))
+        self.faults.add(
+            name, without_loss, "no token that carries loss", "Truncation may have cut it off. " + _FIX_ROWS
+        )
 
     def _add_unknown(self, name: str, ids: np.ndarray, tokens: int) -> None:
         self._tokens[name] += tokens
@@ -258,7 +260,7 @@ class Statistics:
         bounds = "below 0" if size is None else f"outside the model's 0 to {size - 1:,}"
         self.faults.add(path, vectors.rows_with(outside), f"{what} {bounds}", fix)
 
-    def _real(self, group: Group, chunk: ScanChunk) -> np.ndarray | None:
+    def _real_tokens(self, group: Group, chunk: ScanChunk) -> np.ndarray | None:
         """Which of a group's tokens are not padding. None if all are."""
         ids = chunk.vectors[group.ids]
         mask = chunk.vectors.get(group.column("attention_mask"))

@@ -1,1 +1,1 @@
-"""Rows to a batch, as models expect it."""
+"""Turns rows into batches, in the form that models expect."""

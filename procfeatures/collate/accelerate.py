@@ -1,7 +1,7 @@
 """Batches for accelerate's dispatcher, which `Trainer` uses for a stream.
 
 Its first process reads one batch for each process, joins them with `torch.cat`, and cuts every tensor into equal parts.
-That needs tensors alone, of one width, with a row for each row of the batch.
+That works only if every value is a tensor, widths match across batches, and the first axis is the batch's rows.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ _FIX = 'Pass accelerator_config={"dispatch_batches": False} to TrainingArguments
 
 @dataclass(frozen=True)
 class Dispatch:
-    #: Whether several batches are joined before they are cut, and whether there is more than one part.
+    #: Whether the dispatcher concatenates several batches, and whether it splits the result among several processes.
     joins: bool
     cuts: bool
 
     @classmethod
     def active(cls) -> Dispatch | None:
-        """How the loader that is being iterated over hands out batches. None if it hands them out as they are."""
+        """The settings of the dispatcher that is being iterated over. None if there is no such dispatcher."""
         accelerate = sys.modules.get("accelerate")
         loader: Any = None if accelerate is None else accelerate.state.GradientState().active_dataloader
         if accelerate is None or not isinstance(loader, accelerate.data_loader.DataLoaderDispatcher):
@@ -40,12 +40,15 @@ class Dispatch:
     def prepare(
         self, batch: dict[str, Any], fills: Mapping[str, tuple[float, bool]], model: ModelInfo | None
     ) -> dict[str, Any]:
-        """A batch that comes through with the same meaning. `fills` has each column's padding, and if it is left."""
+        """Adapt a batch so that dispatching keeps its meaning, or refuse it.
+
+        `fills` has each column's padding value, and whether the padding goes on the left.
+        """
         size = len(next(value for value in batch.values() if isinstance(value, torch.Tensor)))
         if "use_cache" in batch:
-            batch = self._documents(batch, size, model)
+            batch = self._without_document_bounds(batch, size, model)
         for name, value in batch.items():
-            if not self._survives(value, size):
+            if not self._can_dispatch(value, size):
                 raise ProcFeaturesError(
                     f"Trainer cuts the tensors of a stream's batches by rows, which would spoil column {name!r}. {_FIX}"
                 )
@@ -53,8 +56,11 @@ class Dispatch:
             return batch
         return {name: _Paddable.of(value, *fills[name]) if name in fills else value for name, value in batch.items()}
 
-    def _documents(self, batch: dict[str, Any], size: int, model: ModelInfo | None) -> dict[str, Any]:
-        """The bounds of documents cannot be cut, and flash attention finds them by itself only in a single row."""
+    def _without_document_bounds(self, batch: dict[str, Any], size: int, model: ModelInfo | None) -> dict[str, Any]:
+        """Drop the document bounds, which cannot be split by rows.
+
+        Without them flash attention finds documents only in a batch of one row, so a larger batch is refused.
+        """
         may_use_flash = torch.cuda.is_available() if model is None else model.uses_flash_attention
         if size > 1 and may_use_flash:
             raise ProcFeaturesError(
@@ -62,19 +68,20 @@ class Dispatch:
                 f"documents. {_FIX} If the model does not use it, give Collator model=."
             )
         batch = {name: value for name, value in batch.items() if name not in BOUNDS}
-        return {**batch, "use_cache": ()} if self.joins else batch  # Unlike False, it can be joined. It is as false.
+        # `()` is falsy like False, and accelerate can concatenate it.
+        return {**batch, "use_cache": ()} if self.joins else batch
 
-    def _survives(self, value: object, size: int) -> bool:
+    def _can_dispatch(self, value: object, size: int) -> bool:
         if isinstance(value, torch.Tensor):
             return value.ndim > 0 and (len(value) == size or (len(value) < size and not self.cuts))
         if isinstance(value, (list, dict)):
             items = value.values() if isinstance(value, dict) else value
-            return not self.cuts and all(self._survives(item, size) for item in items)
+            return not self.cuts and all(self._can_dispatch(item, size) for item in items)
         return True
 
 
 class _Paddable(torch.Tensor):
-    """A tensor that `torch.cat` pads to the size of the others. What comes out of that is a plain tensor."""
+    """A tensor that `torch.cat` first pads to the size of the others. The result is an ordinary tensor."""
 
     fill: float
     left: bool
@@ -92,7 +99,7 @@ class _Paddable(torch.Tensor):
             if func is torch.cat:
                 shape = torch.tensor([each.shape for each in args[0]]).amax(0).tolist()
                 args = ([each._padded(shape) for each in args[0]], *args[1:])
-            result = func(*args, **kwargs if kwargs else {})
+            result = func(*args, **(kwargs or {}))
             return cls.of(result, args[0].fill, args[0].left) if func is torch.Tensor.pin_memory else result
 
     def _padded(self, shape: list[int]) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""One column of a batch, before it is batched."""
+"""`Cells`: the values of one column for the rows of a batch, before they are padded or stacked."""
 
 from __future__ import annotations
 
@@ -23,14 +23,17 @@ from procfeatures.compat.tensors import to_numpy
 class Cells:
     """An array, a list, a dict or None for each row, and the dtype to hand them over in."""
 
-    #: Single numbers may come as one array.
+    #: A column of scalars may be one array instead.
     rows: Any
     dtype: Any = None
     bfloat16: bool = False
 
     @classmethod
     def of(cls, values: Sequence, feature: Feature | None = None) -> Cells:
-        """From values in any format. A plain `Dataset` knows no marks and no compact columns, so `feature` tells."""
+        """Build from values in any format.
+
+        datasets' own `Dataset` does not apply read dtypes or expand compact columns, so `feature` is needed for those.
+        """
         first = next((value for value in values if value is not None), None)
         if isinstance(first, Mapping) and first.keys() == set(CompactRow._fields):
             table = feature["table"] if is_compact(feature) else Value("float32")
@@ -57,7 +60,7 @@ class Cells:
             return cls(joined_rows, joined.dtype, bfloat16)
         rows = [None if value is None else _array(value) for value in values]
         arrays = [row for row in rows if isinstance(row, np.ndarray)]
-        # NumPy takes an empty list for floats.
+        # NumPy gives an empty list a float dtype, so empty rows do not count.
         dtypes = {row.dtype for row in arrays if row.size or not any(other.size for other in arrays)}
         return cls(rows, np.result_type(*dtypes) if dtypes else None, bfloat16)
 
@@ -78,7 +81,7 @@ class Cells:
 
 
 def _array(value: object) -> object:
-    """A row as an array. Lists that form none stay lists."""
+    """Convert a row to an array. Ragged lists stay lists."""
     try:
         array = to_numpy(value)
     except ValueError:

@@ -1,4 +1,4 @@
-"""One collator for everything that `map_with_processor` makes."""
+"""`Collator`: one collator for every dataset that `map_with_processor` makes."""
 
 from __future__ import annotations
 
@@ -31,30 +31,42 @@ from procfeatures.read.trl import KEEP_MEDIA
 from procfeatures.sources import Data, features_of, splits_of
 from procfeatures.targets.registry import target_named
 
-_OWN_LENGTH = (RoleKind.TEXT, RoleKind.FRAMES, RoleKind.SEQUENCE)
+_DECODER_LABEL_KINDS = (RoleKind.TEXT, RoleKind.FRAMES, RoleKind.SEQUENCE)
 
 
 class _Steps(NamedTuple):
-    """Who batches which of the columns that some rows have."""
+    """Which step batches each column, for one set of columns."""
 
     columns: list[str]
-    targets: list[str]
+    decoder_labels: list[str]
     groups: list[tuple[Tokens, list[str]]]
     others: list[str]
 
 
 class Collator:
-    """Turns rows into a batch in which each means to the model what it means alone.
+    """Turns rows into a batch in which each row means the same to the model as it does alone.
 
-    How each column is batched is settled here, once. Padding carries no loss, `label` is renamed `labels`, and columns
-    that no model takes are left out.
+    How each column is batched is decided once, when the collator is created. Padding carries no loss, `label` is
+    renamed `labels`, and columns that no model takes are left out.
 
     Args:
         dataset: The processed dataset, or a dict of them.
         processor: The processor that made it. With None, rows are only stacked.
-        model: The model that the batches are for. It settles what only it knows, and is not kept.
+        model: The model that the batches are for. It answers questions that the data cannot, and is not kept.
         pad_to_multiple_of: Pad tokens and audio to a multiple of this length.
-        padding_free: Join the rows of a batch into one, in which none sees another.
+        padding_free: Join the rows of a batch into one, in which no row attends to another.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import AutoTokenizer
+        >>> from procfeatures import Collator, map_with_processor
+        >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+        >>> dataset = map_with_processor(Dataset.from_dict({"text": ["Hello world", "Hi"], "label": [1, 0]}), tokenizer)
+        >>> batch = Collator(dataset, tokenizer)([dataset[0], dataset[1]])
+        >>> batch["attention_mask"].tolist()
+        [[1, 1, 1, 1], [1, 1, 1, 0]]
+        >>> batch["labels"]
+        tensor([1, 0])
     """
 
     def __init__(
@@ -72,31 +84,32 @@ class Collator:
         sample = DataSample.of_dataset(dataset)
         parts = {} if processor is None else parts_of(processor)
         rules = {} if processor is None else learn_rules(processor, sample.features)
-        facts = None if model is None else model_info.ModelInfo.of(model_info.unwrapped(model))
+        info = None if model is None else model_info.ModelInfo.of(model_info.unwrapped(model))
         special_tokens = SpecialTokens(parts.get("text"))
         images = parts.get("images")
 
         self._role_inference = RoleInference(
-            parts, special_tokens, frozenset(rules), None if facts is None else facts.task
+            parts, special_tokens, frozenset(rules), None if info is None else info.task
         )
-        self._padding_planner = PaddingPlanner(processor, special_tokens, pad_to_multiple_of, facts, padding_free)
+        self._padding_planner = PaddingPlanner(processor, special_tokens, pad_to_multiple_of, info, padding_free)
         self._padding_free = padding_free
-        self._facts = facts
-        self._decoder_labels = DecoderLabels(special_tokens, pad_to_multiple_of, facts)
-        self._media = Media(rules, processor is not None, pad_to_multiple_of, facts)
-        self.target_settings = model_info.target_settings(facts, images, "pixel_mask" in rules)
+        self._model_info = info
+        self._decoder_labels = DecoderLabels(special_tokens, pad_to_multiple_of, info)
+        self._media = Media(rules, processor is not None, pad_to_multiple_of, info)
+        self.target_settings = model_info.target_settings(info, images, "pixel_mask" in rules)
         self._features: dict[str, Feature] = {}
         for source in splits_of(dataset).values():
-            self._features.update({} if has_transform(source) else features_of(source))
+            if not has_transform(source):
+                self._features.update(features_of(source))
 
         #: The role of each column.
         self.roles: dict[str, Role] = {}
         self._tokens: dict[Group, Tokens] = {}
         self._placeholders = placeholder_ids(processor) if media_in(sample.features) else []
-        self._sent_to: Dispatch | None = None
+        self._parent_dispatch: Dispatch | None = None
         self._steps: dict[tuple[str, ...], _Steps] = {}
         if model is not None:
-            self._padding_planner.try_model(model_info.unwrapped(model), sample)
+            self._padding_planner.probe_model(model_info.unwrapped(model), sample)
         self._infer_roles(sample)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -117,7 +130,7 @@ class Collator:
             self._check_no_placeholders(columns)
         columns = {name: columns[name] for name in steps.columns}
         batch: dict[str, object] = {}
-        for name in steps.targets:
+        for name in steps.decoder_labels:
             batch.update(self._decoder_labels.collate(name, self.roles[name].kind, columns))
         for tokens, own in steps.groups:
             batch.update(tokens.collate({name: columns[name] for name in own if name not in batch}, self.roles))
@@ -128,26 +141,27 @@ class Collator:
         named = {_model_name(name, batch): self._tensor(name, value, columns) for name, value in batch.items()}
         if self._padding_free and "labels" not in named:
             named["labels"] = named["input_ids"].masked_fill(named["position_ids"] == 0, IGNORED)
-        return (
-            named
-            if (dispatch := self._dispatch()) is None
-            else dispatch.prepare(named, self._fills(named), self._facts)
-        )
+        dispatch = self._dispatch()
+        if dispatch is None:
+            return named
+        return dispatch.prepare(named, self._fills(named), self._model_info)
 
     def __getstate__(self) -> dict[str, object]:
-        """A spawned worker cannot see the loader that started it."""
-        return {**vars(self), "_sent_to": Dispatch.active()}
+        """Send the dispatcher's settings along, because a spawned worker cannot see the loader that started it."""
+        return {**vars(self), "_parent_dispatch": Dispatch.active()}
 
     def _dispatch(self) -> Dispatch | None:
-        return Dispatch.active() if self._sent_to is None or not torch.utils.data.get_worker_info() else self._sent_to
+        if self._parent_dispatch is not None and torch.utils.data.get_worker_info():
+            return self._parent_dispatch
+        return Dispatch.active()
 
     def _fills(self, batch: Mapping[str, object]) -> dict[str, tuple[float, bool]]:
         """What the columns of tokens and audio are padded with, and whether on the left."""
         fills = {name: (rule.fill, rule.left) for name, rule in self._media.rules.items() if rule.is_audio}
         fills = {name: fill for name, fill in fills.items() if not isinstance(fill[0], np.ndarray)}
         for name, role in self.roles.items():
-            if role.kind in _OWN_LENGTH:
-                fills[_model_name(name, self.roles)] = model_info.text_fill(self._facts), False
+            if role.kind in _DECODER_LABEL_KINDS:
+                fills[_model_name(name, self.roles)] = model_info.text_fill(self._model_info), False
                 fills.update({DECODER.ids: (0, False), DECODER.column("attention_mask"): (0, False)})
         for tokens in self._tokens.values():
             own = tokens.fills(self.roles)
@@ -156,44 +170,43 @@ class Collator:
 
     def stacks(self, name: str) -> bool:
         """Whether a column must have one shape, and so a value, in all rows of a batch."""
-        return self.roles[name].kind in (RoleKind.CLASSES, RoleKind.SCORES, RoleKind.OTHER) and not self._media.may_pad(
-            name
-        )
+        is_stackable = self.roles[name].kind in (RoleKind.CLASSES, RoleKind.SCORES, RoleKind.OTHER)
+        return is_stackable and not self._media.may_pad(name)
 
     def _steps_for(self, columns: Mapping[str, Cells]) -> _Steps:
         if not columns.keys() <= self.roles.keys():
             self._infer_roles(DataSample.of_batch(columns))
         names = list(filter(self.takes, columns))
         check_one_label_column(names)
-        targets = [name for name in names if self.roles[name].kind in _OWN_LENGTH]
+        decoder_labels = [name for name in names if self.roles[name].kind in _DECODER_LABEL_KINDS]
         groups = [
             (tokens, [name for name in names if self.roles[name].group == group])
             for group, tokens in self._tokens.items()
             if group.ids in names
         ]
-        done = {*targets, *(name for _, own in groups for name in own)}
-        return _Steps(names, targets, groups, [name for name in names if name not in done])
+        done = {*decoder_labels, *(name for _, own in groups for name in own)}
+        return _Steps(names, decoder_labels, groups, [name for name in names if name not in done])
 
     def _infer_roles(self, sample: DataSample) -> None:
         """Give a role to each column that has none."""
         self.roles = {**self._role_inference.roles(sample), **self.roles}
         if self._padding_free:
-            self._check_flattens(sample)
+            self._check_padding_free(sample)
         for name in sample.features:
             group = self.roles[name].group
             if self.roles[name].kind is RoleKind.IDS and group is not None:
                 self._tokens[group] = self._padding_planner.tokens(group, self.roles, sample)
 
     def _check_no_placeholders(self, columns: Mapping[str, Cells]) -> None:
-        """A model takes them for ordinary tokens if their images are missing."""
+        """Refuse placeholder tokens whose media are missing. A model would treat them as ordinary tokens."""
         if "input_ids" in columns and any(np.isin(row, self._placeholders).any() for row in columns["input_ids"].rows):
             raise ProcFeaturesError(
                 f"These rows have tokens that stand for column {media_in(self.roles)[0]!r}, and lack that column. A "
                 f"trainer may have dropped it. {KEEP_MEDIA}"
             )
 
-    def _check_flattens(self, sample: DataSample) -> None:
-        """Only what lies on the tokens of one text can be joined."""
+    def _check_padding_free(self, sample: DataSample) -> None:
+        """`padding_free=True` can join only the columns that have a value for each token of one text."""
         others = [n for n, role in self.roles.items() if role.kind is RoleKind.TOKEN_INDEX or role.group != MAIN]
         others = [name for name in others if name in sample.features and self.takes(name)]
         others = [name for name in others if sample.rank(name) or _model_name(name, self.roles) == "labels"]

@@ -1,4 +1,4 @@
-"""What roles are settled from: the features of a dataset, and a sample of its rows."""
+"""`DataSample`: a dataset's features and a sample of its rows, from which each column's role is inferred."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from procfeatures.read.sample import has_transform, is_stored, rows_at, sample_r
 from procfeatures.sources import Data, Source, features_of, lengths_of, splits_of
 
 _STORED_ROWS = 256
-_MADE_ROWS = 32  # of a split whose rows are processed as they are read
+_LAZY_ROWS = 32  # for a lazy or streamed split, whose rows are processed as they are read
 
 
 class DataSample:
-    """`sample` is called once at most, and only if a feature leaves a question open."""
+    """Rows are read by calling `sample`: at most once, and only if the features alone do not decide a role."""
 
     def __init__(self, features: Mapping[str, Feature], sample: Callable[[], Sequence[Row]]) -> None:
         self.features = features
@@ -34,7 +34,7 @@ class DataSample:
     @classmethod
     def of_dataset(cls, dataset: Data) -> DataSample:
         sources = list(splits_of(dataset).values())
-        if any(map(has_transform, sources)):  # Its features are not those of its rows.
+        if any(map(has_transform, sources)):  # A transform's rows need not match the dataset's features.
             rows = _read_rows(sources, None)
             names = dict.fromkeys(name for row in rows for name in row)
             return cls({name: _feature_of(Cells.of([row.get(name) for row in rows])) for name in names}, lambda: rows)
@@ -43,12 +43,12 @@ class DataSample:
             for name, feature in expanded(features_of(source)).items():
                 if not is_numeric(features.get(name)):  # A test split may have labels that are all None.
                     features[name] = feature
-        light = [name for name, feature in features.items() if _could_follow_tokens(feature)]
-        return cls(features, partial(_read_rows, sources, light))
+        candidates = [name for name, feature in features.items() if _could_be_per_token(feature)]
+        return cls(features, partial(_read_rows, sources, candidates))
 
     @classmethod
     def of_batch(cls, columns: Mapping[str, Cells]) -> DataSample:
-        """For columns that the dataset did not have."""
+        """A sample made from one batch, for columns that the dataset did not have."""
         rows = zip(*(cells.rows for cells in columns.values()), strict=True)
         features = {name: _feature_of(cells) for name, cells in columns.items()}
         return cls(features, lambda: [dict(zip(columns, row, strict=True)) for row in rows])
@@ -66,37 +66,37 @@ class DataSample:
         return list(Cells.of([row[name] for row in rows if having is None or row.get(having) is not None]).rows)
 
     def sequences(self, name: str, ids: str) -> list[np.ndarray]:
-        """A column's values beside those of `ids`. Rows of several choices give one for each choice."""
+        """A column's values in the rows that have `ids`. A multiple-choice row gives one for each choice."""
         values = self.values(name, ids)
         if self.rank(ids) > 1 and self.rank(name) > 1:
             return [np.asarray(choice) for value in values for choice in value]
         return values
 
-    def beside(self, name: str, other: str) -> list[np.ndarray]:
+    def token_sequences(self, name: str, other: str) -> list[np.ndarray]:
         """The sequences of the token column `other` in the rows that have `name`."""
         values = self.values(other, name)
         return [np.asarray(choice) for value in values for choice in value] if self.rank(other) > 1 else values
 
-    def follows(self, name: str, ids: str) -> bool:
+    def is_per_token(self, name: str, ids: str) -> bool:
         """Whether a column has as many values as there are tokens, in every sampled row."""
         if self.rank(name) < self.rank(ids):
             return False
-        return list(map(len, self.sequences(name, ids))) == list(map(len, self.beside(name, ids)))
+        return list(map(len, self.sequences(name, ids))) == list(map(len, self.token_sequences(name, ids)))
 
     def real_tokens(self, name: str, group: Group, special_tokens: SpecialTokens) -> list[np.ndarray]:
         """Which tokens are not stored padding, in the rows that have `name`."""
         mask = group.column("attention_mask")
-        if mask in self.features and self.rank(mask) == self.rank(group.ids) and self.follows(mask, group.ids):
-            return [row != 0 for row in self.beside(name, mask)]
-        return [~special_tokens.padded(ids) for ids in self.beside(name, group.ids)]
+        if mask in self.features and self.rank(mask) == self.rank(group.ids) and self.is_per_token(mask, group.ids):
+            return [row != 0 for row in self.token_sequences(name, mask)]
+        return [~special_tokens.padded(ids) for ids in self.token_sequences(name, group.ids)]
 
     def varies(self, ids: str) -> bool:
         """Whether the sampled rows differ in their number of tokens."""
-        return len(set(map(len, self.beside(ids, ids)))) > 1
+        return len(set(map(len, self.token_sequences(ids, ids)))) > 1
 
 
-def is_filled(rows: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> bool:
-    """Whether there is stored padding, and `rows` have one and the same value all over it."""
+def has_constant_padding(rows: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> bool:
+    """Whether there is stored padding, and `rows` have a single value at all padded positions."""
     fills = [np.ravel(row[~real]) for row, real in zip(rows, masks, strict=False) if isinstance(row, np.ndarray)]
     return len(np.unique(np.concatenate([np.empty(0), *fills]))) == 1
 
@@ -108,19 +108,22 @@ def is_numeric(feature: Feature | None) -> bool:
     return has_numbers(feature) and not any(is_string(innermost(part)) for part in parts)
 
 
-def _could_follow_tokens(feature: Feature) -> bool:
+def _could_be_per_token(feature: Feature) -> bool:
     leaf = tensor_leaf(feature)
     return leaf is not None and 1 <= rank_of(feature) <= (2 if "float" in leaf.dtype else 3)
 
 
 def _read_rows(sources: Sequence[Source], columns: Sequence[str] | None) -> list[Row]:
-    counts = [_STORED_ROWS if is_stored(source) else _MADE_ROWS for source in sources]
+    counts = [_STORED_ROWS if is_stored(source) else _LAZY_ROWS for source in sources]
     samples = [sample_rows(source, count, columns) for source, count in zip(sources, counts, strict=True)]
     rows = [row for sample in samples for row in sample.values()]
-    # Where truncation leaves nearly all rows at one length, a row of another shows what follows the tokens.
-    for ids in (group.ids for group in groups_in(columns if columns else ())):
+    # Truncation may leave nearly all rows at one length. Add a row of another length, to show which columns have a
+    # value for each token.
+    for ids in (group.ids for group in groups_in(columns or ())):
         lengths = {len(row[ids]) for row in rows if row.get(ids) is not None}
-        for source in sources if len(lengths) == 1 else ():
+        if len(lengths) != 1:
+            continue
+        for source in sources:
             if is_stored(source) and ids in source.features:
                 odd = np.flatnonzero(lengths_of(source, ids) != min(lengths))
                 rows += rows_at(source, odd[:1].tolist(), columns).values()
@@ -135,7 +138,7 @@ def _feature_of(cells: Cells) -> Feature:
         return {name: _feature_of(Cells.of([field])) for name, field in value.items()}
     while isinstance(value, list) and value:
         value = value[0]
-        depth = depth + 1
+        depth += 1
     array = value if isinstance(value, CompactRow) else np.asarray(value)
     dtype = array.dtype if cells.dtype is None else cells.dtype
     feature = Value(dtype.name if dtype.kind in "biuf" else "string")

@@ -1,4 +1,7 @@
-"""Padding labels that have a length of their own: texts and spectrograms. A decoder reads them from the left."""
+"""Pads labels whose length is independent of the input's: target texts and spectrograms.
+
+A decoder reads them from the left, so they are padded on the right.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ class DecoderLabels:
     model: ModelInfo | None
 
     def collate(self, name: str, kind: RoleKind, columns: Mapping[str, Cells]) -> dict[str, object]:
-        """One column of labels, and the decoder's inputs that follow from it."""
+        """Pad one column of labels, and add the decoder's inputs that are derived from it."""
         if kind is RoleKind.FRAMES:
             return self._frames(name, columns)
         if kind is RoleKind.TEXT:
@@ -33,26 +36,26 @@ class DecoderLabels:
         return {name: Padding(cells.lengths(name), self.multiple, False).apply(cells.rows, IGNORED, np.int64)}
 
     def _text(self, name: str, columns: Mapping[str, Cells]) -> dict[str, object]:
-        columns[name].lengths(name)
-        # Inputs that the user made for the decoder line up with the labels as they are stored.
-        is_free = DECODER.ids not in columns
-        rows = [self._without_pads(row, is_free) for row in columns[name].rows]
+        columns[name].lengths(name)  # Raises if a row is not an array.
+        # If the user stored decoder inputs, they line up with the stored labels, so the labels must not move.
+        may_move = DECODER.ids not in columns
+        rows = [self._without_pads(row, may_move) for row in columns[name].rows]
         if MAIN.ids not in columns:
             rows = [row[1:] if len(row) and row[0] == self.special_tokens.decoder_start else row for row in rows]
         labels = Padding(list(map(len, rows)), self.multiple, False).apply(rows, IGNORED, np.int64)
         batch: dict[str, object] = {name: labels}
         if name not in LABELS:
             return batch
-        if is_free and _MASK in columns:
-            # Everything up to the last label, for a prompt before it may carry no loss.
+        if may_move and _MASK in columns:
+            # Attend to everything up to the last label, including a prompt that carries no loss.
             batch[_MASK] = np.logical_or.accumulate(labels[:, ::-1] != IGNORED, 1)[:, ::-1].astype(np.int64)
-        if is_free and self.model and (ids := self.model.decoder_input_ids(torch.from_numpy(labels))) is not None:
+        if may_move and self.model and (ids := self.model.decoder_input_ids(torch.from_numpy(labels))) is not None:
             batch[DECODER.ids] = ids
         labels[labels == IGNORED] = text_fill(self.model)
         return batch
 
     def _without_pads(self, row: np.ndarray, move: bool) -> np.ndarray:
-        """A row of the same length with -100 for its padding, which `move` puts at the end."""
+        """Replace a row's stored padding with -100. With `move`, also move that padding to the end."""
         pads = self.special_tokens.padded(row)
         row = np.where(pads, np.int64(IGNORED), row)
         if not move or not len(row) or not (pads[0] or self.special_tokens.pads_left):

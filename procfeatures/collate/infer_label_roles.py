@@ -1,11 +1,14 @@
-"""What a column of integer vectors called `labels` means. Its name and feature fit five different things."""
+"""Infers what a label column of integer vectors means.
+
+The same name and feature may hold token labels, next tokens, a target text, several classes or multi-hot classes.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 from datasets import ClassLabel
 
-from procfeatures.collate.data_sample import DataSample, is_filled
+from procfeatures.collate.data_sample import DataSample, has_constant_padding
 from procfeatures.collate.model_info import Task
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.columns.features import innermost
@@ -13,14 +16,14 @@ from procfeatures.columns.read_dtypes import PADDED, id_of
 from procfeatures.columns.roles import IGNORED, LABELS, Group, RoleKind
 from procfeatures.errors import ProcFeaturesError
 
-# Many tokens of any text have a higher id than this, and few classes so high a number.
-_LARGE = 256
-# Fewer classes than this are common, and texts of fewer tokens than this may be equally long by chance.
-_SMALL = 32
+# Any text has many token ids above this, and few tasks have this many classes.
+_LARGE_TOKEN_ID = 256
+# Tasks often have fewer classes than this, and texts with fewer tokens may be equally long by chance.
+_SMALL_COUNT = 32
 
 
 class LabelVectors:
-    """The sampled rows of one such column, beside the ids of its group if it has one."""
+    """The sampled rows of one such column, along with the token ids of its group if it has one."""
 
     def __init__(self, name: str, group: Group | None, sample: DataSample, special_tokens: SpecialTokens) -> None:
         self.name = name
@@ -30,99 +33,100 @@ class LabelVectors:
         self.leaf = innermost(sample.features[name])
         self.rows = sample.values(name) if group is None else sample.sequences(name, group.ids)
         self.rows = [row for row in self.rows if isinstance(row, np.ndarray)]  # The others are refused in a batch.
-        self.ids = [] if group is None else sample.beside(name, group.ids)
-        self.follows = group is not None and sample.follows(name, group.ids)
+        self.ids = [] if group is None else sample.token_sequences(name, group.ids)
+        self.is_per_token = group is not None and sample.is_per_token(name, group.ids)
         self._masks = [] if group is None else sample.real_tokens(name, group, special_tokens)
         self.is_main = name == "labels" or (name in LABELS and "labels" not in sample.features)
         self._leave_out_odd_rows()
         self.values = np.concatenate([np.empty(0, np.int64), *self.rows])
-        self.fixed = len(set(map(len, self.rows))) <= 1
+        self.has_one_length = len(set(map(len, self.rows))) <= 1
 
     def kind(self, task: Task | None) -> RoleKind:
-        """`task` is that of the model, if one was given."""
+        """The column's role. `task` is the model's task, if a model was given."""
         if self.is_main and task not in (None, "other"):
             return self._for_task(task)
         if self.group is None:
             return self._without_ids()
-        if self.follows and self._copies_ids(0):
+        if self.is_per_token and self._copies_ids(0):
             is_edited = any(
                 ((row != ids) & (row != IGNORED)).any() for row, ids in zip(self.rows, self.ids, strict=True)
             )
             if is_edited and self._ends_in_special_token() and not self.special_tokens.is_for_encoders:
                 return RoleKind.TEXT  # a corrected text that happens to be as long
             return RoleKind.TOKEN_LABELS if self.special_tokens.is_for_encoders else RoleKind.NEXT_TOKENS
-        if self.follows and (self._copies_ids(1) or self._ignores_within()):
+        if self.is_per_token and (self._copies_ids(1) or self._has_inner_ignored()):
             return RoleKind.TOKEN_LABELS
         if self._is_text():
             return RoleKind.TEXT
-        if self.follows:
-            return self._coinciding() if self.fixed else RoleKind.TOKEN_LABELS
-        if self.fixed:
-            return self._vector()
+        if self.is_per_token:
+            return self._for_equal_lengths() if self.has_one_length else RoleKind.TOKEN_LABELS
+        if self.has_one_length:
+            return self._for_fixed_vector()
         if self.is_main and task is None:
             raise self._not_per_token()
         return RoleKind.SEQUENCE
 
     def _leave_out_odd_rows(self) -> None:
-        """If nearly all rows follow their tokens, the others are faulty and are refused when they come."""
-        if self.follows or len(self.rows) != len(self.ids):
+        """If nearly all rows have a label for each token, ignore the others. They are refused when they are batched."""
+        if self.is_per_token or len(self.rows) != len(self.ids):
             return
         good = [at for at, (row, ids) in enumerate(zip(self.rows, self.ids, strict=True)) if len(row) == len(ids)]
         if len(good) >= 0.9 * len(self.rows) and len({len(self.rows[at]) for at in good}) > 1:
-            self.rows, self.ids, self._masks = (
-                [each[at] for at in good] for each in (self.rows, self.ids, self._masks)
-            )
-            self.follows = True
+            self.rows = [self.rows[at] for at in good]
+            self.ids = [self.ids[at] for at in good]
+            self._masks = [self._masks[at] for at in good]
+            self.is_per_token = True
 
     def _for_task(self, task: Task | None) -> RoleKind:
         if task == "text":
             return RoleKind.TEXT
         if task == "classes":
-            if not self.fixed:
+            if not self.has_one_length:
                 raise ProcFeaturesError(
                     f"Column {self.name!r} holds lists of different lengths, and the model classifies whole rows. "
                     "For several classes a row, store a 0 or 1 for every class."
                 )
-            return self._vector()
+            return self._for_fixed_vector()
         if self.group is None:  # such as a model that writes a caption, and whose rows have no prompt
             return self._without_ids()
-        if not self.follows:
+        if not self.is_per_token:
             raise self._not_per_token()
         return RoleKind.NEXT_TOKENS if task == "next token" and not self._copies_ids(1) else RoleKind.TOKEN_LABELS
 
     def _without_ids(self) -> RoleKind:
         could_be_text = self.special_tokens.tokenizer is not None and not isinstance(self.leaf, ClassLabel)
-        if self.fixed and not (
+        if self.has_one_length and not (
             could_be_text and not self._is_multi_hot() and (self._ends_in_special_token() or self._could_vary())
         ):
-            return self._vector()
+            return self._for_fixed_vector()
         if could_be_text:
             return RoleKind.TEXT if self.is_main or self._is_text() else RoleKind.SEQUENCE
         return RoleKind.OTHER
 
-    def _vector(self) -> RoleKind:
+    def _for_fixed_vector(self) -> RoleKind:
         if not self.is_main:
             return RoleKind.OTHER
         return RoleKind.SCORES if self._is_multi_hot() else RoleKind.CLASSES
 
-    def _coinciding(self) -> RoleKind:
-        """Every sampled row has the same number of tokens, and as many labels, so lengths say nothing."""
+    def _for_equal_lengths(self) -> RoleKind:
+        """The role when all sampled rows have the same number of tokens and of labels, so lengths tell nothing."""
         assert self.group is not None
         if IGNORED in self.values:
             return RoleKind.TOKEN_LABELS
         if not all(real.all() for real in self._masks):
-            return RoleKind.TOKEN_LABELS if is_filled(self.rows, self._masks) else self._vector()
-        # `map_with_processor` puts the columns that it passes through first. Those knew nothing of the tokens.
+            return RoleKind.TOKEN_LABELS if has_constant_padding(self.rows, self._masks) else self._for_fixed_vector()
+        # `map_with_processor` puts passed-through columns first. Those existed before the tokens, so are not per token.
         columns = list(self.sample.features)
-        if columns.index(self.name) < columns.index(self.group.ids) and len(self.rows[0]) < _SMALL:
-            return self._vector()
-        if not self._is_multi_hot() or len(self.rows[0]) >= _SMALL:  # Rows so long are all alike only as blocks.
+        if columns.index(self.name) < columns.index(self.group.ids) and len(self.rows[0]) < _SMALL_COUNT:
+            return self._for_fixed_vector()
+        # Long rows have equal lengths only if the text was cut into blocks.
+        if not self._is_multi_hot() or len(self.rows[0]) >= _SMALL_COUNT:
             return RoleKind.TOKEN_LABELS
         if getattr(self.sample.features[self.name], "length", -1) > 0:
-            return self._vector()
+            return self._for_fixed_vector()
         raise ProcFeaturesError(
             f"Column {self.name!r} holds {len(self.rows[0])} zeros and ones in each row, and each row has as many "
-            "tokens, so they may be one for each class or one for each token. Pass model= to settle it. Or store "
+            "tokens, so they may be one for each class or one for each token. Pass model= to decide it. Or store "
             f"classes as floats, or give special tokens the label {IGNORED}."
         )
 
@@ -137,11 +141,12 @@ class LabelVectors:
         )
 
     def _is_multi_hot(self) -> bool:
-        return self.fixed and self.values.size > len(self.rows) and bool(np.isin(self.values, (0, 1)).all())
+        return self.has_one_length and self.values.size > len(self.rows) and bool(np.isin(self.values, (0, 1)).all())
 
     def _copies_ids(self, shift: int) -> bool:
-        """Whether most labels are the id `shift` places on, and the labels end where the text does."""
-        same = counted = 0
+        """Whether most labels equal the token id `shift` positions later, and the labels end where the text does."""
+        same = 0
+        counted = 0
         for row, ids, real in zip(self.rows, self.ids, self._masks, strict=False):
             labels = row[: len(row) - shift]
             ids = ids[shift:]
@@ -154,7 +159,7 @@ class LabelVectors:
             same += (real & (labels == ids)).sum()
         return bool(same > counted / 2)
 
-    def _ignores_within(self) -> bool:
+    def _has_inner_ignored(self) -> bool:
         """Whether a real token has no label and a later one has, as after a prompt or within a word."""
         for row, real in zip(self.rows, self._masks, strict=False):
             ignored = row[real] == IGNORED
@@ -164,15 +169,17 @@ class LabelVectors:
 
     def _has_large_values(self) -> bool:
         values = self.values[~np.isin(self.values, [IGNORED, *self.special_tokens.specials])]
-        return values.size > 0 and bool(np.percentile(values, 75) >= _LARGE)
+        return values.size > 0 and bool(np.percentile(values, 75) >= _LARGE_TOKEN_ID)
 
     def _ends_in_special_token(self) -> bool:
         """Whether each row ends in a special token, as the tokenizer ends every text, with tokens before it."""
         ending = self.special_tokens.affixes[1]
         if not ending:
             return False
-        if self.values.max(initial=0) < _SMALL:  # T5 ends a text with 1 and pads it with 0, which are classes too.
-            could_be_classes = self.values.max(initial=0) < 2 or (self.follows and not self.fixed)
+        if (
+            self.values.max(initial=0) < _SMALL_COUNT
+        ):  # T5 ends a text with 1 and pads it with 0, which are classes too.
+            could_be_classes = self.values.max(initial=0) < 2 or (self.is_per_token and not self.has_one_length)
             return not could_be_classes and all(row[-1:].tolist() == ending[-1:] and row.min() > 0 for row in self.rows)
         texts = [row[(row != IGNORED) & ~self.special_tokens.padded(row)] for row in self.rows]
         return all(text[-1] in self.special_tokens.specials for text in texts if text.size)
@@ -182,11 +189,11 @@ class LabelVectors:
             return False
         if self._ends_in_special_token():
             return True
-        if self.follows and not self.fixed:
+        if self.is_per_token and not self.has_one_length:
             return False
-        return self._has_large_values() and (not self.fixed or self._could_vary())
+        return self._has_large_values() and (not self.has_one_length or self._could_vary())
 
     def _could_vary(self) -> bool:
-        """Whether rows of one length are so only because they were padded, or because there is a single row."""
+        """Whether the rows have one length only because they were padded, or because there is a single row."""
         padded = [self.special_tokens.padded(row).sum() > 1 or IGNORED in row for row in self.rows]
         return len(self.rows) == 1 or id_of(self.leaf).startswith(PADDED) or sum(padded) > len(padded) / 2

@@ -1,4 +1,4 @@
-"""Settling the role of every column, once."""
+"""Infers the role of every column, which decides how it is batched."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from procfeatures.collate.data_sample import DataSample, is_filled, is_numeric
+from procfeatures.collate.data_sample import DataSample, has_constant_padding, is_numeric
 from procfeatures.collate.infer_label_roles import LabelVectors
 from procfeatures.collate.media_rules import is_mask
 from procfeatures.collate.model_info import Task
@@ -44,7 +44,7 @@ _BY_NAME = {
 
 @dataclass(frozen=True)
 class RoleInference:
-    """What is known apart from the data."""
+    """Holds what the processor and the model say, and infers roles from that and a `DataSample`."""
 
     parts: Mapping[str, SubProcessor]
     special_tokens: SpecialTokens
@@ -70,7 +70,7 @@ class RoleInference:
         if tensor_leaf(sample.features[name]) is None:
             return Role(RoleKind.OTHER)
         if base in LABELS or (is_labels(base) and name not in self.media):
-            return self._labels(name, group, sample)
+            return self._label_role(name, group, sample)
         if name == DECODER.column("attention_mask") and group != DECODER:
             return Role(RoleKind.ATTENTION, DECODER)  # It goes with the labels.
         if group is None:
@@ -81,9 +81,9 @@ class RoleInference:
             return Role(RoleKind.TOKEN_INDEX, group)
         if name in self.media or not sample.rank(name):
             return Role(RoleKind.OTHER)
-        return self._beside_tokens(name, group, sample)
+        return self._token_column_role(name, group, sample)
 
-    def _labels(self, name: str, group: Group | None, sample: DataSample) -> Role:
+    def _label_role(self, name: str, group: Group | None, sample: DataSample) -> Role:
         rank = sample.rank(name)
         floats = "float" in innermost(sample.features[name]).dtype
         is_main = name in LABELS
@@ -95,14 +95,19 @@ class RoleInference:
             if kind in (RoleKind.TOKEN_LABELS, RoleKind.NEXT_TOKENS):
                 return Role(kind, group)
             return Role(kind, DECODER if kind is RoleKind.TEXT else None)
-        if rank and group is not None and sample.follows(name, group.ids) and self._is_no_chance(name, group, sample):
+        if (
+            rank
+            and group is not None
+            and sample.is_per_token(name, group.ids)
+            and self._is_surely_per_token(name, group, sample)
+        ):
             return Role(RoleKind.TOKEN_LABELS, group)
         if not is_main or (rank > 1 and name in self.media):
             return Role(RoleKind.OTHER)
         return Role(RoleKind.SCORES if floats else RoleKind.CLASSES)
 
-    def _beside_tokens(self, name: str, group: Group, sample: DataSample) -> Role:
-        """A column that may have a value for each token."""
+    def _token_column_role(self, name: str, group: Group, sample: DataSample) -> Role:
+        """The role of a column that may have a value for each token."""
         base = group.base(name)
         tokenizer = self.special_tokens.tokenizer
         if base == "special_tokens_mask":
@@ -110,23 +115,25 @@ class RoleInference:
         if base.endswith("token_type_ids"):
             is_own = base == "token_type_ids" and tokenizer is not None
             return Role(RoleKind.PER_TOKEN, group, getattr(tokenizer, "pad_token_type_id", 0) if is_own else 0)
-        if not sample.values(name) or not sample.follows(name, group.ids):
+        if not sample.values(name) or not sample.is_per_token(name, group.ids):
             return Role(RoleKind.OTHER)
         if base == "bbox":
             box = getattr(tokenizer, "pad_token_box", None)
             return Role(RoleKind.PER_TOKEN, group, 0 if box is None else tuple(box))
         if is_mask(base):
             return Role(RoleKind.PER_TOKEN, group)
-        if not self._is_no_chance(name, group, sample):
+        if not self._is_surely_per_token(name, group, sample):
             return Role(RoleKind.OTHER)
         ignores = any(IGNORED in np.asarray(row) for row in sample.sequences(name, group.ids))
         return Role(RoleKind.PER_TOKEN, group, IGNORED if ignores else 0)
 
-    def _is_no_chance(self, name: str, group: Group, sample: DataSample) -> bool:
-        """Whether a column that is as long as the tokens is so because it follows them. An embedding may be as long."""
+    def _is_surely_per_token(self, name: str, group: Group, sample: DataSample) -> bool:
+        """Whether a column is really per token. An embedding, say, may be as long as the tokens by chance."""
         if sample.varies(group.ids) or group.column("position_ids") in sample.features:
             return True
-        return is_filled(sample.sequences(name, group.ids), sample.real_tokens(name, group, self.special_tokens))
+        return has_constant_padding(
+            sample.sequences(name, group.ids), sample.real_tokens(name, group, self.special_tokens)
+        )
 
 
 def check_one_label_column(columns: list[str]) -> None:

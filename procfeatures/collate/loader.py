@@ -35,6 +35,15 @@ def loader(
         batch_size: The rows in a batch. Leave it out only to pass a `batch_sampler`.
         shuffle: Whether to shuffle in each epoch. Shuffle a stream with its own `shuffle` method.
         dataloader_kwargs: Passed on to `DataLoader`. `collate_fn` may be a `Collator` with other settings.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import AutoTokenizer
+        >>> from procfeatures import loader, map_with_processor
+        >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+        >>> dataset = map_with_processor(Dataset.from_dict({"text": ["Hello world", "Hi", "Good night"]}), tokenizer)
+        >>> [batch["input_ids"].shape for batch in loader(dataset, tokenizer, batch_size=2)]
+        [torch.Size([2, 4]), torch.Size([1, 4])]
     """
     if None not in splits_of(dataset):
         raise ProcFeaturesError(f"loader takes one split, such as dataset[{next(iter(dataset))!r}].")

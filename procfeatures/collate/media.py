@@ -28,7 +28,7 @@ class Media:
 
     def collate(self, name: str, columns: Mapping[str, Cells]) -> object:
         cells = columns[name]
-        rule = self.rules[name] if name in self.rules else self._borrowed_rule(name, columns)
+        rule = self.rules[name] if name in self.rules else self._renamed_mask_rule(name, columns)
         if rule is None:
             return self.stack(name, cells, cells.dtype)
         present = [row for row in cells.rows if row is not None]
@@ -58,10 +58,14 @@ class Media:
             raise cannot_collate(name, f"has the shapes {sorted(shapes)[:3]} in this batch, and {why}")
         return stack(rows, dtype)
 
-    def _borrowed_rule(self, name: str, columns: Mapping[str, Cells]) -> Rule | None:
-        """A multimodal processor may rename its part's mask. That is concatenated if what it covers is."""
-        lengths = [getattr(row, "shape", ())[:1] for row in columns[name].rows] if is_mask(name) else None
-        for owner, rule in self.rules.items() if lengths else ():
+    def _renamed_mask_rule(self, name: str, columns: Mapping[str, Cells]) -> Rule | None:
+        """The rule for a mask that a multimodal processor renamed. It is concatenated if the output it covers is."""
+        if not is_mask(name):
+            return None
+        lengths = [getattr(row, "shape", ())[:1] for row in columns[name].rows]
+        if not lengths:
+            return None
+        for owner, rule in self.rules.items():
             rows = columns[owner].rows if owner in columns and rule.kind == "join" else []
             if lengths == [row.shape[:1] if len(getattr(row, "shape", ())) == rule.rank else () for row in rows]:
                 rank = max(getattr(row, "ndim", 0) for row in columns[name].rows)

@@ -1,4 +1,4 @@
-"""How a processor forms a batch of images, clips or videos, found by calling it on made-up inputs."""
+"""Learns how a processor batches images, audio or videos, by calling it on made-up inputs."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Output = dict[str, Any]
 
 
 def learn_rules(processor: HFProcessor, columns: Collection[str]) -> dict[str, Rule]:
-    """The rule of every output of the processor's parts, apart from its tokenizer."""
+    """The batching rule for each output of the processor's parts, apart from its tokenizer."""
     rules: dict[str, Rule] = {}
     for kind, part in parts_of(processor).items():
         if kind in MEDIA:
@@ -32,7 +32,7 @@ def learn_rules(processor: HFProcessor, columns: Collection[str]) -> dict[str, R
 
 
 class _Experiment:
-    """One part, and what it makes of a few inputs of different sizes, each alone."""
+    """One part of a processor, and its outputs for a few inputs of different sizes, each processed alone."""
 
     def __init__(self, kind: str, part: SubProcessor, columns: Collection[str]) -> None:
         self.kind = kind
@@ -56,7 +56,7 @@ class _Experiment:
                 self.singles.append(output)
 
     def batches(self) -> list[Output]:
-        """What it makes of all the inputs at once, in each way of asking that works. There is at least one."""
+        """The outputs for all the inputs at once, for each form of call that works. There is at least one."""
         outputs = [self._call(self._samples)]
         if self.kind == "images" and not self._takes_maps:
             # Given a flat list, some processors see one row of several images.
@@ -64,9 +64,9 @@ class _Experiment:
         if self.kind == "audio":
             outputs.append(self._call(self._samples, padding=True))
         batches = [output for output in outputs if output]
-        return batches if batches else [{}]
+        return batches or [{}]
 
-    def beside_a_row_without_images(self) -> Output:
+    def batch_with_empty_row(self) -> Output:
         output = self._attempt({"images": [self._samples[:1], []]}) if self.kind == "images" and self._samples else None
         return {} if output is None else output
 
@@ -106,8 +106,8 @@ def _usual_fill(name: str, part: SubProcessor) -> float:
 
 
 def _note_blanks(rules: dict[str, Rule], experiment: _Experiment) -> None:
-    """Find the outputs in which a row without images still takes a place."""
-    for name, value in experiment.beside_a_row_without_images().items():
+    """Find the outputs in which a row without images still gets an entry."""
+    for name, value in experiment.batch_with_empty_row().items():
         if name in experiment.singles[0] and getattr(value, "ndim", 0) > 0:
             rules[name] = replace(rules[name], blanks=len(value) == len(experiment.singles[0][name]) + 1)
 

@@ -26,7 +26,7 @@ class Rule:
     #: The axes that differ in length from row to row. Those of audio are padded to `pad_to_multiple_of`.
     varying: tuple[int, ...] = ()
     is_audio: bool = False
-    #: Whether a row without this output takes a blank place in the batch, as opposed to none.
+    #: Whether a row without this output gets a blank entry in the batch. Otherwise it gets no entry.
     blanks: bool = False
     #: For a list: whether its items are plain Python values.
     plain: bool = False
@@ -64,12 +64,12 @@ def rule_for(name: str, singles: list, batch: Any, default: Rule) -> Rule:
             continue
         padded = ~pad_and_join([np.ones(array.shape, bool) for array in arrays], axis, False, rule.left)
         unchanged = np.array_equal(joined[~padded], batch[~padded])
-        # An extractor that normalises after padding leaves a constant there too, but one that depends on the clip.
+        # An extractor that normalises after padding leaves a constant there too, but one that depends on the audio.
         fill = _fill(batch, padded, rule.varying) if unchanged or not rule.is_audio else None
         rule = replace(rule, axis=axis, fill=rule.fill if fill is None else fill)
-        # Values that a batch changes are the rows' own, padded. Counts and indices that it changes cannot be.
+        # If batching changes values, use the rows' own values and pad them. That would be wrong for counts and indices.
         return rule if unchanged or batch.dtype.kind not in "iu" or is_mask(name) else replace(rule, kind="unknown")
-    # Audio frames may be one more or less in a batch than alone.
+    # Audio may have one spectrogram frame more or less in a batch than alone.
     return rule if rule.is_audio and len(batch) == sum(map(len, arrays)) else replace(rule, kind="unknown")
 
 
@@ -93,7 +93,7 @@ def _list_rule(singles: list, batch: Any, default: Rule, blanks: bool) -> Rule:
         depth = 1
         first = items[0] if items else None
         while isinstance(first, (list, tuple)) and first:
-            depth = depth + 1
+            depth += 1
             first = first[0]
         same = batch is None or blanks or list(batch) == items
         return replace(default, rank=depth, kind="list" if same and not blanks else "unknown", plain=True)

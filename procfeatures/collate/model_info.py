@@ -1,4 +1,7 @@
-"""What only a model's code can say. Each entry of these tables has a test on that model."""
+"""What batching and `check` need to know about a model: its task, its conventions and its limits.
+
+The tables hold what can only be learnt from a model's code. Each entry has a test on that model.
+"""
 
 from __future__ import annotations
 
@@ -44,12 +47,13 @@ BOX_REFERENCES: dict[str, BoxReference] = {
     "rt_detr_v2": "canvas",
     "yolos": "canvas",
 }
-#: Transducers count the labels that differ from this setting of their configuration, and know no -100.
+#: The config setting that transducers expect labels to be padded with. They count the other labels, and do not
+#: understand -100.
 TEXT_FILLS = {"parakeet_rnnt": "blank_token_id", "parakeet_tdt": "pad_token_id"}
 #: The settings that name the class which carries no loss in a segmentation map.
 IGNORE_INDICES = ("semantic_loss_ignore_index", "loss_ignore_index")
 _USUAL_IGNORE_INDEX = 255
-_USUAL_FRAME_STEP = 2  # SpeechT5 predicts so many frames at a time.
+_USUAL_FRAME_STEP = 2  # SpeechT5 predicts this many spectrogram frames at a time.
 
 # By the end of the name of a model's class.
 _TASKS: dict[str, Task] = {
@@ -68,9 +72,10 @@ _LABEL_LIMITS = ("max_target_positions", "max_decoder_position_embeddings", "max
 
 def unwrapped(model: torch.nn.Module) -> Model:
     """The transformers model inside wrappers such as those of PEFT, DDP and `torch.compile`."""
-    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
-        if any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__):
-            return module  # type: ignore[return-value]
+    if isinstance(model, torch.nn.Module):
+        for module in model.modules():
+            if any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__):
+                return module  # type: ignore[return-value]
     raise ProcFeaturesError(
         f"model= takes a transformers model, or a module that holds one; found {type(model).__name__}."
     )
@@ -119,7 +124,7 @@ class ModelInfo:
         return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
     def decoder_input_ids(self, labels: torch.Tensor) -> torch.Tensor | None:
-        """What the model would make of `labels` itself. None if it has no way to."""
+        """The decoder inputs that the model would derive from `labels`. None if it has no way to derive them."""
         if not (self.config.is_encoder_decoder and self.takes("decoder_input_ids")) or self.type in TEXT_FILLS:
             return None
         if hasattr(self.cls, "prepare_decoder_input_ids_from_labels"):
@@ -165,67 +170,70 @@ def frame_step(model: ModelInfo | None) -> int:
 
 @dataclass(frozen=True)
 class ModelLimits:
-    """Without a model, none is known."""
+    """The sizes that a model can take. Without a model, every limit is unknown."""
 
-    #: For a column of ids, how many different ones the model has.
+    #: For each column of ids, the size of the model's embedding table.
     ids: Mapping[str, int] = field(default_factory=dict)
-    #: Ids that stand for an image or the like. They are replaced before they are looked up.
+    #: Ids that stand for an image, audio or video. The model replaces them before the embedding lookup.
     placeholders: tuple[int, ...] = ()
-    #: How many tokens it can predict, and how many classes.
+    #: The size of the output vocabulary, and the number of classes.
     outputs: int | None = None
     classes: int | None = None
     regresses: bool = False
-    #: Columns of ids that it takes beside `input_ids`, and which may have other bounds.
+    #: Columns of ids that the model takes besides `input_ids`, which may have other limits.
     own_ids: tuple[str, ...] = ()
     #: The most tokens in a text, and in a text of labels.
     tokens: int | None = None
     label_tokens: int | None = None
     video_frames: int | None = None
     audio_frames: int | None = None
-    #: From the lengths of clips to the most labels that CTC can align to each.
+    #: Maps the lengths of audio clips to the most labels that CTC can align to each.
     ctc_frames: Callable[[np.ndarray], np.ndarray] | None = None
 
     @classmethod
     def of(cls, model: Model) -> ModelLimits:
         config = model.config
         task = ModelInfo.of(model).task
-        reader = getattr(config, "encoder", None) if config.is_encoder_decoder else None
-        reader = config.get_text_config() if reader is None else reader
-        writer = getattr(config, "decoder", None) if config.is_encoder_decoder else None
-        writer = config.get_text_config() if writer is None else writer
-        sizes = {"input_ids": _vocabulary(model, reader), "token_type_ids": _number(reader, "type_vocab_size")}
+        encoder_config = getattr(config, "encoder", None) if config.is_encoder_decoder else None
+        encoder_config = config.get_text_config() if encoder_config is None else encoder_config
+        decoder_config = getattr(config, "decoder", None) if config.is_encoder_decoder else None
+        decoder_config = config.get_text_config() if decoder_config is None else decoder_config
+        sizes = {
+            "input_ids": _vocab_size(model, encoder_config),
+            "token_type_ids": _first_positive(encoder_config, "type_vocab_size"),
+        }
         names = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
-        source = _number(config, "max_source_positions") if config.model_type == "whisper" else None
+        source = _first_positive(config, "max_source_positions") if config.model_type == "whisper" else None
         label_limits = _LABEL_LIMITS if config.is_encoder_decoder else ()
         return cls(
             ids={name: size for name, size in sizes.items() if size},
-            placeholders=tuple(id for name in names if (id := _number(config, name))),
-            outputs=_number(writer, "decoder_vocab_size", "tgt_vocab_size", "vocab_size"),
+            placeholders=tuple(id for name in names if (id := _first_positive(config, name))),
+            outputs=_first_positive(decoder_config, "decoder_vocab_size", "tgt_vocab_size", "vocab_size"),
             classes=None if type(model).__name__.endswith("ForMultipleChoice") else _classes(model),
             regresses=task == "classes" and config.num_labels == 1,
             own_ids=tuple(name for name in inspect.signature(model.forward).parameters if name.endswith("_input_ids")),
-            tokens=_positions(model, reader),
-            label_tokens=_number(writer, *label_limits),
-            video_frames=_number(config, "num_frames"),
+            tokens=_max_positions(model, encoder_config),
+            label_tokens=_first_positive(decoder_config, *label_limits),
+            video_frames=_first_positive(config, "num_frames"),
             audio_frames=None if source is None else 2 * source,
             ctc_frames=hf_processor.ctc_frames(model) if task == "text" and not config.is_encoder_decoder else None,
         )
 
 
-def _number(config: object, *names: str) -> int | None:
+def _first_positive(config: object, *names: str) -> int | None:
     values = (getattr(config, name, None) for name in names)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
-def _vocabulary(model: Model, config: object) -> int | None:
+def _vocab_size(model: Model, config: object) -> int | None:
     try:
-        return _number(model.get_input_embeddings(), "num_embeddings")
+        return _first_positive(model.get_input_embeddings(), "num_embeddings")
     except NotImplementedError:
-        return _number(config, "vocab_size")
+        return _first_positive(config, "vocab_size")
 
 
 def _classes(model: Model) -> int | None:
-    """None for a model without a head for classes, and for one that regresses a single number."""
+    """The number of classes. None for a model without a classification head, or one that regresses a single number."""
     has_head = type(model).__name__.endswith(("Classification", "Segmentation", "Detection"))
     is_regression = model.config.num_labels == 1 and ModelInfo.of(model).task == "classes"
     if not has_head or is_regression or "grounding" in model.config.model_type:
@@ -234,10 +242,10 @@ def _classes(model: Model) -> int | None:
     return 2 if is_binary_map else model.config.num_labels
 
 
-def _positions(model: Model, config: object) -> int | None:
+def _max_positions(model: Model, config: object) -> int | None:
     if getattr(config, "position_biased_input", True) is False:
         return None  # DeBERTa's positions are then only relative.
-    most = _number(config, *_LIMITS)
+    most = _first_positive(config, *_LIMITS)
     for name, module in model.named_modules():
         is_table = name.endswith("position_embeddings") and isinstance(module, torch.nn.Embedding)
         if is_table and most == module.num_embeddings and module.padding_idx is not None:

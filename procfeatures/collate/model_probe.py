@@ -15,7 +15,7 @@ from procfeatures.collate.packed_attention import as_documents
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.compat.global_state import keep_random_state
 
-#: What it takes for rows that a tokenizer would pad on the left to come out as they do alone.
+#: What a model needs so that rows from a left-padding tokenizer give the same outputs in a batch as alone.
 LeftPadding = Literal["nothing", "positions", "the right side"]
 
 _TOKENS = 6
@@ -45,7 +45,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 def run(model: Model, batch: Mapping[str, object]) -> Mapping[str, object]:
     """The model's outputs for a batch, which is first moved to its device and dtype."""
-    return model(**{name: _moved(value, model) for name, value in batch.items()}, return_dict=True)
+    return model(**{name: _to_model_device(value, model) for name, value in batch.items()}, return_dict=True)
 
 
 def scores(outputs: Mapping[str, object]) -> torch.Tensor:
@@ -54,15 +54,15 @@ def scores(outputs: Mapping[str, object]) -> torch.Tensor:
     return next(tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim).float().cpu()
 
 
-def noise(model: Model) -> float:
-    """The share of an output by which rounding alone may change it."""
+def rounding_tolerance(model: Model) -> float:
+    """The relative error that rounding alone may cause in the model's outputs."""
     if model.device.type != "cpu":
         return max(1e-2, 8 * torch.finfo(model.dtype).eps)  # A GPU may multiply float32 in less precision.
     return max(1e-4, 8 * torch.finfo(model.dtype).eps)
 
 
 def left_padding_needs(model: Model, special_tokens: SpecialTokens) -> LeftPadding:
-    ids = _text(special_tokens, model, 0)
+    ids = _made_up_ids(special_tokens, model, 0)
     pads = np.full((1, _PADS), 0 if special_tokens.pad is None else special_tokens.pad)
     real = np.hstack([np.zeros_like(pads), np.ones_like(ids)])
     left = {"input_ids": np.hstack([pads, ids]), "attention_mask": real}
@@ -74,15 +74,16 @@ def left_padding_needs(model: Model, special_tokens: SpecialTokens) -> LeftPaddi
         with evaluating(model):
             alone = _scores(model, {"input_ids": ids})
             errors = {way: _error(_scores(model, batch), alone, way != "the right side") for way, batch in ways.items()}
-    except Exception:  # It needs more than tokens, or its weights lie elsewhere. Nearly every model takes this side.
+    # The model needs more than tokens, or its weights are offloaded. Nearly every model accepts right padding.
+    except Exception:
         return "the right side"
     enough = max(1e-5, 2 * min(errors.values()))
     return next((way for way, error in errors.items() if error <= enough), "the right side")
 
 
 def mixes_documents(model: Model, special_tokens: SpecialTokens) -> bool | None:
-    """Whether a row's second document comes out otherwise than alone. None if the model cannot be run on tokens."""
-    first, second = (_text(special_tokens, model, seed) for seed in range(2))
+    """Whether a packed row's second document gives other outputs than alone. None if the model cannot run on tokens."""
+    first, second = (_made_up_ids(special_tokens, model, seed) for seed in range(2))
     positions = np.tile(np.arange(first.shape[1]), (1, 2))
     batch = {"input_ids": np.hstack([first, second]), "position_ids": positions}
     with evaluating(model):
@@ -92,13 +93,13 @@ def mixes_documents(model: Model, special_tokens: SpecialTokens) -> bool | None:
             return None
         try:
             together = _scores(model, {**batch, **as_documents(positions, ModelInfo.of(model))})
-        except (TypeError, ValueError):  # It takes no position_ids.
+        except (TypeError, ValueError):  # The model takes no position_ids.
             return True
     is_per_token = together.shape[1:2] == positions.shape[1:]
-    return not is_per_token or _error(together, alone, at_end=True) > noise(model)
+    return not is_per_token or _error(together, alone, at_end=True) > rounding_tolerance(model)
 
 
-def _text(special_tokens: SpecialTokens, model: Model, seed: int) -> np.ndarray:
+def _made_up_ids(special_tokens: SpecialTokens, model: Model, seed: int) -> np.ndarray:
     """One row of ordinary tokens, between the special ones that the tokenizer would add."""
     size = min(1000, getattr(model.config.get_text_config(), "vocab_size", 1000))
     ordinary = np.setdiff1d(np.arange(size // 2, size), list(special_tokens.specials))
@@ -113,17 +114,17 @@ def _scores(model: Model, batch: Mapping[str, object]) -> torch.Tensor:
 
 
 def _error(found: torch.Tensor, expected: torch.Tensor, at_end: bool) -> float:
-    """How far `expected` is from the same tokens at one end of `found`, as a share of its size."""
+    """The relative difference between `expected` and the same tokens at one end of `found`."""
     length = expected.shape[1]
     found = found[:, -length:] if at_end else found[:, :length]
     return float((found - expected).abs().max() / expected.abs().max())
 
 
-def _moved(value: object, model: Model) -> object:
+def _to_model_device(value: object, model: Model) -> object:
     if isinstance(value, np.ndarray):
         value = torch.from_numpy(value)
     if isinstance(value, torch.Tensor):
         return value.to(model.device, model.dtype if value.is_floating_point() else None)
     if isinstance(value, Mapping):
-        return {name: _moved(item, model) for name, item in value.items()}
-    return [_moved(item, model) for item in value] if isinstance(value, list) else value
+        return {name: _to_model_device(item, model) for name, item in value.items()}
+    return [_to_model_device(item, model) for item in value] if isinstance(value, list) else value

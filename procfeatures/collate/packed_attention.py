@@ -1,4 +1,4 @@
-"""Rows that hold several documents, each of whose `position_ids` start again."""
+"""Keeps attention within each document of a packed row. A document starts where `position_ids` start again."""
 
 import numpy as np
 
@@ -18,10 +18,10 @@ def restarts(positions: np.ndarray, real: np.ndarray) -> np.ndarray:
 
 
 def as_documents(positions: np.ndarray, model: ModelInfo | None) -> dict[str, object]:
-    """The arguments under which a model keeps apart the documents that `positions` show.
+    """The model arguments that keep apart the documents that `positions` show.
 
-    transformers reads documents from the positions only if there is no cache, and no `attention_mask`. Flash attention
-    reads them only in a batch of one row, so it is told their bounds.
+    transformers infers documents from the positions only if there is no cache and no `attention_mask`. Flash attention
+    infers them only in a batch of one row, so it is given their bounds.
     """
     arguments: dict[str, object] = {}
     if model is None or model.takes_any or model.takes("use_cache"):

@@ -1,4 +1,4 @@
-"""Settling how each group of token columns is padded: on which side, and with what added."""
+"""Decides how each group of token columns is padded: on which side, and whether a mask or positions are added."""
 
 from __future__ import annotations
 
@@ -17,30 +17,30 @@ from procfeatures.errors import ProcFeaturesError
 
 
 class PaddingPlanner:
-    """Holds what trying the model showed, and not the model."""
+    """Keeps the results of probing the model, but not the model itself."""
 
     def __init__(
         self,
         processor: HFProcessor | None,
         special_tokens: SpecialTokens,
         multiple: int | None,
-        facts: ModelInfo | None,
-        flattens: bool,
+        model_info: ModelInfo | None,
+        padding_free: bool,
     ) -> None:
-        self.flattens = flattens
+        self.padding_free = padding_free
         self.processor = processor
         self.special_tokens = special_tokens
         self.multiple = multiple
-        self.facts = facts
+        self.model_info = model_info
         self._left_padding_needs: LeftPadding | None = None
         self._mixes_documents: bool | None = None
 
-    def try_model(self, model: Model, sample: DataSample) -> None:
+    def probe_model(self, model: Model, sample: DataSample) -> None:
         """Run the model only where this data raises a question about it."""
         if self.special_tokens.pads_left and model.main_input_name == "input_ids":
             self._left_padding_needs = model_probe.left_padding_needs(model, self.special_tokens)
         has_positions = "position_ids" in sample.features and sample.rank("position_ids") == 1
-        if has_positions or self.flattens or DOCUMENT_LENGTHS in sample.features:
+        if has_positions or self.padding_free or DOCUMENT_LENGTHS in sample.features:
             self._mixes_documents = model_probe.mixes_documents(model, self.special_tokens)
 
     def tokens(self, group: Group, roles: Mapping[str, Role], sample: DataSample) -> Tokens:
@@ -48,40 +48,40 @@ class PaddingPlanner:
         own = getattr(self.processor, "__dict__", {}).get(group.column("tokenizer"))
         special_tokens = self.special_tokens if own in (None, self.special_tokens.tokenizer) else SpecialTokens(own)
         has_documents = _has_documents(group, sample, special_tokens)
-        fault = self._documents_fault(group)
-        has_documents |= self.flattens or group.column(DOCUMENT_LENGTHS) in sample.features
-        if has_documents and fault:
-            raise ProcFeaturesError(fault)
+        error = self._documents_error(group)
+        has_documents |= self.padding_free or group.column(DOCUMENT_LENGTHS) in sample.features
+        if has_documents and error:
+            raise ProcFeaturesError(error)
         needs: LeftPadding = "the right side"
         if special_tokens.pads_left and group != DECODER and not has_documents:
-            needs = self._needs(group, roles)
+            needs = self._left_padding_for(group, roles)
         takes_mask = self._takes_mask(group, special_tokens)
         has_mask = group.column("attention_mask") in sample.features
         return Tokens(
             group,
             special_tokens,
             self.multiple,
-            self.facts,
+            self.model_info,
             left=needs != "the right side",
             adds_positions=needs == "positions",
             takes_mask=takes_mask,
             always_masks=takes_mask and (has_mask or sample.varies(group.ids)),
             has_documents=has_documents,
-            documents_fault=fault,
-            flattens=self.flattens,
+            documents_error=error,
+            padding_free=self.padding_free,
         )
 
-    def _needs(self, group: Group, roles: Mapping[str, Role]) -> LeftPadding:
+    def _left_padding_for(self, group: Group, roles: Mapping[str, Role]) -> LeftPadding:
         has_labels = any(is_labels(name) and role.kind is not RoleKind.LEFT_OUT for name, role in roles.items())
-        if self.facts is None or self._left_padding_needs is None:
+        if self.model_info is None or self._left_padding_needs is None:
             is_causal = Role(RoleKind.NEXT_TOKENS, group) in roles.values()
             # A model that takes images may work out positions of its own.
             return "positions" if is_causal and self.processor is self.special_tokens.tokenizer else "nothing"
-        if self.facts.generates and not self.facts.config.is_encoder_decoder and not has_labels:
+        if self.model_info.generates and not self.model_info.config.is_encoder_decoder and not has_labels:
             return "nothing"  # These are prompts. `generate` needs them on the left, and counts positions itself.
         has_media = self.processor is not self.special_tokens.tokenizer
-        if has_media and not self.facts.generates:
-            return "the right side"  # It was tried on text alone, which says little about a model such as LayoutLMv3.
+        if has_media and not self.model_info.generates:
+            return "the right side"  # The probe used only text, which says little about a model such as LayoutLMv3.
         if self._left_padding_needs == "positions" and (group != MAIN or has_media):
             return "the right side"
         return self._left_padding_needs
@@ -89,18 +89,18 @@ class PaddingPlanner:
     def _takes_mask(self, group: Group, special_tokens: SpecialTokens) -> bool:
         if group == DECODER or special_tokens.tokenizer is None:
             return False
-        if self.facts is not None and group == MAIN:
-            return self.facts.takes("attention_mask")
+        if self.model_info is not None and group == MAIN:
+            return self.model_info.takes("attention_mask")
         return "attention_mask" in special_tokens.tokenizer.model_input_names
 
-    def _documents_fault(self, group: Group) -> str | None:
+    def _documents_error(self, group: Group) -> str | None:
         found = f"Column {group.column('position_ids')!r} starts again within a row, so rows hold several documents."
         fix = "Give each document a row of its own."
-        if self.flattens:
+        if self.padding_free:
             found = "padding_free=True puts several documents into one row."
             fix = "Remove it."
-        if self.facts is not None and self._mixes_documents:
-            return f"{found} {self.facts.name} was tried on such a row, and does not keep them apart. {fix}"
+        if self.model_info is not None and self._mixes_documents:
+            return f"{found} {self.model_info.name} was tried on such a row, and does not keep them apart. {fix}"
         if self._mixes_documents is None and self.special_tokens.is_for_encoders:
             return f"{found} Many encoders let them see each other. {fix} Or pass model= to try yours."
         return None

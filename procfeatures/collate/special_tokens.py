@@ -14,7 +14,7 @@ _DECODER_START = "<|startoftranscript|>"
 
 
 class SpecialTokens:
-    """Without a tokenizer, it knows no special tokens."""
+    """A tokenizer's special tokens. There are none if `tokenizer` is None."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self.tokenizer = tokenizer
@@ -25,7 +25,7 @@ class SpecialTokens:
 
     @property
     def unknown(self) -> int | None:
-        """None where the token for unknown text has another use too, as GPT-2's has."""
+        """The id of the unknown token. None if it is also the pad, EOS or BOS token, as GPT-2's is."""
         if self.tokenizer is None:
             return None
         unknown = self.tokenizer.unk_token_id
@@ -42,7 +42,7 @@ class SpecialTokens:
 
     @property
     def is_for_encoders(self) -> bool:
-        """Whether its models see every token from every other, as BERT does."""
+        """Whether the tokenizer is for bidirectional models such as BERT, judged by whether it adds a CLS token."""
         tokenizer = self.tokenizer
         return tokenizer is not None and tokenizer.cls_token_id in (*self.affixes[0], *self.affixes[1])
 
@@ -56,7 +56,7 @@ class SpecialTokens:
 
     @cached_property
     def affixes(self) -> tuple[list[int], list[int]]:
-        """The tokens that it puts before and after every text."""
+        """The special tokens that the tokenizer puts before and after every text."""
         return ([], []) if self.tokenizer is None else special_token_affixes(self.tokenizer)
 
     def padded(self, ids: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Padding one text's ids, and the columns that go with them."""
+"""Pads one group of token columns: a text's ids, and the masks, positions and labels that go with them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LABELS = (RoleKind.TOKEN_LABELS, RoleKind.NEXT_TOKENS)
 
 @dataclass(frozen=True)
 class Tokens:
-    """How one group of columns is padded. `collate/styles.py` settles it."""
+    """How one group of columns is padded. `PaddingPlanner` chooses these settings."""
 
     group: Group
     special_tokens: SpecialTokens
@@ -31,14 +31,14 @@ class Tokens:
     left: bool
     #: Whether to add `position_ids`, without which a model would count the padding on the left.
     adds_positions: bool
-    #: Whether a missing `attention_mask` may be added, and whether also to a batch without padding.
+    #: Whether a missing `attention_mask` may be added, and whether it is added even to a batch without padding.
     takes_mask: bool
     always_masks: bool
-    #: Whether its rows are known to hold several documents, and what is wrong with such rows, if anything.
+    #: Whether the rows are known to hold several documents, and the error to raise for such rows, if any.
     has_documents: bool
-    documents_fault: str | None
+    documents_error: str | None
     #: Whether all rows are joined into one.
-    flattens: bool
+    padding_free: bool
 
     def collate(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, object]:
         ids = columns[self.group.ids]
@@ -47,7 +47,7 @@ class Tokens:
         if self.has_documents:
             columns = self._with_positions(columns, roles)
             roles = {**roles, self._positions: Role(RoleKind.POSITIONS, self.group)}
-        if self.flattens:
+        if self.padding_free:
             columns = self._as_one_row(columns, roles)
         padding = Padding(columns[self.group.ids].lengths(self.group.ids), self.multiple, self.left)
         batch = {name: self._pad(name, cells, roles[name], padding) for name, cells in columns.items()}
@@ -55,7 +55,7 @@ class Tokens:
         positions = batch.get(self._positions)
         if not labels and positions is None and self._mask in batch and not self.adds_positions:
             return dict(batch)
-        real = self._real(batch, padding)
+        real = self._real_tokens(batch, padding)
         for name in labels:
             _ignore_padding(batch[name], real, roles[name].kind)
         if positions is not None and positions.ndim == 2:
@@ -69,15 +69,15 @@ class Tokens:
         return dict(batch)
 
     def fills(self, roles: Mapping[str, Role]) -> dict[str, tuple[int, bool]]:
-        """For each column that one number pads: that number, and whether it goes on the left."""
+        """For each column that is padded with a single number: that number, and whether it goes on the left."""
         own = {name: role for name, role in roles.items() if role.group == self.group}
         fills: dict[str, object] = {name: role.fill for name, role in own.items() if role.kind is RoleKind.PER_TOKEN}
         fills |= {name: IGNORED for name, role in own.items() if role.kind in _LABELS}
         fills |= {self.group.ids: self.special_tokens.pad, self._mask: 0, self._positions: 0}
-        if self.flattens:
+        if self.padding_free:
             fills.setdefault("labels", IGNORED)
         if self.left and any(role.kind is RoleKind.TOKEN_INDEX for role in own.values()):
-            return {}  # They would have to move.
+            return {}  # More padding on the left would shift the token indices.
         return {name: (fill if isinstance(fill, int) else 0, self.left) for name, fill in fills.items()}
 
     @property
@@ -89,7 +89,10 @@ class Tokens:
         return self.group.column("position_ids")
 
     def _with_positions(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, Cells]:
-        """A trainer drops the columns that it does not know, and without its positions a pack would be one document."""
+        """Add `position_ids` if they are missing, or refuse the batch if they cannot be rebuilt.
+
+        A trainer drops the columns that it does not know, and without its positions a pack would be one document.
+        """
         kept = {name: cells for name, cells in columns.items() if roles[name].kind is not RoleKind.DOCUMENTS}
         if self._positions in columns:
             return kept
@@ -107,12 +110,13 @@ class Tokens:
         return {**kept, self._positions: Cells(rows, np.dtype(np.int64))}
 
     def _as_one_row(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, Cells]:
-        """The rows end to end, less their stored padding."""
+        """Concatenate the rows, without their stored padding."""
         padding = Padding(columns[self.group.ids].lengths(self.group.ids), None, False)
         padded = {name: self._pad(name, cells, roles[name], padding) for name, cells in columns.items()}
-        real = self._real(padded, padding)
+        real = self._real_tokens(padded, padding)
         positions = padded[self._positions]
-        positions -= np.take_along_axis(positions, real.argmax(1)[:, None], 1)  # Padding on the left was counted.
+        # The stored positions counted left padding.
+        positions -= np.take_along_axis(positions, real.argmax(1)[:, None], 1)
         return {name: Cells([array[real]], array.dtype) for name, array in padded.items()}
 
     def _pad(self, name: str, cells: Cells, role: Role, padding: Padding) -> np.ndarray:
@@ -128,7 +132,7 @@ class Tokens:
                 f"should have a value for each token, and row {row} of this batch has {lengths[row]} for the "
                 f"{padding.lengths[row]} in {self.group.ids!r}",
             )
-        if role.kind is RoleKind.ATTENTION and cells.rows[0].ndim == 2:  # from each token to each other
+        if role.kind is RoleKind.ATTENTION and cells.rows[0].ndim == 2:  # a token-to-token mask
             sizes = {1: padding.width, 2: padding.width}
             return pad_and_join([row[None] for row in cells.rows], 0, 0, padding.left, cells.dtype, sizes)
         if role.kind in _LABELS:
@@ -144,12 +148,12 @@ class Tokens:
         axes = [Cells([row[axis] for row in rows], cells.dtype) for axis in range(len(rows[0]))]
         return np.stack([self._pad(name, axis, role, padding) for axis in axes])
 
-    def _real(self, batch: Mapping[str, np.ndarray], padding: Padding) -> np.ndarray:
-        """The places that are not padding, be it from this batch or stored with the row."""
+    def _real_tokens(self, batch: Mapping[str, np.ndarray], padding: Padding) -> np.ndarray:
+        """A mask of the tokens that are not padding, whether added for this batch or stored with the row."""
         if self._mask in batch:
             return batch[self._mask] != 0 if batch[self._mask].ndim == 2 else padding.places
         # T5's decoder starts with the pad token. In a pack, which has no stored padding, it may end a document.
-        is_pack = self.has_documents and self.special_tokens.pad_is_text and not self.flattens
+        is_pack = self.has_documents and self.special_tokens.pad_is_text and not self.padding_free
         if self.group == DECODER or self.special_tokens.pad is None or is_pack:
             return padding.places
         return padding.places & ~self.special_tokens.padded(batch[self.group.ids])
@@ -157,10 +161,10 @@ class Tokens:
     def _as_documents(
         self, batch: dict[str, np.ndarray], roles: Mapping[str, Role], real: np.ndarray, starts: np.ndarray
     ) -> dict[str, object]:
-        if self.documents_fault:
-            raise ProcFeaturesError(self.documents_fault)
+        if self.documents_error:
+            raise ProcFeaturesError(self.documents_error)
         positions = batch[self._positions]
-        positions[~real] = 0  # Each place of padding is a document of its own.
+        positions[~real] = 0  # Each padding token is a document of its own.
         batch.pop(self._mask, None)
         for name in batch:
             if roles[name].kind is RoleKind.NEXT_TOKENS:
@@ -184,7 +188,7 @@ class Tokens:
         if (pad := self.special_tokens.pad) is not None:
             return pad
         if self.has_documents:
-            return 0  # Each place of padding is a document of its own, so any token will do.
+            return 0  # Each padding token is a document of its own, so any id will do.
         if self.special_tokens.tokenizer is None:
             raise cannot_collate(self.group.ids, "has rows of different lengths, and no processor was given to pad it")
         raise ProcFeaturesError(
@@ -196,11 +200,15 @@ class Tokens:
 def _ignore_padding(labels: np.ndarray, real: np.ndarray, kind: RoleKind) -> None:
     labels[~real] = IGNORED
     if kind is RoleKind.NEXT_TOKENS:
-        labels[:, 1:][~real[:, :-1]] = IGNORED  # Alone, nothing predicts a row's first token. Here the padding would.
+        # A row's first token is not predicted when alone, so it must not be predicted from left padding.
+        labels[:, 1:][~real[:, :-1]] = IGNORED
 
 
 def _moved_indices(name: str, cells: Cells, padding: Padding) -> np.ndarray:
-    """Indices of the same tokens in the padded rows. One past its row's end, which a model ignores, stays past it."""
+    """Shift token indices to match the padded rows.
+
+    An index past its row's end, which a model ignores, stays past it.
+    """
     check_arrays(name, cells.rows)
     if len({row.shape for row in cells.rows}) > 1:
         raise cannot_collate(name, "has another number of indices in each row")

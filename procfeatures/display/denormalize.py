@@ -1,4 +1,4 @@
-"""Processed pixels as images again. How a processor maps colours is found by giving it plain ones."""
+"""Turns processed pixel values back into images. The processor's colour mapping is found from solid-colour images."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _OVERSHOOT = 40  # Resizing in floats rings a little.
 
 
 class NotAnImage(Exception):
-    """Why pixels cannot be rebuilt."""
+    """Raised with the reason why pixel values cannot be turned back into an image."""
 
 
 class Denormalizer:
-    """For one image or video processor."""
+    """Undoes the normalisation and patching of one image or video processor."""
 
     def __init__(self, part: Any, kind: str) -> None:
         self.part = part
@@ -46,7 +46,7 @@ class Denormalizer:
         return images
 
     def _frames(self, pixels: np.ndarray, grid: np.ndarray | None) -> list[np.ndarray]:
-        """Each as (channels, height, width)."""
+        """Split pixel values into images or video frames, each as (channels, height, width)."""
         if grid is not None:
             return self._from_patches(pixels, grid.reshape(-1, 3))
         if pixels.ndim < 3 or pixels.shape[-3] not in (1, 3):
@@ -54,7 +54,7 @@ class Denormalizer:
         return list(pixels.reshape(-1, *pixels.shape[-3:]))
 
     def _from_patches(self, pixels: np.ndarray, grid: np.ndarray) -> list[np.ndarray]:
-        """In the order that Qwen's processors have."""
+        """Reassemble images from patches that are ordered as Qwen's processors order them."""
         side = getattr(self.part, "patch_size", None)
         merged = getattr(self.part, "merge_size", 1)
         if not isinstance(side, int) or pixels.size % (3 * side * side * grid.prod(1).sum()):
@@ -71,7 +71,7 @@ class Denormalizer:
     def _colours(self) -> tuple[np.ndarray, np.ndarray, list[int]]:
         """What black and white become in each channel, and the channels of red, green and blue."""
         black, white, red = (self._processed(colour) for colour in ((0, 0, 0), (255, 255, 255), (255, 0, 0)))
-        inside = (black != white).all(axis=0)  # and not padding
+        inside = (black != white).all(axis=0)  # This leaves out any padding.
         if not inside.any():
             raise NotAnImage("this processor does not map each colour to one value")
         low, high, reddest = (np.median(frame[:, inside], axis=1) for frame in (black, white, red))
@@ -81,7 +81,7 @@ class Denormalizer:
 
     @cached_property
     def _knows_patches(self) -> bool:
-        """Whether an image that brightens to the right and downwards comes out so."""
+        """Whether `_from_patches` has the right order, tested on an image that brightens to the right and downwards."""
         ramp = np.arange(_SIDE, dtype=np.uint8)
         frame = self._processed((ramp[:, None] + ramp)[..., None]).astype(np.float32)
         slack = np.ptp(frame[0]) / 100
@@ -96,7 +96,7 @@ class Denormalizer:
                 output = self._call(image)
             pixels = next(to_numpy(value) for name, value in output.items() if name.startswith("pixel_values"))
         except Exception as error:
-            raise NotAnImage("this processor cannot be tried on a plain image") from error
+            raise NotAnImage("this processor cannot be tried on a test image") from error
         return self._frames(pixels, to_numpy(output[self.grid_name]) if self.grid_name in output else None)[0]
 
     def _call(self, image: PIL.Image.Image) -> Mapping[str, object]:

@@ -1,4 +1,4 @@
-"""Drawing boxes, masks and sound."""
+"""Draws boxes, masks, waveforms and spectrograms."""
 
 import colorsys
 
@@ -7,12 +7,12 @@ import PIL.Image
 import PIL.ImageDraw
 import PIL.ImageFont
 
-_SOUND_SIZE = 640, 96
+_AUDIO_SIZE = 640, 96
 _INK = 28, 78, 140
 
 
 def colour_of(number: int) -> tuple[int, ...]:
-    """Neighbouring numbers get distant hues."""
+    """The colour of a class. Neighbouring numbers get distant hues."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.85, 0.95))
 
 
@@ -23,7 +23,7 @@ def fitted(image: PIL.Image.Image, side: int) -> PIL.Image.Image:
 
 
 def tinted(image: PIL.Image.Image, regions: list[tuple[int, np.ndarray]]) -> PIL.Image.Image:
-    """Each region is a class and a mask, which covers the whole image at any resolution."""
+    """Tint each region in its class's colour. A region's mask covers the whole image, at any resolution."""
     pixels = np.array(image, np.float32)
     for number, mask in regions:
         inside = np.asarray(PIL.Image.fromarray(mask).resize(image.size, PIL.Image.Resampling.NEAREST))
@@ -32,7 +32,7 @@ def tinted(image: PIL.Image.Image, regions: list[tuple[int, np.ndarray]]) -> PIL
 
 
 def boxed(image: PIL.Image.Image, boxes: list[tuple[int, np.ndarray]]) -> PIL.Image.Image:
-    """Each box is a class and its two corners, as fractions of the image."""
+    """Draw boxes on a copy of the image. Each is a class and two corners, as fractions of the image."""
     image = image.copy()
     draw = PIL.ImageDraw.Draw(image)
     font = PIL.ImageFont.load_default(13)
@@ -45,9 +45,9 @@ def boxed(image: PIL.Image.Image, boxes: list[tuple[int, np.ndarray]]) -> PIL.Im
 
 
 def waveform(samples: np.ndarray) -> PIL.Image.Image:
-    (width, height) = _SOUND_SIZE
+    width, height = _AUDIO_SIZE
     samples = np.nan_to_num(samples.astype(np.float32))
-    image = PIL.Image.new("RGB", _SOUND_SIZE, "whitesmoke")
+    image = PIL.Image.new("RGB", _AUDIO_SIZE, "whitesmoke")
     draw = PIL.ImageDraw.Draw(image)
     heights = (1 - samples / max(np.abs(samples).max(), 1e-9)) * (height - 1) / 2
     for x, part in enumerate(np.array_split(heights, width)):
@@ -57,8 +57,8 @@ def waveform(samples: np.ndarray) -> PIL.Image.Image:
 
 
 def spectrogram(bands: np.ndarray) -> PIL.Image.Image:
-    """From (bands, frames), with the low bands at the bottom."""
+    """Draw an array of (bands, frames), with the low bands at the bottom."""
     bands = np.nan_to_num(bands[::-1].astype(np.float32))
     strength = (bands - bands.min()) / max(np.ptp(bands), 1e-9)
     pixels = 245 + strength[..., None] * (np.array(_INK) - 245)
-    return PIL.Image.fromarray(pixels.astype(np.uint8)).resize(_SOUND_SIZE, PIL.Image.Resampling.BILINEAR)
+    return PIL.Image.fromarray(pixels.astype(np.uint8)).resize(_AUDIO_SIZE, PIL.Image.Resampling.BILINEAR)

@@ -1,4 +1,4 @@
-"""A row's images, videos and clips as figures."""
+"""Turns a row's images, videos and audio into figures."""
 
 from __future__ import annotations
 
@@ -43,7 +43,8 @@ class MediaFigures:
         if len(images) != 1:
             chosen = [images[at] for at in spread(len(images), _MOST_IMAGES)] if images else []
             caption = f"{name}: {len(images)} {'frames' if kind == 'videos' else 'images or tiles'}"
-            caption += f", of which {len(chosen)} are drawn" * (len(chosen) < len(images))
+            if len(chosen) < len(images):
+                caption += f", of which {len(chosen)} are drawn"
             return Figure(caption, [drawing.fitted(image, _SIDE_AMONG_MANY) for image in chosen])
         size = images[0].size
         overlay = self._overlay(row, size[::-1])
@@ -54,10 +55,13 @@ class MediaFigures:
             caption += f"; class {number} in {tuple((corners * (size * 2)).round().astype(int).tolist())}"
         for number, mask in regions:
             caption += f"; class {number} on {mask.mean():.0%}"
-        plain = drawing.fitted(images[0], _SIDE)
-        return Figure(caption, [drawing.boxed(plain, boxes), *([drawing.tinted(plain, regions)] if regions else [])])
+        resized = drawing.fitted(images[0], _SIDE)
+        drawn = [drawing.boxed(resized, boxes)]
+        if regions:
+            drawn.append(drawing.tinted(resized, regions))
+        return Figure(caption, drawn)
 
-    def sound(self, name: str, row: Row) -> Figure:
+    def audio(self, name: str, row: Row) -> Figure:
         values = to_numpy(row[name])
         extractor = self.parts.get("audio")
         squeezed = values.squeeze()

@@ -1,4 +1,4 @@
-"""What `show` returns: exhibits, each as text for a terminal and as HTML."""
+"""The `Page` that `show` returns, and its blocks. Each renders as text for a terminal and as HTML."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Piece:
 
     text: str
     has_loss: bool = False
-    #: Its class, or how often it repeats.
+    #: The token's class, or how often it repeats.
     remark: str = ""
     starts_document: bool = False
 
@@ -60,11 +60,13 @@ class Passage:
             kind = ' class="loss"' if piece.has_loss else ""
             words = escape(piece.text).replace("\n", "↵\n")
             remark = f"<sub>{escape(piece.remark)}</sub>" if piece.remark else ""
-            parts.append(f"{'<hr>' * piece.starts_document}<span{kind}>{words}{remark}</span>")
+            if piece.starts_document:
+                parts.append("<hr>")
+            parts.append(f"<span{kind}>{words}{remark}</span>")
         return f"<p>{escape(self.caption)}</p><pre>{''.join(parts)}</pre>"
 
     def _runs(self) -> list[tuple[bool, list[Piece]]]:
-        """Neighbours of one document that all carry loss, or of which none does."""
+        """Group consecutive pieces of one document by whether they carry loss."""
         documents: list[list[Piece]] = [[]]
         for piece in self.pieces:
             if piece.starts_document:
@@ -75,7 +77,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class Figure:
-    """Without images, it is a remark."""
+    """Images with a caption. Without images, it is just a line of text."""
 
     caption: str
     images: Sequence[PIL.Image.Image] = ()
@@ -97,7 +99,7 @@ Block = Passage | Figure
 class Page:
     """Print it, let a notebook show it, or `save` it."""
 
-    #: Each row's title and exhibits.
+    #: Each row's title and blocks.
     rows: Sequence[tuple[str, Sequence[Block]]]
 
     def __repr__(self) -> str:

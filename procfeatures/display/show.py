@@ -29,15 +29,27 @@ _SHOWN_AS_VALUES = (RoleKind.CLASSES, RoleKind.SCORES, RoleKind.TOKEN_INDEX)
 
 
 def show(dataset: Data, processor: HFProcessor, rows: int | Iterable[int] = _FIRST_ROWS) -> Page:
-    """Rebuild what the model will get from the processed tensors: text, images and sound, with their labels.
+    """Rebuild what the model will get from the processed tensors: text, images and audio, with their labels.
 
     Args:
         dataset: The processed dataset, or a dict of them.
         processor: The processor that made it.
-        rows: Which rows of each split. An augmented row that is named twice is drawn twice.
+        rows: Which rows of each split. An augmented row that is listed twice is augmented twice.
 
     Returns:
         A page that prints as text, shows as HTML in a notebook, and has `.save(path)`.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import AutoTokenizer
+        >>> from procfeatures import map_with_processor, show
+        >>> tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+        >>> dataset = Dataset.from_dict({"prompt": ["Two and two:"], "completion": [" four"]})
+        >>> show(map_with_processor(dataset, tokenizer, labels="completion"), tokenizer)
+        Row 0
+        input_ids: 6 tokens, 2 with loss
+          Two and two:⟦ four<|endoftext|>⟧
+        Tensors: input_ids (6,), attention_mask (6,), labels (6,)
     """
     wanted = list(rows) if isinstance(rows, Iterable) else [rows]
     if not all(isinstance(index, (int, np.integer)) for index in wanted):
@@ -56,7 +68,7 @@ def show(dataset: Data, processor: HFProcessor, rows: int | Iterable[int] = _FIR
 
 
 def _read(source: Source, wanted: list[int]) -> list[tuple[int, Row]]:
-    """Those of the rows that there are."""
+    """Read the wanted rows that exist, each with its index."""
     with keep_random_state():
         if not isinstance(source, Dataset):
             check_starts_over(source)
@@ -83,9 +95,9 @@ class _Viewer:
             if "pixel_values" in name or name.endswith("patches"):
                 yield self.figures.pixels(name, row)
             elif name.endswith(("input_values", "input_features")):
-                yield self.figures.sound(name, row)
+                yield self.figures.audio(name, row)
         kinds = {name: role.kind for name, role in self.roles.items() if name in row}
-        batch = self.collator([row])  # which takes the loss off padding, for one
+        batch = self.collator([row])  # Collating changes labels: it removes the loss from padding, for example.
         for name, kind in kinds.items():
             if kind is RoleKind.IDS and self.tokenizer is not None:
                 yield from self._texts(name, batch)
@@ -100,7 +112,7 @@ class _Viewer:
         )
 
     def _texts(self, name: str, batch: Mapping[str, object]) -> Iterator[Block]:
-        """A row of multiple choice has several."""
+        """The passages for a column of ids. A multiple-choice row has several."""
         ids = to_numpy(batch[name])
         group = self.roles[name].group
         assert isinstance(group, Group)

@@ -1,4 +1,4 @@
-"""Token ids as text again."""
+"""Decodes token ids to text for `show`, recording which tokens carry loss."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _LONGEST_CHARACTER = 4  # in tokens of one byte each
 def passage(
     name: str, tokenizer: Any, ids: np.ndarray, labels: np.ndarray | None = None, positions: np.ndarray | None = None
 ) -> Passage:
-    """`labels` are the ids again, or a class for each token. A 0 in `positions` starts a document."""
+    """Decode one sequence. `labels` are a copy of the ids, or a class for each token.
+
+    A new document starts wherever `positions` decrease.
+    """
     starts = set() if positions is None else set((np.flatnonzero(np.diff(positions) < 0) + 1).tolist())
     has_loss = np.zeros(len(ids), bool) if labels is None else labels != IGNORED
     are_classes = labels is not None and bool((labels != ids)[has_loss].any())
@@ -36,7 +39,7 @@ def passage(
 
 
 def _texts(tokenizer: Any, ids: list[int]) -> list[tuple[int, int, str]]:
-    """Stretches of the ids, and the text of each. A token's text, such as its space, depends on the one before it."""
+    """Split the ids into (start, stop, text). A token's text, such as its leading space, depends on the one before."""
     found = []
     context = 0
     first = 0
@@ -55,14 +58,14 @@ def _texts(tokenizer: Any, ids: list[int]) -> list[tuple[int, int, str]]:
 def _decode(tokenizer: Any, ids: list[int]) -> str:
     if min(ids, default=0) < 0:
         return "".join(f"<{id}>" if id < 0 else _decode(tokenizer, [id]) for id in ids)
-    if is_ctc_tokenizer(tokenizer):  # Its own decoding merges double letters.
+    if is_ctc_tokenizer(tokenizer):  # A CTC tokenizer's `decode` would merge double letters.
         letters = tokenizer.convert_ids_to_tokens(ids)
         return "".join(" " if letter == tokenizer.word_delimiter_token else letter for letter in letters)
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
 def _without_repeats(pieces: Sequence[Piece]) -> list[Piece]:
-    """Padding and placeholders come in hundreds."""
+    """Collapse long runs of one token, such as padding and placeholders, into one piece with a count."""
     kept: list[Piece] = []
     for piece, group in groupby(pieces):
         count = len(list(group))
