@@ -1,4 +1,4 @@
-"""The entry points that process data."""
+"""The entry points that process data: `map_with_processor`, `infer_features` and `pack`."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from procfeatures.transform.pipeline import Pipeline
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    # The results are the stock classes with one more attribute, which only a subclass can declare.
+    # The results are datasets' own classes with a `skipped` attribute. Only a subclass can declare that attribute.
     class _DatasetDict(DatasetDict):
         skipped: dict[str, Sequence[tuple[int, str]]]
 
@@ -67,10 +67,10 @@ def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack
         processor: A transformers tokenizer, image or video processor, feature extractor or multimodal processor.
         inputs: A column, a pair of columns, or a column for each argument of the processor. None infers them.
         processor_kwargs: Options for the processor's call, such as `{"truncation": True}`.
-        function: `function(batch, processor)` returns columns, in place of the plain call.
+        function: `function(batch, processor)` returns columns, in place of the default call.
         labels: Make a language model's labels, with loss on the "assistant" turns, the "completion" or "all" tokens.
-        prefix: Put before the name of every output, so that a row can hold several texts.
-        augment: A transform of the prepared input, drawn afresh on every read. Of a dict of splits, "train" gets it.
+        prefix: Prepended to the name of every output, so that a row can hold several texts.
+        augment: A random transform of the prepared input, applied on every read. With splits, only "train" gets it.
         box_format: Read the boxes of an `objects` column, which are "xywh", "xyxy" or "cxcywh" in pixels.
         storage_options: For files at URLs, as `datasets.load_dataset` takes them.
         remove_columns: None drops the columns that were consumed. A list means what it means in `Dataset.map`.
@@ -80,11 +80,21 @@ def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack
         compact: Store normalised pixels losslessly in one byte each.
         lazy: Process rows on every read, and store nothing.
         engine: "local", or "ray" to spread the work over a Ray cluster.
-        batch_size: The rows in each batch of `function`. It never changes the result of a plain call.
-        num_proc: Work in this many processes. None uses threads, or processes for a long plain call.
+        batch_size: The rows in each batch of `function`. It never changes the result of the default call.
+        num_proc: Work in this many processes. None uses threads, or processes for a long job without `function`.
         cache_dir: Where the result is stored. The default is datasets' cache folder.
         load_from_cache_file: False processes the rows again.
         desc: The label of the progress bar.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import AutoTokenizer
+        >>> from procfeatures import map_with_processor
+        >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+        >>> dataset = Dataset.from_dict({"text": ["Hello world", "Good night"], "label": [1, 0]})
+        >>> processed = map_with_processor(dataset, tokenizer, processor_kwargs={"truncation": True})
+        >>> processed[0]["input_ids"]
+        tensor([ 101, 7592, 2088,  102])
     """
     splits = splits_of(dataset)
     options = Options(**keywords)
@@ -106,11 +116,12 @@ def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack
         others = {split: pipeline for split, pipeline in pipelines.items() if split not in augmented}
         if options.compact and not others:
             raise ProcFeaturesError("compact= is for stored outputs, and augment= makes them on every read. Remove it.")
-        made = {
-            **(run_augmented(augmented, options) if augmented else {}),
-            **(run_stored(others, options) if others else {}),
-        }
-        results = {split: made[split] for split in splits}
+        finished: dict[Split, ProcessedDataset] = {}
+        if augmented:
+            finished.update(run_augmented(augmented, options))
+        if others:
+            finished.update(run_stored(others, options))
+        results = {split: finished[split] for split in splits}
     result = like(dataset, results)
     if None not in results:
         result.skipped = {split: processed.skipped for split, processed in results.items()}
@@ -121,8 +132,19 @@ def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack
 def infer_features(dataset: Data, processor: HFProcessor, **keywords: Unpack[PlanKeywords]) -> Plan:
     """Process a few rows and say what `map_with_processor` would make. The options are the same as there.
 
-    The plan has `features`, `casts` and `remove_columns`, prints as a table, and works as the function of a plain
-    batched `Dataset.map`.
+    The plan has `features`, `casts` and `remove_columns`, and prints as a table. It can also be passed as the function
+    of an ordinary batched `Dataset.map`.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import AutoTokenizer
+        >>> from procfeatures import infer_features
+        >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+        >>> plan = infer_features(Dataset.from_dict({"text": ["Hello world"], "label": [1]}), tokenizer)
+        >>> list(plan.features)
+        ['label', 'input_ids', 'token_type_ids', 'attention_mask']
+        >>> plan.remove_columns
+        ['text']
     """
     splits = splits_of(dataset)
     options = Options(**keywords)
@@ -133,12 +155,22 @@ def infer_features(dataset: Data, processor: HFProcessor, **keywords: Unpack[Pla
 
 
 def pack(dataset: DatasetT, max_length: int, *, overlong: Overlong = "raise") -> DatasetT:
-    """Put whole rows of tokens together into packs, by best fit. Under `Collator`, no row of a pack sees another.
+    """Combine whole rows of tokens into packs, by best fit. With `Collator`, no row of a pack attends to another.
 
     Args:
-        dataset: Any of the four kinds, with `input_ids`. The same kind comes back.
+        dataset: A dataset, a stream or a dict of either, with `input_ids`. The same kind comes back.
         max_length: The most tokens in a pack.
-        overlong: "raise" refuses a longer row, and "split" lets it go on in another pack.
+        overlong: "raise" refuses a longer row, and "split" continues it in another pack.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import AutoTokenizer
+        >>> from procfeatures import map_with_processor, pack
+        >>> tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+        >>> dataset = Dataset.from_dict({"text": ["Hello world", "Good night"]})
+        >>> packed = pack(map_with_processor(dataset, tokenizer, labels="all"), max_length=8)
+        >>> packed[0]["position_ids"]
+        tensor([0, 1, 2, 0, 1, 2])
     """
     check_count("max_length", max_length, optional=False)
     if overlong not in ("raise", "split"):

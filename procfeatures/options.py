@@ -1,4 +1,4 @@
-"""What the user asked for, checked once."""
+"""The options of `map_with_processor` and `infer_features`: their types, defaults and validation."""
 
 import inspect
 import os
@@ -90,7 +90,7 @@ class Options:
     load_from_cache_file: bool | None = None
     desc: str | None = None
 
-    #: `remove_columns`, `dtypes` and `casts`, each in its one spelling.
+    #: `remove_columns`, `dtypes` and `casts`, each converted to one standard form.
     removed: tuple[str, ...] | None = field(init=False)
     stored_as: dict[str, str] = field(init=False)
     read_as: dict[str, str | None] = field(init=False)
@@ -118,18 +118,19 @@ class Options:
             )
         if self.labels and self.function is not None:
             raise ProcFeaturesError(
-                "labels= is for the plain call. A function makes its own, so remove one of the two."
+                "labels= is for the default call. A function makes its own, so remove one of the two."
             )
         if self.box_format not in (None, *get_args(BoxFormat)):
             raise ProcFeaturesError(f"box_format must be one of {list(get_args(BoxFormat))}, not {self.box_format!r}.")
-        for name in ("augment", "box_format") if self.function is not None else ():
-            if getattr(self, name) is not None:
+        for name in ("augment", "box_format"):
+            if self.function is not None and getattr(self, name) is not None:
                 raise ProcFeaturesError(
-                    f"{name}= is for the plain call. Do that in the function, or remove the function."
+                    f"{name}= is for the default call. Do that in the function, or remove the function."
                 )
         if self.prefix is not None and (not isinstance(self.prefix, str) or "." in self.prefix):
             raise ProcFeaturesError(f'prefix must be a string without a dot, such as "anchor_", not {self.prefix!r}.')
-        self.stored_as, self.read_as = parse_dtypes("dtypes", self.dtypes), parse_dtypes("casts", self.casts)
+        self.stored_as = parse_dtypes("dtypes", self.dtypes)
+        self.read_as = parse_dtypes("casts", self.casts)
         if "bfloat16" in self.stored_as.values():
             raise ProcFeaturesError(
                 'Arrow has no bfloat16. Store "float16" or "float32", and ask for "bfloat16" in casts=.'
@@ -142,10 +143,10 @@ class Options:
             self.removed = tuple(self.remove_columns)
 
     def _check_types(self) -> None:
-        for name, (kinds, words) in _TYPES.items():
+        for name, (kinds, expected) in _TYPES.items():
             value = getattr(self, name)
             if not isinstance(value, kinds) and (value is not None or name in ("compact", "lazy")):
-                raise ProcFeaturesError(f"{name} must be {words}, not {value!r:.80}.")
+                raise ProcFeaturesError(f"{name} must be {expected}, not {value!r:.80}.")
         transforms = self.augment.values() if isinstance(self.augment, Mapping) else [self.augment]
         if self.augment is not None and not all(map(callable, transforms)):
             raise ProcFeaturesError(
@@ -153,7 +154,12 @@ class Options:
             )
 
     def check_augmented_splits(self, splits: Collection[str | None]) -> None:
-        wanted = list(self.augment) if isinstance(self.augment, Mapping) else ["train"] * (None not in splits)
+        if isinstance(self.augment, Mapping):
+            wanted = list(self.augment)
+        elif None in splits:
+            wanted = []
+        else:
+            wanted = ["train"]
         if self.augment is not None and not set(wanted) <= set(splits):
             found = "the dataset has no splits" if None in splits else f"the splits are {list(splits)}"
             raise ProcFeaturesError(
@@ -167,7 +173,7 @@ class Options:
         return self if split in (None, "train") else replace(self, augment=None)
 
     def check_nothing_is_stored(self, run: str) -> None:
-        """Refuse the options that would be ignored by `run`, which is a stream or a lazy run in words."""
+        """Refuse the options that only apply to stored results. `run` names the kind of run in the error."""
         storing = {
             "compact": self.compact,
             "engine": self.engine != "local",
@@ -183,7 +189,7 @@ class Options:
 
 
 def takes_options(keywords: type) -> Callable[[F], F]:
-    """Gives a function with `**options` the signature of these `keywords`, for `help`, and refuses any other."""
+    """Decorate a function that takes `**options`: `help` then lists these `keywords`, and any other is refused."""
 
     def decorate(function: F) -> F:
         signature = inspect.signature(function)
@@ -211,4 +217,5 @@ def check_count(option: str, value: object, optional: bool = True) -> None:
     if value is None and optional:
         return
     if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise ProcFeaturesError(f"{option} must be a positive integer{' or None' * optional}, not {value!r}.")
+        expected = "a positive integer or None" if optional else "a positive integer"
+        raise ProcFeaturesError(f"{option} must be {expected}, not {value!r}.")

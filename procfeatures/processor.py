@@ -1,4 +1,7 @@
-"""The parts of a transformers processor, and the keywords that each acts on."""
+"""`Processor`: wraps a transformers processor, and routes each of the user's keywords to the part that uses it.
+
+A "part" is one of the sub-processors: the tokenizer, image processor, video processor or feature extractor.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from procfeatures.compat.hf_processor import HFProcessor, Tokenizer, part_kwargs
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.hashing.objects import digest
 
-#: For each kind of input, the attributes under which a multimodal processor has the part that takes it.
+#: For each kind of input, the attributes in which a multimodal processor may keep the part for it.
 ATTRIBUTES = {
     "text": ("tokenizer",),
     "videos": ("video_processor",),
@@ -32,8 +35,9 @@ _BASE_CLASSES = {
 _TOKENIZER_EXTRAS = {"split_special_tokens", "max_target_length", "sanitize_control_tokens"}
 
 TEXT_ARGUMENTS = ("text", "text_pair", "text_target", "text_pair_target")
-# Audio extractors take these names too, with lengths in samples. At the top level they are meant for the text.
-_TEXT_ALONE = ("padding", "truncation", "max_length", "pad_to_multiple_of")
+# Audio feature extractors take these keywords too, with lengths in samples. At the top level of `processor_kwargs` they
+# apply only to the text.
+_TEXT_ONLY_KEYWORDS = ("padding", "truncation", "max_length", "pad_to_multiple_of")
 # A multimodal `apply_chat_template` looks for these at the top level, and may set them there itself.
 _SEEN_BY_TEMPLATE = {"text": ("add_special_tokens",), "videos": ("num_frames", "fps", "do_sample_frames")}
 
@@ -70,18 +74,19 @@ def accepted_by(kind: str, part: Any) -> set[str]:
         return names | _TOKENIZER_EXTRAS
     names |= parameters(getattr(part, "preprocess", part.__call__))
     if kind == "audio":
-        names |= {"sampling_rate", "truncation"}  # The second is the user's consent to a cut, whoever makes it.
+        # `truncation` allows audio to be cut, even where the feature extractor has no such option.
+        names |= {"sampling_rate", "truncation"}
     return names
 
 
 def placeholder_ids(processor: HFProcessor | None) -> list[int]:
-    """The tokens that stand for a multimodal processor's images, videos and clips."""
+    """The ids of the tokens that stand for a multimodal processor's images, videos and audio."""
     ids = (getattr(processor, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
     return [id for id in ids if isinstance(id, int)]
 
 
 class Processor:
-    """A processor that is ready to be called on inputs alone.
+    """A processor with its keyword arguments bound, so that a call needs only the inputs.
 
     Args:
         original: The transformers object.
@@ -97,39 +102,41 @@ class Processor:
         used: Collection[str] | None = None,
         chat: bool = False,
     ) -> None:
-        # Which methods it has depends on its kind, which `parts` and `multimodal` tell.
+        # Typed as `Any` because its methods depend on the kind of processor. See `parts` and `multimodal`.
         self.original: Any = original
         self.parts = parts_of(original)
         self.multimodal = all(part is not original for part in self.parts.values())
-        self._routes, self._declared = hf_processor.declared_kwargs(self.original) if self.multimodal else (False, {})
+        self._routes_keywords, self._declared = (
+            hf_processor.declared_kwargs(self.original) if self.multimodal else (False, {})
+        )
         #: The keywords for each part, for the multimodal processor itself, and for the chat template.
         self.kwargs: dict[str, dict[str, Any]] = {kind: {} for kind in self.parts}
         self.shared_kwargs: dict[str, object] = {}
         self.chat_kwargs: dict[str, object] = {}
         kinds = [kind for kind in self.parts if used is None or kind in used]
         if chat and given and "chat_template" in given:
-            self.chat_kwargs["chat_template"] = given["chat_template"]  # It says which other names are known.
+            # Set first, because the template's variables are accepted as keywords too.
+            self.chat_kwargs["chat_template"] = given["chat_template"]
         # `text_kwargs` and the like come last, so that they win over a name at the top level.
-        for name, value in sorted(given.items(), key=lambda item: item[0].endswith("_kwargs")) if given else ():
-            if name != "return_tensors":  # The container is our concern, so this is accepted and has no effect.
+        for name, value in sorted((given or {}).items(), key=lambda item: item[0].endswith("_kwargs")):
+            if name != "return_tensors":  # We choose the tensor type, so this keyword is accepted and ignored.
                 self._route(name, value, kinds, chat)
         self._check_padding_side()
         self._defer_padding()
         text = self.kwargs.get("text", {})
         if chat and "max_length" in text and not text.get("padding"):
-            text.setdefault(
-                "truncation", True
-            )  # as a tokenizer's own call takes it, and `apply_chat_template` does not
+            # A tokenizer's own call truncates when it gets `max_length`, but `apply_chat_template` does not.
+            text.setdefault("truncation", True)
         audio = self.kwargs.get("audio", {})
-        #: The rate that the user stated, which is taken for the rate of bare arrays.
+        #: The sampling rate in `processor_kwargs`. Bare audio arrays are assumed to have it.
         self.stated_rate: int | None = audio.pop("sampling_rate", None)
         if rate := getattr(self.parts.get("audio"), "sampling_rate", None):
             audio["sampling_rate"] = rate
-        #: Whether the user lets long clips be cut.
+        #: Whether the user allows long audio clips to be truncated.
         self.may_cut_audio = audio.get("truncation") not in (None, False, "do_not_truncate")
         if isinstance(audio.get("truncation"), bool) and not _takes_truncation(self.parts["audio"]):
             del audio["truncation"]
-        self._ask_for_sampling()
+        self._enable_frame_sampling()
 
     @property
     def name(self) -> str:
@@ -144,8 +151,12 @@ class Processor:
         return self.original is self.tokenizer
 
     def cache_key(self) -> list[object]:
-        """The order in which options were given makes no difference, except to a chat template's own values."""
-        options = [_in_order(self.kwargs), _in_order(self.shared_kwargs), sorted(self.chat_kwargs.items())]
+        """The key ignores the order of the options, except inside values that go to the chat template."""
+        options = [
+            _with_sorted_keys(self.kwargs),
+            _with_sorted_keys(self.shared_kwargs),
+            sorted(self.chat_kwargs.items()),
+        ]
         return [self._digest, *options, self.stated_rate, self.may_cut_audio]
 
     @cached_property
@@ -153,7 +164,7 @@ class Processor:
         return digest(self.original)
 
     def setting(self, kind: str, name: str, default: object = None) -> Any:
-        """An option of one part, as the user gave it or else as the part has it."""
+        """An option of one part: the value from `processor_kwargs`, or else the part's own attribute."""
         return self.kwargs[kind].get(name, getattr(self.parts[kind], name, default))
 
     def with_options(self, kind: str, **options: object) -> Processor:
@@ -206,7 +217,7 @@ class Processor:
         return keywords
 
     def _keywords(self) -> dict[str, object]:
-        if self._routes:
+        if self._routes_keywords:
             nested = {f"{kind}_kwargs": dict(kwargs) for kind, kwargs in self.kwargs.items() if kwargs}
             return {**nested, **self.shared_kwargs}
         # A processor that names a keyword may act on it too, as LayoutLMv3 does on return_overflowing_tokens.
@@ -214,14 +225,14 @@ class Processor:
         return {**{n: v for n, v in self.kwargs.get("text", {}).items() if n in named}, **self.shared_kwargs}
 
     def _callable(self) -> Callable[..., Mapping[str, object]]:
-        """Some processors hand every keyword to every part. Those are called through parts that carry their own."""
-        if self._routes:
+        """The object to call. Some processors pass every keyword to every part, so we bind each part to its own."""
+        if self._routes_keywords:
             return self.original
         copied = copy.copy(self.original)
         for kind, part in self.parts.items():
             for name in ATTRIBUTES[kind]:
                 if vars(copied).get(name) is part:
-                    vars(copied)[name] = _Bound(part, self.kwargs[kind])
+                    vars(copied)[name] = _BoundPart(part, self.kwargs[kind])
         return copied
 
     def _route(self, name: str, value: Any, kinds: list[str], chat: bool) -> None:
@@ -229,30 +240,30 @@ class Processor:
         if kind != name and kind in kinds:
             for inner in value:
                 if inner not in self.accepted(kind):
-                    raise self._unknown(f"{name}[{inner!r}]", inner, self.accepted(kind))
+                    raise self._unknown_keyword(f"{name}[{inner!r}]", inner, self.accepted(kind))
             self.kwargs[kind].update({inner: value[inner] for inner in value if inner != "return_tensors"})
             return
-        takers = [kind for kind in kinds if name in self.accepted(kind)]
-        if self.multimodal and name in _TEXT_ALONE:
-            if "text" not in takers:
+        accepting = [kind for kind in kinds if name in self.accepted(kind)]
+        if self.multimodal and name in _TEXT_ONLY_KEYWORDS:
+            if "text" not in accepting:
                 raise ProcFeaturesError(
                     f"processor_kwargs has {name!r}, which reaches only the text, and there is no text input. "
                     f'For audio, write "audio_kwargs": {{{name!r}: {value!r}}}.'
                 )
-            takers = ["text"]
+            accepting = ["text"]
         own = (parameters(self.original.__call__) | set(self._declared)) if self.multimodal else set()
         own -= {*ATTRIBUTES, *(f"{kind}_kwargs" for kind in ATTRIBUTES)}
         if name in self._declared and name in own:
             self.shared_kwargs[name] = value
-        elif takers:
-            for kind in takers:
+        elif accepting:
+            for kind in accepting:
                 self.kwargs[kind][name] = value
         elif name in own:
             self.shared_kwargs[name] = value
         elif chat and self._template_takes(name):
             self.chat_kwargs[name] = value
         else:
-            raise self._unknown(repr(name), name, own.union(*map(self.accepted, kinds)))
+            raise self._unknown_keyword(repr(name), name, own.union(*map(self.accepted, kinds)))
 
     def _template_takes(self, name: str) -> bool:
         named = parameters(self.original.apply_chat_template) - {"tokenize", "return_dict"}
@@ -260,12 +271,12 @@ class Processor:
         words = templates.translate({ord(c): " " for c in "{}%()[].,|!=<>+-~'\"\\"}).split()
         return name in named or name in words
 
-    def _unknown(self, label: str, name: str, known: set[str]) -> ProcFeaturesError:
+    def _unknown_keyword(self, label: str, name: str, known: set[str]) -> ProcFeaturesError:
         close = difflib.get_close_matches(name, sorted(known), 1)
         advice = f"Did you mean {close[0]!r}?" if close else f"It takes: {', '.join(sorted(known))}."
         return ProcFeaturesError(f"processor_kwargs has {label}, which {self.name} would ignore here. {advice}")
 
-    def _ask_for_sampling(self) -> None:
+    def _enable_frame_sampling(self) -> None:
         """Without `do_sample_frames`, a video processor takes all frames whatever number it is given."""
         videos = self.kwargs.get("videos", {})
         asked = [name for name in ("num_frames", "fps") if videos.get(name) is not None]
@@ -301,18 +312,18 @@ class Processor:
         )
 
 
-def _in_order(value: object) -> object:
-    return {name: _in_order(value[name]) for name in sorted(value, key=str)} if type(value) is dict else value
+def _with_sorted_keys(value: object) -> object:
+    return {name: _with_sorted_keys(value[name]) for name in sorted(value, key=str)} if type(value) is dict else value
 
 
 def _takes_truncation(extractor: Any) -> bool:
-    """AST's has no such option, and CLAP's names a way of cutting."""
+    """Whether `truncation` is a flag of this extractor. AST has no such option, and CLAP's names a method instead."""
     return "truncation" in parameters(extractor.__call__) and not isinstance(
         getattr(extractor, "truncation", None), str
     )
 
 
-class _Bound:
+class _BoundPart:
     """A part that adds its own keywords to every call."""
 
     def __init__(self, part: Callable[..., object], kwargs: Mapping[str, object]) -> None:
@@ -327,11 +338,11 @@ class _Bound:
 
 
 def special_token_affixes(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The tokens that a tokenizer puts before and after every text."""
+    """The special tokens that a tokenizer puts before and after every text."""
     try:
         with keep_tokenizer_settings(tokenizer):
             whole, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
-    except Exception:  # It takes words and boxes, or the like.
+    except Exception:  # The tokenizer needs more than a string, such as words with boxes.
         ends = tokenizer.cls_token_id, tokenizer.sep_token_id
         return ([], []) if None in ends else ([ends[0]], [ends[1]])
     start = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)

@@ -1,4 +1,4 @@
-"""The stretches of a rendered conversation that the model has to generate."""
+"""Finds the assistant's turns in a rendered conversation: the spans of text that the model has to generate."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MOST_PROBES = 64
 
 
 class Turn(NamedTuple):
-    #: The index of the assistant's message, and its characters in the text.
+    #: The index of the assistant's message. `start` and `stop` are character offsets in the rendered text.
     message: int
     start: int
     stop: int
@@ -32,7 +32,7 @@ class TurnFinder:
             raise BadInput(
                 'a message holds "tool_responses", which would carry loss. Make them messages of role "tool"'
             )
-        # Tools are announced before the first turn, and would make a grammar for nearly every row.
+        # Tools and documents are rendered before the first turn, and would need a new probe for nearly every row.
         variables = {
             name: value for name, value in conversation.variables.items() if name not in ("tools", "documents")
         }
@@ -45,7 +45,11 @@ class TurnFinder:
 
 
 class _Search:
-    """The contents of the other roles cut the text into gaps. Each turn lies in one, after a header."""
+    """The search in one conversation.
+
+    The contents of the other roles' messages divide the text into gaps. Each assistant turn lies in one gap, after a
+    header.
+    """
 
     def __init__(self, template: Template, probe: TemplateProbe, conversation: Conversation) -> None:
         self.template = template
@@ -59,12 +63,12 @@ class _Search:
         starts = self.places.starts
         ends = self.places.ends
         others = sorted((starts[index], ends[index], index) for index in starts if index in ends)
-        fences = [(0, 0, -1), *others, (len(self.text), len(self.text), len(self.messages))]
+        boundaries = [(0, 0, -1), *others, (len(self.text), len(self.text), len(self.messages))]
         found = []
         reached = -1
-        for (_, start, before), (stop, _, after) in pairwise(fences):
+        for (_, start, before), (stop, _, after) in pairwise(boundaries):
             reached = max(reached, before)
-            # A system prompt may be moved into a later message, and an answer's text after the results of its calls.
+            # A template may move a system prompt into a later message, or an answer's text after its tool results.
             answers = [index for index in range(reached + 1, after) if self.messages[index]["role"] == "assistant"]
             if self.messages[after:] and self.messages[after]["role"] == "system" and after < reached:
                 answers = self._answers_after(reached)
@@ -72,25 +76,23 @@ class _Search:
             if before >= 0 and self.messages[before]["role"] == "tool":
                 moved = [index for index in self._answers_before(before) if start < ends.get(index, -1) <= stop]
                 answers = [*moved, *answers]
-            found += self._in_gap(answers, before, start, stop)
+            found += self._turns_in_gap(answers, before, start, stop)
         self._check(found)
-        if found and self.text[found[-1].stop :].strip() == getattr(
-            self.template.processor.tokenizer, "eos_token", None
-        ):
-            found[-1] = found[-1]._replace(
-                stop=len(self.text.rstrip())
-            )  # Phi-3 closes the last turn, and then the text.
+        eos = getattr(self.template.processor.tokenizer, "eos_token", None)
+        if found and self.text[found[-1].stop :].strip() == eos:
+            # Phi-3 writes EOS after the tag that ends the last turn, so the turn includes both.
+            found[-1] = found[-1]._replace(stop=len(self.text.rstrip()))
         return found
 
     def _answers_after(self, index: int) -> list[int]:
-        """The assistant's messages from `index` to the next message that was found."""
+        """The assistant's messages between `index` and the next message whose position is known."""
         stop = next((at for at in range(index + 1, len(self.messages)) if at in self.places.starts), len(self.messages))
         return [at for at in range(index + 1, stop) if self.messages[at]["role"] == "assistant"]
 
     def _answers_before(self, index: int) -> list[int]:
         return next(([at] for at in range(index, -1, -1) if self.messages[at]["role"] == "assistant"), [])
 
-    def _in_gap(self, answers: list[int], before: int, start: int, stop: int) -> list[Turn]:
+    def _turns_in_gap(self, answers: list[int], before: int, start: int, stop: int) -> list[Turn]:
         found: list[Turn] = []
         for number, index in enumerate(answers):
             if number == 0 and before >= 0 and index <= before + 1:
@@ -102,57 +104,59 @@ class _Search:
             header = -1
             if not is_last and self.probe.header:
                 header = self.text.find(self.probe.header, start if own_end is None else own_end, stop)
-            found.append(Turn(index, start, self._end(index, start, own_end, stop if header < 0 else header)))
+            found.append(Turn(index, start, self._turn_end(index, start, own_end, stop if header < 0 else header)))
         return found
 
     def _after_prefix(self, before: int, start: int) -> int:
-        """Where the model takes over after the message `before`, whose content ends at `start`."""
+        """Where the model starts generating after message `before`, whose content ends at `start`."""
         message = self.messages[before]
         content = message["content"]
         if message["role"] == "user" and (isinstance(content, str) or "text" in content[-1]):
             prefix, _, needed = self.probe.prefix_after_user
             spaces = len(_last_text(content)) - len(_last_text(content).rstrip())
-            for at in dict.fromkeys((start + spaces, start)):  # The template may have trimmed them.
+            for at in dict.fromkeys((start + spaces, start)):  # The template may have trimmed the spaces.
                 if (length := common_length(prefix, self.text, at)) >= needed:
                     return at + length
         prefix, _, needed = self.probe.prefix(self._context(before), end_sentinel(before))
         length = common_length(prefix, self.text, start)
         if length < needed:
-            raise _unclear("the text before an answer is not the template's generation prompt")
+            raise _cannot_find_turns("the text before an answer is not the template's generation prompt")
         return start + length
 
     def _context(self, before: int) -> list[Message]:
-        """The least conversation that a template takes and that ends as this one does at `before`."""
+        """The shortest conversation that a template accepts and that ends with message `before`."""
         last = with_sentinels(self.messages[before], before)
         if self.messages[before]["role"] != "tool":
             return [last]
         (call,) = self._answers_before(before) or [before]
-        question = self.template.in_its_form([{"role": "user", "content": "a"}])
-        (silent,) = self.template.in_its_form([{**self.messages[call], "content": ""}])
+        question = self.template.adapt_content([{"role": "user", "content": "a"}])
+        (without_content,) = self.template.adapt_content([{**self.messages[call], "content": ""}])
         return [
             *question,
-            silent if self.messages[call].get("content") else self.messages[call],
+            without_content if self.messages[call].get("content") else self.messages[call],
             *self.messages[call + 1 : before],
             last,
         ]
 
     def _after_header(self, index: int, start: int, stop: int) -> int:
-        """Where an answer starts that follows another, or a message that could not be marked."""
-        is_hidden = index > 0 and self.messages[index - 1]["role"] != "assistant" and index - 1 not in self.places.ends
+        """Where an answer starts that follows another answer, or a message that could not take a sentinel."""
+        follows_unlocated = (
+            index > 0 and self.messages[index - 1]["role"] != "assistant" and index - 1 not in self.places.ends
+        )
         prefix = self.probe.prefix_after_user[0]
-        header = self.probe.header if self.probe.header else prefix.strip()
+        header = self.probe.header or prefix.strip()
         at = self.text.find(header, start, stop)
-        if not is_hidden and (at < 0 or not self.probe.header):
+        if not follows_unlocated and (at < 0 or not self.probe.header):
             if index == 0:
-                raise _unclear("the conversation starts with an answer that has no header")
-            return start  # The template joins the two.
-        is_headless = is_hidden and not self.probe.header and self.messages[index - 1]["role"] != "user"
-        if at < 0 or not header or is_headless or (is_hidden and _quotes(self.messages[index - 1], header)):
-            raise _unclear(f"the content of message {index - 1} cannot be marked")
+                raise _cannot_find_turns("the conversation starts with an answer that has no header")
+            return start  # The template merges the two answers into one turn.
+        lacks_header = follows_unlocated and not self.probe.header and self.messages[index - 1]["role"] != "user"
+        if at < 0 or not header or lacks_header or (follows_unlocated and _contains(self.messages[index - 1], header)):
+            raise _cannot_find_turns(f"the content of message {index - 1} cannot be located")
         rest = prefix[prefix.index(header) :]
         return at + common_length(rest, self.text, at)
 
-    def _end(self, index: int, start: int, own_end: int | None, stop: int) -> int:
+    def _turn_end(self, index: int, start: int, own_end: int | None, stop: int) -> int:
         message = self.messages[index]
         endings = self.probe.endings
         following = self.messages[index + 1 : index + 2]
@@ -160,43 +164,43 @@ class _Search:
             bool(following) and following[0]["role"] != "assistant" and index + 1 not in self.places.starts
         )
         if own_end is not None and ("tool_calls" not in message or own_end > self.places.ends.get(index + 1, stop)):
-            return self._first(endings, own_end, stop, default=own_end)
+            return self._first_ending(endings, own_end, stop, default=own_end)
         if next_has_no_sentinel:
-            if any(_quotes(message, ending) for ending in endings):
-                raise _unclear(f"it acts on how message {index + 1} starts or ends")
-            return self._first(endings, start, stop, default=start)
+            if any(_contains(message, ending) for ending in endings):
+                raise _cannot_find_turns(f"it acts on how message {index + 1} starts or ends")
+            return self._first_ending(endings, start, stop, default=start)
         ends = [at + len(ending) for ending in endings if (at := self.text.rfind(ending, start, stop)) >= 0]
-        if ends and not (stop == len(self.text) and not self.probe.closes):
+        if ends and not (stop == len(self.text) and not self.probe.closes_last_turn):
             return max(ends)
         if stop == len(self.text) or (following and following[0]["role"] == "assistant"):
             return max(start, len(self.text[:stop].rstrip()))
         if "tool_calls" in message or _last_text(message["content"]).strip():
-            raise _unclear(f"nothing marks the end of message {index}")
+            raise _cannot_find_turns(f"nothing marks the end of message {index}")
         return start
 
-    def _first(self, endings: tuple[str, ...], start: int, stop: int, default: int) -> int:
+    def _first_ending(self, endings: tuple[str, ...], start: int, stop: int, default: int) -> int:
         found = [(at, at + len(ending)) for ending in endings if (at := self.text.find(ending, start, stop)) >= 0]
         return min(found)[1] if found else default
 
     def _check(self, turns: list[Turn]) -> None:
-        """Every answer has a turn, and what was found of its text lies in one."""
+        """Check that every answer has a turn, and that each answer whose end was located ends inside a turn."""
         answers = {index for index, message in enumerate(self.messages) if message["role"] == "assistant"}
         if {turn.message for turn in turns} != answers:
-            raise _unclear("it puts the messages in another order")
+            raise _cannot_find_turns("it puts the messages in another order")
         own = {turn.message: turn for turn in turns}
         for index in answers & self.places.ends.keys():
             end = self.places.ends[index]
             if not any(turn.start <= end <= turn.stop for turn in (own[index], *turns)):
-                raise _unclear(f"it puts the text of message {index} outside its turn")
+                raise _cannot_find_turns(f"it puts the text of message {index} outside its turn")
 
 
 def _last_text(content: str | list) -> str:
     return content if isinstance(content, str) else "".join(block.get("text", "") for block in content[-1:])
 
 
-def _quotes(message: Message, text: str) -> bool:
+def _contains(message: Message, text: str) -> bool:
     return json.dumps(text)[1:-1] in json.dumps(message, default=repr)
 
 
-def _unclear(reason: str) -> BadInput:
+def _cannot_find_turns(reason: str) -> BadInput:
     return BadInput(f"the assistant's turns cannot be told apart under this chat template, because {reason}")

@@ -17,7 +17,7 @@ from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.modalities.base import ColumnMapping
 
-#: A column for each input.
+#: One candidate column mapping: a column for each input.
 Choice = dict[str, str]
 
 
@@ -30,12 +30,12 @@ class Dialogue(NamedTuple):
 class ChatFormat:
     """A subclass defines `columns`, `matches` and `to_messages`, and is listed in `FORMATS`."""
 
-    #: The keys of `inputs=` that it needs, and those that it may have.
+    #: The keys of `inputs=` that this format requires, and the optional ones.
     columns: ClassVar[tuple[str, ...]]
     optional_columns: ClassVar[tuple[str, ...]] = ()
-    #: Those of its columns that may hold lists of messages. The others hold text.
+    #: The keys that may hold lists of messages. The others hold text.
     message_columns: ClassVar[tuple[str, ...]] = ()
-    #: Whether it is tried only if no earlier format matches.
+    #: Whether this format is tried only if no earlier one matches.
     is_fallback: ClassVar[bool] = False
 
     def matches(self, found: ChatColumns) -> list[Choice]:
@@ -71,7 +71,7 @@ class MessagesUnderAnyName(Messages):
 
 
 class PromptCompletion(ChatFormat):
-    """Each of the two is a string or a list of messages."""
+    """A prompt and a completion, each a string or a list of messages."""
 
     columns = ("prompt", "completion")
     message_columns = columns
@@ -82,19 +82,19 @@ class PromptCompletion(ChatFormat):
         return [{name: name for name in self.columns}] if has_both and (found.labels or has_messages) else []
 
     def to_messages(self, row: Row, template: Template) -> Dialogue:
-        prompt = template.in_its_form(_as_messages(row["prompt"], "user"))
+        prompt = template.adapt_content(_as_messages(row["prompt"], "user"))
         completion = _as_messages(row["completion"], "assistant")
         if completion[: len(prompt)] == prompt:  # Preference data often repeats the prompt.
             completion = completion[len(prompt) :]
         return Dialogue([*prompt, *completion], len(completion))
 
     def uses_template(self, mapping: ColumnMapping, features: Features) -> bool:
-        """Two strings are one plain text."""
+        """If both are strings, they are concatenated without a chat template."""
         return not all(is_string(features.get(mapping[name][0])) for name in self.columns)
 
 
 class Alpaca(ChatFormat):
-    """`history` holds earlier pairs of a question and its answer."""
+    """An instruction and its output. The optional `history` holds earlier pairs of a question and its answer."""
 
     columns = ("instruction", "output")
     optional_columns = ("input", "history")
@@ -119,7 +119,7 @@ class Alpaca(ChatFormat):
 
 FORMATS: tuple[ChatFormat, ...] = (Messages(), PromptCompletion(), MessagesUnderAnyName(), Alpaca())
 
-#: The inputs of which conversations are made.
+#: The inputs that any of the formats requires.
 REQUIRED = tuple(dict.fromkeys(name for each in FORMATS for name in each.columns))
 #: The inputs that may go with a conversation in any format.
 COMPANIONS = ("system", "tools", "documents", "chat_template_kwargs")
@@ -146,7 +146,7 @@ def takes_messages(argument: str, feature: Feature) -> bool:
 
 @dataclass(frozen=True)
 class ChatColumns:
-    """A dataset's columns, as far as they bear on conversations."""
+    """Finds and validates the columns of a dataset that make up a conversation."""
 
     features: Features
     template: Template
@@ -168,7 +168,7 @@ class ChatColumns:
     def choices(self) -> list[Choice]:
         """Every way of making a conversation of these columns."""
         if not self.by_name() and all(self._is_text(name) for name in ("chosen", "rejected")):
-            raise _preferences("prompt" in self.features)
+            raise _preference_pairs_error("prompt" in self.features)
         found: list[Choice] = []
         for each in FORMATS:
             if not (found and each.is_fallback):
@@ -206,7 +206,7 @@ def _as_messages(value: str | list[Message], role: str) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else value
 
 
-def _preferences(has_prompt: bool) -> ProcFeaturesError:
+def _preference_pairs_error(has_prompt: bool) -> ProcFeaturesError:
     inputs = '{"prompt": "prompt", "completion": side}' if has_prompt else "side"
     return ProcFeaturesError(
         "The columns 'chosen' and 'rejected' hold two texts in each row, and one call reads one. Name it in inputs=. "

@@ -1,4 +1,4 @@
-"""From stretches of a text to the tokens that carry loss."""
+"""Turns character spans of a text into a mask of the tokens that carry loss."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -8,14 +8,14 @@ import numpy as np
 from procfeatures.errors import BadInput
 from procfeatures.processor import Processor
 
-#: Characters of a text, from the first to the one after the last.
+#: Start and stop offsets in a text, as in a slice.
 Span = tuple[int, int]
 
 _MEDIA_TOKEN = re.compile(r"\w*(image|video|audio|vision|boi|eoi|boa|eoa)\w*_token")
 
 
 def overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
-    """Which tokens have a character in a span. One that straddles a bound can only be generated whole, so it counts."""
+    """Which tokens overlap a span. A token that crosses a span's edge counts, as it can only be generated whole."""
     spans = sorted((start, stop) for start, stop in spans if start < stop)
     if not spans or not len(offsets):
         return np.zeros(len(offsets), bool)
@@ -25,7 +25,7 @@ def overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
 
 
 def placeholders(processor: Processor) -> list[str]:
-    """The tokens that stand for images, clips and videos, or that frame them."""
+    """The tokens that stand for images, audio and videos, or that go before and after them."""
     if not processor.multimodal:
         return []
     names = [name for name in dir(processor.original) if _MEDIA_TOKEN.fullmatch(name)]
@@ -40,30 +40,30 @@ def placeholder_spans(text: str, tokens: Collection[str]) -> list[Span]:
     return [match.span() for match in re.finditer("|".join(map(re.escape, tokens)), text)] if tokens else []
 
 
-def carried_over(
-    flags: np.ndarray, plain: np.ndarray, gaps: np.ndarray, ids: np.ndarray, may_be_cut: bool
+def transfer_mask(
+    flags: np.ndarray, text_ids: np.ndarray, gaps: np.ndarray, ids: np.ndarray, may_be_cut: bool
 ) -> np.ndarray:
-    """The `flags` of a text's `plain` tokens, for the `ids` that a processor made of that text.
+    """Transfer `flags` from the tokenizer's `text_ids` to the `ids` that a multimodal processor made of the same text.
 
-    Those are the same tokens, except that each run of `gaps` has become any number of others, special tokens may have
-    been added, and the end may have been cut off.
+    The two are the same tokens, except that each run of placeholders (`gaps`) has become any number of other tokens,
+    special tokens may have been added, and the end may have been truncated.
     """
     result = np.zeros(len(ids), bool)
     cursor = 0
     haystack = _as_text(ids)
     edges = np.flatnonzero(np.diff(np.concatenate([[True], gaps, [True]]))).reshape(-1, 2)
     for first, last in edges.tolist():
-        # A token beside a gap may have merged with what fills that.
-        inner = first + (first > 0), last - (last < len(plain))
+        # A token next to a placeholder may have merged with the text that replaced the placeholder.
+        inner = first + (first > 0), last - (last < len(text_ids))
         for start, stop in ((first, last), (inner[0], last), (first, inner[1]), inner):
-            if (at := haystack.find(_as_text(plain[start:stop]), cursor)) >= 0:
+            if (at := haystack.find(_as_text(text_ids[start:stop]), cursor)) >= 0:
                 cursor = at + max(stop - start, 0)
                 result[at:cursor] = flags[start:stop]
                 break
         else:
             if not may_be_cut:
                 raise BadInput("the processor's tokens are not those of the rendered text, so no loss can be placed")
-            run = _as_text(plain[inner[0] : last])
+            run = _as_text(text_ids[inner[0] : last])
             rest = haystack[cursor:]
             kept = next((size for size in range(min(len(run), len(rest)), 0, -1) if rest.endswith(run[:size])), 0)
             result[len(ids) - kept :] = flags[inner[0] : inner[0] + kept]
@@ -72,5 +72,5 @@ def carried_over(
 
 
 def _as_text(ids: np.ndarray) -> str:
-    """One character for each token, so that searching is the string's job."""
+    """Encode each token as one character, so that `str.find` can search for a run of tokens."""
     return "".join(map(chr, ids.tolist()))

@@ -1,4 +1,4 @@
-"""A column of conversations, and the images, clips and videos in their messages."""
+"""Loads a column of conversations, along with the images, audio and videos in their messages."""
 
 import base64
 import re
@@ -20,7 +20,7 @@ from procfeatures.processor import Processor
 _BLOCKS = {"image": "images", "audio": "audio", "video": "videos"}
 # OpenAI's types of blocks, each with its source in a dict under the same name.
 _WRAPPED = {"image_url": "image", "video_url": "video", "audio_url": "audio", "input_audio": "audio"}
-#: The keys under which a block may carry its own image, clip or video.
+#: The keys under which a block may carry its own image, audio or video.
 SOURCES = (*_BLOCKS, *_WRAPPED, "url", "path", "base64")
 
 
@@ -66,11 +66,11 @@ class ChatModality(Modality):
             for source in [_source(key, block.pop(key)) for key in SOURCES if key in block]:
                 if source is not None:
                     block[block["type"]] = self.media[kind].load(source, None)
-        return self.template.in_its_form(messages)
+        return self.template.adapt_content(messages)
 
 
 def place_media(messages: list[Message], row: dict[str, Any]) -> None:
-    """Move a row's images, clips and videos into the empty blocks of its messages, in order."""
+    """Move a row's images, audio and videos into the empty blocks of its messages, in order."""
     for type, kind in _BLOCKS.items():
         items = row.pop(kind, [])
         items = items if isinstance(items, list) else [items]
@@ -86,9 +86,10 @@ def place_media(messages: list[Message], row: dict[str, Any]) -> None:
 
 
 def without_nulls(value: Any, feature: Feature | None) -> Any:
-    """Arrow gives every dict of a struct the keys of all, and templates take a key's presence to mean something.
+    """Drop the keys whose value is None from struct values.
 
-    A null inside a `Json` feature is the user's own, and stays.
+    Arrow gives every row of a struct column all the keys, and templates act on whether a key is present. A null inside
+    a `Json` feature is the user's own, and stays.
     """
     if isinstance(feature, dict) and value is not None:
         return {key: without_nulls(item, feature[key]) for key, item in value.items() if item is not None}
@@ -111,7 +112,12 @@ def paths_in(value: object) -> Iterator[str]:
 def _source(key: str, value: object) -> object:
     """A path, a URL or the bytes of a file."""
     if key in _WRAPPED and isinstance(value, dict):
-        key, value = ("base64", value["data"]) if "data" in value else ("url", value.get("url"))
+        if "data" in value:
+            key = "base64"
+            value = value["data"]
+        else:
+            key = "url"
+            value = value.get("url")
     if not isinstance(value, str) or not (key == "base64" or value.startswith("data:")):
         return value
     try:
@@ -121,13 +127,13 @@ def _source(key: str, value: object) -> object:
 
 
 def _add_blocks(messages: list[Message], type: str, count: int) -> None:
-    """Plain text says where they go with "<image>", as LLaVA's data does. Otherwise they precede the first question."""
-    marker = re.compile(rf"\n?<{type}>\n?")
+    """Add empty media blocks at each tag such as "<image>", as in LLaVA's data, or else before the first question."""
+    tag = re.compile(rf"\n?<{type}>\n?")
     for message in messages:
         content = message.get("content", [])
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        if message["role"] != "assistant" and any(marker.search(block.get("text", "")) for block in blocks):
-            message["content"] = [part for block in blocks for part in _split(block, marker, type)]
+        if message["role"] != "assistant" and any(tag.search(block.get("text", "")) for block in blocks):
+            message["content"] = [part for block in blocks for part in _split(block, tag, type)]
     questions = [message for message in messages if message["role"] == "user"]
     if questions and not any(block["type"] == type for block in _blocks(messages)):
         content = questions[0]["content"]
@@ -135,11 +141,11 @@ def _add_blocks(messages: list[Message], type: str, count: int) -> None:
         questions[0]["content"] = [*({"type": type} for _ in range(count)), *blocks]
 
 
-def _split(block: dict, marker: re.Pattern[str], type: str) -> Iterator[dict]:
+def _split(block: dict, tag: re.Pattern[str], type: str) -> Iterator[dict]:
     if "text" not in block:
         yield block
         return
-    for number, text in enumerate(marker.split(block["text"])):
+    for number, text in enumerate(tag.split(block["text"])):
         if number:
             yield {"type": type}
         if text:

@@ -37,12 +37,12 @@ def is_conversation(value: object) -> bool:
 
 
 def is_blocks(content: object) -> bool:
-    """As opposed to a string, or to a tool's result of any other structure."""
+    """Whether `content` is a list of typed blocks, and not a string or some other structure that a tool returned."""
     return isinstance(content, list) and all(isinstance(block, dict) and "type" in block for block in content)
 
 
 def parsed(value: object, what: str) -> Any:
-    """A value that may have been stored as JSON text. Blank text is None."""
+    """Parse a value if it is JSON text. Blank text gives None."""
     if not isinstance(value, str):
         return value
     try:
@@ -62,7 +62,7 @@ def read_messages(value: object) -> list[Message]:
 
 
 def read_tools(value: object) -> list[dict] | None:
-    """None if there are none, since some templates announce even an empty list."""
+    """A row's tools. None if there are none, because some templates render even an empty list."""
     tools = parsed(value, "tools")
     if not tools:
         return None
@@ -87,7 +87,9 @@ def _read_message(message: object) -> Message:
     message = {key: value for key, value in message.items() if value is not None or key == "content"}
     if "role" not in message:
         message = _from_sharegpt(message)
-    elif (role := _plain(message["role"])) in _SPEAKERS and role != "observation":  # GLM's own word
+    elif (
+        role := _normalised_role(message["role"])
+    ) in _SPEAKERS and role != "observation":  # GLM's templates expect this role.
         message["role"] = _SPEAKERS[role]
     if "function_call" in message and "tool_calls" not in message:  # OpenAI's older form
         message["tool_calls"] = {
@@ -100,7 +102,7 @@ def _read_message(message: object) -> Message:
         ]
     if "tool_calls" in message:
         calls = parsed(message.pop("tool_calls"), "tool calls")
-        if calls:  # Some templates take an empty list for a call, and leave out the content.
+        if calls:  # Some templates treat an empty list as a call, and leave out the content.
             message["tool_calls"] = (
                 [parsed(call, "a tool call") for call in calls] if isinstance(calls, list) else [calls]
             )
@@ -110,13 +112,13 @@ def _read_message(message: object) -> Message:
     return message
 
 
-def _plain(role: object) -> str:
-    """A role as people type it. Templates print any role, so an answer by "Assistant: " would pass without loss."""
+def _normalised_role(role: object) -> str:
+    """Normalise a role. Templates print any role, so an answer by "Assistant: " would silently get no loss."""
     return unicodedata.normalize("NFKC", str(role)).strip().rstrip(".:").lower()
 
 
 def _from_sharegpt(message: Message) -> Message:
-    speaker = _plain(message.pop("from"))
+    speaker = _normalised_role(message.pop("from"))
     value = message.pop("value", None)
     if speaker not in _SPEAKERS:
         raise BadInput(f"expected a message from one of {sorted(_SPEAKERS)}, found one from {speaker!r}")

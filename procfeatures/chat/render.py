@@ -1,4 +1,4 @@
-"""From the columns of one row to the text that a language model reads."""
+"""Renders the columns of one row to the text that a language model reads, with the spans that carry loss."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ _MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:.*"(role|conte
 @dataclass(frozen=True)
 class RenderedText:
     text: str
-    #: What carries loss. None if all does, or if no labels are wanted.
+    #: The spans that carry loss. None if the whole text does, or if no labels are wanted.
     spans: list[Span] | None
-    #: What it was rendered from. For a plain text, the row's other inputs instead.
+    #: The conversation that was rendered. A plain text has None here, and the row's other inputs in `others`.
     conversation: Conversation | None = None
     others: dict[str, object] = field(default_factory=dict)
 
 
 class Renderer:
-    """`is_rendered` says that plain texts have their special tokens already."""
+    """Turns a row into a `RenderedText`. `is_rendered` says that plain texts already have their special tokens."""
 
     def __init__(
         self, template: Template, mapping: ColumnMapping, features: Features, labels: str | None, is_rendered: bool
@@ -60,9 +60,9 @@ class Renderer:
                 raise ProcFeaturesError(f"The input {min(stray)!r} goes only with messages, and these are plain texts.")
 
     def __call__(self, row: dict[str, Any]) -> RenderedText:
-        return self._conversation(row) if self.is_chat else self._plain(row)
+        return self._render_conversation(row) if self.is_chat else self._render_text(row)
 
-    def _plain(self, row: dict[str, Any]) -> RenderedText:
+    def _render_text(self, row: dict[str, Any]) -> RenderedText:
         prompt = row.pop("prompt", "")
         if _MESSAGES_AS_JSON.match(prompt):
             raise BadInput(
@@ -83,21 +83,21 @@ class Renderer:
             text = text.rstrip().removesuffix(eos)
         return text if self.tokenizer_ends_text else text + eos
 
-    def _conversation(self, row: dict[str, Any]) -> RenderedText:
-        messages, answered_from = self._messages(row)
+    def _render_conversation(self, row: dict[str, Any]) -> RenderedText:
+        messages, completion_start = self._messages(row)
         place_media(messages, row)
         conversation = self.template.prepare(messages, self._variables(row))
         if self.labels in (None, "all"):
             return RenderedText(conversation.text, None, conversation)
-        # A weight of 0 is how OpenAI's format exempts an answer.
+        # In OpenAI's format, a weight of 0 excludes an answer from the loss.
         turns = [turn for turn in self._turns(conversation) if messages[turn.message].get("weight") != 0]
         if self.labels == "completion":
-            first = max((turn.message for turn in turns), default=0) if answered_from is None else answered_from
+            first = max((turn.message for turn in turns), default=0) if completion_start is None else completion_start
             turns = [turn for turn in turns if turn.message >= first]
         return RenderedText(conversation.text, [(turn.start, turn.stop) for turn in turns], conversation)
 
     def _messages(self, row: dict[str, Any]) -> tuple[list[Message], int | None]:
-        """Take them out of `row`. If it has a completion, the second result is the index of its first message."""
+        """Pop the messages from `row`. Also return the index at which its completion starts, if it has one."""
         assert self._format is not None
         own = {name: row.pop(name, None) for name in (*self._format.columns, *self._format.optional_columns)}
         messages, completion_length = self._format.to_messages(own, self.template)
@@ -105,11 +105,11 @@ class Renderer:
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         start = None if completion_length is None else len(messages) - completion_length
-        return self.template.in_its_form(messages), start
+        return self.template.adapt_content(messages), start
 
     def _variables(self, row: dict[str, Any]) -> dict[str, object]:
-        own = parsed(row.pop("chat_template_kwargs", None), "chat_template_kwargs")
-        for name, value in own.items() if own else ():
+        own = parsed(row.pop("chat_template_kwargs", None), "chat_template_kwargs") or {}
+        for name, value in own.items():
             if name in self.template.variables or name == "tools":
                 row[name] = value
             elif value:

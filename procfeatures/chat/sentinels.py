@@ -1,4 +1,4 @@
-"""Finding where each message's content lies in a rendered conversation, by rendering it again with marks."""
+"""Locates each message's content in a rendered conversation, by rendering it again with sentinel strings added."""
 
 import re
 from collections.abc import Collection
@@ -12,7 +12,7 @@ _SENTINEL = re.compile(sentinel(r"(\d+)([se])"))
 
 @dataclass(frozen=True)
 class Places:
-    """By the index of each message that could be found: where its content starts, and where it ends."""
+    """Where each message's content starts and ends, by the message's index. Those not located are missing."""
 
     starts: dict[int, int]
     ends: dict[int, int]
@@ -23,23 +23,26 @@ def end_sentinel(index: int) -> str:
 
 
 def places(template: Template, conversation: Conversation) -> Places:
-    """A mark counts only if the text is otherwise unchanged. A template may act on how a message starts or ends."""
-    everyone = range(len(conversation.messages))
-    found = _attempt(template, conversation, everyone)
+    """Locate the messages' contents.
+
+    A template may act on how a message starts or ends, so a sentinel counts only if the text is otherwise unchanged.
+    """
+    all_indices = range(len(conversation.messages))
+    found = _try_sentinels(template, conversation, all_indices)
     if found is None:
-        harmless = _harmless(template, conversation, everyone)
-        found = _attempt(template, conversation, harmless)
+        usable = _usable_indices(template, conversation, all_indices)
+        found = _try_sentinels(template, conversation, usable)
     return Places({}, {}) if found is None else found
 
 
 def with_sentinels(message: Message, index: int) -> Message:
-    """An answer is marked only at its end, because templates split it where its reasoning stops."""
+    """Add sentinels around the content. An answer gets only the last, as templates split it where reasoning ends."""
     is_answer = message["role"] == "assistant"
     content = message.get("content")
     start = "" if is_answer else sentinel(f"{index}s")
     end = end_sentinel(index)
     if isinstance(content, str):
-        return message if is_answer and not content.strip() else {**message, "content": _within(content, start, end)}
+        return message if is_answer and not content.strip() else {**message, "content": _wrapped(content, start, end)}
     if not isinstance(content, list) or not is_blocks(content):
         return {**message, "content": _in_first_string(content, start, end)} if content and not is_answer else message
     blocks = list(content)
@@ -47,36 +50,41 @@ def with_sentinels(message: Message, index: int) -> Message:
     if not texts:
         return message if is_answer else {**message, "content": [*blocks, {"type": "text", "text": start + end}]}
     for at, sentinels in ((texts[0], (start, "")), (texts[-1], ("", end))):
-        blocks[at] = {**blocks[at], "text": _within(blocks[at]["text"], *sentinels)}
+        blocks[at] = {**blocks[at], "text": _wrapped(blocks[at]["text"], *sentinels)}
     return {**message, "content": blocks}
 
 
 def _in_first_string(result: object, start: str, end: str) -> object:
-    """A tool's result that is a structure. What a template writes after the mark is found by rendering it."""
+    """Add sentinels to the first string of a structured tool result.
+
+    What the template writes after them is found by rendering.
+    """
     if isinstance(result, dict) and result:
         first = next(iter(result))
         return {key + start + end if key == first else key: value for key, value in result.items()}
     if isinstance(result, list) and result:
         return [_in_first_string(result[0], start, end), *result[1:]]
-    return _within(result, start, end) if isinstance(result, str) else result
+    return _wrapped(result, start, end) if isinstance(result, str) else result
 
 
-def _within(text: str, start: str, end: str) -> str:
-    """The marks go inside any white space, which a template may trim."""
+def _wrapped(text: str, start: str, end: str) -> str:
+    """Put the sentinels inside any leading and trailing whitespace, which a template may trim."""
     first = len(text) - len(text.lstrip())
     last = max(len(text.rstrip()), len(text) - len(text.lstrip()))
     return text[:first] + start + text[first:last] + end + text[last:]
 
 
-def _harmless(template: Template, conversation: Conversation, indices: range) -> list[int]:
-    """Those of `indices` that can be marked, given that not all of them can."""
+def _usable_indices(template: Template, conversation: Conversation, indices: range) -> list[int]:
+    """Find by bisection the `indices` that can take sentinels, given that not all of them can."""
+    if len(indices) <= 1:
+        return []
     found: list[int] = []
-    for half in (indices[: len(indices) // 2], indices[len(indices) // 2 :]) if len(indices) > 1 else ():
-        found += half if _attempt(template, conversation, half) else _harmless(template, conversation, half)
+    for half in (indices[: len(indices) // 2], indices[len(indices) // 2 :]):
+        found += half if _try_sentinels(template, conversation, half) else _usable_indices(template, conversation, half)
     return found
 
 
-def _attempt(template: Template, conversation: Conversation, indices: Collection[int]) -> Places | None:
+def _try_sentinels(template: Template, conversation: Conversation, indices: Collection[int]) -> Places | None:
     chosen = set(indices)
     messages = [
         with_sentinels(each, index) if index in chosen else each for index, each in enumerate(conversation.messages)

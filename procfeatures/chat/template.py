@@ -1,4 +1,4 @@
-"""A chat template: what it takes, found by rendering, and whether all that it is given shows in its text."""
+"""Wraps a chat template: finds which message forms it accepts, and checks that it drops no message or tool."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from procfeatures.errors import BadInput, ProcFeaturesError, cause
 from procfeatures.modalities import size_limits
 from procfeatures.processor import Processor
 
-# Letters and digits alone, which no template escapes, and which no text is likely to hold.
+# Only letters and digits, so that no template escapes it. Real text is unlikely to contain it.
 _SENTINEL = "zq7Xv{}k"
 # Names that transformers fills in itself.
 _SUPPLIED = re.compile(r"messages|add_generation_prompt|raise_exception|strftime_now|\w+_tokens?")
@@ -41,7 +41,7 @@ class Template:
 
     @cached_property
     def sources(self) -> list[str]:
-        """A tokenizer may have several templates, such as one for tools. It is empty if there is none."""
+        """The Jinja source of each template, if there is any. A tokenizer may have several, such as one for tools."""
         own = getattr(self.processor.original, "chat_template", None)
         given = self.processor.chat_kwargs.get("chat_template")
         if isinstance(own, dict):
@@ -50,7 +50,7 @@ class Template:
 
     @cached_property
     def variables(self) -> frozenset[str]:
-        """The names that it reads and that nothing fills in."""
+        """The variables that the template reads and that transformers does not fill in."""
         names = {name for source in self.sources for name in hf_processor.template_variables(source)}
         return frozenset(name for name in names if not _SUPPLIED.fullmatch(name))
 
@@ -64,18 +64,21 @@ class Template:
             raise ProcFeaturesError("The chat template adds the special tokens. Remove add_special_tokens.")
 
     def takes_from_a_column(self, name: str) -> bool:
-        """A name that it also assigns may be just one of its own, so then it must make a difference."""
+        """Whether a column of this name should be passed to the template.
+
+        A variable that the template also assigns may be only a local one, so it counts only if it changes the text.
+        """
         if name not in self.variables:
             return False
         if not any(re.search(rf"\b(set|for)\s+{re.escape(name)}\b", source) for source in self.sources):
             return True
-        messages = self.in_its_form([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+        messages = self.adapt_content([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
         texts = {self.attempt(messages, given) for given in ({}, {name: sentinel(0)}, {name: False})}
         return len(texts - {None}) > 1
 
     def render(self, messages: list[Message], variables: Mapping[str, object]) -> str:
         options = {**self.processor.chat_kwargs, **variables, "return_assistant_tokens_mask": False}
-        options.pop("sanitize_control_tokens", None)  # It bears on the tokens alone.
+        options.pop("sanitize_control_tokens", None)  # It affects only tokenization.
         return self.processor.original.apply_chat_template([messages], **options, tokenize=False)[0]
 
     def attempt(self, messages: list[Message], variables: Mapping[str, object]) -> str | None:
@@ -86,10 +89,10 @@ class Template:
             return None
 
     def prepare(self, messages: list[Message], variables: Mapping[str, object]) -> Conversation:
-        """Render a row. It is a bad row if its tools, their calls or one of its messages would vanish."""
-        conversation = Conversation(self.in_its_form(messages), variables)
-        if any(self._may_vanish(message, index) for index, message in enumerate(messages)):
-            conversation = self._with_calls(conversation)
+        """Render a row. Raise `BadInput` if the template would drop its tools, a tool call or a message."""
+        conversation = Conversation(self.adapt_content(messages), variables)
+        if any(self._may_be_dropped(message, index) for index, message in enumerate(messages)):
+            conversation = self._render_with_calls(conversation)
         else:
             conversation = replace(conversation, text=self.render(conversation.messages, variables))
         size_limits.check_text(len(conversation.text))
@@ -105,41 +108,41 @@ class Template:
                 )
         return conversation
 
-    def in_its_form(self, messages: list[Message]) -> list[Message]:
-        """Some templates take content only as a string, and some only as a list of blocks."""
+    def adapt_content(self, messages: list[Message]) -> list[Message]:
+        """Convert each content to the form that the template accepts: a string, or a list of blocks."""
         as_blocks = self._takes_blocks and (self.processor.multimodal or not self._takes_strings)
         return [{**message, **_content(message, as_blocks, self._takes_blocks)} for message in messages]
 
     @cached_property
     def _takes_strings(self) -> bool:
-        return self._shows(sentinel(0))
+        return self._renders_as_text(sentinel(0))
 
     @cached_property
     def _takes_blocks(self) -> bool:
-        return self._shows([{"type": "text", "text": sentinel(0)}]) or (
+        return self._renders_as_text([{"type": "text", "text": sentinel(0)}]) or (
             self.processor.multimodal and not self._takes_strings
         )
 
     @cached_property
-    def _shows_system(self) -> bool:
+    def _renders_system(self) -> bool:
         messages = [{"role": "system", "content": sentinel(0)}, {"role": "user", "content": "a"}]
-        return sentinel(0) in str(self.attempt(self.in_its_form(messages), {}))
+        return sentinel(0) in str(self.attempt(self.adapt_content(messages), {}))
 
-    def _may_vanish(self, message: Message, index: int) -> bool:
+    def _may_be_dropped(self, message: Message, index: int) -> bool:
         if message["role"] == "system" and index == 0:
-            return not self._shows_system
+            return not self._renders_system
         return "tool_calls" in message or message["role"] not in ("user", "assistant")
 
-    def _shows(self, content: object) -> bool:
-        """Whether content of this form comes out as its text."""
+    def _renders_as_text(self, content: object) -> bool:
+        """Whether the template renders content of this form as its text, and not as a printed list or dict."""
         for roles in (("user", "assistant"), ("user",)):
             text = self.attempt([{"role": role, "content": content} for role in roles], {})
             if text is not None:
                 return sentinel(0) in text and f"{sentinel(0)}'" not in text and f'{sentinel(0)}"}}' not in text
         return False
 
-    def _with_calls(self, conversation: Conversation) -> Conversation:
-        """Templates differ in the forms in which they take calls and results. The first that shows all is used."""
+    def _render_with_calls(self, conversation: Conversation) -> Conversation:
+        """Render with the first form of tool calls and results of which the template drops nothing."""
         failure = None
         lost = None
         for messages, structures in _call_forms(conversation.messages):
@@ -149,8 +152,8 @@ class Template:
                 failure = error if failure is None else failure
                 continue
             lost = self._first_lost(messages, conversation.variables)
-            is_python = any(isinstance(each, dict) and each and repr(each) in text for each in structures)
-            if lost is None and not is_python:
+            has_python_repr = any(isinstance(each, dict) and each and repr(each) in text for each in structures)
+            if lost is None and not has_python_repr:
                 return replace(conversation, messages=messages, text=text)
         if failure is not None and lost is None:
             raise BadInput(f"the chat template fails on these messages: {cause(failure)}")
@@ -160,26 +163,29 @@ class Template:
         )
 
     def _first_lost(self, messages: list[Message], variables: Mapping[str, object]) -> str | None:
+        """Describe the first tool call or message that the template leaves out. None if it renders them all."""
         tagged: list[Message] = []
         wanted: list[str] = []
         for index, message in enumerate(messages):
             calls = []
             for call in message.get("tool_calls", ()):
-                arguments = _like(call.get("function", call).get("arguments"), sentinel(len(wanted)), as_json=True)
+                arguments = _in_form_of(
+                    call.get("function", call).get("arguments"), sentinel(len(wanted)), as_json=True
+                )
                 calls.append(_with_function(call, name=sentinel(len(wanted)), arguments=arguments))
                 wanted.append(f"a tool call in message {index}")
             if calls:
                 message = {**message, "tool_calls": calls}
-            elif self._may_vanish(message, index):
-                message = {**message, "content": _like(message["content"], sentinel(len(wanted)))}
+            elif self._may_be_dropped(message, index):
+                message = {**message, "content": _in_form_of(message["content"], sentinel(len(wanted)))}
                 wanted.append(f"message {index}, whose role is {message['role']!r}")
             tagged.append(message)
         text = self.attempt(tagged, variables)
         return next((what for at, what in enumerate(wanted) if text is not None and sentinel(at) not in text), None)
 
 
-def _like(value: object, text: str, as_json: bool = False) -> object:
-    """Something of the form of `value` that holds `text`."""
+def _in_form_of(value: object, text: str, as_json: bool = False) -> object:
+    """A value of the same form as `value` that contains `text`."""
     if isinstance(value, str):
         return json.dumps({"a": text}) if as_json else text
     if isinstance(value, list):
@@ -201,9 +207,10 @@ def _content(message: Message, as_blocks: bool, takes_blocks: bool) -> Message:
 
 
 def _call_forms(messages: list[Message]) -> Iterator[tuple[list[Message], list[object]]]:
-    """Arguments and results as structures and as JSON text, with absent content as it is, empty and None.
+    """Yield the messages in each form that a template might expect.
 
-    With each form come the structures in it that must not be printed as Python prints them.
+    Tool arguments and results are tried as structures and as JSON text. Absent content is tried unchanged, empty and as
+    None. Each form comes with its structures, which must not appear in the text as Python's `repr`.
     """
     is_structure = [
         not isinstance(m.get("content"), (str, type(None))) and not is_blocks(m["content"]) for m in messages

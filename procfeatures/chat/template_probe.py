@@ -19,7 +19,7 @@ _CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "argum
 
 
 def common_length(pattern: str, text: str, start: int = 0) -> int:
-    """How much of the beginning of `pattern` stands at `text[start:]`, in whole pieces."""
+    """The length of the prefix that `pattern` shares with `text[start:]`, in characters, without splitting a piece."""
     if text.startswith(pattern, start):
         return len(pattern)
     return next(
@@ -28,72 +28,73 @@ def common_length(pattern: str, text: str, start: int = 0) -> int:
 
 
 class TurnPrefix(NamedTuple):
-    """All that the model is given between a message's content and its own turn."""
+    """The template's text between a message's content and the assistant turn that follows it."""
 
     text: str
-    #: How much of it closes that message, and how much must stand in a conversation to show that a turn follows.
+    #: How many characters of `text` close the previous message.
     closing: int
+    #: How many characters of `text` must match to show that an assistant turn follows.
     needed: int
 
 
 class TemplateProbe:
-    """For one template and one setting of its variables."""
+    """Probes one template with one setting of its variables."""
 
     def __init__(self, template: Template, variables: Mapping[str, object]) -> None:
         self.template = template
         self.variables = variables
 
     def prefix(self, context: list[Message], anchor: str) -> TurnPrefix:
-        closing, prompt = (self._after(anchor, context, prompted) for prompted in (False, True))
-        if prompt == closing:  # It has no generation prompt, so the header is what comes before any answer.
-            answered = self._after(anchor, [*context, *self._made("assistant", _ANSWER)])
+        closing, prompt = (self._text_after(anchor, context, prompted) for prompted in (False, True))
+        if prompt == closing:  # There is no generation prompt, so use the text that comes before an answer.
+            answered = self._text_after(anchor, [*context, *self._message("assistant", _ANSWER)])
             closed = common_length(closing.rstrip(), answered)
             return TurnPrefix(answered.partition(_ANSWER)[0], closed, closed)
         return TurnPrefix(prompt, common_length(closing, prompt), min(common_length(closing, prompt) + 1, len(prompt)))
 
     @cached_property
     def prefix_after_user(self) -> TurnPrefix:
-        return self.prefix(self._made("user", sentinel(0)), sentinel(0))
+        return self.prefix(self._message("user", sentinel(0)), sentinel(0))
 
     @cached_property
     def header(self) -> str:
         """What every turn of the assistant starts with. It may be empty."""
         prefix, closing, _ = self.prefix_after_user
-        between = self._after(sentinel(0), self._turns(4))
+        between = self._text_after(sentinel(0), self._turns(4))
         return prefix[closing : common_length(prefix, between)].strip()
 
     @cached_property
     def endings(self) -> tuple[str, ...]:
         """The texts with which the model ends a turn: in the middle, at the end, and after calling a tool."""
-        middle = self._after(sentinel(1), self._turns(4)).partition(sentinel(2))[0]
-        last = self._before_next_turn(self._after(sentinel(1), self._turns(2)))
+        middle = self._text_after(sentinel(1), self._turns(4)).partition(sentinel(2))[0]
+        last = self._before_next_turn(self._text_after(sentinel(1), self._turns(2)))
         common = last[: common_length(last, middle)].strip()
-        # Where the two differ, each ends with its first tag. GLM has no tag of its own, and writes the next role's.
+        # If the two have nothing in common, use the first tag of each. GLM has no end tag, and writes the next role's.
         endings = [common] if common else [_first_tag(middle), _first_tag(last)]
         endings.append(self._after_calls())
         return tuple(dict.fromkeys(filter(None, endings)))
 
     @cached_property
-    def closes(self) -> bool:
-        """Whether anything follows the last answer."""
-        return bool(self._before_next_turn(self._after(sentinel(1), self._turns(2))).strip())
+    def closes_last_turn(self) -> bool:
+        """Whether the template writes anything after the last answer."""
+        return bool(self._before_next_turn(self._text_after(sentinel(1), self._turns(2))).strip())
 
     def _after_calls(self) -> str:
-        call = [*self._made("user", "a"), {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+        call = [*self._message("user", "a"), {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
         result = {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "content": "b"}
         try:
             texts = [self.template.prepare(each, self._options(False)).text for each in (call, [*call, result])]
-        except Exception:  # It takes no tools.
+        except Exception:  # The template does not support tool calls.
             return ""
         last, middle = (text.partition(_ANSWER)[2] for text in texts)
         last = self._before_next_turn(last)
         common = common_length(last, middle)
-        if not self.closes:
+        if not self.closes_last_turn:
             return _first_tag(middle[common:])
         return next(reversed(_TAG.findall(last[:common])), "")
 
     def _before_next_turn(self, text: str) -> str:
-        """Some templates end every text with a generation prompt, which starts as the first turn does."""
+        """Remove the generation prompt that some templates always append. It starts with the first turn's tag."""
         whole = self._render(self._turns(2), False).removeprefix(
             str(getattr(self.template.processor.tokenizer, "bos_token", ""))
         )
@@ -102,10 +103,10 @@ class TemplateProbe:
 
     def _turns(self, count: int) -> list[Message]:
         roles = "user", "assistant"
-        return [message for number in range(count) for message in self._made(roles[number % 2], sentinel(number))]
+        return [message for number in range(count) for message in self._message(roles[number % 2], sentinel(number))]
 
-    def _made(self, role: str, text: str) -> list[Message]:
-        return self.template.in_its_form([{"role": role, "content": text}])
+    def _message(self, role: str, text: str) -> list[Message]:
+        return self.template.adapt_content([{"role": role, "content": text}])
 
     def _options(self, prompted: bool) -> dict[str, object]:
         return {**self.variables, "add_generation_prompt": prompted, "continue_final_message": False}
@@ -113,7 +114,7 @@ class TemplateProbe:
     def _render(self, messages: list[Message], prompted: bool) -> str:
         return self.template.render(messages, self._options(prompted))
 
-    def _after(self, anchor: str, messages: list[Message], prompted: bool = False) -> str:
+    def _text_after(self, anchor: str, messages: list[Message], prompted: bool = False) -> str:
         _, found, rest = self._render(messages, prompted).rpartition(anchor)
         if not found:
             raise BadInput("the chat template leaves out or rewrites a message, so its turns cannot be found")

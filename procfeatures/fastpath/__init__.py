@@ -1,1 +1,1 @@
-"""Quicker ways to a processor's own outputs, behind one base class."""
+"""Fast paths: faster ways to compute exactly what a processor would return."""

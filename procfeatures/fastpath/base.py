@@ -1,4 +1,4 @@
-"""`FastPath`: a quicker way to the bits that a reference call gives, used only while spot checks agree."""
+"""The `FastPath` base class. A fast path replaces a slower reference call for as long as spot checks agree."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Output = TypeVar("Output")
 State = TypeVar("State")
 
 _FIRST_CHECKS = 4
-# After the first checks, one part in so many of the work is done again.
+# After the first checks, about 1/_THEN_ONE_IN of the work is repeated with the reference call.
 _THEN_ONE_IN = 200
 
 
@@ -26,7 +26,7 @@ class Sample(Generic[Input, Output]):
 
     input: Input
     output: Output
-    #: The work of the whole call and of this part, in any unit.
+    #: The amount of work in the whole call and in this sample, in any unit, such as characters.
     total_work: int = 1
     work: int = 1
 
@@ -49,12 +49,13 @@ class SpotCheck:
 
 
 class FastPath(Generic[Input, Output, State]):
-    """A subclass defines `prepare`, `run` and `reference`, and is listed in `registry.py`.
+    """A faster way to get the same output, bit for bit, as a reference call.
 
-    One instance serves one processor under one set of options.
+    A subclass defines `prepare`, `run` and `reference`, and is listed in `registry.py`. One instance serves one
+    processor with one set of options.
     """
 
-    #: What a log line calls it.
+    #: The name used in log messages.
     name: ClassVar[str]
     #: Whether threads can share the state that `prepare` makes. Otherwise each prepares its own.
     is_thread_safe: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""Texts on which tokenizers disagree."""
+"""Texts on which tokenizer implementations tend to disagree. gigatoken is tested on them before it is used."""
 
 from collections.abc import Iterable
 from itertools import product
@@ -65,7 +65,7 @@ _MOST_ADDED = 300
 
 
 def edge_case_texts(added_tokens: Iterable[str]) -> list[str]:
-    """Every kind of word beside every other, and beside every kind of space. The same goes for the added tokens."""
+    """Each kind of word next to every other kind and to each kind of whitespace, plus texts with the added tokens."""
     texts = ["", *_GAPS, *(f"{gap}{word}{gap}{word}{gap}" for word, gap in product(_WORDS, _GAPS))]
     texts += [word.join(_WORDS) for word in _WORDS]
     texts += [unit * 700 for unit in ("a", " ", "\n", "1", "=", "ab", "東")]

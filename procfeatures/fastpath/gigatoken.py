@@ -1,4 +1,4 @@
-"""Tokenizing with gigatoken, the `fast` extra, for as long as it gives the tokenizer's own ids."""
+"""The fast path that tokenizes with gigatoken (the `fast` extra), as long as its ids match the tokenizer's."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     import gigatoken
 
 
-# The outputs beside the ids, and the one value that each has for a single text without padding.
+# The outputs other than the ids. Each has one constant value for a single text without padding.
 _CONSTANTS = {"attention_mask": 1, "token_type_ids": 0}
 
 
@@ -56,20 +56,21 @@ class GigatokenPath(TokenizerPath["_Encoder"]):
 class _Encoder:
     backend: gigatoken.Tokenizer
     names: tuple[str, ...]
-    #: The special tokens around every text, and how many others are kept, and whether those at its end.
+    #: The special tokens before and after every text.
     before: Sequence[int]
     after: Sequence[int]
-    room: int | None
+    #: How many other tokens truncation keeps (None for all), and whether it keeps the last ones instead of the first.
+    max_tokens: int | None
     keeps_end: bool
     fallback: FallbackFilter
 
     def encode(self, tokenizer: Tokenizer, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """All ids end to end, and how many each text has."""
+        """The ids of all texts concatenated, and the number of ids of each text."""
         import awkward
 
-        rows = self.uncut(tokenizer, texts)
-        if self.room is not None:
-            rows = rows[:, -self.room :] if self.keeps_end else rows[:, : self.room]
+        rows = self.encode_whole(tokenizer, texts)
+        if self.max_tokens is not None:
+            rows = rows[:, -self.max_tokens :] if self.keeps_end else rows[:, : self.max_tokens]
         ids = np.asarray(awkward.flatten(rows)).view(np.int32)
         lengths = np.asarray(awkward.num(rows))
         if not self.before and not self.after:
@@ -79,17 +80,17 @@ class _Encoder:
         places = np.column_stack([ends - lengths] * len(self.before) + [ends] * len(self.after))
         return np.insert(ids, places.ravel(), np.tile(affixes, len(texts))), lengths + len(affixes)
 
-    def uncut(self, tokenizer: Tokenizer, texts: Sequence[str]) -> awkward.Array:
-        """The ids of each text, without special tokens around them."""
+    def encode_whole(self, tokenizer: Tokenizer, texts: Sequence[str]) -> awkward.Array:
+        """The ids of each text, without truncation or special tokens."""
         import awkward
 
         def compare(trials: list[str]) -> list[bool]:
-            return list(map(operator.eq, self.backend.encode_batch_list(trials), _bare(tokenizer, trials)))
+            return list(map(operator.eq, self.backend.encode_batch_list(trials), _reference_ids(tokenizer, trials)))
 
         rows = self.backend.encode_batch(list(texts))
         if fallback_rows := self.fallback.rows(texts, compare):
             own = awkward.values_astype(
-                awkward.Array(_bare(tokenizer, [texts[row] for row in fallback_rows])), np.uint32
+                awkward.Array(_reference_ids(tokenizer, [texts[row] for row in fallback_rows])), np.uint32
             )
             order = np.arange(len(texts))
             order[fallback_rows] = len(texts) + np.arange(len(fallback_rows))
@@ -97,7 +98,7 @@ class _Encoder:
         return rows
 
 
-def _bare(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+def _reference_ids(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
 
@@ -118,22 +119,23 @@ def _matching_encoder(processor: Processor) -> _Encoder | None:
     try:
         # This call also leaves its truncation set on the Rust tokenizer.
         expected = processor.with_options("text", verbose=False)({"text": texts}, tensors=None)
-        cut = backend.truncation
+        truncation = backend.truncation
         before, after = special_token_affixes(tokenizer) if options.get("add_special_tokens", True) else ([], [])
-        room = None if cut is None else cut["max_length"] - len(before) - len(after)
-        keeps_end = cut is not None and cut["direction"] == "left"
-        quick = gigatoken.Tokenizer.from_json(backend.to_str())
-        encoder = _Encoder(quick, tuple(expected), before, after, room, keeps_end, FallbackFilter(backend))
-        if not _gives(*encoder.encode(tokenizer, texts), expected):
+        max_tokens = None if truncation is None else truncation["max_length"] - len(before) - len(after)
+        keeps_end = truncation is not None and truncation["direction"] == "left"
+        fast_backend = gigatoken.Tokenizer.from_json(backend.to_str())
+        encoder = _Encoder(fast_backend, tuple(expected), before, after, max_tokens, keeps_end, FallbackFilter(backend))
+        if not _matches(*encoder.encode(tokenizer, texts), expected):
             return None
-        if cut and encoder.uncut(tokenizer, texts).to_list() != _bare(tokenizer, texts):  # Truncation hides most.
+        # Truncation hid most tokens from the comparison above, so compare the whole texts too.
+        if truncation and encoder.encode_whole(tokenizer, texts).to_list() != _reference_ids(tokenizer, texts):
             return None
-    except Exception:  # It does not take this tokenizer.
+    except Exception:  # gigatoken does not support this tokenizer.
         return None
     return encoder
 
 
-def _gives(ids: np.ndarray, lengths: np.ndarray, expected: Mapping[str, list]) -> bool:
+def _matches(ids: np.ndarray, lengths: np.ndarray, expected: Mapping[str, list]) -> bool:
     found = {name: [[value] * length for length in lengths] for name, value in _CONSTANTS.items()}
     found["input_ids"] = [row.tolist() for row in np.split(ids, lengths.cumsum()[:-1])]
     return all(found.get(name) == rows for name, rows in expected.items())

@@ -1,4 +1,4 @@
-"""Which image files torchcodec may decode in Pillow's place: those that need nothing done to their pixels."""
+"""The fast path that decodes images with torchcodec instead of Pillow, if their pixels need no further changes."""
 
 import io
 import struct
@@ -19,7 +19,7 @@ from procfeatures.processor import Processor
 
 _JPEG_START = b"\xff\xd8"
 _JPEG_END = b"\xff\xd9"
-# Markers of JPEG. APP0 and APP14 say what the colours are, and APP1 how the image is turned.
+# JPEG markers. APP0 and APP14 describe the colour space, and APP1 holds the EXIF orientation.
 _BASELINE = 0xC0
 _START_OF_SCAN = 0xDA
 _APP0 = 0xE0
@@ -27,11 +27,11 @@ _APP1 = 0xE1
 _APP2 = 0xE2
 _APP14 = 0xEE
 _COMMENT = 0xFE
-# The markers that have a length. The decoders step over any other, such as a fill byte, each in its own way.
+# The markers that have a length. The two decoders differ in how they skip any other, such as a fill byte.
 _SEGMENT_MARKERS = frozenset((*range(0xC0, 0xD0), *range(0xDA, 0xFF)))
-_FRAME_BYTES = 9, 15  # for grey, and for three channels
+_BASELINE_HEADER_BYTES = 9, 15  # the size of the baseline header for one channel, and for three
 _PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\x0dIHDR"
-# Other chunks may make an image transparent, animated or turned.
+# Other chunks may make an image transparent, animated or rotated.
 _PLAIN_CHUNKS = (b"IHDR", b"IDAT", b"IEND", b"pHYs", b"tIME", b"sRGB")
 _BYTE_GREY = b"\x08\x00"
 _BYTE_RGB = b"\x08\x02"
@@ -45,7 +45,7 @@ class ImageFile(NamedTuple):
 
 
 class ImageDecodePath(FastPath[ImageFile, torch.Tensor, dict[Hashable, bool]]):
-    """Its state says, for each `encoding` seen so far, whether the first such file came out as it does with Pillow."""
+    """The state records, for each `encoding` seen so far, whether the first such file matched Pillow's result."""
 
     name = "torchcodec's decoder"
 
@@ -60,7 +60,7 @@ class ImageDecodePath(FastPath[ImageFile, torch.Tensor, dict[Hashable, bool]]):
         try:
             tensor = decode(value.data)
         except RuntimeError:
-            return None  # Pillow has the last word on a damaged file.
+            return None  # Pillow decides whether a damaged file can be read.
         if kind not in matches:
             image = value.load(value.data)
             is_equal = torch.equal(as_tensor(image), tensor)
@@ -80,12 +80,12 @@ def _treats_alike(processor: Processor, image: object, tensor: torch.Tensor) -> 
         with keep_random_state():
             return same_bits(processor({"images": [image]}), processor({"images": [tensor.clone()]}))
     except Exception:
-        return False  # It needs other inputs too, so the trial shows nothing.
+        return False  # The processor needs other inputs too, so this cannot be tested.
 
 
 @cache
 def decoder() -> Callable[[bytes], torch.Tensor] | None:
-    """From a file that has an `encoding` to RGB. None without torchcodec, which is optional."""
+    """A function that decodes a file with an `encoding` to RGB. None if the optional torchcodec is missing."""
     try:
         from torchcodec.decoders import decode_jpeg, decode_png
     except (ImportError, OSError, RuntimeError):
@@ -101,24 +101,27 @@ def decoder() -> Callable[[bytes], torch.Tensor] | None:
 
 
 def encoding(data: bytes) -> Hashable:
-    """What decides how a whole, upright, opaque 8-bit PNG or baseline JPEG is decoded. None for any other file."""
+    """The header fields that decide how a file is decoded.
+
+    None unless the file is a complete, upright, opaque 8-bit PNG or baseline JPEG.
+    """
     if data.startswith(_JPEG_START) and data.endswith(_JPEG_END):
-        return _of_jpeg(data)
-    return _of_png(data) if data.startswith(_PNG_START) else None
+        return _jpeg_encoding(data)
+    return _png_encoding(data) if data.startswith(_PNG_START) else None
 
 
-def _of_jpeg(data: bytes) -> Hashable:
+def _jpeg_encoding(data: bytes) -> Hashable:
     segments = {}
     for marker, start, stop in _segments(data):
         if marker == _APP2 and data.startswith(b"MPF", start):
             return None
         segments[marker] = data[start:stop]
-    frame = segments.get(_BASELINE, b"")
-    if _START_OF_SCAN not in segments or len(frame) not in _FRAME_BYTES:
+    header = segments.get(_BASELINE, b"")
+    if _START_OF_SCAN not in segments or len(header) not in _BASELINE_HEADER_BYTES:
         return None
-    if not _is_usual_size(*struct.unpack(">HH", frame[1:5])) or (_APP1 in segments and not _is_upright(data)):
+    if not _is_usual_size(*struct.unpack(">HH", header[1:5])) or (_APP1 in segments and not _is_upright(data)):
         return None
-    return frame[0], frame[5:], segments.get(_APP14), segments.get(_APP0, b"")[:4]
+    return header[0], header[5:], segments.get(_APP14), segments.get(_APP0, b"")[:4]
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
@@ -141,11 +144,14 @@ def _is_upright(data: bytes) -> bool:
     try:
         return PIL.Image.open(io.BytesIO(data)).getexif().get(PIL.ExifTags.Base.Orientation, 1) == 1
     except Exception:
-        return False  # The plain path says what is wrong with it.
+        return False  # The reference call will report the problem.
 
 
 def _without_exif(data: bytes) -> bytearray:
-    """Pillow has found the file upright. torchcodec reads odd EXIF data differently, so it sees that as a comment."""
+    """Relabel the EXIF segment as a comment, because torchcodec reads malformed EXIF data differently.
+
+    Pillow has already found that the image needs no rotation.
+    """
     hidden = bytearray(data)
     for marker, start, _ in _segments(data):
         if marker == _APP1:
@@ -153,7 +159,7 @@ def _without_exif(data: bytes) -> bytearray:
     return hidden
 
 
-def _of_png(data: bytes) -> Hashable:
+def _png_encoding(data: bytes) -> Hashable:
     at = 8
     names = []
     while at + 12 <= len(data):

@@ -1,11 +1,11 @@
-"""A quicker call of a torchvision image processor on one image, which gives the same bits.
+"""The fast path that calls a torchvision image processor on one image, with exactly the same output.
 
-The plain call checks its options anew each time, and makes the image contiguous, after which resizing takes about
-twice as long. The shortcut goes straight to the method that does the work, with the channels last.
+The reference call validates its options every time and makes the image contiguous, after which resizing takes about
+twice as long. The fast path goes straight to the method that does the work, with the channels last.
 
-A sum of floats depends on the layout, but only now and then, so no trial can show that a processor has none. The
-shortcut is therefore only for processors that run transformers' standard steps and no code of their own. Those resize
-and crop in integers, and `Normaliser` restores the plain call's layout as it makes the first floats.
+A sum of floats depends on the memory layout, but only occasionally, so no test can prove that a processor computes
+none. The fast path is therefore only for processors that run transformers' standard steps and no code of their own.
+Those resize and crop in integers, and `Normaliser` restores the reference call's layout as it makes the first floats.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _SIZES = (97, 131), (401, 333)
 
 
 class ImagePreprocessPath(FastPath[Mapping[str, object], dict[str, object], Call]):
-    """Its input is the arguments of one row."""
+    """Takes the processor's arguments for one row."""
 
     name = "The quick call of the image processor"
 
@@ -57,7 +57,7 @@ class ImagePreprocessPath(FastPath[Mapping[str, object], dict[str, object], Call
         try:
             return call(as_tensor(value["images"]))
         except Exception:
-            return None  # The reference call says why.
+            return None  # The reference call will report the error.
 
     def reference(self, processor: Processor, value: Mapping[str, object]) -> dict[str, object]:
         return dict(processor({"images": [value["images"]]}))
@@ -76,7 +76,7 @@ def _is_rgb(image: object) -> bool:
 
 
 class _IntegerResizing(torch.overrides.TorchFunctionMode):
-    """Within it, this thread may not resize floats, as torchvision does on CPUs that have no kernel for bytes."""
+    """Raises if this thread resizes floats, as torchvision does on CPUs that have no uint8 kernel."""
 
     def __torch_function__(self, function: Callable, types: object, args: tuple = (), kwargs: Any = None) -> object:
         if function is torch.nn.functional.interpolate and args[0].is_floating_point():

@@ -8,11 +8,11 @@ from procfeatures.fastpath.rust_tokenizer import RustTokenizerPath
 
 
 class FastPaths:
-    """Those of one split. The paths of a step are tried in order."""
+    """The fast paths of one split. Those listed for the same step are tried in order."""
 
     def __init__(self, is_large_job: bool = False) -> None:
         self.gigatoken = GigatokenPath()
-        self.gigatoken.is_on = is_large_job  # Its set-up takes a moment.
+        self.gigatoken.is_on = is_large_job  # A small job would not repay the set-up time.
         #: From a `TextBatch` to `Tokenized`.
         self.tokenize: list[FastPath] = [self.gigatoken, RustTokenizerPath()]
         #: From an `ImageFile` to a tensor.

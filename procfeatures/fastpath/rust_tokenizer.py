@@ -43,7 +43,7 @@ class RustTokenizerPath(TokenizerPath["tokenizers.Tokenizer"]):
 
     def run(self, backend: tokenizers.Tokenizer, processor: Processor, value: TextBatch) -> Tokenized | None:
         arguments = value.arguments
-        # This call names the outputs, and leaves its truncation and padding set on the Rust tokenizer.
+        # This call gives the output names, and leaves its truncation and padding set on the Rust tokenizer.
         names = list(processor({name: values[:1] for name, values in arguments.items()}, tensors=None))
         if not set(names) <= set(_FIELDS):
             return None
@@ -58,7 +58,7 @@ class RustTokenizerPath(TokenizerPath["tokenizers.Tokenizer"]):
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
         warn_if_too_long(processor, lengths)
         total = int(lengths.sum())
-        # Every single text goes through one template, so the longest shows whether any token has a type.
+        # All unpaired texts use the same template, so the longest shows whether any token type is non-zero.
         has_types = has_pairs or backend.padding or any(encodings[int(lengths.argmax())].type_ids)
         values = {}
         for name in names:

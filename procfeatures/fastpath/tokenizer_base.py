@@ -28,7 +28,7 @@ class TextBatch(NamedTuple):
 
 class Tokenized(NamedTuple):
     columns: Columns
-    #: One for each row, with its offsets. It may be empty unless those are needed.
+    #: One for each row, with the tokens' offsets. The list may be empty unless `needs_offsets` was set.
     encodings: list[Encoding]
 
 
@@ -38,7 +38,7 @@ class TokenizerPath(FastPath[TextBatch, Tokenized, State]):
 
     def sample(self, value: TextBatch, output: Tokenized) -> Sample[TextBatch, Tokenized]:
         texts = value.arguments["text"]
-        # The token in the middle of the batch picks the row, so that no pattern in the rows' order hides a fault.
+        # The batch's middle token id picks the row, so that no pattern in the row order can hide a mismatch.
         ids = output.columns["input_ids"][0].values
         row = ids[len(ids) // 2].as_py() % len(texts) if len(ids) else 0
         arguments = {name: values[row : row + 1] for name, values in value.arguments.items()}
@@ -60,7 +60,7 @@ def as_columns(outputs: Mapping[str, list]) -> Columns:
 
 
 def token_columns(values: Mapping[str, np.ndarray], lengths: np.ndarray) -> Columns:
-    """Columns from each output's values for all rows end to end."""
+    """Build list columns from each output's concatenated values and the length of each row."""
     is_even = (lengths == lengths[0]).all()
     spec = Axis(int(lengths[0]) if is_even else None, "int64")
     return {name: (nest(pa.array(each), lengths), spec) for name, each in values.items()}

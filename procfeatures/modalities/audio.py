@@ -1,4 +1,4 @@
-"""Audio: at the processor's rate and in its channels, and never cut short without the user's consent."""
+"""Loads audio at the processor's sampling rate and channel count, and refuses truncation unless the user allows it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ from procfeatures.processor import Processor
 
 _MOST_CHANNELS = 8
 _WORTH_REFUSING_EARLY = 60  # seconds
-_LOUDEST = 32  # Floats may overshoot 1 when clips are mixed. Even a quiet recording in int16 exceeds this.
+_MAX_AMPLITUDE = 32  # Floats may exceed 1 when audio clips are mixed. Even a quiet recording in int16 exceeds this.
 
 
 class AudioModality(Modality):
@@ -28,10 +28,10 @@ class AudioModality(Modality):
         super().__init__(processor, reading)
         #: 0 for a processor that takes any rate.
         self.rate: int = processor.kwargs["audio"].get("sampling_rate", 0)
-        #: Codecs call the number of their channels `feature_size`.
+        #: Audio codecs store their number of channels in `feature_size`.
         self.is_stereo = getattr(processor.parts["audio"], "feature_size", None) == 2
-        #: False where something else stands between a clip and the processor, and may shorten it.
-        self.goes_straight_in = not (reading.for_function or reading.for_augment)
+        #: False if `function=` or `augment=` gets the audio before the processor does, and may shorten it.
+        self.is_passed_directly = not (reading.for_function or reading.for_augment)
         self._truncation = TruncationProbe(processor.name, self.rate)
 
     def check(self, column: str, feature: Feature) -> None:
@@ -60,38 +60,40 @@ class AudioModality(Modality):
                 {"bytes": None, "path": None, "path" if isinstance(file, str) else "bytes": file}, feature
             )
         if not clip.size or not np.isfinite(clip).all():
-            raise BadInput("expected a clip, found " + ("NaN or infinite samples" if clip.size else "no samples"))
-        if (peak := np.abs(clip).max()) > _LOUDEST:
+            raise BadInput(
+                "expected an audio clip, found " + ("NaN or infinite samples" if clip.size else "no samples")
+            )
+        if (peak := np.abs(clip).max()) > _MAX_AMPLITUDE:
             raise BadInput(
                 f"expected samples from -1 to 1, found up to {peak:,.0f}. Divide those of int16 by 32,768",
                 blames_option=True,
             )
         if self.is_stereo and (clip.ndim == 1 or len(clip) == 1):
             clip = np.vstack([clip, clip])
-        if self.goes_straight_in:
+        if self.is_passed_directly:
             self.check_is_not_cut(clip.shape[-1])
         return clip
 
     def check_is_not_cut(self, samples: int) -> None:
         if not self.processor.may_cut_audio:
             option = '{"audio_kwargs": {"truncation": True}}' if self.processor.multimodal else '{"truncation": True}'
-            self._truncation.check(samples, self._listen, f"processor_kwargs={option}")
+            self._truncation.check(samples, self._process, f"processor_kwargs={option}")
 
     def samples(self) -> list[np.ndarray]:
-        rate = self.rate if self.rate else 16000
-        return [self._in_channels(noise(round(rate * seconds))) for seconds in (0.61, 1.37)]
+        rate = self.rate or 16000
+        return [self._with_channels(noise(round(rate * seconds))) for seconds in (0.61, 1.37)]
 
-    def _in_channels(self, clip: np.ndarray) -> np.ndarray:
+    def _with_channels(self, clip: np.ndarray) -> np.ndarray:
         return np.vstack([clip, clip]) if self.is_stereo else clip
 
     def _decode(self, encoded: dict[str, object], feature: Feature | None = None) -> np.ndarray:
-        """Under the feature's own settings, apart from its rate: resampling twice would only lose."""
+        """Decode with the feature's own settings except its rate, because resampling twice would lose quality."""
         own = feature if isinstance(feature, Audio) else Audio()
-        decoder = replace(own, sampling_rate=self.rate if self.rate else None, decode=True).decode_example(encoded)
+        decoder = replace(own, sampling_rate=self.rate or None, decode=True).decode_example(encoded)
         seconds = decoder.metadata.duration_seconds_from_header
         if seconds and seconds > _WORTH_REFUSING_EARLY:
-            size_limits.check_clip(seconds)
-            if self.goes_straight_in:
+            size_limits.check_audio(seconds)
+            if self.is_passed_directly:
                 self._refuse_early(seconds)
         if not self.is_stereo:
             return decoder["array"]
@@ -100,7 +102,7 @@ class AudioModality(Modality):
         return decoder.get_all_samples().data.numpy()
 
     def _refuse_early(self, seconds: float) -> None:
-        """A header's duration may be an estimate, so it counts only where half of it would be cut too."""
+        """Refuse long audio before decoding it. The header's duration may be an estimate, so half must be too long."""
         try:
             self.check_is_not_cut(round(seconds * self.rate / 2))
         except BadInput:
@@ -115,20 +117,21 @@ class AudioModality(Modality):
             array = array.T
         if self.rate and not rate:
             raise BadInput(f"expected a sampling rate, found {rate}")
-        size_limits.check_clip(array.shape[-1] / rate if rate else 0)
+        size_limits.check_audio(array.shape[-1] / rate if rate else 0)
         array = np.array(array, np.float32, order="C")
-        is_ready = array.shape[:-1] in ((), (2,) * self.is_stereo) and (not self.rate or rate == self.rate)
+        has_right_channels = array.ndim <= 1 or (self.is_stereo and array.shape[:-1] == (2,))
+        is_ready = has_right_channels and (not self.rate or rate == self.rate)
         if not array.size or not np.isfinite(array).all() or is_ready:
             return array
-        # An `AudioModality` feature holds an array as a 16-bit WAV file, which would clip samples beyond 1.
+        # datasets' `Audio` feature encodes an array as a 16-bit WAV file, which would clip samples beyond 1.
         headroom = np.float32(2 ** np.ceil(np.log2(max(np.abs(array).max(), 1))))
         return self._decode(Audio().encode_example({"array": array / headroom, "sampling_rate": int(rate)})) * headroom
 
-    def _listen(self, clip: np.ndarray) -> Mapping[str, object]:
+    def _process(self, clip: np.ndarray) -> Mapping[str, object]:
         processor = self.processor
-        clips = [self._in_channels(clip)]
+        clips = [self._with_channels(clip)]
         token = getattr(processor.original, "audio_token", None)
         try:
             return processor({"audio": clips, **({"text": [str(token)]} if token else {})})
-        except Exception:  # A processor that wants text as well is judged by its extractor.
+        except Exception:  # The processor needs text too, so test its feature extractor alone.
             return processor.parts["audio"](clips, **processor.kwargs["audio"], return_tensors="pt")

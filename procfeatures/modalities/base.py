@@ -1,4 +1,4 @@
-"""The interface behind which text, images, audio and video each keep what is particular to them."""
+"""The `Modality` base class, which text, images, audio and video each implement, and the options for reading."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from procfeatures.fastpath.registry import FastPaths
 from procfeatures.modalities.files import FileReader
 from procfeatures.processor import Processor
 
-#: For each argument, the columns that feed it. Several columns make one row of several images or clips.
+#: The columns for each argument of the processor. Several columns give a row several images or audio clips.
 ColumnMapping = dict[str, tuple[str, ...]]
 
 
@@ -24,7 +24,7 @@ class ReadOptions:
 
     files: FileReader = field(default_factory=FileReader)
     box_format: str | None = None
-    #: What the values go to before the processor. A function gets its texts as they are, whatever they hold.
+    #: Whether values go to `function=` or `augment=` before the processor. A function gets its texts unchecked.
     for_function: bool = False
     for_augment: bool = False
     fast_paths: FastPaths = field(default_factory=FastPaths)
@@ -35,7 +35,7 @@ class Modality:
 
     #: The usual names of such a column.
     names: ClassVar[tuple[str, ...]] = ()
-    #: The feature type that says that a column is of this kind, whatever its name.
+    #: A column with this feature type is of this kind, whatever its name.
     feature_type: ClassVar[type | tuple[()]] = ()
     #: Whether the strings in such a column name files.
     reads_files = True
@@ -57,11 +57,11 @@ class Modality:
         return isinstance(feature, LISTS) and tensor_leaf(feature) is None
 
     def load(self, value: Any, feature: Feature | None) -> object:
-        """One input in the processor's form. `value` is not None, and is as `cells` gives it."""
+        """Convert one value from `cells`, which is never None, to the form that the processor expects."""
         raise NotImplementedError
 
     def load_quickly(self, value: Any, feature: Feature) -> object:
-        """As `load`, for when only the processor sees the result, which may then be in any form it treats alike."""
+        """Like `load`, when only the processor sees the result. It may be in any form that gives the same outputs."""
         return self.load(value, feature)
 
     def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:

@@ -1,4 +1,4 @@
-"""Transcripts for a tokenizer that spells, as those of CTC models do."""
+"""Fits transcripts to the alphabet of a character-level CTC tokenizer."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class CTCTextModality(TextModality):
         #: The one case that the alphabet has, if it has only one.
         self.case = {(True, False): "upper", (False, True): "lower"}.get((has_upper, has_lower))
         longer = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
-        self._longer = re.compile(f"({'|'.join(map(re.escape, longer))})" if longer else "($^)")
+        self._long_tokens = re.compile(f"({'|'.join(map(re.escape, longer))})" if longer else "($^)")
 
     @property
     def note(self) -> str:
@@ -43,28 +43,34 @@ class CTCTextModality(TextModality):
     def load(self, value: str | list, feature: Feature | None) -> str | list:
         if not isinstance(value := super().load(value, feature), str):
             return value
-        parts = self._longer.split(value)  # Tokens such as "<unk>" stay as they are.
-        parts[::2] = map(self._in_alphabet, parts[::2])
+        parts = self._long_tokens.split(value)  # Tokens such as "<unk>" stay as they are.
+        parts[::2] = map(self._fit_to_alphabet, parts[::2])
         text = "".join(parts)
         return text if text == value else " ".join(text.split())
 
-    def _in_alphabet(self, text: str) -> str:
+    def _fit_to_alphabet(self, text: str) -> str:
         if not set(text) <= self.alphabet:
             text = getattr(text, self.case)() if self.case else text
         if not set(text) <= self.alphabet:
-            text = _QUOTED.sub(r"\1", text) if "\u2018" not in self.alphabet else text
-            text = "".join(map(self._letter, _BETWEEN_WORDS.sub(self._gap, unicodedata.normalize("NFC", text))))
+            if "\u2018" not in self.alphabet:
+                text = _QUOTED.sub(r"\1", text)
+            text = "".join(
+                map(
+                    self._replace_character,
+                    _BETWEEN_WORDS.sub(self._replace_separator, unicodedata.normalize("NFC", text)),
+                )
+            )
         if missing := sorted(set(text) - self.alphabet):
             raise BadInput(
                 f"the tokenizer's alphabet lacks {missing}, which would be learnt as unknown. Spell them with its "
-                "letters, or give it more"
+                "letters, or add them to its vocabulary"
             )
         return text
 
-    def _gap(self, mark: re.Match[str]) -> str:
-        return mark[0] if set(mark[0]) <= self.alphabet else " "
+    def _replace_separator(self, separator: re.Match[str]) -> str:
+        return separator[0] if set(separator[0]) <= self.alphabet else " "
 
-    def _letter(self, letter: str) -> str:
+    def _replace_character(self, letter: str) -> str:
         category = unicodedata.category(letter)
         if letter in self.alphabet or letter in _SPOKEN:
             return letter

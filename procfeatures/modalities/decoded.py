@@ -18,7 +18,7 @@ from procfeatures.compat.tensors import as_tensor
 from procfeatures.modalities.base import Modality
 from procfeatures.modalities.video import VideoFrames
 
-# The bytes are flat, because nested lists would keep an offset for every pixel.
+# The bytes are stored flat, because nested lists would need an offset for every pixel.
 _SPEC: dict[str, Spec] = {"decoded_bytes": Axis(None, "uint8"), "decoded_as": "string"}
 
 
@@ -28,7 +28,7 @@ def is_decoded(feature: Feature) -> bool:
 
 
 def encode(values: Sequence, argument: str, many: bool) -> tuple[pa.Array, Spec]:
-    """One column's prepared values. With `many`, each is a list of them."""
+    """Encode one column's prepared values for storage. With `many`, each row is a list of values."""
     if many:
         items, spec = encode([item for value in values for item in value], argument, False)
         return nest(items, list(map(len, values))), Axis(None, spec)
@@ -51,7 +51,7 @@ def encode(values: Sequence, argument: str, many: bool) -> tuple[pa.Array, Spec]
 
 class _Stored(NamedTuple):
     array: np.ndarray
-    about: dict[str, Any]
+    description: dict[str, Any]
 
 
 class DecodedModality(Modality):
@@ -60,15 +60,17 @@ class DecodedModality(Modality):
     def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:
         for chunk in column.chunks:
             for cell in chunk:
-                yield list(map(_viewed, cell)) if isinstance(feature, LISTS) else _viewed(cell)
+                yield list(map(_view_of, cell)) if isinstance(feature, LISTS) else _view_of(cell)
 
     def load(self, value: _Stored, feature: Feature | None) -> object:
         array = value.array.copy()  # A transform may work in place.
-        if "video" in value.about:
-            return VideoFrames(array, value.about["video"])
-        return torch.from_numpy(array.transpose(2, 0, 1)) if "is_image" in value.about else array
+        if "video" in value.description:
+            return VideoFrames(array, value.description["video"])
+        return torch.from_numpy(array.transpose(2, 0, 1)) if "is_image" in value.description else array
 
 
-def _viewed(cell: pa.StructScalar) -> _Stored:
-    about = json.loads(cell["decoded_as"].as_py())
-    return _Stored(cell["decoded_bytes"].values.to_numpy().view(about["dtype"]).reshape(about["shape"]), about)
+def _view_of(cell: pa.StructScalar) -> _Stored:
+    description = json.loads(cell["decoded_as"].as_py())
+    return _Stored(
+        cell["decoded_bytes"].values.to_numpy().view(description["dtype"]).reshape(description["shape"]), description
+    )

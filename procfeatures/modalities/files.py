@@ -10,14 +10,14 @@ from procfeatures.errors import BadInput, is_row_fault, without_secrets
 
 @dataclass(frozen=True, repr=False)
 class FileReader:
-    """The user's credentials. They are no part of the cache key."""
+    """Reads files with the user's credentials, which are not part of the cache key."""
 
     storage_options: Mapping[str, object] = field(default_factory=dict)
     #: The Hub's token for each repository that a stream was loaded from.
     tokens: Mapping[str, str | bool | None] = field(default_factory=dict)
 
     def read(self, value: object) -> bytes:
-        """All of it, since a server need neither say its length nor allow seeking."""
+        """Read the whole file, because a server may neither report its length nor allow seeking."""
         source = file_of(value)
         if isinstance(source, bytes):
             return source
@@ -47,7 +47,7 @@ def file_of(value: object) -> bytes | str:
     """The bytes or path behind a path, bytes, or a {"bytes", "path"} dict."""
     source = value
     if isinstance(value, dict):
-        source = value["bytes"] if value.get("bytes") else value.get("path")
+        source = value.get("bytes") or value.get("path")
     if not source or not isinstance(source, (str, bytes)):
         raise BadInput(f"expected a path, bytes or an array, found {value!r:.80}")
     return source

@@ -1,4 +1,4 @@
-"""Images: any image, as people store them, becomes what the same image would be in clean RGB."""
+"""Loads images of any format, mode and bit depth, and converts them to what the processor expects (usually RGB)."""
 
 from functools import partial
 from typing import Any
@@ -20,10 +20,10 @@ from procfeatures.modalities.base import Modality, ReadOptions
 from procfeatures.processor import Processor
 
 _GREY_MODES = ("1", "L", "LA", "La")
-_DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+_HIGH_BIT_DEPTH_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _CHANNELS = (1, 2, 3, 4)
 
-#: An image in the form that a processor expects. Only floats stay an array.
+#: An image in the form that a processor expects: an array if its pixels are floats, and otherwise a PIL image.
 PreparedImage = PIL.Image.Image | np.ndarray
 
 ROTATED = "The photo is turned upright by its EXIF orientation, and was labelled unrotated. Rotate one of the two"
@@ -59,17 +59,17 @@ class ImageModality(Modality):
             return self._from_array(array)
         image = image_files.open_image(self.files.read(value))
         self._check_size(image.size)
-        if image.mode in _DEEP_MODES:
+        if image.mode in _HIGH_BIT_DEPTH_MODES:
             takes_bytes = self._setting("do_rescale") and self._setting("rescale_factor") == 1 / 255
             if not self.wants_rgb and not (takes_bytes and image_files.depth_of(image)):
                 return image
-            shallow = self._from_array(np.asarray(image)[..., None], image_files.depth_of(image))
-            if isinstance(shallow, np.ndarray):
-                return shallow
-            image = shallow
+            converted = self._from_array(np.asarray(image)[..., None], image_files.depth_of(image))
+            if isinstance(converted, np.ndarray):
+                return converted
+            image = converted
         if mode := getattr(feature, "mode", None):
             image = image.convert(mode)
-        return self._clean(image)
+        return self._convert_mode(image)
 
     def load_quickly(self, value: object, feature: Feature) -> PreparedImage | torch.Tensor:
         """Ordinary files are decoded straight to tensors."""
@@ -79,7 +79,7 @@ class ImageModality(Modality):
         file = ImageFile(data, partial(self.load, feature=feature))
         tensor = first_output(self.reading.fast_paths.decode_image, self.processor, file)
         if tensor is None:
-            return self.load(data if data else value, feature)
+            return self.load(data or value, feature)
         self._check_size(size_of(tensor))
         return tensor
 
@@ -88,7 +88,7 @@ class ImageModality(Modality):
             size_limits.check_resizing(size, self._shortest_edge)
 
     def formula(self) -> np.ndarray | None:
-        """A guess at the (shift, scale) of each channel by which the processor turns a byte into a float."""
+        """Guess the (shift, scale) with which the processor normalises each channel's uint8 values."""
         mean, std, factor = map(self._setting, ("image_mean", "image_std", "rescale_factor"))
         if mean is None or std is None or not factor or np.shape(mean) != np.shape(std):
             return None
@@ -97,18 +97,18 @@ class ImageModality(Modality):
     def samples(self) -> list[PIL.Image.Image]:
         noise = np.random.default_rng(0).integers(0, 256, (1100, 1400, 3), np.uint8)
         sizes = (200, 320), (1100, 500), (150, 1400)
-        if (canvas := self._setting("pad_size")) and not self._setting("do_resize"):  # Nothing larger would be taken.
+        # The processor would refuse larger images.
+        if (canvas := self._setting("pad_size")) and not self._setting("do_resize"):
             height = canvas["height"]
             width = canvas["width"]
             sizes = (height // 2, width // 2), (height, width // 2), (height // 2, width)
-        return [
-            self._clean(PIL.Image.fromarray(noise[:h, :w, 0 if not self.wants_rgb else slice(3)])) for h, w in sizes
-        ]
+        pixels = noise if self.wants_rgb else noise[..., 0]
+        return [self._convert_mode(PIL.Image.fromarray(pixels[:h, :w])) for h, w in sizes]
 
-    def _clean(self, image: PIL.Image.Image) -> PIL.Image.Image:
+    def _convert_mode(self, image: PIL.Image.Image) -> PIL.Image.Image:
         mode = "L" if not self.wants_rgb and (image.mode in _GREY_MODES or _has_grey_palette(image)) else "RGB"
         if image.has_transparency_data:
-            # On white, as the processors that convert PIL images to RGB themselves do it.
+            # Use a white background, as do the processors that convert PIL images to RGB themselves.
             image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == mode else image.convert(mode)
 
@@ -121,8 +121,8 @@ class ImageModality(Modality):
             raise BadInput(
                 "the axis of the channels is found from each array; remove input_data_format", blames_option=True
             )
-        first = array.shape[2] not in _CHANNELS or (array.shape[0] == 3 and array.shape[2] != 3)
-        return np.moveaxis(array, 0, 2) if first else array
+        is_channels_first = array.shape[2] not in _CHANNELS or (array.shape[0] == 3 and array.shape[2] != 3)
+        return np.moveaxis(array, 0, 2) if is_channels_first else array
 
     def _from_array(self, array: np.ndarray, depth: int | None = None) -> PreparedImage:
         """An image from (height, width, channels) numbers."""
@@ -145,7 +145,7 @@ class ImageModality(Modality):
                 "Scale them to uint8 or uint16"
             )
         array = array.astype(np.uint8)
-        return self._clean(PIL.Image.fromarray(array[..., 0] if array.shape[2] == 1 else array))
+        return self._convert_mode(PIL.Image.fromarray(array[..., 0] if array.shape[2] == 1 else array))
 
 
 def _has_grey_palette(image: PIL.Image.Image) -> bool:

@@ -1,4 +1,4 @@
-"""Opening the files that images come in."""
+"""Opens image files, reduces high bit depths to uint8, and names the formats that Pillow cannot read."""
 
 import io
 
@@ -11,7 +11,7 @@ from procfeatures.errors import BadInput
 
 _BITS_PER_SAMPLE = 258  # a tag of TIFF
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-# What people take for images, and Pillow does not read: where a signature stands, the signature, and the name.
+# Files that are mistaken for images and that Pillow cannot read: the signature's offset, the signature, and a name.
 _OTHER_FORMATS = (
     (0, b"%PDF", "a PDF document"),
     (0, b"\xff\x0a", "a JPEG XL file"),
@@ -30,7 +30,7 @@ _OTHER_FORMATS = (
 
 
 def open_image(data: bytes) -> PIL.Image.Image:
-    """Decoded and upright."""
+    """Decode an image, and rotate it upright by its EXIF orientation."""
     try:
         image: PIL.Image.Image = PIL.Image.open(io.BytesIO(data))
     except PIL.UnidentifiedImageError:
@@ -45,10 +45,10 @@ def open_image(data: bytes) -> PIL.Image.Image:
 
 
 def depth_of(image: PIL.Image.Image) -> int | None:
-    """The bits of each value, as the file declares them. None for floats and wide integers, which have no range."""
+    """The bit depth that the file declares. None for floats and wide integers, which have no fixed range."""
     if image.mode.startswith("I;16"):
         return int(np.max(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, 16)))
-    # Pillow reads these as 32 bits. It scales a PGM file from the largest value that it declares to 65,535.
+    # Pillow reads these as 32 bits, and scales a PGM file so that its declared maximum becomes 65,535.
     return 16 if image.mode == "I" and image.format in ("PPM", "PNG") else None
 
 
@@ -71,7 +71,7 @@ def _open_heic(data: bytes) -> PIL.Image.Image:
         raise ImportError('Reading HEIC images needs pi-heif: pip install "procfeatures[vision]".') from error
     file = pi_heif.open_heif(io.BytesIO(data))
     most = PIL.Image.MAX_IMAGE_PIXELS
-    if most is not None and file.size[0] * file.size[1] > 2 * most:  # where Pillow refuses other formats
+    if most is not None and file.size[0] * file.size[1] > 2 * most:  # Pillow's limit for other formats
         raise BadInput(f"expected up to {2 * most:,} pixels, found {file.size[0]}x{file.size[1]}. Scale it down first")
     return file.to_pillow()  # It is upright already.
 

@@ -1,4 +1,4 @@
-"""The largest inputs that are taken. Each is known from a file's header, before memory is spent on it."""
+"""Limits on the size of inputs. A file's size is read from its header, before memory is spent on decoding it."""
 
 from procfeatures.errors import BadInput
 
@@ -15,9 +15,9 @@ def check_text(characters: int) -> None:
         )
 
 
-def check_clip(seconds: float) -> None:
+def check_audio(seconds: float) -> None:
     if seconds > MOST_SECONDS:
-        raise BadInput(f"expected a clip of up to {MOST_SECONDS:,} s, found {seconds:,.0f} s. Split it first")
+        raise BadInput(f"expected an audio clip of up to {MOST_SECONDS:,} s, found {seconds:,.0f} s. Split it first")
 
 
 def check_resizing(size: tuple[int, ...], shortest_edge: int) -> None:

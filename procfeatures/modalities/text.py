@@ -1,4 +1,4 @@
-"""Text: checking columns of strings."""
+"""Text columns: their usual names, and checks of their features and values."""
 
 from __future__ import annotations
 
@@ -61,6 +61,6 @@ class TextModality(Modality):
 
 
 def takes_words(processor: Processor) -> bool:
-    """Whether a row is a list of words, as it is for tokenizers that take a box for each."""
+    """Whether a row is a list of words: under `is_split_into_words`, or for a tokenizer that takes a box per word."""
     split = processor.kwargs["text"].get("is_split_into_words")
     return bool(split) or "boxes" in parameters(processor.parts["text"].__call__)

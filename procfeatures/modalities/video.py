@@ -1,4 +1,4 @@
-"""Video: files go to the processor, which samples frames as it decodes; frames and arrays go as they are."""
+"""Loads video. A file goes to the processor, which samples frames as it decodes. Frames and arrays go as they are."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class VideoFrames:
     """A decoded video, as (frames, channels, height, width)."""
 
     pixels: np.ndarray
-    #: Of the file that they were sampled from. None for frames that came as they are, and are yet to be sampled.
+    #: Describes the file that the frames were sampled from. None if the row held frames, which are not sampled yet.
     metadata: dict[str, Any] | None
 
 
@@ -47,7 +47,7 @@ class VideoModality(Modality):
     def load_quickly(self, value: Any, feature: Feature) -> np.ndarray | str | VideoFrames:
         is_file = not _is_frames(feature) and not isinstance(value, (np.ndarray, list))
         if is_file and (self.decodes or _has_settings(feature)):
-            return self._decode(value, feature, samples=True)
+            return self._decode(value, feature, sample_frames=True)
         loaded = self.load(value, feature)
         if not self.decodes or isinstance(loaded, str):
             return loaded
@@ -65,8 +65,8 @@ class VideoModality(Modality):
                 )
             fits_a_byte = value.dtype.kind in "iu" and value.min() >= 0 and value.max() <= 255
             return value.astype(np.uint8 if fits_a_byte else value.dtype)
-        if _has_settings(feature):  # The processor would open the file without them.
-            return self._decode(value, feature, samples=False).pixels
+        if _has_settings(feature):  # The processor would ignore the feature's settings.
+            return self._decode(value, feature, sample_frames=False).pixels
         source = self.files.local(value)
         self._check_size(source)
         if isinstance(source, str):
@@ -82,7 +82,7 @@ class VideoModality(Modality):
         return self.processor.kwargs["videos"].get("do_sample_frames", self.processor.parts["videos"].do_sample_frames)
 
     def _check_size(self, source: str | bytes) -> None:
-        """Of a file that the processor would decode whole. A function may sample it itself."""
+        """Check the size of a file that the processor would decode whole. A function may sample the frames itself."""
         if self._is_sampled or self.reading.for_function or find_spec("torchcodec") is None:
             return
         from torchcodec.decoders import VideoDecoder
@@ -90,24 +90,28 @@ class VideoModality(Modality):
         found: Any = VideoDecoder(source, seek_mode="approximate").metadata
         size_limits.check_video(found.num_frames, found.height, found.width)
 
-    def _decode(self, value: object, feature: Feature | None, samples: bool) -> VideoFrames:
-        """With `samples`, only the frames that the processor would take."""
+    def _decode(self, value: object, feature: Feature | None, sample_frames: bool) -> VideoFrames:
+        """Decode a file. With `sample_frames`, decode only the frames that the processor would sample."""
         from torchcodec.decoders import VideoDecoder
 
         own = feature if isinstance(feature, Video) else Video()
         decoder = VideoDecoder(self.files.local(value), stream_index=own.stream_index, seek_mode=own.seek_mode)
         found: Any = decoder.metadata
-        about = {"total_num_frames": found.num_frames, "fps": found.average_fps, "duration": found.duration_seconds}
-        about |= {"height": found.height, "width": found.width}
+        description = {
+            "total_num_frames": found.num_frames,
+            "fps": found.average_fps,
+            "duration": found.duration_seconds,
+        }
+        description |= {"height": found.height, "width": found.width}
         part = self.processor.parts["videos"]
         options = self.processor.kwargs["videos"]
         indices = np.arange(found.num_frames)
-        if samples and self._is_sampled:
+        if sample_frames and self._is_sampled:
             given = {name: value for name, value in options.items() if name != "do_sample_frames"}
-            indices = hf_processor.sampled_frames(part, about, given)
+            indices = hf_processor.sampled_frames(part, description, given)
         size_limits.check_video(len(indices), found.height, found.width)
         return VideoFrames(
-            decoder.get_frames_at(indices.tolist()).data.numpy(), {**about, "frames_indices": indices.tolist()}
+            decoder.get_frames_at(indices.tolist()).data.numpy(), {**description, "frames_indices": indices.tolist()}
         )
 
     def samples(self) -> list[np.ndarray]:
@@ -116,7 +120,7 @@ class VideoModality(Modality):
 
 
 class _TemporaryPath(str):
-    """A path that can be weakly referenced, so that its file goes when it does."""
+    """A path that can be weakly referenced, so that its file is deleted when it is garbage collected."""
 
 
 def _is_frames(feature: object) -> TypeGuard[List]:

@@ -1,1 +1,1 @@
-"""Looking at a few rows first."""
+"""Processes a few rows first, to infer the output features and the size of the job."""

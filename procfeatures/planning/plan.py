@@ -1,4 +1,4 @@
-"""What a few rows showed. A plan can be printed, and handed to a plain `map`."""
+"""`Plan`: the features, sizes and times that the probe found. It can be printed, or passed to `Dataset.map`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,19 +33,19 @@ class Plan:
     pipeline: Pipeline
     #: The length of the source. None for a stream.
     source_rows: int | None
-    #: How many source rows were probed, and how many rows were made of them.
+    #: How many source rows were probed, and how many output rows they gave.
     rows: int
     made: int
     column_bytes: Mapping[str, float]
-    #: The size of a row with the largest quarter of the probe left out, so that one giant does not skew it.
+    #: The mean size of a row without the largest quarter of the probed rows, so that one huge row does not skew it.
     modest_bytes: float
     seconds: float
-    #: Whether the global random generators were used, and whether the same rows came out differently twice.
+    #: Whether the global random generators were used, and whether the same rows gave different outputs in two runs.
     draws: bool
     random: bool
     #: Columns that `compact=True` would shrink.
     compactable: frozenset[str]
-    #: How many of the source's rows are augmented, so that their outputs are never stored, and what is said of them.
+    #: How many source rows are augmented, so that their outputs are never stored, and the plan's notes about them.
     unstored_rows: int = 0
     more_notes: tuple[str, ...] = ()
 
@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def casts(self) -> dict[str, str]:
-        """The dtype that each marked column is read in."""
+        """The read dtype of each column that has one."""
         return casts_in(expanded(self.pipeline.schema.features))
 
     @property
@@ -75,16 +75,16 @@ class Plan:
         """Process a batch of `Dataset.map`. A row that does not fit the plan's features is an error."""
         pipeline = replace(self.pipeline, in_batch=indices is None)
         schema = self.pipeline.schema
-        behind = hf_dataset.table_behind(batch)
-        table = self._encode(batch) if behind is None else behind
+        arrow_table = hf_dataset.table_behind(batch)
+        table = self._encode(batch) if arrow_table is None else arrow_table
         if indices is None and ORIGINS in schema.features:
             raise ProcFeaturesError(f"{ORIGINS} needs each row's index. Pass with_indices=True to map.")
         positions = np.arange(len(table)) if indices is None else np.atleast_1d(indices)
         result = concatenated(pipeline.run_all(table, positions, schema, pipeline.batch_size), schema)
-        return result.to_pydict() if behind is None else result
+        return result.to_pydict() if arrow_table is None else result
 
     def __getstate__(self) -> dict[str, object]:
-        """A time differs from run to run, and `Dataset.map` finds its cache by a hash of the plan."""
+        """Leave out the time, which differs from run to run: `Dataset.map` finds its cache by a hash of the plan."""
         return {**vars(self), "seconds": 0}
 
     def __repr__(self) -> str:
@@ -130,13 +130,13 @@ class Plan:
         if schema.compact and not any(map(is_compact, schema.features.values())) and not schema.narrowed:
             notes.append("compact=True saves nothing here: no column is images with at most 256 values a channel.")
         if count is not None and self.pipeline.transform.code.function is not None:
-            notes += _what_processes_gain(count * self.seconds)
+            notes += _num_proc_notes(count * self.seconds)
         if count is not None and self.random:
             notes.append(RANDOM)
         return [*notes, *self.pipeline.transform.notes()]
 
 
-def _what_processes_gain(seconds: float) -> list[str]:
+def _num_proc_notes(seconds: float) -> list[str]:
     cores = machine.cores()
     if cores == 1 or seconds < _WORTH_PROCESSES:
         return []

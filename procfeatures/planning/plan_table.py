@@ -1,4 +1,4 @@
-"""A plan as a table for people: text for a terminal, HTML for a notebook."""
+"""Formats a plan as a table: text for a terminal, HTML for a notebook."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
@@ -65,13 +65,13 @@ def _describe(path: str, feature: Feature, spec: Spec, schema: Schema) -> Iterat
         "class names kept": isinstance(innermost(feature), ClassLabel),
         "dtypes=": path in schema.dtypes,
         "casts=": path in schema.casts,
-        role if role else "marked": read != stored and path not in (*schema.casts, *schema.narrowed),
+        role or "marked": read != stored and path not in (*schema.casts, *schema.narrowed),
         "compact, lossless": compact or path in schema.narrowed,
         "whole: over 256 values a channel": schema.compact and not compact and could_compact(spec),
         "first axis is not the batch": not has_batch_axis(schema.outputs.get(path)),
     }
     why = ", ".join(reason for reason, holds in reasons.items() if holds)
-    yield path, shape_text(shape), "uint8 codes" if compact else stored, read, why if why else "as produced"
+    yield path, shape_text(shape), "uint8 codes" if compact else stored, read, why or "as produced"
 
 
 def _dtypes(feature: Feature, item: Spec) -> tuple[str, str]:

@@ -23,11 +23,11 @@ from procfeatures.sources import arrow_rows, spread, tables_in
 from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
 from procfeatures.transform.user_code import REMEMBERS
 
-# So many batches, and so many rows of each, are processed again to see whether they come out the same.
+# This many batches, and this many rows of each, are processed again to see whether the outputs are the same.
 _RETRIED = 8
 # Fewer bad rows than this say nothing about the rest.
 _MANY_FAILURES = 3
-# A batch that may have any size is kept to about this much time, and to `CHUNK_BYTES` of output.
+# Where we may choose the batch size, a batch is limited to about this time, and to `CHUNK_BYTES` of output.
 _BATCH_SECONDS = 1.0
 _WORTH_TIMING_AGAIN = 0.1  # seconds
 _OTHER_SEEDS = 1 << 40, (1 << 41) + 12345
@@ -45,22 +45,22 @@ class _Trial:
     """One batch, processed once."""
 
     batch: Batch
-    #: The sizes of the columns in each table that it made, and how many source rows that took.
+    #: For each output table: the size of each column in bytes, and how many source rows the table came from.
     tables: list[tuple[dict[str, int], int]]
     made: int
     skipped: list[tuple[int, str]]
     seconds_a_row: float
-    #: Whether it drew from the global random generators.
+    #: Whether the transform used the global random generators.
     draws: bool
     #: The schema after this batch and all before it.
     schema: Schema
     compactable: frozenset[str]
-    #: A hash of its tables, if it is among the first batches that changed what the function holds.
+    #: A hash of the output tables, if this is among the first batches that changed the function's state.
     digest: str | None
 
 
 def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
-    """Process a sample of the split and say what it showed. The result is None if the split has no rows.
+    """Process a sample of the split and return its plan. The result is None if the split has no rows.
 
     `brief` takes fewer rows. That is enough for a stored run, which widens its features if a later row needs it.
     """
@@ -78,15 +78,18 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
         good = [(table[:_RETRIED], positions[:_RETRIED]) for table, positions in good]
         _check_inputs_matter(pipeline, good)
         if first is not None and not pipeline.transform.row_wise:
-            _check_forgetful(seeded, *first)
-            _check_order_is_free(seeded, trials)
+            _check_ignores_earlier_batches(seeded, *first)
+            _check_order_independent(seeded, trials)
         return _plan(pipeline, trials, _is_random(pipeline, good, trials))
 
 
 def _run_trials(
     pipeline: Pipeline, chosen: Iterable[Batch], rest: Iterable[Batch]
 ) -> tuple[list[_Trial], tuple[Batch, list[Chunk]] | None]:
-    """Process `chosen`, and then as much of `rest` as it takes to make one row. Only the first rows made are kept."""
+    """Process `chosen`, then go on with `rest` until there is one output row.
+
+    Return the trials, and the first batch that gave any rows together with its chunks. Other outputs are not kept.
+    """
     trials: list[_Trial] = []
     first = None
 
@@ -109,7 +112,7 @@ def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tup
     started = time.perf_counter()
     chunks = list(pipeline.run(table, positions, pipeline.schema if previous is None else previous.schema))
     seconds = time.perf_counter() - started
-    if pipeline.transform.vectorised and seconds > _WORTH_TIMING_AGAIN:  # A first call sets things up.
+    if pipeline.transform.vectorised and seconds > _WORTH_TIMING_AGAIN:  # The first call includes set-up time.
         started = time.perf_counter()
         list(pipeline.run(table, positions, chunks[-1].schema))
         seconds = time.perf_counter() - started
@@ -174,7 +177,7 @@ def _compactable(chunks: list[Chunk]) -> frozenset[str]:
 
 
 def _check_few_rows_fail(pipeline: Pipeline, error: BadRowError) -> None:
-    """Where most rows fail, fixing or skipping them is the wrong advice, and the others may be misread too."""
+    """Raise another error if most rows fail. Advice to fix or skip them would be wrong, and the rest may be misread."""
     try:
         trials, _ = _run_trials(replace(pipeline, skip=True), sample(pipeline, brief=False)[0], ())
     except ProcFeaturesError:
@@ -190,7 +193,8 @@ def _check_few_rows_fail(pipeline: Pipeline, error: BadRowError) -> None:
 
 def _check_not_all_failed(pipeline: Pipeline, trials: list[_Trial]) -> None:
     for trial in trials:
-        for position, reason in trial.skipped:
+        if trial.skipped:
+            position, reason = trial.skipped[0]
             raise ProcFeaturesError(f"Every row failed, so none is skipped. {pipeline.where([position])}, {reason}.")
 
 
@@ -200,7 +204,7 @@ def _check_inputs_matter(pipeline: Pipeline, good: list[Batch]) -> None:
     ignored = set(transform.inputs.mapping) if good else set()
     for table, _ in good:
         if ignored:
-            ignored &= transform.ignored(table)
+            ignored &= transform.ignored_inputs(table)
     if ignored:
         raise ProcFeaturesError(
             f"{transform.processor.name} ignores the input {min(ignored)!r}: its outputs are the same without it. "
@@ -208,21 +212,21 @@ def _check_inputs_matter(pipeline: Pipeline, good: list[Batch]) -> None:
         )
 
 
-def _check_forgetful(pipeline: Pipeline, batch: Batch, before: list[Chunk]) -> None:
-    """Refuse a function whose outputs depend on what it has seen. One that only counts or caches is fine."""
+def _check_ignores_earlier_batches(pipeline: Pipeline, batch: Batch, before: list[Chunk]) -> None:
+    """Refuse a function whose outputs depend on earlier batches. One that only counts or caches is fine."""
     again = _outcome(pipeline, batch, before[-1].schema)
     if same_bits(again, _tables(before)):
         return
-    # A function that only reads the clock, say, holds what it held, and gives something new each time.
+    # Allow a function that, say, reads the clock: its outputs differ on every call, but its state does not change.
     processor = captured_by(pipeline.transform.processor.original).digest
-    is_settled = same_bits(again, _outcome(pipeline, batch, before[-1].schema))
+    is_repeatable = same_bits(again, _outcome(pipeline, batch, before[-1].schema))
     has_changed = captured_by(pipeline.transform.processor.original).digest != processor
-    if is_settled or has_changed or pipeline.transform.code.has_changed():
+    if is_repeatable or has_changed or pipeline.transform.code.has_changed():
         raise ProcFeaturesError(REMEMBERS)
 
 
-def _check_order_is_free(pipeline: Pipeline, trials: list[_Trial]) -> None:
-    """The batches that changed what the function holds must come out the same without the batches before them."""
+def _check_order_independent(pipeline: Pipeline, trials: list[_Trial]) -> None:
+    """Check that each batch that changed the function's state gives the same outputs without the earlier batches."""
     for trial in trials:
         if trial.digest is None:
             continue
@@ -240,11 +244,11 @@ def _is_random(pipeline: Pipeline, good: list[Batch], trials: list[_Trial]) -> b
     if drops_merges(pipeline.transform.processor.tokenizer):
         return True
     if pipeline.transform.row_wise and not any(trial.draws for trial in trials):
-        # A processor that draws from a generator of its own shows that on any one row. A tokenizer has none.
+        # If a processor has its own random generator, any one row shows it. A tokenizer has none.
         good = [] if pipeline.transform.vectorised else good[:1]
     for batch in good:
         runs = [_outcome(replace(pipeline, seed=seed), batch, trials[-1].schema) for seed in _OTHER_SEEDS]
-        if None not in runs and not same_bits(*runs):  # It may fail, since a function may need its whole batch.
+        if None not in runs and not same_bits(*runs):  # A run may fail, since a function may need its whole batch.
             return True
     return False
 
@@ -263,7 +267,7 @@ def _tables(chunks: Iterable[Chunk]) -> list[pa.Table]:
 
 
 def sample(pipeline: Pipeline, brief: bool) -> tuple[Iterable[Batch], Iterable[Batch]]:
-    """The batches to probe, and those to go on with if no row comes of them."""
+    """The batches to probe, and further batches to try if those give no output rows."""
     if isinstance(pipeline.source, IterableDataset):
         return _from_stream(pipeline, pipeline.source)
     source = arrow_rows(pipeline.source)

@@ -50,14 +50,14 @@ def planned(pipelines: Mapping[Split, Pipeline], plans: Mapping[Split, Plan]) ->
 
 
 def plan_together(pipelines: Mapping[Split, Pipeline]) -> Plan:
-    """One plan for all splits. It processes rows as the first does, and its sizes are those of all."""
+    """One plan for all splits. It processes rows with the first split's pipeline, and its sizes cover all splits."""
     by_split = plan_splits(pipelines)
     pipeline = planned(pipelines, by_split)[next(iter(by_split), next(iter(pipelines)))]
     plans = list(by_split.values())
     lengths = [plan.source_rows for plan in plans if plan.source_rows is not None]
 
     def mean(values: Iterable[float]) -> float:
-        return float(np.average(list(values), weights=lengths if lengths else None))
+        return float(np.average(list(values), weights=lengths or None))
 
     return Plan(
         replace(pipeline.detached(), split=None),

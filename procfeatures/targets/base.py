@@ -52,7 +52,7 @@ class BatchImages:
 
     #: None if the rows have no images, or no image processor was given.
     sizes: list[Size] | None
-    #: For each image, where it is not stored padding. Empty if the rows have no such masks.
+    #: For each image, a mask that is 0 on the padding stored with it. Empty if the rows have no such masks.
     pixel_masks: list[np.ndarray]
 
     @property
@@ -75,20 +75,23 @@ class Findings(Protocol):
     """Where `Target.check` reports."""
 
     def add_problem(self, path: str, rows: np.ndarray, what: str, fix: str) -> None:
-        """`what` follows "Column 'x' has"."""
+        """Report a problem in some rows. `what` completes the sentence "Column 'x' has ..."."""
 
     def add_classes(self, path: str, labels: Vectors, ignored: int) -> None:
-        """Count the classes, and report those that the model does not have, and rows that have none."""
+        """Count the classes. Report classes that the model does not have, and rows without any class."""
 
 
 class Target:
-    """A subclass defines the steps that apply to it, and is listed in `registry.py`. It holds no state."""
+    """One kind of target.
 
-    #: The processor's arguments that take it. A column with the name of one is always read.
+    A subclass defines the steps that apply to it, holds no state, and is listed in `registry.py`.
+    """
+
+    #: The processor's arguments that take this target. A column named after one of them is always read.
     arguments: ClassVar[tuple[str, ...]] = ()
     #: The usual names of its source column. Such a column is not taken for the image.
     names: ClassVar[tuple[str, ...]] = ()
-    #: Whether each split is searched for it. Otherwise the first split decides.
+    #: Whether `detect` runs on each split. Otherwise the first split decides.
     is_found_per_split: ClassVar[bool] = False
     #: Whether it moves with its image under `augment=`.
     lies_on_image: ClassVar[bool] = True
@@ -100,7 +103,7 @@ class Target:
         return mapping
 
     def loader(self, processor: Processor, reading: ReadOptions) -> Modality | None:
-        """What puts the column's values in the processor's form. None passes them on as they are."""
+        """The `Modality` that converts the column's values for the processor. None passes them on unchanged."""
         return None
 
     def extra_columns(self, features: Features) -> list[str]:
@@ -111,13 +114,13 @@ class Target:
         """Raise `BadInput` if the target does not fit the rest of its row. It may complete the row from `extras`."""
 
     def notes(self, mapping: ColumnMapping, features: Features, processor: Processor) -> list[str]:
-        """What the plan should say about it."""
+        """Lines about this target for the printed plan."""
         return []
 
     # Augmenting.
 
     def to_tv_tensors(self, row: Row, size: Size) -> dict[str, torch.Tensor]:
-        """What the transform gets beside an image of this size."""
+        """The tensors that the `augment=` transform gets along with an image of this size."""
         raise NotImplementedError
 
     def from_tv_tensors(self, result: Mapping[str, Any], row: Row, size: Size) -> Row:
@@ -133,7 +136,7 @@ class Target:
     def collate(
         self, name: str, rows: Sequence, dtype: np.dtype, images: BatchImages, settings: TargetSettings
     ) -> object:
-        """The column's value in a batch, covering the same pixels of the padded images."""
+        """The column's value in a batch. It must cover the same pixels after the images are padded."""
         raise NotImplementedError
 
     def check(self, path: str, values: Vectors, settings: TargetSettings, findings: Findings) -> None:

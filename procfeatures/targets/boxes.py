@@ -53,7 +53,7 @@ class Boxes(Target):
         return _ObjectsLoader(processor, reading) if reading.box_format else None
 
     def extra_columns(self, features: Features) -> list[str]:
-        """Those that say which image the boxes were drawn on."""
+        """The id, width and height of the image that the boxes were drawn on."""
         dtypes = {name: feature.dtype for name, feature in features.items() if isinstance(feature, Value)}
         ids = ["image_id"] if "int" in dtypes.get("image_id", "") else []
         sides = [name for name in ("width", "height") if dtypes.get(name, "").startswith(("int", "uint", "float"))]
@@ -102,7 +102,7 @@ class Boxes(Target):
             {"bbox": box, "category_id": label, "area": box[2] * box[3]}
             for box, label in zip(moved, labels.tolist(), strict=True)
         ]
-        # An object's area may be less than its box's. It keeps that share while it is known which box is which.
+        # An object's area may be less than its box's. Keep that ratio if the boxes can still be matched one to one.
         objects = _without_crowds(row)
         if len(found) == len(objects):
             for each, before in zip(found, objects, strict=True):
@@ -117,7 +117,7 @@ class Boxes(Target):
     def collate(
         self, name: str, rows: Sequence, dtype: np.dtype, images: BatchImages, settings: TargetSettings
     ) -> list[Row]:
-        """A new dict of tensors for each row."""
+        """Return a new dict of tensors for each row."""
         for number, row in enumerate(rows):
             if row is None:
                 raise cannot_collate(name, f"is None in row {number} of this batch")
@@ -125,7 +125,7 @@ class Boxes(Target):
         if images.sizes and all("class_labels" in label for label in labels):
             for number, label in enumerate(labels):
                 stored = images.sizes[number]
-                unpadded = _extent(images.pixel_masks[number]) if images.pixel_masks else stored
+                unpadded = _unpadded_size(images.pixel_masks[number]) if images.pixel_masks else stored
                 if "masks" in label:
                     label["masks"] = torch.from_numpy(pad_masks([to_numpy(label["masks"])], images.padded_size, 0))
                 reference = unpadded if settings.box_reference == "image" else images.padded_size
@@ -134,7 +134,7 @@ class Boxes(Target):
         return labels
 
     def check(self, path: str, values: Vectors, settings: TargetSettings, findings: Findings) -> None:
-        are_fractions = settings.has_model or not _leaves_pixels(settings)
+        are_fractions = settings.has_model or not _keeps_boxes_in_pixels(settings)
         if path.endswith(".boxes") and are_fractions and (values.lengths == 4).all():
             centres, sizes = np.hsplit(values.values.reshape(-1, 4), 2)
             outside = ((np.abs(centres - 0.5) + sizes / 2 > 0.501) | (sizes <= 0)).any(axis=1)
@@ -157,7 +157,7 @@ class Boxes(Target):
 
 
 class _ObjectsLoader(Modality):
-    """A column of {"bbox": [...], "category": [...]}, or of lists with one such dict for each object."""
+    """Loads a column of {"bbox": [...], "category": [...]}, or of lists with one such dict for each object."""
 
     reads_files = False
 
@@ -192,7 +192,7 @@ class _ObjectsLoader(Modality):
         return {"image_id": 0, "annotations": [self._annotation(each) for each in value]}
 
     def _annotation(self, found: dict[str, Any] | None) -> dict[str, object]:
-        found = {name: value for name, value in found.items() if value is not None} if found else {}
+        found = {name: value for name, value in (found or {}).items() if value is not None}
         category = next((found[name] for name in _CLASSES if name in found), None)
         box = np.array(found.get("bbox", ()), np.float64)
         if category is None or category < 0 or box.shape != (4,) or not np.isfinite(box).all():
@@ -222,7 +222,7 @@ def _columns_with_boxes(features: Features) -> list[str]:
 
 
 def _check_boxes(annotation: dict[str, Any], size: tuple[int, int], box_format: str, column: str) -> None:
-    """`size` is the image's width and height."""
+    """Refuse boxes that are fractions or lie outside the image. `size` is the image's width and height."""
     boxes = np.reshape([each["bbox"] for each in annotation["annotations"]], (-1, 4))
     corners = boxes[:, :2]
     ends = boxes[:, :2] + boxes[:, 2:]
@@ -234,7 +234,9 @@ def _check_boxes(annotation: dict[str, Any], size: tuple[int, int], box_format: 
         )
     slack = np.maximum(_SLACK * np.array(size), 2)
     outside = ((corners < -slack) | (ends > size + slack) | (corners >= size) | (ends <= 0)).any(axis=1)
-    for corner, end in zip(corners[outside].tolist(), ends[outside].tolist(), strict=True):
+    if outside.any():
+        corner = corners[outside][0].tolist()
+        end = ends[outside][0].tolist()
         raise BadInput(
             f"read as {box_format}, a box runs from {tuple(corner)} to {tuple(end)}, outside its image of "
             f"{size[0]}x{size[1]}. Check box_format=, and whether the image was rotated or resized after labelling",
@@ -244,7 +246,7 @@ def _check_boxes(annotation: dict[str, Any], size: tuple[int, int], box_format: 
 
 
 def _check_stated_size(image: object, row: Mapping[str, Any], column: str) -> None:
-    """The columns `width` and `height` say what size the image had when its boxes were drawn."""
+    """Check the image against the columns `width` and `height`, which give its size when the boxes were drawn."""
     size = size_of(image)
     stated = (row.get("width"), row.get("height"))
     if None not in stated and stated != size:
@@ -259,7 +261,7 @@ def _without_crowds(row: Row) -> list[dict]:
     return [each for each in row["annotations"]["annotations"] if not each.get("iscrowd")]
 
 
-def _leaves_pixels(settings: TargetSettings) -> bool:
+def _keeps_boxes_in_pixels(settings: TargetSettings) -> bool:
     """Whether the processor leaves boxes in pixels, and does not turn them into fractions."""
     return getattr(settings.image_processor, "do_convert_annotations", True) is False
 
@@ -268,7 +270,7 @@ def _rescale(label: Row, stored: Size, reference: Size, settings: TargetSettings
     """Turn boxes that are fractions of the `stored` size into fractions of `reference`."""
     label["size"] = torch.tensor(reference)
     boxes = label.get("boxes")
-    if not isinstance(boxes, torch.Tensor) or _leaves_pixels(settings) or not (boxes <= 1).all():
+    if not isinstance(boxes, torch.Tensor) or _keeps_boxes_in_pixels(settings) or not (boxes <= 1).all():
         return
     # Each back end rounds the ratio in its own way.
     is_pil = settings.image_processor is not None and hf_processor.image_backend(settings.image_processor) == "pil"
@@ -277,7 +279,7 @@ def _rescale(label: Row, stored: Size, reference: Size, settings: TargetSettings
     label["boxes"] = scaled.to(boxes.dtype)
 
 
-def _extent(mask: np.ndarray) -> Size:
+def _unpadded_size(mask: np.ndarray) -> Size:
     return int(np.count_nonzero(mask[:, 0])), int(np.count_nonzero(mask[0]))
 
 

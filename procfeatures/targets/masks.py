@@ -109,7 +109,7 @@ class InstanceMasks(Target):
         for row in rows:
             masks = pad_masks([row], size, 0, dtype)
             if settings.ignore_index > 1:
-                masks[masks == settings.ignore_index] = 0  # The processor pads them with that under `pad_size`.
+                masks[masks == settings.ignore_index] = 0  # Under `pad_size`, the processor pads masks with this value.
             batch.append(torch.from_numpy(masks))
         return batch
 
@@ -130,7 +130,7 @@ def pad_masks(stacks: Sequence[np.ndarray], size: Size, fill: int, dtype: DTypeL
 
 
 class _MapLoader(Modality):
-    """A map is turned upright, and its values are left alone."""
+    """Loads a segmentation map. It is rotated upright, and its values are not changed."""
 
     feature_type = Image
 
@@ -146,7 +146,8 @@ class _MapLoader(Modality):
                 f"expected a class for each pixel, found fractions such as {array[array != np.round(array)][0]:.4g}, "
                 "which the processor would round. For a depth map, leave this column out of inputs="
             )
-        if array.dtype.kind == "b" or (array.dtype.kind == "u" and array.itemsize > 1):  # torch cannot add to these
+        # torch has no arithmetic on these dtypes.
+        if array.dtype.kind == "b" or (array.dtype.kind == "u" and array.itemsize > 1):
             image = array = array.astype(np.uint8 if array.dtype.kind == "b" else np.int32)
         return image if array.ndim == 2 else _one_channel(array)
 
@@ -184,7 +185,7 @@ def _may_be_a_map(name: str, feature: Feature | None) -> bool:
 
 
 def _padded_size(name: str, rows: Sequence[np.ndarray], sizes: list[Size] | None) -> Size:
-    """The size at which maps cover the padded images as each covered its own, whatever its resolution."""
+    """The size to pad maps to, so that each still lines up with its padded image, even at another resolution."""
     if sizes is None:
         return largest([row.shape[-2:] for row in rows])
     pairs = zip(rows, sizes, strict=True)

@@ -14,5 +14,5 @@ def targets_in(mapping: ColumnMapping) -> list[Target]:
 
 
 def target_named(name: str) -> Target:
-    """A `Role` knows its target by the name of its class."""
+    """The target with this class name, which is how a `Role` refers to it."""
     return next(target for target in TARGETS if type(target).__name__ == name)

@@ -21,7 +21,7 @@ WORD_LABELS = "word_labels"
 
 
 class WordLabels(Target):
-    """A class for each word. It becomes ordinary labels for tokens, which need no step of their own in a batch."""
+    """A class for each word. These become ordinary token labels, so batching needs no special step."""
 
     arguments = (WORD_LABELS,)
     is_found_per_split = True  # The labels of a test split may be placeholders.
@@ -38,7 +38,8 @@ class WordLabels(Target):
             words = mapping.get("text_pair" if "boxes" in mapping else "text", mapping["text"])[0]
             names = [name for name in (WORD_LABELS, *LABELS) if _holds_classes(features.get(name))]
             found = [name for name in names if name == WORD_LABELS or _one_for_each_word(name, words, search)]
-            mapping = {**mapping, WORD_LABELS: (found[0],)} if found else mapping
+            if found:
+                mapping = {**mapping, WORD_LABELS: (found[0],)}
         if WORD_LABELS not in mapping:
             return mapping
         (column,) = mapping[WORD_LABELS]
@@ -70,13 +71,13 @@ class WordLabels(Target):
 
 
 def tokenize_with_labels(processor: Processor, arguments: Mapping[str, list]) -> dict[str, list]:
-    """For a tokenizer that takes no word labels itself."""
+    """Tokenize and align the labels, for a tokenizer that does not take word labels itself."""
     encoded = processor({name: arguments[name] for name in arguments if name != WORD_LABELS}, tensors=None)
     return {**encoded, "labels": _aligned(encoded, arguments[WORD_LABELS])}
 
 
 def _aligned(encoded: Any, labels: Sequence[Sequence[int]]) -> list[list[int]]:
-    """For each sequence, its words' labels on their first tokens. Those of a pair's second text have none."""
+    """For each sequence, put each word's label on its first token. The second text of a pair gets no labels."""
     rows = []
     for encoding, source in zip(encoded.encodings, encoded.get(ORIGINS, range(len(labels))), strict=True):
         row = []
@@ -95,7 +96,7 @@ def _holds_classes(feature: Feature | None) -> bool:
 
 
 def _one_for_each_word(name: str, words: str, search: Search) -> bool:
-    """As opposed to one for each class or token. A few rows that do not match are bad rows."""
+    """Whether a column has one label per word, and not per class or token. A few mismatched rows are tolerated."""
     rows = search.sample([name, words])
     counts = [(len(row[name]), len(row[words])) for row in rows if row[name] is not None and row[words] is not None]
     matching = [labels for labels, words in counts if labels == words]

@@ -1,1 +1,1 @@
-"""Source rows to checked tables."""
+"""Turns source rows into validated Arrow tables of the processor's outputs."""

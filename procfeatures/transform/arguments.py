@@ -1,4 +1,4 @@
-"""Reading columns in the form that the processor expects."""
+"""`Inputs`: reads a split's columns, and converts them to the processor's arguments."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -38,7 +38,8 @@ class Inputs:
         self.template = Template(processor)
         self.media = {kind: MEDIA[kind](processor, reading) for kind in MEDIA if kind in processor.parts}
         self.targets = targets_in(mapping)
-        #: With a placeholder in the text for each image or clip, the processor itself notices a missing one.
+        #: Whether a row may have no media. If the text has a placeholder for each image, audio clip or video, the
+        #: processor itself notices a missing one.
         self.may_lack_media = (
             processor.multimodal
             and ("text" in mapping or formats.is_dialogue(mapping))
@@ -75,7 +76,7 @@ class Inputs:
 
     @property
     def consumed(self) -> set[str]:
-        return {*self.columns, *(self._extras if self.reading.box_format else ())}
+        return set(self.used if self.reading.box_format else self.columns)
 
     @property
     def used(self) -> list[str]:
@@ -83,7 +84,7 @@ class Inputs:
         return list(dict.fromkeys([*self.columns, *self._extras]))
 
     def read(self, table: pa.Table, column: str, quickly: bool = False) -> list:
-        """One column, prepared if it is an input. A row of several images or clips is a list."""
+        """Read one column, and convert it if it is an input. A row of several images or audio clips is a list."""
         cells = self._cells(table, column)
         return for_each_row(self._loader(column, quickly), cells, column) if column in self.modalities else cells
 
@@ -91,7 +92,7 @@ class Inputs:
         return {column: self.read(table, column, quickly=True) for column in self.used}
 
     def each_row(self, table: pa.Table, function: Callable[[dict[str, object]], R]) -> list[R]:
-        """`function` of each row's arguments. A row is decoded only when its turn comes, which bounds the memory."""
+        """Call `function` on each row's arguments. Rows are decoded one at a time, which bounds the memory."""
         loaders = {column: self._loader(column, True) for column in self.used}
 
         def one(cells: tuple[object, ...]) -> R:

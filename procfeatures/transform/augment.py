@@ -37,7 +37,7 @@ class Augmenter:
         kinds = [kind for kind in MEDIA if kind in mapping]
         if len(kinds) != 1:
             raise ProcFeaturesError(
-                f"augment= transforms one kind of input, which may be a column of images, clips or videos, and "
+                f"augment= transforms one kind of input, which may be a column of images, audio or videos, and "
                 f"{name} would read {list(mapping)}."
             )
         (self.kind,) = kinds
@@ -52,27 +52,27 @@ class Augmenter:
             raise ProcFeaturesError(f"augment= has a Normalize step. {_NORMALISES}.")
 
     def __deepcopy__(self, memo: dict) -> Augmenter:
-        """The user's transform is not ours to copy."""
+        """Copy the inputs, but share the user's transform."""
         copied = object.__new__(Augmenter)
         vars(copied).update(vars(self), inputs=copy.deepcopy(self.inputs, memo))
         return copied
 
-    def drawing(self) -> AbstractContextManager[None]:
-        """Within it, this worker and rank have draws of their own."""
+    def random_context(self) -> AbstractContextManager[None]:
+        """A context in which this `DataLoader` worker and distributed rank get their own random numbers."""
         self._code.follow_worker()
-        return _own_draws_in_each_rank(self._code)
+        return _seeded_per_rank(self._code)
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Call it inside `drawing`."""
+        """Augment one row. Call this inside `random_context`."""
         value = row[self.kind]
         if self._targets:
             return self._with_targets(row)
         if self._takes_frames and isinstance(value, list):
             video = self._video(VideoFrames(torch.stack(list(map(as_tensor, value))).numpy(), None))
             return {**row, "images": [self._for_the_processor(torch.from_numpy(each)) for each in video.pixels]}
-        ways: dict[str, Callable] = {"images": self._image, "audio": self._clip, "videos": self._video}
-        one = ways[self.kind]
-        return {**row, self.kind: list(map(one, value)) if isinstance(value, list) else one(value)}
+        by_kind: dict[str, Callable] = {"images": self._image, "audio": self._audio, "videos": self._video}
+        augment = by_kind[self.kind]
+        return {**row, self.kind: list(map(augment, value)) if isinstance(value, list) else augment(value)}
 
     def _apply(self, value: object) -> Any:
         try:
@@ -86,20 +86,20 @@ class Augmenter:
         from torchvision import tv_tensors
 
         given = as_tensor(image)
-        return self._for_the_processor(self._pixels(self._apply(tv_tensors.Image(given)), given, 3))
+        return self._for_the_processor(self._checked_pixels(self._apply(tv_tensors.Image(given)), given, 3))
 
     def _video(self, video: VideoFrames) -> VideoFrames:
         from torchvision import tv_tensors
 
         given = torch.from_numpy(video.pixels)
-        pixels = self._pixels(self._apply(tv_tensors.Video(given)), given, 4)
+        pixels = self._checked_pixels(self._apply(tv_tensors.Video(given)), given, 4)
         if len(pixels) != len(given) and video.metadata is not None and self.inputs.processor.multimodal:
             raise SchemaError(
                 "augment= changed the number of frames, whose times the model is told. Pass num_frames instead"
             )
         return replace(video, pixels=pixels.numpy())
 
-    def _clip(self, clip: np.ndarray) -> np.ndarray:
+    def _audio(self, clip: np.ndarray) -> np.ndarray:
         result = self._apply(torch.from_numpy(clip.copy()))
         if (
             not isinstance(result, (torch.Tensor, np.ndarray))
@@ -110,7 +110,7 @@ class Augmenter:
         clip = np.ascontiguousarray(result, np.float32)
         audio = self.inputs.media["audio"]
         if not clip.size or not np.isfinite(clip).all():
-            raise SchemaError("augment= returned a clip with no samples, or with NaN or infinite ones")
+            raise SchemaError("augment= returned an audio clip with no samples, or with NaN or infinite ones")
         assert isinstance(audio, AudioModality)
         audio.check_is_not_cut(clip.shape[-1])
         return clip
@@ -129,13 +129,13 @@ class Augmenter:
             raise SchemaError(
                 f"augment= must return a dict with the keys {list(sample)}, and returned {_described(result)}"
             )
-        pixels = self._pixels(result["image"], given, 3)
+        pixels = self._checked_pixels(result["image"], given, 3)
         moved: dict[str, object] = {"images": self._for_the_processor(pixels)}
         for target in self._targets:
             moved |= target.from_tv_tensors(result, row, tuple(pixels.shape[1:]))
         return {**row, **moved}
 
-    def _pixels(self, result: object, given: torch.Tensor, rank: int) -> torch.Tensor:
+    def _checked_pixels(self, result: object, given: torch.Tensor, rank: int) -> torch.Tensor:
         pixels = as_tensor(result) if isinstance(result, PIL.Image.Image) else result
         if not isinstance(pixels, torch.Tensor) or pixels.ndim != rank or pixels.shape[-3] not in (1, 3):
             raise SchemaError(f"augment= must return pixels like those it got, and returned {_described(result)}")
@@ -149,7 +149,8 @@ class Augmenter:
         assert isinstance(images, ImageModality)
         if pixels.dtype != torch.uint8:
             return pixels.numpy()
-        if images.takes_tensors and min(pixels.shape[1:]) > 4:  # or it could take a side for the channels
+        # With a shorter side, the processor could mistake that axis for the channels.
+        if images.takes_tensors and min(pixels.shape[1:]) > 4:
             return pixels
         return PIL.Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
 
@@ -158,8 +159,11 @@ class Augmenter:
 
 
 @contextmanager
-def _own_draws_in_each_rank(code: UserCode) -> Iterator[None]:
-    """`set_seed` gives every process the same draws. The first keeps them, and the others get their own from them."""
+def _seeded_per_rank(code: UserCode) -> Iterator[None]:
+    """Give each rank different random numbers, although `set_seed` seeds all processes alike.
+
+    Rank 0 keeps its generators. The others derive a new seed from theirs and from their rank.
+    """
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank = torch.distributed.get_rank() if is_distributed else int(os.environ.get("RANK", 0))
     if not rank:

@@ -1,4 +1,4 @@
-"""What a transform is: source rows in, output columns out."""
+"""The `Transform` protocol (source rows in, output columns out), its `Outputs`, and their conversion to Arrow."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,18 +22,18 @@ TEXT_BATCH = 1000
 
 @dataclass
 class Outputs:
-    """What a transform made of some rows.
+    """A transform's outputs for some rows.
 
     Each spec starts with the processor's leading axis. Where that is 1 it is the batch axis, and the array lacks it.
     """
 
     columns: dict[str, tuple[pa.Array, Spec]]
-    #: For each output row, the input row that it came from. None if they are the input rows, or if nothing says.
+    #: For each output row, the input row that it came from. None if rows map one to one, or if it is unknown.
     origins: np.ndarray | None = None
-    #: Source columns that were consumed, and those that were returned as they came.
+    #: Source columns that were consumed, and those that a function returned unchanged.
     read: set[str] = field(default_factory=set)
     returned: set[str] = field(default_factory=set)
-    #: The outputs of calls on single rows, as they came. `encoded` turns them into more columns.
+    #: The raw outputs of calls on single rows. `encoded` turns them into more columns.
     rows: list[Mapping[str, object]] = field(default_factory=list)
 
     def encoded(self) -> "Outputs":
@@ -50,9 +50,9 @@ class Transform(Protocol):
     code: UserCode
     #: The most rows in one call.
     batch_size: int
-    #: Whether a row's outputs depend on that row alone. If not, batches keep their exact bounds, and are seeded.
+    #: Whether a row's outputs depend on that row alone. If not, batches are never resized, and are seeded.
     row_wise: bool
-    #: Whether many rows take little longer than one.
+    #: Whether one call processes a whole batch, which is much faster than row by row.
     vectorised: bool
     #: What to tell the user to do about a bad row.
     remedy: str
@@ -63,31 +63,31 @@ class Transform(Protocol):
         """The call, as the plan shows it."""
 
     def explain(self, error: Exception) -> str:
-        """A failure in words, where the error itself names no column."""
+        """The message for an error that does not name a column itself."""
 
     def cache_key(self) -> list[object]:
-        """All that the outputs depend on, apart from the rows."""
+        """Everything that the outputs depend on, apart from the rows."""
 
     def notes(self) -> list[str]:
-        """What the plan should say about it."""
+        """Lines about this transform for the printed plan."""
 
     def private(self) -> "Transform":
-        """A twin with a processor of its own."""
+        """A copy with its own processor."""
 
     def threads(self, seconds: float) -> int:
         """How many threads are safe and worth starting for a job that takes this long on one."""
 
     def is_reusable(self) -> bool:
-        """Whether each row is processed by itself, and takes long enough to be worth finding in earlier results."""
+        """Whether rows are processed independently, and slowly enough to be worth looking up in earlier results."""
 
-    def ignored(self, table: pa.Table) -> set[str]:
-        """The arguments without which the first row of `table` comes out the same."""
+    def ignored_inputs(self, table: pa.Table) -> set[str]:
+        """The arguments that make no difference to the outputs for the first row of `table`."""
 
 
 class Portable:
     """Pickles with cloudpickle, so that lambdas, and classes defined in a notebook, reach spawned workers.
 
-    Every tokenizer that it holds arrives exactly, also one that a user's function holds.
+    Every tokenizer inside is copied exactly, including any that a user's function holds.
     """
 
     def __copy__(self) -> "Portable":
@@ -111,7 +111,7 @@ def length_of(value: object) -> int | None:
 
 
 def single_row_outputs(name: str, values: list) -> tuple[pa.Array, Spec]:
-    """One output of several single-row calls. A scalar counts as a batch of one."""
+    """Encode one output of several single-row calls as a column. A scalar counts as a batch of one."""
     values = [[value] if value is not None and length_of(value) is None else value for value in values]
     if any(value is not None and len(value) != 1 for value in values):
         return encode_output(name, values)

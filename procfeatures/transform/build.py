@@ -1,4 +1,4 @@
-"""From a call's arguments to the pipeline of each split."""
+"""Chooses the transform for a call's arguments, and builds the pipeline of each split."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ from procfeatures.transform.processor_call import ProcessorCall
 from procfeatures.transform.user_code import UserCode
 from procfeatures.transform.whisper_language import MultilingualCall
 
-# The processor_kwargs that bear on how inputs are prepared, which is all that they can do beside a function.
+# The processor_kwargs that affect how inputs are prepared. With `function=`, no others have any effect.
 _PREPARING = {"sampling_rate", "truncation", "do_rescale", "do_convert_rgb"}
 _LARGE_BYTES = 200_000
 
@@ -51,8 +51,8 @@ def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, option
     options.check_augmented_splits(splits)
     features = {split: _source_features(source, options) for split, source in splits.items()}
     first = next(iter(splits))
-    parts_of(original)  # It refuses what is no processor, before we try to copy that.
-    # Calls leave settings on a processor, where another thread of the user's would find them.
+    parts_of(original)  # Refuse anything that is not a processor before trying to copy it.
+    # Work on a copy: calls change a processor's settings, which the user's other threads would see.
     private = exact_copy(original, original)
     make_transform = choose_transform(private, splits[first], features[first], options)
     pipelines = {}
@@ -60,7 +60,9 @@ def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, option
         try:
             transform = make_transform(source, features[split], options.for_split(split))
         except ProcFeaturesError as error:
-            raise error if split is None else ProcFeaturesError(f"Split {split!r}: {error}") from None
+            if split is None:
+                raise error from None
+            raise ProcFeaturesError(f"Split {split!r}: {error}") from None
         schema = _blank_schema(transform, options)
         skip = options.on_error == "skip"
         pipelines[split] = Pipeline(
@@ -111,12 +113,12 @@ def _source_features(source: Source, options: Options) -> Features:
 def choose_transform(
     original: HFProcessor, source: Source, features: Features, options: Options
 ) -> Callable[[Source, Features, Options], Transform]:
-    """Decide by the first split. The result makes the transform of any split."""
+    """Choose the kind of transform from the first split. Return a function that builds it for any split."""
     given = {} if options.processor_kwargs is None else options.processor_kwargs
     bare = Processor(original)
     if "chat_template" in given and bare.tokenizer is not None:
         bare = Processor(original, {"chat_template": given["chat_template"]}, chat=True)
-    conversations = [] if bare.tokenizer is None else _conversations(source, features)
+    conversations = [] if bare.tokenizer is None else _conversation_columns(source, features)
     chat_columns = ChatColumns(features, Template(bare), conversations, options.labels)
     search = Search(features, bare, options, partial(source_rows, source, features))
     if options.inputs is not None:
@@ -128,7 +130,7 @@ def choose_transform(
         mapping = {argument: columns for argument, columns in mapping.items() if argument not in given}
 
     if options.function is not None:
-        processor = _for_a_function(Processor(original, given, chat="messages" in mapping))
+        processor = _checked_for_function(Processor(original, given, chat="messages" in mapping))
         return partial(_function_call, UserCode(options.function), processor, mapping)
     if not mapping:
         raise ProcFeaturesError("inputs= is empty. Name a column, or leave it out to have it inferred.")
@@ -143,13 +145,13 @@ def choose_transform(
 def _function_call(
     code: UserCode, processor: Processor, mapping: ColumnMapping, source: Source, features: Features, options: Options
 ) -> Transform:
-    return FunctionCall(code, Inputs(features, processor, mapping, _reading(source, options)), options)
+    return FunctionCall(code, Inputs(features, processor, mapping, _read_options(source, options)), options)
 
 
 def _default_call(
     processor: Processor, mapping: ColumnMapping, source: Source, features: Features, options: Options
 ) -> Transform:
-    reading = _reading(source, options)
+    reading = _read_options(source, options)
     is_rendered = _is_rendered(processor, mapping, source, features)
     if options.labels or is_rendered or is_dialogue(mapping):
         return LanguageCall(Inputs(features, processor, mapping, reading), options, is_rendered)
@@ -159,8 +161,8 @@ def _default_call(
     return MultilingualCall(inputs, options) if is_multilingual else ProcessorCall(inputs, options)
 
 
-def _reading(source: Source, options: Options) -> ReadOptions:
-    files = FileReader(options.storage_options if options.storage_options else {}, hf_dataset.hub_tokens(source))
+def _read_options(source: Source, options: Options) -> ReadOptions:
+    files = FileReader(options.storage_options or {}, hf_dataset.hub_tokens(source))
     is_large = not isinstance(source, Dataset) or len(source) * source.data.nbytes > _LARGE_BYTES * len(source.data)
     return ReadOptions(
         files,
@@ -171,7 +173,7 @@ def _reading(source: Source, options: Options) -> ReadOptions:
     )
 
 
-def _conversations(source: Source, features: Features) -> list[str]:
+def _conversation_columns(source: Source, features: Features) -> list[str]:
     found = [name for name, feature in features.items() if holds_messages(feature)]
     for name in (name for name, feature in features.items() if is_json(feature)):
         values = [row[name] for row in source_rows(source, features, [name])]
@@ -180,7 +182,7 @@ def _conversations(source: Source, features: Features) -> list[str]:
     return found
 
 
-def _for_a_function(processor: Processor) -> Processor:
+def _checked_for_function(processor: Processor) -> Processor:
     unused = set(processor.shared_kwargs)
     for kind, kwargs in processor.kwargs.items():
         unused |= set(kwargs) if kind == "text" else set(kwargs) - _PREPARING
@@ -218,7 +220,7 @@ def _check_one_text(processor: Processor, mapping: ColumnMapping, features: Feat
 
 
 def _is_rendered(processor: Processor, mapping: ColumnMapping, source: Source, features: Features) -> bool:
-    """Whether most texts start with the BOS token that the tokenizer would add. One that does is only a text."""
+    """Whether most texts already start with the BOS token that the tokenizer would add. A few may do so by chance."""
     tokenizer = processor.tokenizer
     texts = [name for name in mapping if name in (*TEXT_ARGUMENTS, "prompt")]
     if tokenizer is None or tokenizer.bos_token is None or "add_special_tokens" in processor.kwargs["text"]:

@@ -1,4 +1,4 @@
-"""Which column goes to which argument of the processor."""
+"""The column mapping, which says which column goes to which argument of the processor: parsed or inferred."""
 
 from collections.abc import Mapping, Sequence
 
@@ -24,7 +24,7 @@ _FILE_NAMES = ("path", "file", "file_name", "filename", "file_path", "filepath",
 
 
 def parse_mapping(given: object, processor: Processor, chat: ChatColumns) -> ColumnMapping:
-    """`inputs=` in its one spelling."""
+    """Validate `inputs=`, and convert any of its forms to a `ColumnMapping`."""
     if isinstance(given, Mapping):
         mapping = {name: (columns,) if isinstance(columns, str) else tuple(columns) for name, columns in given.items()}
     elif isinstance(given, Sequence):
@@ -47,7 +47,7 @@ def parse_mapping(given: object, processor: Processor, chat: ChatColumns) -> Col
 
 
 def infer_mapping(search: Search, chat: ChatColumns) -> ColumnMapping:
-    """All of the processor's inputs, from the columns' names and features."""
+    """Infer all of the processor's inputs from the columns' names and features."""
     features = search.features
     processor = search.processor
     found = _find_media(features, processor, () if processor.multimodal else _FILE_NAMES)
@@ -66,7 +66,7 @@ def infer_mapping(search: Search, chat: ChatColumns) -> ColumnMapping:
 
 
 def infer_media(search: Search) -> ColumnMapping:
-    """Only the images, audio and videos among the processor's inputs, with their targets. There may be none."""
+    """Infer only the image, audio and video inputs, with their targets. The result may be empty."""
     found = _find_media(search.features, search.processor, ())
     return detect_targets({argument: (column,) for argument, column in found.items()}, search)
 
@@ -117,13 +117,13 @@ def _find_media(features: Features, processor: Processor, other_names: Sequence[
 
 
 def with_language(mapping: ColumnMapping, features: Features, processor: Processor) -> ColumnMapping:
-    """Without it, Whisper's transcripts would all start with the token of one language."""
+    """Add the "language" column for Whisper. Otherwise all transcripts would start with the same language token."""
     is_wanted = hasattr(processor.tokenizer, "set_prefix_tokens") and "text" in mapping and "language" in features
     return {**mapping, "language": mapping.get("language", ("language",))} if is_wanted else mapping
 
 
 def _candidates(features: Features, modality: type[Modality], other_names: Sequence[str]) -> list[str]:
-    """The columns that are likeliest to hold one kind of input. A feature says more than a name."""
+    """The columns that most likely hold one kind of input. A matching feature outranks a matching name."""
     typed = [name for name, feature in features.items() if modality.holds(feature)]
     named = [name for name in features if name.lower() in modality.names]
     both = [name for name in typed if name in named]
@@ -142,8 +142,7 @@ def _find_text(features: Features, processor: Processor, found: dict[str, str], 
     choices = [a for a in choices if not any(set(a.values()) < set(b.values()) for b in choices)]
     choices += chat.by_name()
     if not choices or chat.labels not in (None, "all"):
-        spoken = chat.choices()
-        choices = spoken if spoken else choices
+        choices = chat.choices() or choices
     if not choices:
         choices = [{"text": name} for name in strings]
         # Beside images or audio, a string column of an unusual name is as likely a file name as a caption.

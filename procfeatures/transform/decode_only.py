@@ -13,7 +13,7 @@ from procfeatures.transform.processor_call import ProcessorCall
 
 
 class DecodeCall(ProcessorCall):
-    """It puts decoded images, clips and videos in place of their files. Without `keeps`, it only finds bad rows."""
+    """Replaces image, audio and video files with their decoded values. If `keeps` is False, it only finds bad rows."""
 
     def __init__(self, call: ProcessorCall, keeps: bool) -> None:
         vars(self).update(vars(call), augmenter=None)
@@ -27,7 +27,9 @@ class DecodeCall(ProcessorCall):
         values = self.inputs.values(table)
         self.inputs.arguments_of(values)
         for argument, columns in self.inputs.mapping.items():
-            for column in columns if self._is_decoded(argument) else ():
+            if not self._is_decoded(argument):
+                continue
+            for column in columns:
                 feature = self.inputs.features[column]
                 rows = values[column]
                 many = isinstance(feature, LISTS) and self.inputs.modalities[column].is_many(feature)
@@ -40,7 +42,7 @@ class DecodeCall(ProcessorCall):
         return outputs
 
     def _is_decoded(self, argument: str) -> bool:
-        """Media are, and so are targets that come in files."""
+        """Whether an argument is stored decoded: all media are, and so are targets that are read from files."""
         if not any(argument in target.arguments for target in self.inputs.targets):
             return argument in MEDIA
         loader = self.inputs.modalities.get(self.inputs.mapping[argument][0])
@@ -49,5 +51,5 @@ class DecodeCall(ProcessorCall):
     def cache_key(self) -> list[object]:
         return ["decoded", self.keeps, *super().cache_key()]
 
-    def ignored(self, table: pa.Table) -> set[str]:
+    def ignored_inputs(self, table: pa.Table) -> set[str]:
         return set()

@@ -1,4 +1,4 @@
-"""`function=`: the batch that a user's function sees, and what becomes of its results."""
+"""`function=`: the batch that a user's function gets, and how its results become output columns."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from procfeatures.transform.user_code import UserCode
 
 
 class FunctionCall(Portable):
-    """`function(batch, processor)`."""
+    """The transform that calls the user's `function(batch, processor)`."""
 
     row_wise = False
     vectorised = False
@@ -41,7 +41,7 @@ class FunctionCall(Portable):
         self.code = code
         self.processor = inputs.processor
         self.inputs = inputs
-        # A processor given several images or clips pads them to each other, so a function gets those one at a time.
+        # A processor pads the images or audio clips of a batch to one size, so a function gets those one row at a time.
         usual = TEXT_BATCH if set(self.processor.parts) == {"text"} else 1
         self.batch_size = usual if options.batch_size is None else options.batch_size
         self._checks_audio = "audio" in self.processor.parts and not self.processor.may_cut_audio
@@ -53,12 +53,12 @@ class FunctionCall(Portable):
     def __call__(self, table: pa.Table) -> Outputs:
         batch = _Batch(self.inputs, table)
         calls = self._audio_hook.calls
-        result = self.code.run(batch, self._handed)
+        result = self.code.run(batch, self._hooked_processor)
         if not isinstance(result, Mapping):
             raise SchemaError(f"the function must return a dict of columns, and returned {type(result).__name__}")
         if self._checks_audio and self._audio_hook.calls == calls:
-            self._check_unseen_call(batch, batch.values_so_far if result is batch else result)
-        outputs = Outputs({}, read=set(batch.handed))
+            self._check_other_extractor(batch, batch.values_so_far if result is batch else result)
+        outputs = Outputs({}, read=set(batch.handed_out))
         if result is batch:
             outputs.read |= set(table.column_names) - set(batch)
         returned: dict = dict(batch.values_so_far if result is batch else result)
@@ -115,16 +115,16 @@ class FunctionCall(Portable):
         return copied
 
     def threads(self, seconds: float) -> int:
-        return 1  # It need not be thread-safe.
+        return 1  # The function may not be thread-safe.
 
     def is_reusable(self) -> bool:
         return False
 
-    def ignored(self, table: pa.Table) -> set[str]:
+    def ignored_inputs(self, table: pa.Table) -> set[str]:
         return set()
 
     @cached_property
-    def _handed(self) -> object:
+    def _hooked_processor(self) -> object:
         """The processor that the function gets."""
         original = self.processor.original
         if self._checks_audio:
@@ -136,26 +136,29 @@ class FunctionCall(Portable):
     def _without_hook(self) -> FunctionCall:
         """A shallow copy that will put a hook on its own processor."""
         copied = copy.copy(self)
-        vars(copied).pop("_handed", None)
+        vars(copied).pop("_hooked_processor", None)
         return copied
 
-    def _check_unseen_call(self, batch: _Batch, returned: Mapping[str, object]) -> None:
-        """A function that returns the extractor's output without calling it has an extractor of its own."""
+    def _check_other_extractor(self, batch: _Batch, returned: Mapping[str, object]) -> None:
+        """Check for truncation if the function returned audio features without calling the processor it was given.
+
+        Such a function must have a feature extractor of its own.
+        """
         extractor = self.processor.parts["audio"]
         if returned.keys().isdisjoint(getattr(extractor, "model_input_names", [])[:1]):
             return
-        for name in batch.handed.keys() & self.inputs.mapping.get("audio", ()):
-            self._audio_hook.check_whole(extractor, batch.handed[name][1])
+        for name in batch.handed_out.keys() & self.inputs.mapping.get("audio", ()):
+            self._audio_hook.check_source_audio(extractor, batch.handed_out[name][1])
 
     def _is_one_row(self, returned: Mapping[str, object]) -> bool:
-        """One row's outputs of unequal length are that row's, as in a plain call: two images beside one text."""
+        """Whether outputs of unequal length all belong to one row, as in the default call: two images and one text."""
         if ORIGINS in returned or (self.processor.is_tokenizer and "messages" not in self.inputs.mapping):
             return False
         return len(set(map(length_of, returned.values()))) > 1
 
 
 class _Batch(MutableMapping[str, object]):
-    """What a function sees: columns as lists, each prepared when it is first read."""
+    """The batch that a function gets. Each column is a list, prepared when it is first read."""
 
     def __init__(self, inputs: Inputs, table: pa.Table) -> None:
         self._inputs = inputs
@@ -163,15 +166,15 @@ class _Batch(MutableMapping[str, object]):
         self._names = dict.fromkeys(table.column_names)
         self.values_so_far: dict[str, object] = {}
         #: For each column that was read: the list that was handed out, and its items at that time.
-        self.handed: dict[str, tuple[list, list]] = {}
+        self.handed_out: dict[str, tuple[list, list]] = {}
 
     def __getitem__(self, name: str) -> object:
         if name not in self._names:
             raise KeyError(f"{name!r}; the columns are {list(self._names)}")
         if name not in self.values_so_far:
-            with files_opened():  # The files of an input are known from its column.
+            with files_opened():  # Input files are tracked through their column, not as files that the function opened.
                 values = self.values_so_far[name] = self._inputs.read(self._table, name)
-            self.handed[name] = values, list(values)
+            self.handed_out[name] = values, list(values)
         return self.values_so_far[name]
 
     def __setitem__(self, name: str, values: object) -> None:
@@ -198,9 +201,9 @@ class _Batch(MutableMapping[str, object]):
         return dict(self)
 
     def unchanged_column(self, values: list) -> str | None:
-        """The source column that `values` is, if the function gave one back as it got it."""
-        name = next((name for name, (handed, _) in self.handed.items() if handed is values), None)
-        if name is None or list(map(id, values)) != list(map(id, self.handed[name][1])):
+        """The name of the source column that `values` is, if the function returned one unchanged."""
+        name = next((name for name, (handed_out, _) in self.handed_out.items() if handed_out is values), None)
+        if name is None or list(map(id, values)) != list(map(id, self.handed_out[name][1])):
             return None
         if name not in self._inputs.modalities and isinstance(innermost(self._inputs.features[name]), (Audio, Video)):
             return name  # Decoders cannot be edited.

@@ -1,4 +1,4 @@
-"""The plain call for a language model: dialogues, prompts with their completions, and `labels=`."""
+"""The default call for a language model: conversations, prompts with their completions, and `labels=`."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ class _Tokens:
 
 
 class LanguageCall(ProcessorCall):
-    """Each row becomes one text, which knows the stretches that carry loss. `is_rendered` texts have their own BOS."""
+    """Renders each row to one text with the spans that carry loss, then tokenizes it and makes its labels.
+
+    `is_rendered` says that the texts already start with the BOS token.
+    """
 
     def __init__(self, inputs: Inputs, options: Options, is_rendered: bool) -> None:
         super().__init__(inputs, options)
@@ -63,10 +66,10 @@ class LanguageCall(ProcessorCall):
     def threads(self, seconds: float) -> int:
         return 1 if self.vectorised and self.renderer.is_chat else super().threads(seconds)  # Jinja holds the GIL.
 
-    def ignored(self, table: pa.Table) -> set[str]:
+    def ignored_inputs(self, table: pa.Table) -> set[str]:
         return set()
 
-    def _together(self, arguments: dict[str, list]) -> Outputs:
+    def _process_batch(self, arguments: dict[str, list]) -> Outputs:
         rows = (dict(zip(arguments, row, strict=True)) for row in zip(*arguments.values(), strict=True))
         texts = for_each_row(self.renderer, rows)
         processor = self._encoder()
@@ -84,28 +87,31 @@ class LanguageCall(ProcessorCall):
             name: _vectors(columns[name][0]) for name in ("input_ids", "attention_mask") if name in columns
         }
 
-        def flags_of(at: int) -> np.ndarray:
+        def mask_of(at: int) -> np.ndarray:
             text = texts[origins[at]]
-            return self._flags_in(_tokens(vectors, at), text, None if text.spans is None else encodings[at].offsets)
+            offsets = None if text.spans is None else encodings[at].offsets
+            return self._mask_from_offsets(_tokens(vectors, at), text, offsets)
 
         try:
-            flags = for_each_row(flags_of, range(len(origins)))
+            masks = for_each_row(mask_of, range(len(origins)))
         except BadRows as error:
             raise BadRows({origins[at]: fault for at, fault in error.faults.items()}) from None
         ids, spec = columns["input_ids"]
-        labels = np.where(np.concatenate(flags), ids.flatten().to_numpy(), IGNORED).astype(np.int32)
-        columns["labels"] = nest(pa.array(labels), np.array(list(map(len, flags)))), spec._replace(item="int32")  # type: ignore[union-attr]
+        labels = np.where(np.concatenate(masks), ids.flatten().to_numpy(), IGNORED).astype(np.int32)
+        columns["labels"] = nest(pa.array(labels), np.array(list(map(len, masks)))), spec._replace(item="int32")  # type: ignore[union-attr]
         return outputs_of(columns)
 
-    def _flags_in(self, tokens: _Tokens, text: RenderedText, offsets: list[tuple[int, int]] | None) -> np.ndarray:
+    def _mask_from_offsets(
+        self, tokens: _Tokens, text: RenderedText, offsets: list[tuple[int, int]] | None
+    ) -> np.ndarray:
         if text.spans is None or offsets is None:
-            return self._checked(tokens.real, tokens)
+            return self._require_loss(tokens.real, tokens)
         inside = loss_mask.overlapping(np.fromiter(chain.from_iterable(offsets), np.int64).reshape(-1, 2), text.spans)
         if self.renderer.tokenizer_ends_text and (last := np.flatnonzero(tokens.real)[-1:]).size:
-            inside[last] = inside[last - 1]  # The EOS that it adds stands for no characters.
-        return self._checked(inside & tokens.real, tokens)
+            inside[last] = inside[last - 1]  # The EOS that the tokenizer adds has no offsets in the text.
+        return self._require_loss(inside & tokens.real, tokens)
 
-    def _one(self, row: dict[str, object]) -> dict[str, object]:
+    def _process_row(self, row: dict[str, object]) -> dict[str, object]:
         text = self.renderer(row)
         output = self._encode(text)
         masks = output.get("assistant_masks")
@@ -119,13 +125,13 @@ class LanguageCall(ProcessorCall):
             if "input_ids" not in output or "labels" in output:
                 raise SchemaError(f"labels= is for language models, and {self.processor.name} gives {list(output)}")
             tokens = _tokens(output, 0)
-            flags = self._checked(self._flags(text, tokens), tokens)
-            output["labels"] = torch.from_numpy(np.where(flags, tokens.ids, IGNORED).astype(np.int32))[None]
+            mask = self._require_loss(self._mask_after_expansion(text, tokens), tokens)
+            output["labels"] = torch.from_numpy(np.where(mask, tokens.ids, IGNORED).astype(np.int32))[None]
         return output
 
     def _encode(self, text: RenderedText) -> dict[str, Any]:
         if text.conversation is None:
-            return self.on_row(self._encoder(), {**text.others, "text": text.text})
+            return self.call_on_row(self._encoder(), {**text.others, "text": text.text})
         arguments = {name: [value] for name, value in text.conversation.variables.items()}
         return call_with_whole_media(self.processor, {"messages": [text.conversation.messages], **arguments})
 
@@ -133,37 +139,36 @@ class LanguageCall(ProcessorCall):
         has_specials = self.renderer.is_chat or self.renderer.is_rendered
         return self.processor.with_options("text", add_special_tokens=False) if has_specials else self.processor
 
-    def _flags(self, text: RenderedText, tokens: _Tokens) -> np.ndarray:
-        """For ids that are not simply those of the text, because placeholders were expanded or the like."""
+    def _mask_after_expansion(self, text: RenderedText, tokens: _Tokens) -> np.ndarray:
+        """The loss mask for ids that differ from the text's own tokens, as when placeholders were expanded."""
         tokenizer: Any = self.processor.tokenizer
-        holders = loss_mask.placeholders(self.processor)
-        plain = tokenizer(text.text, add_special_tokens=False, verbose=False)
-        plain_ids = np.array(plain["input_ids"], np.int64)
+        placeholders = loss_mask.placeholders(self.processor)
+        text_only = tokenizer(text.text, add_special_tokens=False, verbose=False)
+        text_ids = np.array(text_only["input_ids"], np.int64)
         added = tokenizer.get_added_vocab()
-        # Special tokens that the text does not have were put there for its media.
-        media = {added[token] for token in holders if token in added}
-        media |= set(added.values()) - set(plain_ids.tolist()) - {tokenizer.bos_token_id, tokenizer.eos_token_id}
-        flags = tokens.real & ~np.isin(tokens.ids, list(media))
+        # Special tokens that are not in the text were added by the processor for its media.
+        media = {added[token] for token in placeholders if token in added}
+        media |= set(added.values()) - set(text_ids.tolist()) - {tokenizer.bos_token_id, tokenizer.eos_token_id}
+        mask = tokens.real & ~np.isin(tokens.ids, list(media))
         if text.spans is None:
-            return flags
-        offsets = np.array(plain.encodings[0].offsets).reshape(-1, 2)
-        inside, gaps = (
-            loss_mask.overlapping(offsets, s) for s in (text.spans, loss_mask.placeholder_spans(text.text, holders))
-        )
+            return mask
+        offsets = np.array(text_only.encodings[0].offsets).reshape(-1, 2)
+        inside = loss_mask.overlapping(offsets, text.spans)
+        gaps = loss_mask.overlapping(offsets, loss_mask.placeholder_spans(text.text, placeholders))
         # A text that was cut on the left is matched from its end.
         order = slice(None, None, -1 if tokenizer.truncation_side == "left" else 1)
         ids = tokens.ids[tokens.real]
         is_cut = may_be_cut(self.processor, int(tokens.real.sum()))
-        flags[tokens.real] &= loss_mask.carried_over(inside[order], plain_ids[order], gaps[order], ids[order], is_cut)[
-            order
-        ]
-        return flags
+        transferred = loss_mask.transfer_mask(inside[order], text_ids[order], gaps[order], ids[order], is_cut)
+        mask[tokens.real] &= transferred[order]
+        return mask
 
-    def _checked(self, flags: np.ndarray, tokens: _Tokens) -> np.ndarray:
-        # Nothing predicts a first token. Under "all", that is left to the model, and an empty text is no fault.
-        counted = flags if self.labels == "all" else flags[tokens.real][1:]
+    def _require_loss(self, mask: np.ndarray, tokens: _Tokens) -> np.ndarray:
+        # A row's first token is never predicted, so it does not count. Under "all" it does, so that an empty text is
+        # not a bad row.
+        counted = mask if self.labels == "all" else mask[tokens.real][1:]
         if counted.any():
-            return flags
+            return mask
         if may_be_cut(self.processor, int(tokens.real.sum())):
             raise BadInput(
                 f"expected a token that carries loss, found none in the {tokens.real.sum()} that truncation left. "
@@ -196,8 +201,8 @@ def _has_own_chat_call(processor: Processor) -> bool:
     tokenizer = processor.original
     options = {**processor.chat_kwargs, **processor.kwargs["text"]}
     sanitizes = options.get("sanitize_control_tokens", getattr(tokenizer, "sanitize_control_tokens", False))
-    is_stock = type(tokenizer).apply_chat_template.__module__ == "transformers.tokenization_utils_base"
-    return bool(sanitizes or options.get("return_assistant_tokens_mask") or not is_stock)
+    is_default_method = type(tokenizer).apply_chat_template.__module__ == "transformers.tokenization_utils_base"
+    return bool(sanitizes or options.get("return_assistant_tokens_mask") or not is_default_method)
 
 
 def _vectors(column: pa.Array) -> list[np.ndarray]:

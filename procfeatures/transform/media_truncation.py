@@ -1,4 +1,4 @@
-"""Truncation that would cut the tokens which stand for an image, a clip or a video."""
+"""Refuses a row whose truncation would cut the placeholder tokens of an image, an audio clip or a video."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,10 @@ def may_be_cut(processor: Processor, tokens: int) -> bool:
 
 
 def call_with_whole_media(processor: Processor, batch: Mapping[str, list]) -> dict[str, Any]:
-    """The processor's outputs for one row. Some fail obscurely on such a cut, and others leave that to the model."""
+    """Call the processor on one row, and raise `BadInput` if truncation cuts its placeholder tokens.
+
+    Some processors fail with an obscure error on such a row, and others leave it for the model to fail on.
+    """
     if not processor.multimodal or not _truncates(processor):
         return dict(processor(batch))
     whole = processor.with_options("text", truncation=False, max_length=None, padding=False)
@@ -46,7 +49,7 @@ def _limit(processor: Processor) -> int:
 
 
 def _length(processor: Processor, batch: Mapping[str, list]) -> int:
-    """0 if the row fails for another reason."""
+    """The number of tokens in the row, or 0 if the processor fails on it for another reason."""
     try:
         return len(processor(batch)["input_ids"][0])
     except Exception:
@@ -55,6 +58,6 @@ def _length(processor: Processor, batch: Mapping[str, list]) -> int:
 
 def _too_long(processor: Processor, tokens: int) -> BadInput:
     return BadInput(
-        f"max_length={_limit(processor)} cuts tokens that stand for its images or clips, of {tokens:,} in all. "
+        f"max_length={_limit(processor)} cuts tokens that stand for its images, audio or videos, of {tokens:,} in all. "
         "Raise max_length, or have the processor make fewer tokens of each"
     )

@@ -1,4 +1,7 @@
-"""Rows in, checked tables out. Stored, lazy and streaming runs all go through a pipeline."""
+"""`Pipeline`: runs a transform on rows, handles bad rows and retries, and fits the outputs to a schema.
+
+Stored, lazy and streaming runs all go through it.
+"""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -40,7 +43,7 @@ CHUNK_BYTES = 8 << 20
 # A row-wise transform takes no more source data than this at once, which bounds its memory on very long texts.
 _SOURCE_BYTES = 2 << 20
 
-_PAUSES = (0.5, 1.0, 2.0)  # in seconds, between the tries after a fault that may pass
+_PAUSES = (0.5, 1.0, 2.0)  # seconds between retries after a transient error
 
 #: Why a row in `Pipeline.fatal` is bad.
 CRASHED = "the worker process crashes on it, or runs out of memory"
@@ -50,15 +53,15 @@ Skip = tuple[int, str]
 
 @dataclass(frozen=True)
 class Chunk:
-    """What became of `consumed` source rows. `table` fits `schema`, and is None if every row was skipped."""
+    """The result of `consumed` source rows. `table` fits `schema`, and is None if every row was skipped."""
 
     table: pa.Table | None
     schema: Schema
     consumed: int
     skipped: tuple[Skip, ...] = ()
-    #: Whether its rows are windows or the like, even if there happens to be one for each source row.
+    #: Whether output rows carry their origins, as overflow windows do, even if there is one for each source row.
     is_regrouped: bool = False
-    #: Whether seeded generators were drawn from.
+    #: Whether the transform used the seeded random generators.
     has_drawn: bool = False
 
 
@@ -76,13 +79,13 @@ class Pipeline:
     remove_columns: tuple[str, ...] | None
     skip: bool
     #: Seed all random generators with this plus each batch's position, so that draws do not depend on the worker.
-    #: A function is then also watched for its effects. The probe and a stored run of a function always set it.
+    #: A function's side effects are then tracked too. The probe and a stored run of a function always set the seed.
     seed: int | None = None
     #: Refuse a row that would change the features.
     fixed: bool = False
-    #: Positions count from the start of a batch, because nothing says where in the source it lies.
+    #: Whether positions count from the start of the batch, because its place in the source is unknown.
     in_batch: bool = False
-    #: False for a stream, whose positions start again in each worker and shard.
+    #: Whether positions are indices into the source. Those of a stream start again in each worker and shard.
     knows_rows: bool = True
     #: Whether the call could be made with on_error="skip". A lazy dataset cannot leave out a row.
     can_skip: bool = True
@@ -92,11 +95,11 @@ class Pipeline:
     fatal: frozenset[int] = frozenset()
 
     def private(self) -> "Pipeline":
-        """A twin with a processor of its own, which another thread may use and later changes do not reach."""
+        """A copy with its own processor. Another thread may use it, and changes to the original do not affect it."""
         return replace(self, transform=self.transform.private())
 
     def detached(self) -> "Pipeline":
-        """A private twin for a caller that brings the rows and has declared their features. It holds no rows."""
+        """A private copy without source rows, for a caller that supplies the rows and has fixed their features."""
         return replace(self.private(), source=Dataset(no_rows(self.schema.source.arrow_schema)), fixed=True)
 
     def run(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Iterator[Chunk]:
@@ -121,13 +124,16 @@ class Pipeline:
                 yield chunk
 
     def attempt(self, table: pa.Table, positions: np.ndarray) -> None:
-        """Process rows and keep nothing. Only a crash shows."""
+        """Process rows and discard the result, to see whether they crash the process."""
         with suppress(ProcFeaturesError):
             for _ in replace(self, skip=True).run_all(table, positions, self.schema, self.batch_size):
                 pass
 
     def outputs(self, table: pa.Table, positions: np.ndarray) -> Outputs:
-        """What the transform makes of some rows, unchecked and not yet in Arrow. None can be skipped."""
+        """The transform's outputs for some rows, not yet validated or in Arrow.
+
+        A bad row raises, and is never skipped.
+        """
         outcome = self._call(table, positions)
         if isinstance(outcome, BadRows):
             raise self._failure(positions[list(outcome.faults)[:1]], outcome) from outcome
@@ -146,7 +152,7 @@ class Pipeline:
         return rows if self.split is None else f"{rows} of split {self.split!r}"
 
     def refusal(self, positions: np.ndarray | Sequence[int], reason: str, is_rows_fault: bool = True) -> BadRowError:
-        """If the fault is an option's, `reason` has all the advice that fits."""
+        """The error for bad rows. If an option is to blame, `reason` already has the advice, so none is added."""
         finding = f"{self.where(positions)}, {reason.rstrip('.')}."
         if not is_rows_fault:
             advice = ""
@@ -161,7 +167,10 @@ class Pipeline:
         return error
 
     def _call(self, table: pa.Table, positions: np.ndarray) -> Outputs | Exception:
-        """A fault of the rows or of their outputs is returned. One that may pass is tried again, and then raised."""
+        """Call the transform, and return any error caused by the rows or their outputs.
+
+        A transient error is retried, and raised if it persists.
+        """
         if self.fatal and (fatal := [at for at, row in enumerate(positions.tolist()) if row in self.fatal]):
             return BadRows(dict.fromkeys(fatal, BadInput(CRASHED)))
         pauses = iter(_PAUSES)
@@ -171,7 +180,7 @@ class Pipeline:
             except FastPathMismatch as error:
                 if self.can_start_again:
                     raise
-                logger.warning("%s has differed from the plain call, which is used from here on.", error)
+                logger.warning("%s gave other values than the reference call, which is used from here on.", error)
                 continue
             except Exception as error:
                 if isinstance(error, SchemaError) or is_row_fault(error):
@@ -187,7 +196,7 @@ class Pipeline:
                 if (pause := next(pauses, None)) is None:
                     raise TransientError(
                         f"{self.where(positions)}: {cause(fault).rstrip('.: ')}, in {len(_PAUSES) + 1} tries. That may "
-                        "pass, so it is not skipped. Make the same call again to go on."
+                        "be temporary, so it is not skipped. Make the same call again to go on."
                     ) from error
             time.sleep(pause)
 
@@ -199,7 +208,7 @@ class Pipeline:
         code.seed(seed + row)
         with code.watching(self.transform.processor.original, self.split, row):
             outputs = self.transform(table)
-        if torch.cuda.is_initialized() and not had_cuda:  # Its generators could not be seeded until now.
+        if torch.cuda.is_initialized() and not had_cuda:  # CUDA's generators could not be seeded until now.
             return self._seeded_call(table, positions, seed)
         return outputs
 
@@ -222,7 +231,7 @@ class Pipeline:
         return not same_bits(reached, random_position())
 
     def _without_known_faults(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk | Exception:
-        """Where an error says which rows are bad, they need no search."""
+        """Process a batch. When skipping, first drop the bad rows that can be identified without bisecting."""
         good = np.arange(len(table))
         skipped = []
         outcome = self._try(table, positions, schema)
@@ -253,7 +262,10 @@ class Pipeline:
         return {at: each for at, each in tried.items() if not isinstance(each, (Outputs, SchemaError))}
 
     def _without_bad_rows(self, table: pa.Table, positions: np.ndarray, schema: Schema, error: Exception) -> Chunk:
-        """The rest of a batch that failed, as one batch, so that a function sees what it would have seen."""
+        """Find the bad rows of a failed batch by bisecting, and process the rest.
+
+        The rest stays one batch, so that a function sees what it would have seen without the bad rows.
+        """
         skipped = tuple(self._bad_rows(table, positions, schema, error))
         good = np.flatnonzero(~np.isin(positions, [position for position, _ in skipped]))
         if not good.size:
@@ -272,7 +284,7 @@ class Pipeline:
         for half in halves:
             outcome = self._try(table[half], positions[half], schema)
             if isinstance(outcome, Chunk):
-                schema = outcome.schema  # so that a row is found which fits alone, but not beside these
+                schema = outcome.schema  # This also finds a row that fits alone, but not with the first half.
             else:
                 failed = True
                 yield from self._bad_rows(table[half], positions[half], schema, outcome)
@@ -315,10 +327,11 @@ class Pipeline:
         arrays.update({name: array for name, (array, _) in columns.items()})
         specs = {name: schema.stored(name, spec) for name, (_, spec) in columns.items()}
         narrowed = {}
-        for name in specs.keys() - schema.dtypes.keys() if schema.compact else ():
-            if dtype := narrowest(name, columns[name][0], specs[name]):
-                narrowed[name] = str(unwrap(specs[name])[1])
-                specs[name] = with_dtype(specs[name], dtype)
+        if schema.compact:
+            for name in specs.keys() - schema.dtypes.keys():
+                if dtype := narrowest(name, columns[name][0], specs[name]):
+                    narrowed[name] = str(unwrap(specs[name])[1])
+                    specs[name] = with_dtype(specs[name], dtype)
         own = replace(
             schema, outputs=specs, kept=frozenset(kept), dropped=frozenset(dropped - set(columns)), narrowed=narrowed
         )
@@ -347,7 +360,7 @@ def unplanned(schema: Schema, widened: Schema, specs: Mapping[str, Spec]) -> Sch
 
 
 class _Misaligned(SchemaError):
-    """A fault of a whole batch, which no search for a bad row would explain."""
+    """An error of a whole batch, so that searching for a single bad row would not help."""
 
 
 def _check_nothing_is_overwritten(columns: set[str]) -> None:

@@ -1,4 +1,4 @@
-"""The plain call: from rows to the processor's outputs for each row alone."""
+"""The default call, made when there is no `function=`: each row gets the processor's outputs for that row alone."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _SECONDS_PER_THREAD = 0.15  # what a job must take to be worth one more thread
 
 
 class ProcessorCall(Portable):
-    """The processor called on each row alone. A tokenizer gets whole batches, which makes no difference to it."""
+    """Calls the processor on each row alone. A tokenizer gets whole batches, which gives the same outputs."""
 
     row_wise = True
     remedy = "Fix or remove the row"
@@ -50,7 +50,7 @@ class ProcessorCall(Portable):
         self.fast_paths = inputs.reading.fast_paths
 
     def for_features(self, features: Features) -> ProcessorCall:
-        """A twin for the same rows in another form."""
+        """A copy that reads the same rows stored with other features."""
         copied = copy.copy(self)
         copied.inputs = Inputs(features, self.processor, self.inputs.mapping, self.inputs.reading)
         return copied
@@ -59,7 +59,9 @@ class ProcessorCall(Portable):
         return self.inputs.consumed
 
     def __call__(self, table: pa.Table) -> Outputs:
-        outputs = self._together(self.inputs.arguments(table)) if self.vectorised else self._one_by_one(table)
+        outputs = (
+            self._process_batch(self.inputs.arguments(table)) if self.vectorised else self._process_each_row(table)
+        )
         outputs.read = self.consumed()
         return outputs
 
@@ -88,18 +90,18 @@ class ProcessorCall(Portable):
 
     def threads(self, seconds: float) -> int:
         if self.fast_paths.gigatoken.is_in_use:
-            return 1  # Copying the tokenizer for another would take longer than it saves.
+            return 1  # Copying the tokenizer for a second thread would take longer than it saves.
         # A Rust tokenizer uses every core by itself. A second thread only overlaps that with the Python around it.
         most = 2 if self.vectorised else _MOST_THREADS
         # Each thread needs a tokenizer of its own, and copying one is slow.
-        each = _SECONDS_PER_THREAD if self.processor.tokenizer is None else 8 * _SECONDS_PER_THREAD
-        return min(most, 1 + int(seconds / each))
+        seconds_per_thread = _SECONDS_PER_THREAD if self.processor.tokenizer is None else 8 * _SECONDS_PER_THREAD
+        return min(most, 1 + int(seconds / seconds_per_thread))
 
     def is_reusable(self) -> bool:
         has_windows = self.processor.kwargs.get("text", {}).get("return_overflowing_tokens")
         return not has_windows and any(modality.reads_files for modality in self.inputs.modalities.values())
 
-    def ignored(self, table: pa.Table) -> set[str]:
+    def ignored_inputs(self, table: pa.Table) -> set[str]:
         mapping = self.inputs.mapping
         if len(mapping) == 1 or self.vectorised:
             return set()
@@ -107,14 +109,14 @@ class ProcessorCall(Portable):
         def outcome(without: str | None) -> object:
             row = {name: values[0] for name, values in self.inputs.arguments(table[:1]).items() if name != without}
             try:
-                return self._one(row)
+                return self._process_row(row)
             except Exception as error:
-                return error  # which equals no other outcome
+                return error  # An exception equals no other outcome.
 
         whole = outcome(None)
         return {name for name in mapping if name not in OPTIONAL and same_bits(outcome(name), whole)}
 
-    def _together(self, arguments: dict[str, list]) -> Outputs:
+    def _process_batch(self, arguments: dict[str, list]) -> Outputs:
         """A tokenizer's outputs for a batch. Nothing pads to the longest row, so no row depends on another."""
         if WORD_LABELS in arguments and WORD_LABELS not in self.processor.arguments():
             return outputs_of(as_columns(tokenize_with_labels(self.processor, arguments)))
@@ -124,26 +126,26 @@ class ProcessorCall(Portable):
         output = first_output(self.fast_paths.tokenize, processor, batch)
         return call_tokenizer(processor, batch) if output is None else output
 
-    def _one_by_one(self, table: pa.Table) -> Outputs:
+    def _process_each_row(self, table: pa.Table) -> Outputs:
         def process(row: dict[str, object]) -> dict[str, object]:
-            return self._one(row if self.augmenter is None else self.augmenter(row))
+            return self._process_row(row if self.augmenter is None else self.augmenter(row))
 
-        with nullcontext() if self.augmenter is None else self.augmenter.drawing():
+        with nullcontext() if self.augmenter is None else self.augmenter.random_context():
             outputs = self.inputs.each_row(table, process)
         is_windowed = any(ORIGINS in output for output in outputs)
         windows = list(map(_windows, outputs))
         origins = np.repeat(np.arange(len(table)), list(map(len, windows))) if is_windowed else None
         return Outputs({}, origins, rows=[window for each in windows for window in each])
 
-    def _one(self, row: dict[str, object]) -> dict[str, object]:
+    def _process_row(self, row: dict[str, object]) -> dict[str, object]:
         output = first_output(self.fast_paths.process_row, self.processor, row)
-        return self.on_row(self.processor, row) if output is None else output
+        return self.call_on_row(self.processor, row) if output is None else output
 
-    def on_row(self, processor: Processor, row: dict[str, object]) -> dict[str, object]:
+    def call_on_row(self, processor: Processor, row: dict[str, object]) -> dict[str, object]:
         absent = [n for n, v in row.items() if v is None or (n in MEDIA and isinstance(v, list) and not v)]
         if len(absent) == len(row):
             raise BadInput("expected an input, found an empty list")
-        # Clips and videos go as one flat list; images nest, so that they are known to belong together.
+        # Audio clips and videos go as one flat list. Images are nested, which tells the processor they are one row's.
         batch = {
             name: value if name in ("audio", "videos") and isinstance(value, list) else [value]
             for name, value in row.items()
@@ -159,7 +161,7 @@ class ProcessorCall(Portable):
 
 
 def outputs_of(columns: Columns) -> Outputs:
-    """From a tokenizer's columns for a batch."""
+    """Convert a tokenizer's columns for a batch to `Outputs`."""
     origins = columns.pop(ORIGINS)[0].to_numpy() if ORIGINS in columns else None
     return Outputs({name: (array, Axis(1, spec)) for name, (array, spec) in columns.items()}, origins)
 

@@ -1,4 +1,4 @@
-"""A user's function or transform, with what it holds and what it was seen to do."""
+"""`UserCode`: wraps a user's function or transform, and tracks its state, random generators and side effects."""
 
 from __future__ import annotations
 
@@ -26,15 +26,15 @@ _BATCHES_PER_HOLDER = 3
 
 @dataclass
 class Effects:
-    """What a function has done besides returning its outputs."""
+    """The side effects of a function: the files that it opened, and the changes to its state."""
 
     opened: Opened = field(default_factory=Opened)
-    #: For each split and each holder of its state, the first rows of the first few batches that changed it.
+    #: For each split and each object in the function's state: the first row of the first few batches that changed it.
     changes: dict[Split, dict[int, list[int]]] = field(default_factory=dict)
 
 
 class UserCode:
-    """All splits and threads share one, so that it is walked once in a process."""
+    """All splits and threads share one instance, so that the function is inspected only once in each process."""
 
     def __init__(self, function: Callable | None) -> None:
         self.function = function
@@ -43,7 +43,7 @@ class UserCode:
         self._worker_seed: int | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        """What it holds is found again in each process."""
+        """Leave out what was found by inspecting the function. Each process inspects it again."""
         return vars(UserCode(self.function)) | {"effects": self.effects}
 
     def __deepcopy__(self, memo: dict) -> UserCode:
@@ -60,7 +60,7 @@ class UserCode:
 
     @contextmanager
     def watching(self, processor: object, split: Split, row: int) -> Iterator[None]:
-        """Add to `effects` what the function does within it, to the batch that starts at `row`."""
+        """Record in `effects` what the function does inside this context, for the batch that starts at `row`."""
         if self.function is None:
             yield
             return
@@ -75,15 +75,15 @@ class UserCode:
                 if len(rows) < _BATCHES_PER_HOLDER and row not in rows:
                     rows.append(row)
             if self._state is None:
-                # A first call often loads a model or a table, which is then part of the state to go back to.
+                # A first call often loads a model or a table, which then belongs to the state that `rewound` restores.
                 self._state = HeldState(self.function, vars(processor)) if changed else state
 
     def rewound(self) -> AbstractContextManager[None]:
-        """Within it, the function holds what it held after its first call."""
+        """A context in which the function's state is what it was after its first call."""
         return nullcontext() if self._state is None else self._state.rewound()
 
     def has_changed(self) -> bool:
-        """Whether it holds other things now than when `captured` was first asked for."""
+        """Whether the function's state has changed since `captured` was first read."""
         return self.function is not None and captured_by(self.function).digest != self.captured.digest
 
     def seed(self, seed: int) -> None:
@@ -91,7 +91,10 @@ class UserCode:
             reseed(generator, hash((seed, number)) % 2**63)
 
     def follow_worker(self) -> None:
-        """A `DataLoader` seeds the global generators. Those of a function would repeat in every worker and epoch."""
+        """Reseed the function's own generators in a `DataLoader` worker.
+
+        A `DataLoader` seeds only the global generators, so the function's would repeat in every worker and epoch.
+        """
         worker = torch.utils.data.get_worker_info()
         if worker and worker.seed != self._worker_seed:
             self._worker_seed = worker.seed

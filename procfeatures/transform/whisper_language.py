@@ -1,4 +1,4 @@
-"""Whisper's transcripts, each under the token of its own language."""
+"""The default call for Whisper with a "language" column: each transcript starts with its own language's token."""
 
 from __future__ import annotations
 
@@ -14,24 +14,24 @@ from procfeatures.options import Options
 from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.processor_call import ProcessorCall
 
-# Standard codes of languages for which Whisper has another.
+# Standard language codes for which Whisper uses a different code.
 _ALIASES = {"jv": "jw", "nb": "no", "fil": "tl", "cmn": "zh"}
-_ENGLISH_ONLY_EOS = 50256  # Those checkpoints have GPT-2's vocabulary, and know no language tokens.
+_ENGLISH_ONLY_EOS = 50256  # English-only checkpoints have GPT-2's vocabulary, and no language tokens.
 
 
 class MultilingualCall(ProcessorCall):
     def __init__(self, inputs: Inputs, options: Options) -> None:
-        # The language is set on the tokenizer, which splits share.
+        # Use a copy, because the language is set on the tokenizer and the splits share it.
         super().__init__(exact_copy(inputs, inputs.processor.original, share_models=True), options)
         (self.column,) = inputs.mapping["language"]
         self.vectorised = False
 
     def consumed(self) -> set[str]:
-        return super().consumed() - {self.column}  # It serves to evaluate each language.
+        return super().consumed() - {self.column}  # Keep the column, for evaluating each language.
 
-    def _one(self, row: dict[str, object]) -> dict[str, object]:
+    def _process_row(self, row: dict[str, object]) -> dict[str, object]:
         tokenizer: Any = self.processor.tokenizer
-        code = self._code(row.pop("language", None), self.inputs.features)
+        code = self._language_code(row.pop("language", None), self.inputs.features)
         if tokenizer.eos_token_id == _ENGLISH_ONLY_EOS:
             if code != "en":
                 raise BadInput(
@@ -39,9 +39,9 @@ class MultilingualCall(ProcessorCall):
                 )
         elif tokenizer.language != code or tokenizer.task is None:
             tokenizer.set_prefix_tokens(language=code, task="transcribe" if tokenizer.task is None else None)
-        return super()._one(row)
+        return super()._process_row(row)
 
-    def _code(self, value: object, features: Features) -> str:
+    def _language_code(self, value: object, features: Features) -> str:
         feature = features[self.column]
         name = feature.int2str(value) if isinstance(feature, ClassLabel) and isinstance(value, int) else str(value)
         name = name.strip().lower()

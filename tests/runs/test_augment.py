@@ -123,7 +123,7 @@ def test_bad_rows_are_found_when_mapping(small, largest, monkeypatch, assert_sam
         ({"augment": lambda image: None}, "must return pixels"),
         ({"augment": lambda image: image.nothing}, "augment= failed on uint8 of shape"),
         ({"augment": [FIXED]}, "must be a transform"),
-        ({"augment": FIXED, "function": lambda batch, _: batch}, "is for the plain call"),
+        ({"augment": FIXED, "function": lambda batch, _: batch}, "is for the default call"),
         ({"lazy": {"train": True}}, "lazy must be True or False"),
         ({"compact": "yes"}, "compact must be"),
         ({"processor_kwargs": ["do_resize"]}, "must be a dict"),
