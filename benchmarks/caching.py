@@ -58,5 +58,5 @@ def bad_rows(bench: Bench) -> None:
 
 
 def _bytes_in(folder: Path) -> int:
-    """Hard links count once."""
+    """The size of a folder's Arrow files, counting hard-linked files once."""
     return sum({found.st_ino: found.st_size for found in map(Path.stat, folder.rglob("*.arrow"))}.values())

@@ -1,4 +1,4 @@
-"""Tokenizing for a language model: plain text against stock `map`, and conversations against TRL."""
+"""Tokenizing for a language model: plain text against `Dataset.map`, and conversations against TRL."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

@@ -37,7 +37,7 @@ def images(bench: Bench) -> None:
 
 
 def _save(bench: Bench, name: str, count: int, destination: Path | None = None) -> float:
-    """The seconds that the map took."""
+    """Map the dataset, save it to `destination` if given, and return the seconds that the map took."""
     source, processor = IMAGES.load(bench.folder, count)
     with bench.scratch() as folder:
         options: dict[str, Any] = {"compact": name == COMPACT, "cache_dir": folder}

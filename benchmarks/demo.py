@@ -1,4 +1,4 @@
-"""The main job on real images and real text, beside stock `map`. It downloads two processors and no data."""
+"""The main job on real images and real text, compared with `Dataset.map`. It downloads two processors and no data."""
 
 import tempfile
 from pathlib import Path

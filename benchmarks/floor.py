@@ -87,7 +87,7 @@ def _plain(source: Dataset, vit: Any, folder: Path) -> None:
 
 
 def _held(bench: Bench, source: Dataset, vit: Any) -> float:
-    """The seconds of a job in which a thread that always wants the GIL does not run. Handing it over counts too."""
+    """The seconds for which a job holds or hands over the GIL, measured as the time that a busy thread cannot run."""
     done, spun = threading.Event(), []
 
     def spin() -> None:

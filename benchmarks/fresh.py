@@ -55,7 +55,8 @@ def _apply(function: Callable[[Any], T]) -> T:
 
 
 def _children(process: psutil.Process) -> list[int]:
-    with suppress(OSError):  # The short way, since the watcher shares the cores with the job.
+    # This is the cheap way to read it, which matters because the watcher shares the cores with the job.
+    with suppress(OSError):
         return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
     return [child.pid for child in process.children()]
 

@@ -67,7 +67,7 @@ class Bench:
         """`trial(name)` for every contender in every round. The order varies, since a trial can slow down the next."""
         results: dict[str, list[T]] = {name: [] for name in names}
         order, shuffle = list(results), random.Random(0).shuffle
-        os.sync()  # or the data that was just generated is written out during the first trials
+        os.sync()  # Otherwise the data that was just generated would be written to disk during the first trials.
         for _ in range(self.fixed_rounds or (1 if self.quick else rounds)):
             for name in order:
                 results[name].append(trial(name))

@@ -51,7 +51,7 @@ def _race(bench: Bench, job: Job, rows: int, names: tuple[str, ...] = (), rounds
     values = {}
 
     def trial(name: str) -> float:
-        processor = job.processor()  # a new one, so that nothing remembered about it helps
+        processor = job.processor()  # A new processor, so that nothing cached about the last one helps.
         with bench.scratch() as folder:
             seconds, result = timed(job.ways[name], source, processor, folder)
             if name not in values:

@@ -69,7 +69,7 @@ def _race(bench: Bench, rows: int) -> None:
 
 
 def _ray_data(source: Dataset, processor: Any, folder: Path) -> None:
-    """Tasks, since actors start anew for each job, and NumPy files, which need no encoding."""
+    """Map with Ray Data. It uses tasks, as actors restart for each job, and NumPy files, which need no encoding."""
     jpegs = source.data.table.flatten().select(["image.bytes"]).rename_columns(["jpeg"])
     size = min(200, len(source) // (2 * CORES))
     blocks = ray.data.from_arrow([jpegs.slice(start, size) for start in range(0, len(source), size)])

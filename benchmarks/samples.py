@@ -66,7 +66,7 @@ def conversations(folder: Path, rows: int) -> Dataset:
 
 
 def clips(folder: Path, rows: int) -> Dataset:
-    """Mono WAV files of 2 to 10 seconds at 44.1 kHz: a tone in noise."""
+    """Audio clips as mono WAV files of 2 to 10 seconds at 44.1 kHz: a tone in noise."""
     return _stored(folder, "audio", Audio(), _wavs, rows)
 
 

@@ -61,7 +61,7 @@ def _trial(bench: Bench, job: Job, rows: int) -> dict[str, float]:
 
 
 def _map_and_read(folder: Path, loaded: tuple[Any, Any]) -> tuple[float, int, int]:
-    """The seconds until the first row is in hand, the file descriptors that this leaves open, and the shards."""
+    """The seconds until the first row is read, the file descriptors that this leaves open, and the shards."""
     before = psutil.Process().num_fds()
     seconds, result = timed(ours, *loaded, folder)
     seconds += timed(result.__getitem__, 0)[0]

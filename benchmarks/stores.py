@@ -107,7 +107,7 @@ def _open_litdata(folder: Path) -> Any:
 
 
 def _litdata_loader(dataset: Any, **options: Any) -> Any:
-    """It shuffles the chunks and the rows inside each, which is less than a full shuffle."""
+    """LitData shuffles the chunks and the rows inside each, which is less than a full shuffle."""
     import litdata
 
     return litdata.StreamingDataLoader(dataset, batch_size=BATCH, shuffle=True, **options)

@@ -28,7 +28,7 @@ class Arguments:
     dataset_config_name: str | None = flag(None, "The dataset's configuration.")
     train_split_name: str = flag("train", "The split to train on.")
     eval_split_name: str | None = flag(None, "The split to evaluate on. Default: validation, or test.")
-    train_val_split: float = flag(0.15, "The share of training rows to evaluate on, failing a split.")
+    train_val_split: float = flag(0.15, "The share of training rows to hold out if there is no evaluation split.")
     max_train_samples: int | None = flag(None, "Train on at most this many rows.")
     max_eval_samples: int | None = flag(None, "Evaluate on at most this many rows.")
     preprocessing_num_workers: int | None = flag(None, "Preprocess in this many processes.")
@@ -44,15 +44,15 @@ class Arguments:
 class TextArguments(Arguments):
     train_file: str | None = flag(None, "A CSV, TSV, JSON Lines or text file.")
     validation_file: str | None = flag(None, "A CSV, TSV, JSON Lines or text file.")
-    delimiter: str | None = flag(None, "What separates a CSV file's cells. Default: as its header shows.")
+    delimiter: str | None = flag(None, "What separates a CSV file's cells. Default: detected from its header.")
 
 
 @dataclass(kw_only=True)
 class SpeechArguments(Arguments):
-    audio_column_name: str = flag("audio", "The column of clips.")
+    audio_column_name: str = flag("audio", "The column of audio.")
     text_column_name: str = flag("text", "The column of transcripts.")
-    min_duration_in_seconds: float = flag(0.0, "Leave out shorter clips.")
-    max_duration_in_seconds: float = flag(20.0, "Leave out longer clips.")
+    min_duration_in_seconds: float = flag(0.0, "Leave out shorter audio clips.")
+    max_duration_in_seconds: float = flag(20.0, "Leave out longer audio clips.")
 
 
 def launch(main: Callable[[], Any]) -> None:
@@ -123,7 +123,7 @@ def select_columns(splits: Any, wanted: dict[str, tuple[str, str]]) -> Any:
 
 
 def load_speech(args: SpeechArguments, training: TrainingArguments) -> DatasetDict:
-    """The columns "audio" and "text" of the clips whose duration is within bounds."""
+    """The columns "audio" and "text" of the audio clips whose duration is within bounds."""
     wanted = {
         "audio": (args.audio_column_name, "--audio_column_name"),
         "text": (args.text_column_name, "--text_column_name"),
@@ -215,12 +215,12 @@ def _numbers_by_value(name: str) -> tuple[float, str]:
 
 
 def best_class(logits: Any, labels: Any) -> Any:
-    """Keeps evaluation from gathering every logit."""
+    """Reduce logits to the predicted class, so that evaluation does not gather every logit."""
     return (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)
 
 
 def run(trainer: Trainer, derived: Callable[[dict[str, float]], dict[str, float]] | None = None) -> None:
-    """Train, save the model with its processor, and evaluate. `derived` makes more metrics of the evaluation's."""
+    """Train, save the model with its processor, and evaluate. `derived` adds metrics computed from the others."""
     results = {}
     if trainer.args.do_train:
         results["train"] = trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint).metrics

@@ -29,7 +29,7 @@ def continuous(batch: Any, tokenizer: Any, size: int) -> dict[str, list[np.ndarr
 
 
 def collating(data: Any, tokenizer: Any, model: Any) -> tuple[Any, Collator]:
-    """The data as this model can take it, and its collator."""
+    """The data in a form that this model can take, and its collator."""
     try:
         return data, Collator(data, tokenizer, model=model)
     except ProcFeaturesError:

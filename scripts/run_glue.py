@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from procfeatures import Collator, check, infer_features, map_with_processor
 
-# The first of these that the data has in full is its text. They cover all of GLUE.
+# The text columns are the first of these sets that the data has in full. They cover all of GLUE.
 USUAL_TEXTS = (
     ["sentence1", "sentence2"],
     ["premise", "hypothesis"],
@@ -65,7 +65,7 @@ def choose_columns(raw: DatasetDict, args: Arguments) -> DatasetDict:
 
 
 def check_no_totals(raw: DatasetDict) -> None:
-    """A spreadsheet's last row may sum up the others."""
+    """Refuse a last row that holds a spreadsheet's totals."""
     for split, rows in raw.items():
         last, labels = rows[-1], rows["label"][:]
         is_odd = TOTALS.fullmatch(str(last["label"])) or re.fullmatch(

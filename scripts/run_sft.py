@@ -39,7 +39,7 @@ def process(raw: Any, processor: Any, args: Arguments) -> Any:
         data = map_with_processor(raw, processor, **options, **({} if args.streaming else args.storing))
     except ProcFeaturesError as error:
         raise common.UsageError(str(error).replace('on_error="skip"', "--skip_bad_rows")) from error
-    # What only describes a row, such as its score, is nothing for the model.
+    # Drop the source columns, such as a score, which only describe a row and are not model inputs.
     for split, rows in data.items():
         data[split] = rows.remove_columns([name for name in common.columns_of(raw[split]) if name in rows.features])
     return pack(data, args.max_length) if args.packing else data

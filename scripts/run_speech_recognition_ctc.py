@@ -1,4 +1,4 @@
-"""Fine-tune a CTC speech recogniser, such as Wav2Vec2, on clips of any sampling rate."""
+"""Fine-tune a CTC speech recogniser, such as Wav2Vec2, on audio of any sampling rate."""
 
 import json
 import tempfile

@@ -1,4 +1,4 @@
-"""Fine-tune Whisper to transcribe or translate clips of any sampling rate."""
+"""Fine-tune Whisper to transcribe or translate audio of any sampling rate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -25,7 +25,7 @@ _HEADER_WITHIN, _LINES_OF_A_STREAM = 20, 10_000
 
 
 def load(args: TextArguments, names: Collection[str], streaming: bool = False) -> Any:
-    """The files of the flags, or else --dataset_name. The line that has one of `names` is a table's header."""
+    """Load the files named in the flags, or else --dataset_name. A table's header is the line with one of `names`."""
     files = {"train": args.train_file, "validation": args.validation_file}
     if not any(files.values()):
         return load_named(args, streaming)
@@ -89,7 +89,7 @@ def _opened(path: str) -> Any:
 
 
 def _check_quotes(path: str, options: dict[str, Any], most: int | None) -> None:
-    """pandas takes a quote at the start of a text for the start of a quoted cell, however far that then runs."""
+    """Refuse a stray opening quote. pandas reads it as the start of a quoted cell, which may swallow many rows."""
     delimiter, line = options["sep"], options["skiprows"] + 1
     if len(delimiter) > 1:
         return
@@ -116,7 +116,7 @@ def _check_spellings(path: str, columns: list[str]) -> None:
 
 
 def _is_data(row: dict[str, Any]) -> bool:
-    """Files that were joined have blank lines, and their header again."""
+    """False for blank lines and repeated headers, which concatenated files contain."""
     cells = {name: "" if value is None else plain_name(str(value).lstrip("\ufeff")) for name, value in row.items()}
     named = [name for name in row if not name.startswith("Unnamed: ")]
     is_header = len(named) > 1 and all(cells[name] == plain_name(name) for name in named)
@@ -128,7 +128,10 @@ def _with_plain_newlines(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _holds_rows(cell: str, delimiter: str) -> bool:
-    """Prose has commas and line breaks too, but not a last comma without a space in line after line."""
+    """Whether a cell has swallowed other rows of the table.
+
+    Prose has commas and line breaks too, but its lines do not all end in a comma, no space and one word.
+    """
     lines = cell.splitlines()[:-1]
     if delimiter == "\t":
         return bool(lines) and all("\t" in line.strip() for line in lines if line)
