@@ -1,5 +1,6 @@
 """The examples in the README and under docs/ run, and print what the pages say that they print."""
 
+import ast
 import inspect
 import re
 from pathlib import Path
@@ -46,3 +47,26 @@ def test_the_reference_names_every_option(name):
     reference = (ROOT / "docs/api.md").read_text()
     options = inspect.signature(getattr(procfeatures, name)).parameters
     assert [option for option in options if f"`{option}`" not in reference] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in readme] == []
+
+
+def package_strings():
+    """Every string but the docstrings. The parser has joined adjacent literals, also in f-strings."""
+    for path in (ROOT / "procfeatures").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        constants = [node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+        yield from (value for value in constants if isinstance(value, str))
+
+
+def test_troubleshooting_quotes_our_messages():
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    tables = re.findall(r"^\| Message .*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE)
+    fragments = [line.split("|")[1].strip(" `") for line in "".join(tables).splitlines()]
+    messages = "\n".join(package_strings())
+    assert fragments
+    assert [fragment for fragment in fragments if fragment not in messages] == []

@@ -1,4 +1,4 @@
-"""MIGRATION.md runs, and its tables and quoted messages are true."""
+"""MIGRATION.md runs and its tables are true, as is the table of dtype errors that it points to."""
 
 import ast
 import re
@@ -11,12 +11,13 @@ import torch
 import transformers
 from datasets import Dataset, concatenate_datasets, load_from_disk
 
-from procfeatures import with_format
+from procfeatures import map_with_processor, with_format
 
 pytestmark = [pytest.mark.newest, pytest.mark.slow]
 
 PATH = Path(__file__).parents[1] / "MIGRATION.md"
 GUIDE = PATH.read_text(encoding="utf-8")
+TROUBLESHOOTING = (PATH.parent / "docs/troubleshooting.md").read_text(encoding="utf-8")
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 
 
@@ -29,7 +30,7 @@ def stored_dtype(dataset, column):
     kind = getattr(kind, "storage_type", kind)
     while pa.types.is_nested(kind):
         kind = kind.value_type
-    return {"float": "float32", "double": "float64"}.get(str(kind), str(kind))
+    return {"halffloat": "float16", "float": "float32", "double": "float64"}.get(str(kind), str(kind))
 
 
 def read_dtype(dataset, column):
@@ -49,7 +50,6 @@ def check_section(table, before, after, old_collator, collator, **others):
     torch.testing.assert_close(new, old, rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:Skipped 1 of 2 rows")
 def test_code_runs_and_matches_the_dtype_tables(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
@@ -62,6 +62,18 @@ def test_code_runs_and_matches_the_dtype_tables(tmp_path, monkeypatch):
             check_section(part["table"], **names)
             tables += 1
     assert (2 * blocks, tables) == (GUIDE.count("```"), GUIDE.count("\nAfter:\n"))
+
+
+def test_the_options_that_the_guide_suggests(bert, whisper, vit, speech_dataset, image_dataset):
+    reviews = Dataset.from_dict({"text": ["Superb."], "weight": [0.1]})
+    kept = map_with_processor(reviews, bert, casts={"weight": "float32"}, remove_columns=[])
+    assert (read_dtype(kept, "weight"), kept[0]["text"]) == ("float32", "Superb.")
+
+    speech = map_with_processor(speech_dataset([0.5]), whisper, dtypes={"input_features": "float16"})
+    assert (stored_dtype(speech, "input_features"), read_dtype(speech, "input_features")) == ("float16", "float32")
+
+    images = map_with_processor(image_dataset(2), vit, dtypes={"pixel_values": "float16"})
+    assert read_dtype(images, "pixel_values") == "float16"
 
 
 def model_and_inputs(name):
@@ -86,7 +98,7 @@ def model_and_inputs(name):
 
 
 @pytest.mark.parametrize(
-    "row", cells(re.search(r"^\| Model .*\n(?:\|.*\n)+", GUIDE, re.M)[0]), ids=lambda row: "-".join(row[:3])
+    "row", cells(re.search(r"^\| Model .*\n(?:\|.*\n)+", TROUBLESHOOTING, re.M)[0]), ids=lambda row: "-".join(row[:3])
 )
 def test_a_missing_cast_gives_the_quoted_message_and_the_fix_works(row):
     name, column, dtype, message, fix = row
@@ -100,10 +112,10 @@ def test_a_missing_cast_gives_the_quoted_message_and_the_fix_works(row):
 
 
 def test_a_plain_dataset_loses_the_casts_and_with_format_brings_them_back(tmp_path):
-    stock = Dataset.from_dict({"token_type_ids": np.ones((2, 3), np.int8), "weight": [0.1, 0.9]})
-    with_format(stock).save_to_disk(tmp_path / "saved")
-    for plain in (load_from_disk(tmp_path / "saved"), concatenate_datasets([with_format(stock)] * 2)):
+    original = Dataset.from_dict({"token_type_ids": np.ones((2, 3), np.int8), "weight": [0.1, 0.9]})
+    with_format(original).save_to_disk(tmp_path / "saved")
+    for plain in (load_from_disk(tmp_path / "saved"), concatenate_datasets([with_format(original)] * 2)):
         assert read_dtype(plain, "token_type_ids") == "int8"
         assert read_dtype(with_format(plain), "token_type_ids") == "int64"
     with pytest.raises(ValueError, match="can't be aligned"):
-        concatenate_datasets([stock, with_format(stock)])
+        concatenate_datasets([original, with_format(original)])
