@@ -1,1 +1,1 @@
-"""What a column is, and how it lies in Arrow."""
+"""Columns: their shapes, dtypes and roles, and how they are laid out in Arrow."""

@@ -27,7 +27,7 @@ _NUMBERS = (bool, int, float, np.number, np.bool_)
 
 
 class Unstorable(SchemaError):
-    """Values of a kind that no stock feature holds."""
+    """Values of a kind that none of datasets' features can hold."""
 
 
 def storage(array: pa.Array) -> pa.Array:
@@ -157,24 +157,24 @@ def _from_dicts(values: Sequence[Mapping | None], missing: list[bool]) -> tuple[
 
 def _from_tensors(present: list[object], missing: list[bool]) -> tuple[pa.Array, Spec]:
     rows = [to_numpy(value) for value in present]
-    # An empty vector says nothing of the axes that its neighbours have: `np.array([])` stands for no boxes too.
-    model = next((row for row in rows if row.shape != (0,)), rows[0])
-    rows = [model[:0] if row.shape == (0,) and model.ndim else row for row in rows]
-    if any(row.ndim != model.ndim for row in rows):
+    # An empty vector takes its axes from the other rows: `np.array([])` may stand for "no boxes", of shape (0, 4).
+    template = next((row for row in rows if row.shape != (0,)), rows[0])
+    rows = [template[:0] if row.shape == (0,) and template.ndim else row for row in rows]
+    if any(row.ndim != template.ndim for row in rows):
         raise SchemaError(f"rows differ in their number of axes: {sorted({row.shape for row in rows})[:4]}")
     _check_size(sum(row.size for row in rows))
     values = np.concatenate(rows, axis=None)
     if values.dtype.kind == "c":
         raise Unstorable("found complex numbers")
-    halves = all(getattr(value, "dtype", None) is torch.bfloat16 for value in present)
+    is_bfloat16 = all(getattr(value, "dtype", None) is torch.bfloat16 for value in present)
     shapes = np.array([row.shape for row in rows], np.int64)
     array = pa.array(values)
-    for axis in reversed(range(model.ndim)):
+    for axis in reversed(range(template.ndim)):
         array = nest(array, np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1)))
     if any(missing):
         array = array.take(pa.array(np.cumsum(np.logical_not(missing)) - 1, mask=np.array(missing)))
     shape = tuple(int(sizes[0]) if (sizes == sizes[0]).all() else None for sizes in shapes.T)
-    return array, tensor_spec(shape, "bfloat16" if halves else values.dtype.name)
+    return array, tensor_spec(shape, "bfloat16" if is_bfloat16 else values.dtype.name)
 
 
 def _scalar_spec(kind: pa.DataType) -> Spec:
@@ -212,7 +212,7 @@ def list_lengths(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 
 def trimmed(column: pa.ChunkedArray) -> pa.Array:
-    """A copy that holds these rows alone. Arrow writes a slice with some or all of the bytes of the rows around it."""
-    if "_view" in str(column.type):  # Copies of these share their buffers.
+    """A copy that holds only these rows. Given a slice, Arrow may also write the bytes of the rows around it."""
+    if "_view" in str(column.type):  # Arrow's copies of view types still share the original buffers.
         return pa.array(column.to_pylist(), column.type)
     return pa.concat_arrays(column.chunks)

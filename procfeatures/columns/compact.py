@@ -1,4 +1,7 @@
-"""Lossless one-byte storage of normalised pixels: a code for each value, and a 256-entry table for each channel."""
+"""Compact storage: normalised pixels in one byte each, and maps and masks in a narrower dtype, both lossless.
+
+Pixels are stored as a code for each value, and a 256-entry lookup table for each channel.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple, TypeGuard
@@ -15,11 +18,11 @@ from procfeatures.columns.shapes import Axis, Spec, feature_of, spec_of, tensor_
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.hashing.equality import same_bits
 
-# The id of the `formula` field, by which a compact column is known. It is part of the stored format.
+# The id of the `formula` field, which identifies a compact column. It is part of the stored format.
 _TAG = "procfeatures-compact-1"
 
-# Each holds all values of the one before, so rows widen to the same dtype in any order.
-_LADDER = ("uint8", "int16", "int32")
+# Each dtype holds all values of the one before it, so rows widen to the same dtype in any order.
+_NARROW_INTEGERS = ("uint8", "int16", "int32")
 
 
 class CompactRow(NamedTuple):
@@ -44,7 +47,8 @@ class CompactRow(NamedTuple):
     def expand(self, out: np.ndarray | None = None) -> np.ndarray:
         out = np.empty(self.shape, self.table.dtype) if out is None else out
         if out.dtype == np.float32 and not np.isnan(self.formula[0, 0]):
-            for channel, (shift, scale) in enumerate(self.formula.tolist()):  # A channel at a time stays in the cache.
+            # One channel at a time fits in the CPU's cache.
+            for channel, (shift, scale) in enumerate(self.formula.tolist()):
                 plane = out[..., channel, :, :]
                 np.copyto(plane, self.codes[..., channel, :, :])
                 plane -= shift
@@ -124,7 +128,7 @@ def _tabulate(plane: np.ndarray, table: np.ndarray) -> np.ndarray | None:
 
 
 def narrowest(name: str, array: pa.Array, spec: Spec) -> str | None:
-    """The dtype for an output that is a map or a mask, which may be its own. None for any other output."""
+    """The narrowest lossless dtype for a map or a mask, which may be the one it has. None for any other output."""
     shape, dtype, holes = unwrap(spec)
     is_map = "mask" in name or name.endswith("maps") or is_labels(name)
     if not is_map or holes or len(shape) < 3 or dtype not in ("int16", "int32", "int64", "float32"):
@@ -137,7 +141,9 @@ def narrowest(name: str, array: pa.Array, spec: Spec) -> str | None:
             return "uint8" if values.astype(np.uint8).astype(np.float32).tobytes() == values.tobytes() else "float32"
     low = values.min(initial=0)
     high = values.max(initial=0)
-    return next((each for each in _LADDER if np.iinfo(each).min <= low and high <= np.iinfo(each).max), "int64")
+    return next(
+        (each for each in _NARROW_INTEGERS if np.iinfo(each).min <= low and high <= np.iinfo(each).max), "int64"
+    )
 
 
 def with_dtype(spec: Spec, dtype: str) -> Spec:

@@ -1,4 +1,4 @@
-"""Looking into datasets' features: their lists, and the leaves that hold numbers."""
+"""Helpers for datasets' features: looking inside lists, and visiting the leaves that hold numbers."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ def leaves(feature: Feature, path: str = "") -> Iterator[tuple[str, Leaf]]:
 
 
 def map_leaves(feature: Any, change: Callable[[str, Leaf], Feature], path: str = "") -> Any:
-    """A copy of a feature in which `change(path, leaf)` stands for each numeric leaf."""
+    """A copy of a feature in which each numeric leaf is replaced by `change(path, leaf)`."""
     if isinstance(feature, dict):
         fields = {name: map_leaves(item, change, f"{path}.{name}" if path else name) for name, item in feature.items()}
         return type(feature)(fields)

@@ -1,4 +1,4 @@
-"""Padding and joining arrays, with one copy."""
+"""Padding and concatenating arrays, copying the data only once."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from procfeatures.columns.compact import CompactRow
 from procfeatures.columns.views import Joined
 from procfeatures.errors import cannot_collate
 
-#: One value, or one for each channel.
+#: The value to pad with: a single one, or one for each channel.
 Fill = float | np.ndarray
 
 
@@ -36,8 +36,9 @@ def pad_and_join(
     """Concatenate along `axis`, padding every other axis to its longest, or to the length in `at_least`."""
     shapes = np.array([array.shape for array in arrays])
     shape = shapes.max(axis=0)
-    for padded, length in at_least.items() if at_least else ():
-        shape[padded] = max(shape[padded], length)
+    if at_least:
+        for padded, length in at_least.items():
+            shape[padded] = max(shape[padded], length)
     shapes[:, axis] = shape[axis]
     uneven = (shapes != shape).any(axis=1).tolist()
     shape[axis] = sum(array.shape[axis] for array in arrays)
@@ -58,7 +59,7 @@ def pad_and_join(
 
 
 class Padding:
-    """`pad_and_join` for many short vectors, without a Python step for each. Columns of the same lengths share one."""
+    """Pads many short vectors without a Python step for each. Columns with the same lengths share one instance."""
 
     def __init__(self, lengths: list[int], multiple: int | None, left: bool) -> None:
         self.lengths = lengths
@@ -66,7 +67,7 @@ class Padding:
         self.left = left
         self.is_needed = self.width > min(lengths)
         columns = np.arange(self.width, dtype=np.int32)
-        #: Where the values go.
+        #: A mask of the padded batch that is True for real values and False for padding.
         self.places = (columns[::-1] if left else columns) < np.array(lengths, np.int32)[:, None]
 
     def apply(self, rows: Sequence[np.ndarray], fill: Fill, dtype: DTypeLike) -> np.ndarray:

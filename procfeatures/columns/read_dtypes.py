@@ -1,4 +1,4 @@
-"""Marks: which columns are read in a dtype other than the one they are stored in."""
+"""Read dtypes: recording in a feature's `id` that a column is read in another dtype than it is stored in."""
 
 import copy
 from collections.abc import Mapping
@@ -13,10 +13,11 @@ from procfeatures.errors import ProcFeaturesError
 
 L = TypeVar("L", bound=Leaf)
 
-# A mark is this prefix and a dtype, at the end of a leaf feature's `id`. It is part of the stored format.
-_MARK = "procfeatures:"
+# A read dtype is recorded as this prefix and the dtype's name, at the end of a leaf feature's `id`. This is part of the
+# stored format.
+_READ_DTYPE_PREFIX = "procfeatures:"
 
-#: The id of `labels` from a call that padded to `max_length`, which suggests that they are a text.
+#: The id of a `labels` column from a call that padded to `max_length`. It suggests that the labels are text tokens.
 PADDED = "procfeatures-padded"
 
 
@@ -26,40 +27,40 @@ def id_of(leaf: Leaf) -> str:
 
 def read_dtype(leaf: Leaf) -> str:
     """The dtype a leaf is read in."""
-    _, found, dtype = id_of(leaf).rpartition(_MARK)
+    _, found, dtype = id_of(leaf).rpartition(_READ_DTYPE_PREFIX)
     return dtype if found and dtype in NUMBERS else leaf.dtype
 
 
 def with_read_dtype(leaf: L, dtype: str | None) -> L:
-    """A copy of `leaf` that reads as `dtype`, or as stored for None. An id of the user's own stays in front."""
+    """A copy of `leaf` that is read as `dtype`, or as stored for None. The user's own id is kept as a prefix."""
     leaf = copy.copy(leaf)
-    name = id_of(leaf).partition(_MARK)[0]
+    name = id_of(leaf).partition(_READ_DTYPE_PREFIX)[0]
     if dtype is not None and dtype != leaf.dtype:
-        name += _MARK + dtype
-    leaf.id = name if name else None
+        name += _READ_DTYPE_PREFIX + dtype
+    leaf.id = name or None
     return leaf
 
 
 def casts_in(features: Features) -> dict[str, str]:
-    """The dtype that each marked leaf is read in."""
+    """The read dtype of each leaf that is not read in its stored dtype, by the leaf's path."""
     return {path: read_dtype(leaf) for path, leaf in leaves(features) if read_dtype(leaf) != leaf.dtype}
 
 
 def with_read_dtypes(features: Features, casts: Mapping[str, str | None]) -> Features:
-    """Mark by `casts`, and otherwise by role. A leaf that has a mark keeps it."""
+    """Set each leaf's read dtype from `casts`. Other leaves keep the one they have, or else get their role's."""
 
-    def mark(path: str, leaf: Leaf) -> Leaf:
+    def update(path: str, leaf: Leaf) -> Leaf:
         if path in casts:
             return with_read_dtype(leaf, casts[path])
         if read_dtype(leaf) != leaf.dtype:
             return leaf
         return with_read_dtype(leaf, dtypes_of(path, leaf.dtype).read)
 
-    return map_leaves(features, mark)
+    return map_leaves(features, update)
 
 
 def with_read_dtypes_if_changed(features: Features, before: Features) -> Features:
-    """Mark the columns that are new or changed. The others stay as they are, even if a cast was removed from them."""
+    """Set the read dtypes of new and changed columns. The others stay as they are, even if a cast was removed."""
     changed = Features({name: feature for name, feature in features.items() if feature != before.get(name)})
     return Features({**features, **with_read_dtypes(changed, {})})
 

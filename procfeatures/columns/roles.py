@@ -25,7 +25,7 @@ _TOKEN_MASKS = (
     "special_tokens_mask",
 )
 
-#: The column that gives, for each output row, the row that it came from.
+#: The column that gives, for each output row, the source row that it came from.
 ORIGINS = "overflow_to_sample_mapping"
 
 
@@ -34,7 +34,7 @@ class RoleKind(Enum):
     IDS = auto()
     ATTENTION = auto()
     POSITIONS = auto()
-    #: How many tokens each document of a pack has. It stands in for positions that a trainer dropped.
+    #: The number of tokens in each document of a pack. It replaces `position_ids` if a trainer dropped those.
     DOCUMENTS = auto()
     #: Any other input with a value for each token.
     PER_TOKEN = auto()
@@ -58,7 +58,7 @@ class RoleKind(Enum):
     #: Numbers to regress, or a 0 or 1 for each class.
     SCORES = auto()
 
-    #: Labels that lie on an image and are padded with it, such as boxes and masks. Their `Target` batches them.
+    #: Labels that are located on an image and are padded with it, such as boxes and masks. Their `Target` batches them.
     TARGET = auto()
 
     #: Batched as the processor does it, or else stacked.
@@ -91,7 +91,7 @@ DECODER = Group("decoder_")
 @dataclass(frozen=True)
 class Role:
     kind: RoleKind
-    #: The text that it is padded with, if any.
+    #: The group of token columns that this column is padded along with, if any.
     group: Group | None = None
     #: What a `PER_TOKEN` column is padded with. For boxes it is a box.
     fill: int | tuple[int, ...] = 0
@@ -122,12 +122,15 @@ def is_labels(name: str) -> bool:
 class Dtypes(NamedTuple):
     stored: str
     read: str
-    #: The role that decided them, in words. Empty if none did.
+    #: The name of the role that decided the dtypes, for display. Empty if no role did.
     why: str = ""
 
 
 def dtypes_of(path: str, dtype: str) -> Dtypes:
-    """How a column that was made in `dtype` is stored and read. Saved datasets concatenate only while this holds."""
+    """The stored and read dtypes of a column that was produced in `dtype`.
+
+    If these rules change, datasets saved before the change can no longer be concatenated with new ones.
+    """
     name = path.rpartition(".")[2]
     if dtype in INTEGERS and name in (_IDS, "decoder_input_ids", "position_ids"):
         return Dtypes("int32", "int64", "token ids")

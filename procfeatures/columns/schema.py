@@ -1,4 +1,7 @@
-"""The features that fit the rows so far, under the user's `dtypes=`, `casts=` and `compact=`."""
+"""`Schema`, the features that fit all rows seen so far, and `fit`, which converts outputs to a table of a schema.
+
+Both follow the user's `dtypes=`, `casts=` and `compact=`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -24,9 +27,9 @@ from procfeatures.errors import ProcFeaturesError, SchemaError
 
 @dataclass(frozen=True, eq=False)
 class Schema:
-    """It starts blank and widens as rows are seen. The order in which they are seen makes no difference."""
+    """The features of a result. It starts blank and widens as rows are seen, in whatever order they come."""
 
-    # What is settled before any row is seen.
+    # Settings that are known before any row is seen.
     source: Features
     dtypes: Mapping[str, str] = field(default_factory=dict)
     casts: Mapping[str, str | None] = field(default_factory=dict)
@@ -35,16 +38,16 @@ class Schema:
     formula: np.ndarray | None = None
     #: Whether an output called `labels` is text that the tokenizer padded.
     pads_labels: bool = False
-    #: What stands before the name of every output, and is no part of its role.
+    #: A prefix on the name of every output. It is ignored when a column's role is looked up.
     prefix: str = ""
 
-    # What the rows turned out to be.
+    # What has been learned from the rows.
     #: For each output, its spec, starting with the processor's leading axis.
     outputs: Mapping[str, Spec] = field(default_factory=dict)
     #: Source columns that were passed through, and those that were consumed or removed.
     kept: frozenset[str] = frozenset()
     dropped: frozenset[str] = frozenset()
-    #: Outputs that did not fit compact storage.
+    #: Outputs that did not fit compact storage, and are stored in full.
     whole: frozenset[str] = frozenset()
     #: Maps and masks that compact storage narrows, and the dtype that each was made in.
     narrowed: Mapping[str, str] = field(default_factory=dict)
@@ -54,33 +57,27 @@ class Schema:
         return replace(self, outputs={}, kept=frozenset(), dropped=frozenset(), whole=frozenset(), narrowed={})
 
     def widened(self, other: "Schema") -> "Schema":
-        """A schema that also fits the rows that `other` has seen. It is this very object if that already does."""
+        """A schema that also fits the rows that `other` has seen. Returns `self` if it already fits them."""
         outputs = dict(self.outputs)
         for name, spec in other.outputs.items():
             outputs[name] = _join(name, outputs.get(name), spec)
         kept = self.kept | other.kept
         dropped = self.dropped | other.dropped
         whole = self.whole | other.whole
-        narrowed = {
-            **self.narrowed,
-            **{n: str(shapes.join(d, self.narrowed.get(n))) for n, d in other.narrowed.items()},
-        }
-        if (outputs, kept, dropped, whole, narrowed) == (
-            self.outputs,
-            self.kept,
-            self.dropped,
-            self.whole,
-            self.narrowed,
-        ):
+        narrowed = dict(self.narrowed)
+        for name, dtype in other.narrowed.items():
+            narrowed[name] = str(shapes.join(dtype, self.narrowed.get(name)))
+        before = (self.outputs, self.kept, self.dropped, self.whole, self.narrowed)
+        if (outputs, kept, dropped, whole, narrowed) == before:
             return self
         return replace(self, outputs=outputs, kept=kept, dropped=dropped, whole=whole, narrowed=narrowed)
 
     def to_json(self) -> list[object]:
-        """What the rows turned out to be, for `json.dumps`."""
+        """What has been learned from the rows, in a form that `json.dumps` takes."""
         return [dict(self.outputs), sorted(self.kept), sorted(self.dropped), sorted(self.whole), dict(self.narrowed)]
 
     def from_json(self, data: list[Any]) -> "Schema":
-        """These settings, with the rows that `to_json` recorded in place of those seen so far."""
+        """A schema with this one's settings, and with what `to_json` recorded in place of what this one learned."""
         outputs = {name: shapes.from_json(spec) for name, spec in data[0].items()}
         kept, dropped, whole = map(frozenset, data[1:4])
         return replace(self, outputs=outputs, kept=kept, dropped=dropped, whole=whole, narrowed=data[4])
@@ -134,7 +131,7 @@ def has_batch_axis(spec: Spec) -> bool:
 
 
 def row_spec(spec: Spec) -> Spec:
-    """An output's spec less the batch axis. A leading axis that is not 1 for every row is not the batch's."""
+    """An output's spec without its batch axis. A leading axis is the batch axis only if it is 1 for every row."""
     return spec.item if isinstance(spec, Axis) and spec.length == 1 else spec
 
 
@@ -149,11 +146,11 @@ def _join(name: str, before: Spec, now: Spec) -> Spec:
 
 
 class _TooManyValues(Exception):
-    """The column that it names has a row that cannot be stored compactly."""
+    """A row cannot be stored compactly. The argument is the name of its column."""
 
 
 def fit(arrays: Mapping[str, Column], own: Schema, rows: int, schema: Schema) -> tuple[pa.Table, Schema]:
-    """`arrays`, which `own` describes, as a table of `schema` or of a wider one."""
+    """Convert `arrays`, which the schema `own` describes, to a table of `schema`, widening that if necessary."""
     schema = schema.widened(own)
     while True:
         try:

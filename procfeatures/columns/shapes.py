@@ -28,7 +28,7 @@ class Axis(NamedTuple):
 Spec: TypeAlias = "str | Axis | dict[str, Spec] | None"
 
 
-#: How deeply a value may nest. Arrow's files take 64 levels, and NumPy 1 takes 32 axes.
+#: How deeply a value may nest. Arrow's files allow 64 levels, and NumPy 1 allows 32 axes.
 MOST_LEVELS = 30
 
 
@@ -62,9 +62,15 @@ def join(a: Spec, b: Spec) -> Spec:
     if b is None or a == b:
         return a
     if isinstance(a, Axis) and isinstance(b, Axis):
-        # An empty vector says nothing against the other's dtype or axes: `torch.tensor([])` is float32 by default.
-        blank_a, blank_b = (axis.length == 0 and not isinstance(axis.item, Axis) for axis in (a, b))
-        item = join(None if blank_a and not blank_b else a.item, None if blank_b and not blank_a else b.item)
+        # An empty vector must not affect the other's dtype or axes: `torch.tensor([])` is float32 only by default.
+        is_a_empty = a.length == 0 and not isinstance(a.item, Axis)
+        is_b_empty = b.length == 0 and not isinstance(b.item, Axis)
+        if is_a_empty == is_b_empty:
+            item = join(a.item, b.item)
+        elif is_a_empty:
+            item = b.item
+        else:
+            item = a.item
         return Axis(a.length if a.length == b.length else None, item, a.holes or b.holes)
     if isinstance(a, dict) and isinstance(b, dict):
         return {name: join(a.get(name), b.get(name)) for name in {**a, **b}}
@@ -77,7 +83,7 @@ def join(a: Spec, b: Spec) -> Spec:
 
 
 def feature_of(spec: Spec) -> Feature:
-    """The stock feature for a spec."""
+    """The datasets feature for a spec."""
     if isinstance(spec, dict):
         return {name: feature_of(field) for name, field in spec.items()}
     if not isinstance(spec, Axis):
@@ -92,7 +98,7 @@ def feature_of(spec: Spec) -> Feature:
 
 
 def spec_of(feature: Feature) -> Spec:
-    """What a feature tells of its values."""
+    """The spec that a feature declares for its values."""
     if isinstance(feature, dict):
         return {name: spec_of(field) for name, field in feature.items()}
     if isinstance(feature, LISTS):

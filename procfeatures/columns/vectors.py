@@ -9,10 +9,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Vectors:
-    """The innermost lists of a column, end to end. A scalar counts as a list of one."""
+    """The innermost lists of a column, concatenated. A scalar counts as a list of one."""
 
     values: np.ndarray
-    #: The length of each list, and the row that it is in. A row may have several, or none.
+    #: The length of each list, and the row that it belongs to. A row may have several lists, or none.
     lengths: np.ndarray
     rows: np.ndarray
 

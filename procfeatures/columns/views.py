@@ -1,4 +1,4 @@
-"""Zero-copy NumPy views of the rows of one Arrow array. Buffers are resolved once; a row is then arithmetic."""
+"""Zero-copy NumPy views of an Arrow array's rows. Buffers are looked up once, so reading a row is only slicing."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
@@ -14,15 +14,15 @@ from procfeatures.columns.features import LISTS, Leaf, innermost, is_leaf, leave
 from procfeatures.columns.shapes import spec_of, unwrap
 from procfeatures.compat.hf_dataset import Feature
 
-#: One row of numbers in its stored dtype. It is not the caller's to change.
+#: One row of numbers in its stored dtype. The caller must not modify it.
 View: TypeAlias = np.ndarray | np.generic | CompactRow
-#: From a row number to a `View`, None, or a list or dict of those.
+#: A function from a row number to a `View`, None, or a list or dict of those.
 Viewer = Callable[[int], Any]
 OtherViewer = Callable[[pa.Array, Feature], Viewer]
 
 
 class Joined(Sequence[np.ndarray]):
-    """Many short vectors end to end. Handling them as one array saves a Python step for each."""
+    """Many short vectors, concatenated. Handling them as one array saves a Python step for each."""
 
     def __init__(self, values: np.ndarray, lengths: list[int]) -> None:
         self.values = values
@@ -40,13 +40,13 @@ class Joined(Sequence[np.ndarray]):
 
 
 class UniformRows(partial):
-    """The viewer of rows that have one shape and no nulls. As a `partial` it costs no Python step."""
+    """The viewer of rows that have one shape and no nulls. It is a `partial`, so a call adds no Python frame."""
 
     rows: np.ndarray
 
     @classmethod
     def of(cls, rows: np.ndarray, as_arrays: bool) -> "UniformRows":
-        """With `as_arrays`, even a row of one number is a view."""
+        """With `as_arrays`, a row that is a single number comes as a 0-d view and not as a NumPy scalar."""
         block = cls(lambda row: rows[row, ...]) if as_arrays and rows.ndim == 1 else cls(rows.__getitem__)
         block.rows = rows
         return block
@@ -66,7 +66,7 @@ class IntegerVectors:
 
 
 def stack(views: Sequence[Any], dtype: np.dtype) -> np.ndarray:
-    """Rows of one shape as one new array, with one copy."""
+    """Stack rows of one shape into a new array, copying the data only once."""
     shape = views[0].shape
     if isinstance(views[0], CompactRow):
         out = np.empty((len(views), *shape), dtype)
@@ -97,7 +97,7 @@ def viewer(array: pa.Array, feature: Feature, other: OtherViewer = python_viewer
 
     Numbers come as read-only arrays, a struct as a dict, a compact row as a `CompactRow` and a null as None. Lists that
     do not form an array, being jagged or holding nulls, come as lists. `other` reads whatever holds no numbers.
-    `writable` is for an array in private memory. Its numbers, single ones too, then come as arrays that can be changed.
+    Pass `writable` only for an array in private memory. Its numbers, even scalars, then come as writable arrays.
     """
     if not has_numbers(feature):
         return other(array, feature)
@@ -131,7 +131,10 @@ def _lists(array: pa.Array, items: Callable[[], Viewer]) -> Viewer:
 
 
 def _tensors(array: pa.Array, declared: tuple[int | None, ...], writable: bool) -> Viewer:
-    """Shapes come from the offsets. The declared shape only supplies the axes below an empty one."""
+    """A viewer of nested lists of numbers.
+
+    Shapes come from the offsets. The declared shape only supplies the axes below an empty one.
+    """
     rows = len(array)
     bounds = np.arange(rows + 1)  # where each row starts in the level that the loop has reached
     shapes = np.empty((rows, len(declared)), np.int64)
@@ -175,7 +178,7 @@ def _tensors(array: pa.Array, declared: tuple[int | None, ...], writable: bool) 
 
 
 def _rows_with(flags: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """Which rows own a flagged item."""
+    """Which rows contain a flagged item."""
     return np.diff(np.searchsorted(np.flatnonzero(flags), bounds - bounds[0])) > 0
 
 
@@ -199,7 +202,7 @@ def _values(array: pa.Array) -> np.ndarray:
 
 
 class _Writable:
-    """Arrow calls every buffer that it has read immutable."""
+    """Exposes an array's memory as writable. Arrow flags every buffer that it has read as immutable."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values

@@ -1,1 +1,1 @@
-"""Private names and global state of the libraries underneath."""
+"""All uses of the private names and global state of the libraries that procfeatures builds on."""

@@ -1,4 +1,4 @@
-"""Process-wide state that processors touch: seeding it, and leaving it as it was found."""
+"""Saving, restoring and seeding shared state: random generators, torch's thread count and tokenizer settings."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ from procfeatures.compat.hf_processor import Tokenizer, rust_tokenizer
 RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
 
-class _Keepers:
-    """Blocks in several threads overlap. The last to end puts back what the first found."""
+class _OpenBlocks:
+    """Tracks `keep_random_state` blocks that overlap in several threads.
+
+    The last block to end restores the state that the first one saved.
+    """
 
     lock = threading.Lock()
     count = 0
@@ -31,31 +34,33 @@ def random_position() -> tuple[object, ...]:
 
 @contextmanager
 def keep_random_state(generators: Sequence[RandomGenerator] = ()) -> Iterator[None]:
-    """Of the global generators, and of `generators`."""
+    """Restore the global random generators, and also `generators`, when the block ends."""
     states = list(map(state_of, generators))
-    own = random.getstate(), np.random.get_state(), torch.get_rng_state(), _cuda_states()
-    with _Keepers.lock:
-        _Keepers.first = own if not _Keepers.count else _Keepers.first
-        _Keepers.count += 1
+    saved = random.getstate(), np.random.get_state(), torch.get_rng_state(), _cuda_states()
+    with _OpenBlocks.lock:
+        if not _OpenBlocks.count:
+            _OpenBlocks.first = saved
+        _OpenBlocks.count += 1
     try:
         yield
     finally:
-        with _Keepers.lock:
-            _Keepers.count -= 1
-            python, numpy, tensors, cuda = own if _Keepers.count else _Keepers.first
+        with _OpenBlocks.lock:
+            _OpenBlocks.count -= 1
+            python, numpy, tensors, cuda = saved if _OpenBlocks.count else _OpenBlocks.first
             random.setstate(python)
             np.random.set_state(numpy)
             torch.set_rng_state(tensors)
             if cuda:
                 torch.cuda.set_rng_state_all(cuda)
-            elif torch.cuda.is_initialized():  # It started within the block, and `set_seed` seeds it like the CPU.
+            elif torch.cuda.is_initialized():
+                # CUDA started inside the block, so no state was saved. Give it the CPU's seed, as `set_seed` does.
                 torch.cuda.manual_seed_all(torch.initial_seed())
         for generator, state in zip(generators, states, strict=True):
             _restore(generator, state)
 
 
 def _cuda_states() -> list[torch.Tensor]:
-    """Asking for them would start CUDA, so there are none until something else has."""
+    """The states of CUDA's generators. Empty until CUDA has started, because asking for them would start it."""
     return torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
 
@@ -93,7 +98,10 @@ def reseed(generator: RandomGenerator, seed: int) -> None:
 
 @contextmanager
 def one_torch_thread() -> Iterator[None]:
-    """Sums come out the same whatever the number of workers, and a forked worker never waits on OpenMP's threads."""
+    """Limit torch to one thread inside the block.
+
+    Sums then do not depend on the number of workers, and a forked worker never waits on OpenMP's threads.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -104,7 +112,10 @@ def one_torch_thread() -> Iterator[None]:
 
 @contextmanager
 def keep_tokenizer_settings(tokenizer: Tokenizer | None) -> Iterator[None]:
-    """Calling a tokenizer leaves that call's padding and truncation on it, where `save_pretrained` finds them."""
+    """Restore a tokenizer's settings when the block ends.
+
+    Calling a tokenizer leaves that call's padding and truncation set on it, and `save_pretrained` would save them.
+    """
     backend = rust_tokenizer(tokenizer)
     if tokenizer is None or backend is None:
         yield

@@ -41,12 +41,15 @@ def fingerprint(dataset: Dataset) -> str:
 
 
 def indices(dataset: Dataset) -> np.ndarray | None:
-    """For a shuffled or selected dataset, the table's row behind each row."""
+    """For a shuffled or selected dataset, each row's index in the underlying table. None for other datasets."""
     return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
 
 
 def as_class(dataset: Dataset, cls: type[D], **settings: Any) -> D:
-    """A twin of `dataset` that shares its data and fingerprint, as another class and with another `type` of format."""
+    """A shallow copy of `dataset` as an instance of `cls`, sharing its data and fingerprint.
+
+    `settings` may override the `type` and the `columns` of its format.
+    """
     copied = object.__new__(cls)
     shallow = copy.copy(dataset)
     copied.__setstate__(shallow.__dict__)
@@ -67,12 +70,15 @@ def relabel(dataset: Dataset, features: Features, fingerprint: str) -> Dataset:
 
 
 def no_rows(schema: pa.Schema) -> pa.Table:
-    """`Schema.empty_table` fails on a list of one of datasets' extension types."""
+    """An empty table. `Schema.empty_table` fails on a list of one of datasets' extension types."""
     return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
 def blocks(dataset: Dataset) -> list[Table]:
-    """The pieces of a dataset's table. One from a file has a `path`, and `replays` says what was done to it since."""
+    """The blocks that make up a dataset's table.
+
+    A block that is mapped from a file has a `path`, and its `replays` list the operations applied to it since.
+    """
     data = dataset.data
     return list(chain.from_iterable(data.blocks)) if isinstance(data, ConcatenationTable) else [data]
 
@@ -86,7 +92,7 @@ def rebuilt(dataset: Dataset, make: Callable[[Table], pa.Table]) -> pa.Table:
 
 
 def is_map_worker() -> bool:
-    """Whether `multiprocess`, with which `Dataset.map` serves num_proc, started this process."""
+    """Whether this process was started by `multiprocess`, which `Dataset.map` uses for `num_proc`."""
     return multiprocess.parent_process() is not None
 
 

@@ -39,7 +39,7 @@ def sampling_settings(model: object) -> dict[str, object]:
 
 
 def drops_merges(tokenizer: object) -> bool:
-    """Whether it has BPE dropout or Unigram sampling, whose draws nothing seeds."""
+    """Whether a tokenizer uses BPE dropout or Unigram sampling. Their random draws cannot be seeded."""
     model = getattr(rust_tokenizer(tokenizer), "model", None)
     return bool(getattr(model, "dropout", None) or getattr(model, "alpha", None))
 
@@ -61,7 +61,7 @@ def warn_if_too_long(tokenizer: Tokenizer, ids: Sized, max_length: int | None, v
 
 
 def lasting_state(tokenizer: Tokenizer) -> dict[str, object]:
-    """A tokenizer's attributes, less those that calling it changes and those that its Rust tokenizer repeats."""
+    """A tokenizer's attributes, except those that a call changes and those that duplicate its Rust tokenizer."""
     state = {name: value for name, value in vars(tokenizer).items() if name not in ("deprecation_warnings", "cache")}
     backend = rust_tokenizer(tokenizer)
     if backend is not None:
@@ -74,7 +74,7 @@ def lasting_state(tokenizer: Tokenizer) -> dict[str, object]:
 
 def declared_kwargs(processor: Any) -> tuple[bool, dict[str, object]]:
     """Whether a multimodal processor routes `text_kwargs` and the like itself, and the keywords it declares."""
-    # It does if its call uses `_merge_kwargs`, or goes on to the base class's call, which does.
+    # It routes them if its `__call__` uses `_merge_kwargs`, or calls the base class's `__call__`, which uses it.
     if not {"_merge_kwargs", "__call__"} & set(inspect.unwrap(type(processor).__call__).__code__.co_names):
         return False, {}
     last = list(inspect.signature(processor.__call__).parameters.values())[-1]
@@ -114,7 +114,8 @@ def replaced_methods(part: SubProcessor) -> dict[str, object] | None:
 def takes_tensors_as_images(part: SubProcessor) -> bool:
     """Whether an image processor turns a PIL image into a tensor before it looks at it.
 
-    The backend's `process_image` does so, and no class of transformers looks earlier. A user's own method might.
+    The backend's `process_image` converts it first, and no class in transformers looks at the image before that. A
+    method that the user has overridden might.
     """
     replaced = replaced_methods(part)
     if replaced is None or "process_image" in replaced:
@@ -133,7 +134,7 @@ def chat_kwargs(processor: Tokenizer | ProcessorMixin, kwargs: Mapping[str, obje
 
 
 def ctc_frames(model: object) -> Callable[[np.ndarray], np.ndarray] | None:
-    """From lengths of waveforms to how many frames a model like wav2vec2 makes of each."""
+    """A function from waveform lengths to the numbers of frames that a model like wav2vec2 outputs, or None."""
     count = getattr(model, "_get_feat_extract_output_lengths", None)
     return None if count is None else lambda samples: count(torch.tensor(samples, dtype=torch.int64)).numpy()
 
@@ -152,14 +153,14 @@ def attention_of(config: object) -> str:
 
 
 def whisper_languages() -> dict[str, str]:
-    """The code for each code and each name of a language."""
+    """A mapping from each of Whisper's language names and codes to the language's code."""
     from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
     return {**TO_LANGUAGE_CODE, **{code: code for code in LANGUAGES}}
 
 
 def batch_feature(outputs: dict[str, object]) -> Mapping[str, object]:
-    """As a processor returns them."""
+    """Wrap outputs in a `BatchFeature`, the type that a processor returns."""
     return _batch_feature_class()(outputs)
 
 
@@ -180,9 +181,10 @@ def sampled_frames(part: Any, metadata: Mapping[str, Any], kwargs: Mapping[str, 
 def direct_call(
     part: Any, image: object, kwargs: Mapping[str, object], normaliser: Callable[[Callable], Callable]
 ) -> Callable[[torch.Tensor], dict[str, object]]:
-    """The torchvision backend's own `_preprocess`, under the settings that a plain call of `image` gives it.
+    """A function that calls the torchvision backend's `_preprocess` directly on one image tensor.
 
-    `normaliser` makes a stand-in for the processor's `rescale_and_normalize`.
+    It uses the settings that the reference call on `image` passes to `_preprocess`. `normaliser` is given the
+    processor's `rescale_and_normalize`, and returns a replacement for it.
     """
     copied = copy.copy(part)
     calls = []
@@ -198,6 +200,6 @@ def direct_call(
 
     def call(tensor: torch.Tensor) -> dict[str, object]:
         output = type(part)._preprocess(copied, [tensor], *args, **{**settings, "return_tensors": None})
-        return {name: value[None] for name, (value,) in output.items()}  # Stacking would copy it.
+        return {name: value[None] for name, (value,) in output.items()}  # `torch.stack` would make a copy.
 
     return call

@@ -1,4 +1,4 @@
-"""What the private stages of an `IterableDataset` show: where its rows come from, and whether ranks agree on them."""
+"""Inspecting an `IterableDataset`'s private stages: where its rows come from, and whether ranks share one order."""
 
 import inspect
 import os
@@ -17,7 +17,7 @@ from datasets.packaged_modules.generator.generator import Generator as Generator
 class GeneratorSource:
     """What `IterableDataset.from_generator` was given."""
 
-    #: The same object in every stream that is made from that one.
+    #: Every stream that is derived from the original shares this object, so it identifies the generator.
     builder: Any
     kwargs: Mapping[str, object]
 
@@ -42,17 +42,18 @@ def generators_before(last: object) -> Iterator[GeneratorSource]:
 
 
 def _stages(last: Any) -> Iterator[Any]:
-    """A stage and all before it."""
+    """Yield `last` and every stage upstream of it."""
     yield last
-    for stage in [last.ex_iterable] if hasattr(last, "ex_iterable") else getattr(last, "ex_iterables", ()):
+    upstream = [last.ex_iterable] if hasattr(last, "ex_iterable") else getattr(last, "ex_iterables", ())
+    for stage in upstream:
         yield from _stages(stage)
 
 
 def is_split_without_a_seed() -> bool:
-    """Whether the stream that is being set up gives each rank a part of an order that the ranks do not share.
+    """Whether the stream that is being set up is split between ranks that each see it in a different order.
 
-    A stage is not told of the stages after it, nor of a split. `split_dataset_by_node` returns a plain stream, and
-    accelerate wraps one. So we find the stream, and how it is split, among our callers.
+    A stage does not know about later stages or about a split: `split_dataset_by_node` returns a plain
+    `IterableDataset`, and accelerate wraps one. So we search the call stack for the stream and for how it is split.
     """
     stream = None
     frame = inspect.currentframe()
@@ -83,7 +84,7 @@ def _world_size() -> int:
 
 
 def _is_split_by_shards(stream: IterableDataset) -> bool:
-    """Otherwise each rank reads all rows, and keeps one in every `world_size`."""
+    """Whether each rank gets whole shards. Otherwise each reads all rows, and keeps one in every `world_size`."""
     split = stream._distributed
     assert split is not None
     strategy = getattr(split, "strategy", "auto")
@@ -91,13 +92,16 @@ def _is_split_by_shards(stream: IterableDataset) -> bool:
 
 
 def _has_unseeded_order(stream: IterableDataset, by_shards: bool) -> bool:
-    """For a split by shards only the order of the shards matters, and otherwise that of the rows."""
+    """Whether an unseeded stage decides the order of the shards (with `by_shards`) or else that of the rows."""
     unseeded = [stage for stage in _stages(stream._ex_iterable) if _is_unseeded(getattr(stage, "generator", None))]
     return any(map(_shuffles_shards, unseeded)) if by_shards else bool(unseeded)
 
 
 def _shuffles_shards(stage: Any) -> bool:
-    """`shuffle` does, unless `skip` or `take` has fixed their order. `interleave_datasets` does not."""
+    """Whether a stage reorders the shards.
+
+    `shuffle` does, unless an earlier `skip` or `take` has fixed their order. `interleave_datasets` does not.
+    """
     if not isinstance(stage, BufferShuffledExamplesIterable):
         return False
     while hasattr(stage, "ex_iterable"):
@@ -108,7 +112,7 @@ def _shuffles_shards(stage: Any) -> bool:
 
 
 def _is_unseeded(generator: object) -> bool:
-    """Without a seed NumPy takes 128 random bits, which is far more than a seed that a person gives."""
+    """Whether a NumPy generator has no seed. It then holds 128 random bits, far more than a person would choose."""
     if not isinstance(generator, np.random.Generator):
         return False
     seed = getattr(generator.bit_generator, "_seed_seq", None)

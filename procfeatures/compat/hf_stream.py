@@ -29,18 +29,18 @@ RowReader = Callable[[pa.Table], Callable[[int], Row]]
 class Hooks(NamedTuple):
     """What a stage that maps tables calls."""
 
-    #: Gives the function for one pass.
+    #: Returns the function to apply to the tables during one pass over the stream.
     start: Callable[[], TableFunction]
-    #: Is given the generators behind a pass that has reached its end.
+    #: Called at the end of a pass, with the user's generators that the stream reads from.
     finish: Callable[[list[GeneratorSource]], None]
-    #: Is called if this stream, or one made from it, has an unseeded order and is split between ranks.
+    #: Called if this stream, or one derived from it, has an unseeded order and is split between ranks.
     refuse_split: Callable[[], None]
-    #: If given, batches are joined until it says that they are enough for one call of the function.
+    #: If given, batches are collected until this returns True, and the function then gets them as one table.
     are_enough: Callable[[list[pa.Table]], bool] | None
 
 
 class _Stage(_BaseExamplesIterable):
-    """A stage that leaves sharding and shuffling to the stage before it. `apply` is what each kind does to its rows."""
+    """A stage that delegates sharding and shuffling to the previous stage. Each subclass defines its `apply`."""
 
     is_typed = True
 
@@ -87,7 +87,7 @@ class _Tables(_Stage):
 
 
 class _Encoded(_Tables):
-    """Tables from a stage that yields Python objects. `apply` is the number of rows in each, and an `Encode`."""
+    """Turns a stage's Python rows into tables. `apply` is a pair: the rows per table, and an `Encode`."""
 
     def _init_state_dict(self) -> dict:
         self._state_dict = state = self.ex_iterable._init_state_dict()
@@ -95,13 +95,13 @@ class _Encoded(_Tables):
 
     def _iter_arrow(self) -> Iterator[tuple[ExampleKey, pa.Table]]:
         examples = iter(self.ex_iterable)
-        (batch_size, encode) = self.apply
+        batch_size, encode = self.apply
         while rows := list(islice(examples, batch_size)):
             yield rows[0][0], encode([row for _, row in rows])
 
 
 class _Mapped(_Tables):
-    """`apply` is its `Hooks`."""
+    """Applies a function to each table of the previous stage. `apply` is a `Hooks`."""
 
     def _init_state_dict(self) -> dict:
         # datasets calls this whenever a stream with this stage is made, and before each pass.
@@ -133,7 +133,7 @@ def _joined(
 class _Rows(_Stage):
     """The rows of a stage's tables. `apply` is a `RowReader`.
 
-    It offers no tables itself, so later stock stages pass its rows on untouched.
+    It has no `iter_arrow`, so any later stage of datasets' own passes its rows on untouched.
     """
 
     def _init_state_dict(self) -> dict:
@@ -186,7 +186,7 @@ def map_tables(
 
 
 def cast_table(table: pa.Table, features: Features) -> pa.Table:
-    """The cast that a stream makes of its tables."""
+    """Cast a table as an `IterableDataset` does: missing columns become nulls."""
     for name in features.keys() - set(table.column_names):
         table = table.append_column(name, pa.nulls(len(table)))
     return cast_table_to_features(table, features)

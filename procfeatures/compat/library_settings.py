@@ -1,4 +1,4 @@
-"""The settings of torch and Pillow that change what a processor returns. They are in the cache key."""
+"""The settings of torch and Pillow that change what a processor returns. They are part of the cache key."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class LibrarySettings:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Only autocast ends with the block. The caller's process has the other settings already."""
+        """Apply the settings. Only autocast is undone afterwards: the caller's process already has the others."""
         torch.set_default_dtype(self.default_dtype)
         for (module, name), value in zip(_PILLOW, self.pillow, strict=True):
             setattr(import_module(module), name, value)

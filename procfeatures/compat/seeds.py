@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-_WORDS = 624  # in the state of a Mersenne Twister
+_WORDS = 624  # the size of a Mersenne Twister's state, in 32-bit words
 _LONGEST_SEED = 64  # in words
-_NUMPY_UNSEEDED = 1 << 31, _WORDS - 1  # its first word and its position, after it has taken the system's entropy
+# The first word and the position of NumPy's state, right after it has been initialised from the system's entropy.
+_NUMPY_UNSEEDED = 1 << 31, _WORDS - 1
 
 
 def chosen_seeds() -> list[object]:
-    """For torch, NumPy and Python: a value that follows the user's seed, or None if the generator has none.
+    """For torch, NumPy and Python: a value that depends on the user's seed, or None if the generator is unseeded.
 
-    NumPy's and Python's keep no seed, so their states stand for it. Once drawn from, they count as seeded.
+    NumPy and Python do not record the seed, so their whole state is used instead. Their generators count as seeded
+    once they have been drawn from.
     """
     of_torch = torch.initial_seed()
     of_numpy: Any = np.random.get_state()

@@ -1,4 +1,4 @@
-"""Where torch and NumPy differ."""
+"""Small helpers for torch tensors, and conversions between tensors, NumPy arrays and PIL images."""
 
 from contextlib import AbstractContextManager
 
@@ -8,7 +8,7 @@ import PIL.Image
 import PIL.ImageOps
 import torch
 
-#: What a read hands to the caller for one numeric leaf.
+#: The type in which a read returns one numeric value or array.
 Array = np.ndarray | torch.Tensor
 
 
@@ -20,12 +20,12 @@ def to_numpy(value: object) -> np.ndarray:
 
 
 def as_plain_tensors() -> AbstractContextManager[object]:
-    """Within it, torch's functions treat instances of a subclass as plain tensors."""
+    """A context in which torch's functions treat instances of a `Tensor` subclass as plain tensors."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
 def as_tensor(image: object) -> torch.Tensor:
-    """A prepared image as (channels, height, width). That of a PIL image has the channels last in memory."""
+    """A prepared image as a (channels, height, width) tensor. A PIL image stays channels-last in memory."""
     if isinstance(image, PIL.Image.Image):
         return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
     return torch.as_tensor(image)

@@ -24,29 +24,31 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# The tables that a tokenizer was built from. They take long to copy, and never change.
+# The attributes that hold the tables a tokenizer was built from. They are slow to copy and never change, so copies
+# share them.
 _TABLES = ("_vocab", "_merges")
 
 
 def exact_copy(value: T, processor: HFProcessor, *, share_models: bool = False) -> T:
     """A deep copy of `value`, which is `processor` or holds it.
 
-    Sharing the tokenizers' models saves nearly all the time. It is only for copies of our own copy, because a user may
-    later change a setting of the model, such as its dropout.
+    `share_models` reuses the Rust tokenizers' models, which saves nearly all of the time. Use it only to copy a
+    processor that is already our own copy: a user may later change a setting of their model, such as its dropout.
     """
     memo: dict[int, object] = {}
     for holder in _tokenizers_in(processor, set()):
         memo.update({id(table): table for table in map(vars(holder).get, _TABLES) if table is not None})
         backend: Any = rust_tokenizer(holder)
         model = backend.model if share_models else _copy_model(backend.model)
-        # A step written in Python has no JSON. Such tokenizers, like RoFormer's, copy themselves.
+        # A step written in Python cannot be serialised to JSON. `deepcopy` then copies the tokenizer in the usual way,
+        # as it does RoFormer's.
         with suppress(Exception):
             memo[id(backend)] = _assemble(model, _all_but_the_model(backend), backend.encode_special_tokens)
     return copy.deepcopy(value, memo)
 
 
 def exact_pickle(value: object) -> bytes:
-    """As `cloudpickle.dumps`."""
+    """Like `cloudpickle.dumps`, but Rust tokenizers come back exactly as they were."""
     file = io.BytesIO()
     _Pickler(file).dump(value)
     return file.getvalue()
@@ -64,7 +66,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _tokenizers_in(value: object, seen: set[int]) -> Iterator[object]:
-    """A multimodal processor may have several, under any name."""
+    """Every tokenizer inside `value` that has a Rust backend. A processor may hold several, under any name."""
     if id(value) in seen or isinstance(value, (type, ModuleType)):
         return
     seen.add(id(value))

@@ -1,4 +1,4 @@
-"""What an engine is, and what it may ask of the work that it runs."""
+"""The interfaces of an engine and of the work that it runs, and helpers for splitting and testing ranges of rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,19 +8,19 @@ from typing import Protocol
 from procfeatures.errors import ProcFeaturesError
 
 Ranges = Sequence[tuple[int, int]]
-#: Is told how many of a load's rows are done.
+#: A callback that is given the number of a load's rows that are done.
 Progress = Callable[[int], None]
 
 _SHARD_BYTES = 1 << 30
-#: A worker commits what it has this often, which bounds what a kill can lose.
+#: A worker commits its finished rows this often, which limits how much work is lost if it is killed.
 COMMIT_SECONDS = 30.0
 
 
 class Rows(Protocol):
-    """Rows that any worker can process. It can be pickled."""
+    """Rows that any worker can process. Implementations must be picklable."""
 
     def attempt(self, start: int, stop: int) -> None:
-        """Process a range of rows and write nothing, to see whether the worker lives."""
+        """Process a range of rows and write nothing, to see whether the worker survives."""
 
 
 class Work(Rows, Protocol):
@@ -28,13 +28,13 @@ class Work(Rows, Protocol):
 
     @property
     def folder(self) -> Path:
-        """Where they are written. An engine may leave files named `*.partial` there."""
+        """The folder that the rows are written to. An engine may leave files named `*.partial` there."""
 
     def write(self, start: int, stop: int, carry_on: Callable[[int], bool]) -> None:
-        """Write a range of rows. `carry_on(rows done)` is asked after each batch."""
+        """Write a range of rows. After each batch it calls `carry_on(rows done)`, and stops if that is False."""
 
     def for_another_thread(self) -> "Work":
-        """The same work, safe to run beside this."""
+        """The same work, in a form that another thread can safely run at the same time."""
 
     def source_files(self) -> list[str]:
         """Some of the files that a worker must be able to read."""
@@ -47,11 +47,11 @@ class Load:
     gaps: Ranges
     batch_size: int
     row_bytes: float
-    #: The time that they would take on one thread.
+    #: The estimated time to process the rows on one thread.
     seconds: float
     #: How many threads are safe and worth starting, however many cores there are.
     threads: int
-    #: Whether it may run in processes that the user did not ask for. A user's own code may not survive a fork.
+    #: Whether the engine may start processes that the user did not ask for. A user's own code may not survive a fork.
     may_fork: bool
 
 
@@ -61,10 +61,10 @@ class Engine(Protocol):
         """Whether its workers are sure to be other processes."""
 
     def run(self, work: Work, load: Load, progress: Progress) -> None:
-        """Have every gap written, or raise."""
+        """Write every gap of the load, or raise."""
 
     def survives(self, work: Rows, start: int, stop: int) -> bool:
-        """Whether a worker lives through an attempt at these rows."""
+        """Whether a worker can process these rows without crashing."""
 
 
 class WorkerDied(ProcFeaturesError):
@@ -75,9 +75,9 @@ class WorkerDied(ProcFeaturesError):
 
 
 def fatal_rows(engine: Engine, work: Rows, suspects: Ranges) -> list[int]:
-    """The rows on which a worker dies even alone."""
+    """The rows that crash a worker even when processed alone, found by bisecting `suspects`."""
     failing = [(start, stop) for start, stop in suspects if start < stop and not engine.survives(work, start, stop)]
-    if not failing or not engine.survives(work, 0, 0):  # It dies whatever it is given.
+    if not failing or not engine.survives(work, 0, 0):  # A crash on an empty range is no row's fault.
         return []
     found = []
     while failing:

@@ -21,8 +21,8 @@ from procfeatures.engines import machine
 from procfeatures.engines.base import Load, Progress, Ranges, Rows, Work, WorkerDied, split_ranges
 from procfeatures.errors import ProcFeaturesError
 
-#: The rows done of each range, or -1 before it starts, then a flag that tells workers to stop. It has no lock, which a
-#: dying worker could hold.
+#: Progress that workers share with the parent: for each range the rows done, or -1 before it starts, and at the end a
+#: flag that tells workers to stop. It has no lock, because a worker could die while holding one.
 Board = MutableSequence[int]
 
 _DIED = (
@@ -31,7 +31,7 @@ _DIED = (
 )
 
 _THREADS_THAT_SCALE = 2  # More than these spend much of their time waiting for the GIL.
-_SECONDS_PER_PROCESS = 1.5  # what a job must take to be worth one more
+_SECONDS_PER_PROCESS = 1.5  # Start one process for each this many seconds of estimated work.
 _PROCESS_BYTES = 400e6
 _ROWS_IN_MEMORY = 10
 
@@ -70,7 +70,7 @@ class LocalEngine:
 
 
 def refuse_while_spawning() -> None:
-    """A spawned worker that runs its script's top level again would wait for ever on its parent's lock."""
+    """Refuse to run in a spawned worker that is importing its script. It would wait for ever on its parent's lock."""
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise ProcFeaturesError('A script that spawns workers needs the guard `if __name__ == "__main__":`.')
 
@@ -80,9 +80,10 @@ def _thread_count(load: Load) -> int:
 
 
 def _process_count(load: Load) -> int | None:
-    """None where threads do as well, or where processes that nobody asked for would not be safe.
+    """How many processes to start when `num_proc` is not given.
 
-    Any start method but fork would run the user's script again.
+    None if threads do as well, or if it is not safe to start processes that the user did not ask for. Only fork is
+    safe, because any other start method would run the user's script again.
     """
     if not load.may_fork or sys.platform != "linux" or _context().get_start_method() != "fork":
         return None
@@ -144,8 +145,8 @@ def _start_worker(work: Rows, board: Board) -> None:
 @contextlib.contextmanager
 def _threads(work: Work, places: int, count: int) -> Iterator[tuple[Executor, Board]]:
     board = [0] * places
-    twins = [work, *(work.for_another_thread() for _ in range(count - 1))]
-    yield ThreadPoolExecutor(count, "procfeatures", lambda: _start_worker(twins.pop(), board)), board
+    copies = [work, *(work.for_another_thread() for _ in range(count - 1))]
+    yield ThreadPoolExecutor(count, "procfeatures", lambda: _start_worker(copies.pop(), board)), board
 
 
 @contextlib.contextmanager
@@ -156,17 +157,17 @@ def _processes(work: Rows, places: int, count: int) -> Iterator[tuple[Executor, 
         )
     context = _context()
     board = cast(Board, context.RawArray("q", places))
-    # A spawned worker gets its work through shared memory. A file would outlive a kill, with any secret that the
-    # function holds, and the parent blocks for ever on a full pipe if the worker dies early.
-    parcel: Rows | ctypes.Array = work
+    # A spawned worker gets its work through shared memory. A file would be left behind after a kill, with any secret
+    # that the function holds. With a pipe, the parent would block for ever if the worker died before emptying it.
+    payload: Rows | ctypes.Array = work
     if context.get_start_method() != "fork":
         pickled = pickle.dumps(work)
-        parcel = context.RawArray("c", len(pickled))
-        parcel.raw = pickled
+        payload = context.RawArray("c", len(pickled))
+        payload.raw = pickled
     before = os.environ.get("TOKENIZERS_PARALLELISM")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The tokenizer's threads do not survive a fork.
     try:
-        yield ProcessPoolExecutor(count, context, _start_process, (parcel, board)), board
+        yield ProcessPoolExecutor(count, context, _start_process, (payload, board)), board
     finally:
         del os.environ["TOKENIZERS_PARALLELISM"]
         if before is not None:
@@ -177,7 +178,7 @@ def _start_process(work: Rows | ctypes.Array, board: Board) -> None:
     # Ctrl-C reaches every process. Only the parent acts on it: it sets the stop flag, and each worker then finishes
     # its batch and commits its shard.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # A parent that is killed cannot set that flag, so a thread watches for its end.
+    # A parent that is killed cannot set that flag, so a thread exits the worker when the parent dies.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # A fork does not copy torch's threads, and an operation that waited for them would hang. So never use them here.
     torch.set_num_threads(1)
@@ -197,7 +198,8 @@ def _context() -> BaseContext:
     theirs = None if other is None else other.get_start_method(allow_none=True)
     ours = multiprocessing.get_start_method(allow_none=True)
     default = multiprocessing.get_all_start_methods()[0]
-    # Each records its default as a choice once it is used, and that of `multiprocess` is fork on macOS too.
+    # Each library records its default as if the user had chosen it once it is used, and the default of `multiprocess`
+    # is fork even on macOS.
     if ours in (None, default) and theirs not in (None, "fork"):
         return multiprocessing.get_context(theirs)
     return multiprocessing.get_context(default if ours is None else ours)

@@ -1,4 +1,4 @@
-"""What this process may use of its machine.
+"""How many cores and how much memory this process may use.
 
 joblib reads a CPU quota only at the root of the cgroup tree, where Slurm and systemd set none, and psutil reads no
 cgroup at all. So the limits are read here.
@@ -47,7 +47,7 @@ def _ranks() -> int:
 
 
 def _slurm_tasks() -> int:
-    """How many tasks srun started on a node. It writes "4(x2),3" for three nodes, of which the first has the most."""
+    """How many tasks srun started on a node. For "4(x2),3" (three nodes) this is the first and largest number."""
     return max(1, _variable("SLURM_STEP_TASKS_PER_NODE"))
 
 

@@ -1,4 +1,4 @@
-"""The Ray engine: the same ranges, written by Ray's tasks. Ray does the scheduling.
+"""The Ray engine: ranges of rows are written by Ray tasks, and Ray does the scheduling.
 
 Ray is optional, so each function imports it.
 """
@@ -30,7 +30,7 @@ class _OutOfMemory(TransientError):
 
 
 class RayEngine:
-    """Making one connects to the cluster."""
+    """Runs the work on a Ray cluster. Creating an instance connects to the cluster."""
 
     is_isolated = True
 
@@ -66,7 +66,7 @@ class RayEngine:
         try:
             ray.get(ray.remote(num_cpus=1, max_retries=0)(_attempt).remote(work, start, stop))
         except ray.exceptions.RayError as error:
-            # Lack of memory may be the doing of other jobs on the node.
+            # Running out of memory may be caused by other jobs on the node, so it does not count against the rows.
             return isinstance(error, (ray.exceptions.RayTaskError, ray.exceptions.OutOfMemoryError))
         return True
 
@@ -84,9 +84,10 @@ def _run_tasks(shipped: list[ObjectRef], ranges: Ranges, progress: Progress) -> 
     try:
         # After a failure nothing new starts, and what is running is left to finish, so that its work is kept.
         while running or (waiting and not failures):
-            for _ in range(0 if failures else min(len(waiting), 2 * _cpus() - len(running))):
-                span = waiting.popleft()
-                running[task.remote(shipped, *span)] = span
+            if not failures:
+                for _ in range(min(len(waiting), 2 * _cpus() - len(running))):
+                    span = waiting.popleft()
+                    running[task.remote(shipped, *span)] = span
             for finished in ray.wait(list(running), timeout=5)[0]:
                 span = running.pop(finished)
                 failure = _failure_of(finished, span)
@@ -118,20 +119,18 @@ def _failure_of(task: ObjectRef, span: tuple[int, int]) -> ProcFeaturesError | N
         return ray.get(task)
     except ray.exceptions.OutOfMemoryError:
         return _OutOfMemory(
-            f"Ray stopped rows {span[0]} to {span[1] - 1} for lack of memory, in {_RETRIES + 1} tries. That may pass, "
-            "so they are not skipped. Give each CPU more memory, and make the same call again to go on."
+            f"Ray stopped rows {span[0]} to {span[1] - 1} for lack of memory, in {_RETRIES + 1} tries. That may be "
+            "temporary, so they are not skipped. Give each CPU more memory, and make the same call again to resume."
         )
     except ray.exceptions.RayError as error:
         message = f"Ray gave up on a shard. The same call resumes from the finished ones. {error}"
-        return (
-            ProcFeaturesError(message)
-            if isinstance(error, ray.exceptions.RayTaskError)
-            else WorkerDied(message, [span])
-        )
+        if isinstance(error, ray.exceptions.RayTaskError):
+            return ProcFeaturesError(message)
+        return WorkerDied(message, [span])
 
 
 def _check_nodes(shipped: list[ObjectRef]) -> None:
-    """Before any work starts. A node that joins later is checked by its first task."""
+    """Check that every node can do the work, before it starts. A node that joins later is checked by its first task."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -142,12 +141,13 @@ def _check_nodes(shipped: list[ObjectRef]) -> None:
         problems = ray.get([check.options(scheduling_strategy=place).remote(shipped, 0, 0) for place in placed])
     except ray.exceptions.RayError as error:
         raise ProcFeaturesError(f"Ray's workers cannot run procfeatures. Install it on every node. {error}") from error
-    for problem in filter(None, problems):
-        raise problem
+    for problem in problems:
+        if problem is not None:
+            raise problem
 
 
 def _fetch(shipped: list[ObjectRef]) -> Work:
-    """The work, once this node has been found able to do it."""
+    """Fetch and unpickle the work, after checking that this node can reach the cache and the source."""
     import ray
 
     name = shipped[0].hex()
@@ -155,14 +155,14 @@ def _fetch(shipped: list[ObjectRef]) -> Work:
     if name in _fetched:
         return _fetched[name]
     advice = "must be on storage that every node mounts at the same absolute path."
-    parcel, (token, *sources) = ray.get(shipped[0])
+    payload, (token, *sources) = ray.get(shipped[0])
     if not os.path.exists(token) or not os.access(os.path.dirname(token), os.W_OK):
         raise ProcFeaturesError(f"{node} cannot see or write {os.path.dirname(token)}. cache_dir {advice}")
     if missing := [path for path in sources if not os.path.exists(path)]:
         raise ProcFeaturesError(f"{node} cannot see {missing[0]}. The source {advice}")
     _fetched.clear()
     try:
-        _fetched[name] = cloudpickle.loads(parcel)
+        _fetched[name] = cloudpickle.loads(payload)
     except Exception as error:
         raise ProcFeaturesError(
             f"{node} cannot load the processor or the function: {cause(error)}. Give it the driver's packages and "
@@ -172,7 +172,7 @@ def _fetch(shipped: list[ObjectRef]) -> Work:
 
 
 def _write(shipped: list[ObjectRef], start: int, stop: int) -> ProcFeaturesError | None:
-    """A refusal is returned and not raised, so that it reaches the driver as it is."""
+    """Write a range of rows. An error is returned and not raised, so that it reaches the driver unwrapped."""
     try:
         _fetch(shipped).write(start, stop, lambda rows: True)
     except ProcFeaturesError as error:

@@ -1,4 +1,7 @@
-"""What stands for code in a hash. Users' own is taken by what it is, and installed code by its name and files."""
+"""What to hash for a function, class or module.
+
+The user's own code is hashed by its contents. Installed code is hashed by its name, its version and its files.
+"""
 
 import dis
 import importlib.util
@@ -15,21 +18,29 @@ from pathlib import Path
 
 from procfeatures.hashing.files import content
 
-# These may be installed in editable mode, and are libraries all the same.
-_HOSTS = ("datasets", "transformers", "procfeatures")
+# These count as libraries even when they are installed in editable mode.
+_ALWAYS_LIBRARIES = ("datasets", "transformers", "procfeatures")
 _SETTINGS = (bool, int, float, str, bytes, tuple, list, dict, set, frozenset)
-# What Python and `abc` put in a class by themselves.
-_CLASS_PLUMBING = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "__doc__", "_abc_impl"}
-_CLASS_PLUMBING |= {"__dataclass_fields__", "__dataclass_params__", "__annotations__", "__static_attributes__"}
+# Attributes that Python and `abc` add to a class automatically.
+_AUTOMATIC_ATTRIBUTES = {
+    "__dict__",
+    "__weakref__",
+    "__module__",
+    "__firstlineno__",
+    "__slotnames__",
+    "__doc__",
+    "_abc_impl",
+}
+_AUTOMATIC_ATTRIBUTES |= {"__dataclass_fields__", "__dataclass_params__", "__annotations__", "__static_attributes__"}
 
 
 def function_parts(function: types.FunctionType) -> Iterator[object]:
     yield function.__qualname__.encode(), function.__code__
     cells = []
-    for cell in () if function.__closure__ is None else function.__closure__:
+    for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that is not yet assigned
             cells.append(cell.cell_contents)
-    if not is_users(function):
+    if not is_user_code(function):
         # A library's decorator or factory may hold the user's values.
         yield _module_of(function), cells, function.__defaults__
         return
@@ -40,7 +51,7 @@ def function_parts(function: types.FunctionType) -> Iterator[object]:
         with suppress(ImportError):
             used.append(importlib.import_module(name))
     yield function.__defaults__, function.__kwdefaults__, cells, used, vars(function)
-    # Of a user's module, the function uses what it names: `helpers.clean`, or `package.helpers.clean`.
+    # From a user's module, hash the members that the function names: `helpers.clean` or `package.helpers.clean`.
     modules = [value for value in (*cells, *used) if isinstance(value, types.ModuleType)]
     for module in modules:
         members = [] if is_installed(module) else [vars(module)[name] for name in names if name in vars(module)]
@@ -63,20 +74,20 @@ def _names_in(code: types.CodeType) -> tuple[list[str], list[str], list[tuple[in
                 imported += [(level, f"{step.argval}.{member}".lstrip(".")) for member in members]
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            more = _names_in(inner)
-            names = names + more[0]
-            loaded = loaded + more[1]
-            imported = imported + more[2]
+            inner_names, inner_loaded, inner_imported = _names_in(inner)
+            names += inner_names
+            loaded += inner_loaded
+            imported += inner_imported
     return names, loaded, imported
 
 
 def module_parts(module: types.ModuleType) -> Iterator[object]:
     path = vars(module).get("__file__")
-    yield module.__name__.encode()  # Names are given as bytes, because a string would count as a path.
+    yield module.__name__.encode()  # Names are yielded as bytes, because any string is treated as a possible path.
     if is_installed(module):
         yield _release(module.__name__.partition(".")[0])
     elif module.__name__ != "__main__":
-        # These cover what `getattr` reaches.
+        # Hash all of the module's plain values, because code may read one through `getattr` without naming it.
         yield {name: value for name, value in vars(module).items() if type(value) in _SETTINGS and name[:2] != "__"}
     if path and path.endswith(".py") and module.__name__ != "__main__":
         yield content(path)
@@ -90,7 +101,7 @@ def _release(name: str) -> object:
     path = getattr(package, "__file__", None)
     if (
         version is not None
-        or name in (*sys.stdlib_module_names, *_HOSTS)
+        or name in (*sys.stdlib_module_names, *_ALWAYS_LIBRARIES)
         or not hasattr(package, "__path__")
         or not path
     ):
@@ -101,13 +112,13 @@ def _release(name: str) -> object:
 
 def class_parts(cls: type) -> Iterator[object]:
     yield cls.__qualname__.encode()
-    if not is_users(cls):
+    if not is_user_code(cls):
         yield _module_of(cls)
     else:
         slots = (types.MemberDescriptorType, types.GetSetDescriptorType)
         yield (
             cls.__bases__,
-            {n: v for n, v in vars(cls).items() if n not in _CLASS_PLUMBING and not isinstance(v, slots)},
+            {n: v for n, v in vars(cls).items() if n not in _AUTOMATIC_ATTRIBUTES and not isinstance(v, slots)},
         )
 
 
@@ -115,11 +126,11 @@ def class_parts(cls: type) -> Iterator[object]:
 def library_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     folders = {paths["stdlib"], paths["purelib"], paths["platlib"], *site.getsitepackages(), site.getusersitepackages()}
-    hosts = [os.path.dirname(str(sys.modules[name].__file__)) for name in _HOSTS]
-    return tuple(os.path.join(folder, "") for folder in (*folders, *hosts))
+    editable = [os.path.dirname(str(sys.modules[name].__file__)) for name in _ALWAYS_LIBRARIES]
+    return tuple(os.path.join(folder, "") for folder in (*folders, *editable))
 
 
-def is_users(value: types.FunctionType | type) -> bool:
+def is_user_code(value: types.FunctionType | type) -> bool:
     """Whether it is the user's own code, and not a library's."""
     module = _module_of(value)
     return module is None or not is_installed(module)

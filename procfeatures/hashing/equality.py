@@ -1,4 +1,4 @@
-"""Bit equality, which `==` is not: it tells 0.0 from -0.0 and float32 from float64, and a NaN equals itself."""
+"""Bit equality. Unlike `==`, it tells 0.0 from -0.0 and float32 from float64, and a NaN equals itself."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from procfeatures.hashing.objects import digest_table
 
 
 def same_bits(first: Any, second: Any) -> bool:
-    """Whether two values, or nests of them, are equal in structure, type, shape and every bit."""
+    """Whether two values, which may be nested, are equal in structure, type, shape and every bit."""
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return first.keys() == second.keys() and all(same_bits(first[name], second[name]) for name in first)
     if _is_list(first) and _is_list(second):

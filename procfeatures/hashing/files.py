@@ -1,4 +1,4 @@
-"""Two numbers for a file: a quick one that any write changes, and one for what it holds."""
+"""Hashes of a file: a quick `stamp` of its metadata, which any write changes, and a hash of its `content`."""
 
 import os
 import stat
@@ -8,15 +8,19 @@ from pathlib import Path
 import xxhash
 
 _STAMPED = stat.S_IFREG, stat.S_IFDIR
-_LARGEST_READ = 256 << 20  # A larger file, such as a long video, is known by its stamp alone.
+_LARGEST_READ = 256 << 20  # For a larger file, such as a long video, the stamp stands in for the content.
 
 
 def stamp(path: str | Path) -> int:
-    """Of the path, and the size and times of its file or folder. For zip://a.jpg::/data/all.zip, that is all.zip."""
+    """A hash of a path and of the size and times of its file or folder.
+
+    For a path into an archive, such as zip://a.jpg::/data/all.zip, the size and times are the archive's.
+    """
     return xxhash.xxh3_64_intdigest(ascii((str(path), _version(outermost(str(path))))).encode())
 
 
 def content(path: str) -> int:
+    """A hash of a file's bytes. It falls back to `stamp` for a file that is large, unreadable or in an archive."""
     version = _version(outermost(path))
     if version is None or version[0] > _LARGEST_READ or path != outermost(path):
         return stamp(path)
@@ -24,7 +28,7 @@ def content(path: str) -> int:
 
 
 def content_at(path: str) -> int:
-    """Of the path too, so that a sum of these changes when two files change places."""
+    """A hash of a file's content and its path, so that a sum of such hashes changes when two files are swapped."""
     return xxhash.xxh3_64_intdigest(ascii((path, content(path))).encode())
 
 
@@ -37,6 +41,7 @@ def checksum(path: str | Path) -> str:
 
 
 def outermost(path: str) -> str:
+    """The last part of a chained fsspec path: /data/all.zip for zip://a.jpg::/data/all.zip."""
     return path.rpartition("::")[2].removeprefix("file://")
 
 

@@ -1,4 +1,4 @@
-"""The containers and variables that a user's function holds: seeing them change, and undoing that for a while."""
+"""Detecting changes to the variables and containers that a user's function holds, and undoing them temporarily."""
 
 from __future__ import annotations
 
@@ -13,31 +13,34 @@ from itertools import islice
 
 from procfeatures.hashing import code
 
-#: Something that can change. The variables of a module or an object are a dict, and that of a closure is a cell.
+#: A mutable container of state. A module's or an object's variables are a dict, and a closure's variable is a cell.
 Holder = dict | list | set | deque | types.CellType
 
-# These bound the cost of a look after every batch. Of a larger container, only the length is watched.
+# These limits bound the cost of the check after every batch. For a container with more than `_MOST_ITEMS` items, only
+# the length is watched.
 _MOST_HOLDERS = 500
 _MOST_ITEMS = 500
 _MOST_VISITS = 20_000
 
 
 class HeldState:
+    """Watches the mutable containers that can be reached from `roots`."""
+
     def __init__(self, *roots: object) -> None:
         self._holders = list(islice(_holders_in(roots), _MOST_HOLDERS))
         self._first = list(map(_items, self._holders))
-        self._latest = list(map(_glance, self._holders))
+        self._latest = list(map(_snapshot, self._holders))
 
     def changes(self) -> list[int]:
-        """The number of each holder that has changed since the last time that this was asked."""
+        """The index of each holder that has changed since the previous call."""
         before = self._latest
-        self._latest = list(map(_glance, self._holders))
+        self._latest = list(map(_snapshot, self._holders))
         pairs = enumerate(zip(before, self._latest, strict=True))
         return [number for number, (old, new) in pairs if old[0] != new[0] or not _are_same(old[1], new[1])]
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        """Within it, the holders have what they had when this object was made."""
+        """Inside the block, the holders contain what they did when this object was created."""
         current = list(map(_items, self._holders))
         self._put(self._first)
         try:
@@ -53,9 +56,9 @@ class HeldState:
 
 
 def _holders_in(roots: Iterable[object]) -> Iterator[Holder]:
-    """The nearest first."""
+    """The holders that can be reached from `roots`, breadth first."""
     waiting = deque(roots)
-    seen: dict[int, object] = {}  # It holds them, so that no id is used again.
+    seen: dict[int, object] = {}  # Keeping the objects alive stops their ids from being reused.
     while waiting and len(seen) < _MOST_VISITS:
         value = waiting.popleft()
         if id(value) in seen:
@@ -63,7 +66,7 @@ def _holders_in(roots: Iterable[object]) -> Iterator[Holder]:
         seen[id(value)] = value
         if isinstance(value, Holder):
             yield value
-        # Only the variables that a function names are followed, but it may assign to any of its module's.
+        # We follow only the globals that a function names, but it may assign to any global, so we watch them all.
         if (variables := _module_variables(value)) is not None and id(variables) not in seen:
             seen[id(variables)] = variables
             yield variables
@@ -71,7 +74,7 @@ def _holders_in(roots: Iterable[object]) -> Iterator[Holder]:
 
 
 def _module_variables(value: object) -> dict | None:
-    if isinstance(value, types.FunctionType) and code.is_users(value):
+    if isinstance(value, types.FunctionType) and code.is_user_code(value):
         return value.__globals__
     return vars(value) if isinstance(value, types.ModuleType) and not code.is_installed(value) else None
 
@@ -91,13 +94,14 @@ def _parts(value: object) -> Iterable[object]:
     if isinstance(value, (staticmethod, classmethod)) or hasattr(type(value), "cache_clear"):
         return [value.__wrapped__]  # type: ignore[attr-defined]
     if isinstance(value, type):
-        return [vars(value), value.__bases__] if code.is_users(value) else []
-    if isinstance(value, (types.SimpleNamespace, Namespace)) or code.is_users(type(value)):
+        return [vars(value), value.__bases__] if code.is_user_code(value) else []
+    if isinstance(value, (types.SimpleNamespace, Namespace)) or code.is_user_code(type(value)):
         return [getattr(value, "__dict__", None), type(value)]
     return []
 
 
-def _glance(holder: Holder) -> tuple[int, list]:
+def _snapshot(holder: Holder) -> tuple[int, list]:
+    """A cheap snapshot of a holder: its size, and its items unless there are too many."""
     size = 1 if isinstance(holder, types.CellType) else len(holder)
     return size, _items(holder) if size <= _MOST_ITEMS else []
 

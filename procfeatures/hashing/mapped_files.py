@@ -10,16 +10,21 @@ from procfeatures.hashing.objects import digest_table
 
 
 def reopens_alike(block: Table) -> bool:
+    """Whether opening the block's file again, as another process would, gives the same rows."""
     try:
-        return is_still_mapped(block) or digest_table(pickle.loads(pickle.dumps(block)).table) == digest_table(
-            block.table
-        )
+        if is_still_mapped(block):
+            return True
+        reopened = pickle.loads(pickle.dumps(block))
+        return digest_table(reopened.table) == digest_table(block.table)
     except (OSError, ValueError, LookupError):
         return False
 
 
 def is_still_mapped(block: Table) -> bool:
-    """It reads nothing, but only Linux can tell."""
+    """Whether the block's memory maps the file that is now at its path.
+
+    This reads none of the data. It needs Linux's /proc, and is False on other systems.
+    """
     chunks = (chunk for column in block.table.columns for chunk in column.chunks[:1])
     addresses = [buffer.address for chunk in chunks for buffer in chunk.buffers() if buffer is not None and buffer.size]
     try:

@@ -26,10 +26,11 @@ from procfeatures.compat.tensors import to_numpy
 from procfeatures.hashing import code
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, type(...)}
-_SHORT = 200  # Whether equal short tuples are one object differs between runs, so they are hashed each time.
+# Shorter tuples are hashed every time they occur, because whether equal ones are the same object differs between runs.
+_SHORT = 200
 _DEEPEST_TREE = 8
 _LONGEST_PATH = 1000
-_MARSHAL_VERSION = 2  # the last whose bytes do not depend on which objects are shared
+_MARSHAL_VERSION = 2  # The last version whose output does not depend on which objects are shared.
 
 
 class Unhashable(Exception):
@@ -38,17 +39,18 @@ class Unhashable(Exception):
 
 @dataclass
 class Captured:
-    """What a function can reach."""
+    """The hashes of everything that a function can reach, and what was found on the way."""
 
-    #: Of all but the states of its random generators, and of those states.
+    #: A hash of everything except the states of its random generators.
     digest: str = ""
+    #: A hash of those generators' states.
     draws: str = ""
     generators: list[RandomGenerator] = field(default_factory=list)
-    #: Its strings, of which any may be a path.
+    #: The strings that it holds. Any of them may be a path.
     strings: set[str] = field(default_factory=set)
-    #: The functions under `functools.lru_cache` that it calls. The digest leaves out what they remember.
+    #: The `functools.lru_cache` functions that it calls. `digest` leaves out their cached results.
     memoized: list[Any] = field(default_factory=list)
-    #: Why the digest misses something, if it does.
+    #: Why some value could not be hashed, or None if all could.
     fault: str | None = None
 
 
@@ -74,8 +76,8 @@ def captured_by(function: object) -> Captured:
 
 
 def digest_memos(memoized: list[Any]) -> str:
-    """A hash of what some functions under `functools.lru_cache` remember. It is empty if that is nothing."""
-    # Only the garbage collector can see into them. Their index of entries cannot be hashed, and adds nothing.
+    """A hash of the cached results of some `functools.lru_cache` functions. It is empty if they have none."""
+    # Only the garbage collector can see their contents. Their index of entries cannot be hashed, and adds nothing.
     parts = [part for function in memoized if function.cache_info().currsize for part in gc.get_referents(function)]
     parts = [part for part in parts if not (type(part) is dict and any(map(_is_lru_entry, part.values())))]
     try:
@@ -104,7 +106,7 @@ class _Sink:
 
 
 class _Hasher:
-    """It visits each object once, and goes on past what cannot be hashed."""
+    """Hashes a graph of objects, visiting each once. It records a value that cannot be hashed, and carries on."""
 
     def __init__(self, members: dict[int, tuple[str, object]] | None = None) -> None:
         self.hash = xxhash.xxh3_128()
@@ -112,7 +114,7 @@ class _Hasher:
         self.reads_environment = False
         # The members of a set have no order, so each is hashed by itself.
         self._members = {} if members is None else members
-        self._seen: dict[int, tuple[int, object]] = {}  # It holds them, so that no id is used again.
+        self._seen: dict[int, tuple[int, object]] = {}  # Keeping the objects alive stops their ids from being reused.
 
     def feed(self, value: Any) -> None:
         if type(value) in _ATOMS or (type(value) is tuple and len(value) < _SHORT and _are_atoms(value)):
@@ -143,7 +145,8 @@ class _Hasher:
         elif type(value) in (list, tuple) and (_are_atoms(value) or _is_plain_tree(value)):
             self._plain(value)
         elif type(value) in (set, frozenset):
-            self.hash.update(ascii(sorted(map(ascii if _are_atoms(value) else self._member, value))).encode())
+            member_text = ascii if _are_atoms(value) else self._member
+            self.hash.update(ascii(sorted(map(member_text, value))).encode())
             self._note_strings(value)
         else:
             if isinstance(value, Path):
@@ -159,12 +162,13 @@ class _Hasher:
 
     def _member(self, value: object) -> str:
         if id(value) not in self._members:
-            self._members[id(value)] = "", value  # in case it holds the set
+            self._members[id(value)] = "", value  # A placeholder, in case the member refers back to the set.
             own = _Hasher(self._members)
             own.feed(value)
             self._members[id(value)] = own.hash.hexdigest(), value
             self.found.strings |= own.found.strings
-            self.found.fault = self.found.fault if own.found.fault is None else own.found.fault
+            if own.found.fault is not None:
+                self.found.fault = own.found.fault
         return self._members[id(value)][0]
 
 
@@ -173,13 +177,20 @@ def _are_atoms(items: Collection[object]) -> bool:
 
 
 def _is_plain_tree(level: Collection[Any]) -> bool:
-    """Whether these are many lists, tuples and dicts of plain data that share nothing. One call hashes those."""
-    for _ in range(_DEEPEST_TREE if len(level) >= _SHORT else 0):
+    """Whether this is a long sequence of nested lists, tuples and dicts of plain data, none of which occurs twice.
+
+    Such a tree can be hashed with one call to `marshal`.
+    """
+    if len(level) < _SHORT:
+        return False
+    for _ in range(_DEEPEST_TREE):
         if not set(map(type, level)) <= _ATOMS | {list, tuple, dict}:
             return False
         nests = [item for item in level if type(item) not in _ATOMS and item]
-        if not nests or len(set(map(id, nests))) < len(nests):
-            return not nests
+        if not nests:
+            return True
+        if len(set(map(id, nests))) < len(nests):
+            return False
         level = _items_of(nests)
     return False
 
@@ -190,7 +201,10 @@ def _items_of(nests: list) -> list:
 
 
 def _as_name(key: object) -> object:
-    """An attribute that is called `data` names no folder. Capitals are left, since they may name the environment's."""
+    """Encode a key that looks like an identifier, so that an attribute called `data` is not taken for a folder.
+
+    Upper-case keys stay strings, because they may name environment variables.
+    """
     return (key.encode(),) if type(key) is str and key.isidentifier() and not key.isupper() else key
 
 
@@ -232,5 +246,7 @@ def _parts(value: Any) -> Iterator[object]:
         reducer = copyreg.dispatch_table.get(type(value))
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         yield type(value)
-        for part in [reduced] if isinstance(reduced, str) else reduced:
+        if isinstance(reduced, str):
+            reduced = [reduced]
+        for part in reduced:
             yield list(part) if isinstance(part, Iterator) else part

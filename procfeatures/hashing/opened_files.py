@@ -27,8 +27,8 @@ class Opened:
 
 @contextmanager
 def files_opened(opened: Opened | None = None) -> Iterator[None]:
-    """Within it, what this thread opens is added to `opened`. None keeps it from an enclosing block."""
-    _listen()
+    """Record in `opened` what this thread opens inside the block. With None, even an outer block records nothing."""
+    _install_hook()
     outer = getattr(_thread, "opened", None)
     _thread.opened = opened
     try:
@@ -43,29 +43,30 @@ def is_data(path: str) -> bool:
 
 
 @cache
-def _listen() -> None:
-    sys.addaudithook(_note)  # It cannot be removed, and does nothing outside `files_opened`.
+def _install_hook() -> None:
+    sys.addaudithook(_record_event)  # An audit hook cannot be removed. This one does nothing outside `files_opened`.
 
 
-def _note(event: str, arguments: tuple) -> None:
+def _record_event(event: str, arguments: tuple) -> None:
     if event not in _EVENTS or (opened := getattr(_thread, "opened", None)) is None:
         return
+    read: tuple = ()
+    written: tuple = ()
     if event == "open":
-        is_written = arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
-        read, written = ((), arguments[:1]) if is_written else (arguments[:1], ())
+        if arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+            written = arguments[:1]
+        else:
+            read = arguments[:1]
     elif event in ("os.mkdir", "os.rename"):
-        read = ()
         written = arguments[:2]
     elif event == "sqlite3.connect":
         path = os.fsdecode(arguments[0])
         path = unquote(urlsplit(path).path) if path.startswith("file:") else path
         read = (path, f"{path}-wal")
-        written = ()
     elif "importlib" in sys._getframe(1).f_code.co_filename:  # An import lists every folder in sys.path.
         return
     else:
         read = (os.curdir if arguments[0] is None else arguments[0],)
-        written = ()
     opened.written.update(_data_paths(written))
     for path in _data_paths(read):
         if path not in opened.read:
