@@ -1,4 +1,4 @@
-"""The exceptions, whose fault each is, and the logger."""
+"""The exceptions, the logger, and the rules for whether an error is the fault of a row, an option or the machine."""
 
 import errno
 import logging
@@ -12,7 +12,7 @@ logger = logging.getLogger("procfeatures")
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Every HTTP client has classes of its own, which share nothing but such names.
+# Every HTTP client has its own exception classes, with no common base, so they are recognised by name.
 _TRANSIENT = re.compile(
     r"Timeout|Connect(ion)?\w*Error|Disconnected|IncompleteRead|Payload|ChunkedEncoding|ProtocolError"
 )
@@ -26,7 +26,7 @@ _NO_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc")
 
 
 class ProcFeaturesError(Exception):
-    """Base class of every refusal."""
+    """Base class of every error that procfeatures raises on purpose."""
 
 
 class BadInput(ProcFeaturesError):
@@ -40,7 +40,7 @@ class BadInput(ProcFeaturesError):
 
 
 class BadRows(BadInput):
-    """The faults of several rows of a batch, by their places in it. It reads as the first."""
+    """The errors of several rows, by their positions in the batch. Its message is that of the first."""
 
     def __init__(self, faults: Mapping[int, Exception]) -> None:
         self.faults = faults
@@ -63,11 +63,14 @@ class SchemaError(ProcFeaturesError):
 
 
 class TransientError(ProcFeaturesError):
-    """A fault of the network or the machine that outlasted the tries. It says nothing about any row."""
+    """A network or machine failure that persisted through all retries. It says nothing about any row."""
 
 
 class FastPathMismatch(ProcFeaturesError):
-    """A quick way, which the one argument names, gave other values than the plain call. What it made cannot be kept."""
+    """A fast path gave other values than the reference call, so its outputs must be discarded.
+
+    The only argument is the name of the fast path.
+    """
 
 
 def cannot_collate(name: str, problem: str) -> ProcFeaturesError:
@@ -78,7 +81,7 @@ def cannot_collate(name: str, problem: str) -> ProcFeaturesError:
 
 
 def for_each_row(function: Callable[[T], R], rows: Iterable[T], column: str | None = None) -> list[R]:
-    """It goes on after a bad row, so that one pass finds them all."""
+    """Apply `function` to each row. It continues after a bad row, and raises one `BadRows` for all of them."""
     results = []
     faults = {}
     for number, row in enumerate(rows):
@@ -88,13 +91,13 @@ def for_each_row(function: Callable[[T], R], rows: Iterable[T], column: str | No
             if not is_row_fault(error):
                 raise
             fault = error.faults[0] if isinstance(error, BadRows) else error
-            faults[number] = (
-                fault if column is None else BadInput(cause(fault), column, blames_option=blames_option(fault))
-            )
+            if column is not None:
+                fault = BadInput(cause(fault), column, blames_option=blames_option(fault))
+            faults[number] = fault
             if len(faults) == 1:
                 first = error
             else:
-                error.__traceback__ = None  # Its frames hold the row's pixels.
+                error.__traceback__ = None  # The traceback's frames would keep the row's pixels in memory.
     if faults:
         raise BadRows(faults) from first
     return results
@@ -130,7 +133,7 @@ def transient_fault(error: BaseException) -> BaseException | None:
 
 
 def device_fault(error: BaseException) -> BaseException | None:
-    """The error of a GPU behind `error`, if there is one. After it, every later row would fail too."""
+    """The GPU error behind `error`, if there is one. After such an error, every later row would fail too."""
     for each in _causes(error):
         is_torchs = isinstance(each, (RuntimeError, AssertionError)) and _DEVICE_MESSAGE.search(str(each))
         if (is_torchs or _is_named(each, _DEVICE_CLASS)) and not _lacks_memory(each):
@@ -139,12 +142,12 @@ def device_fault(error: BaseException) -> BaseException | None:
 
 
 def cause(error: BaseException) -> str:
-    """An exception in words."""
+    """An exception as text for a message, without secrets."""
     return without_secrets(str(error) if isinstance(error, ProcFeaturesError) else f"{type(error).__name__}: {error}")
 
 
 def without_secrets(text: str) -> str:
-    """A URL may hold a password, and a signature in its query."""
+    """Hide passwords and query strings in URLs, and bearer tokens. A query may hold a signature."""
     return _SECRETS.sub("***", text)
 
 
@@ -155,7 +158,7 @@ def _lacks_memory(error: BaseException) -> bool:
 
 
 def _is_permanent(error: BaseException) -> bool:
-    """A host that is no more, or whose certificate is wrong, is as good as a missing file."""
+    """Whether a host does not exist or has a bad certificate. That is treated like a missing file."""
     return any(
         (isinstance(each, socket.gaierror) and each.errno == socket.EAI_NONAME) or _is_named(each, _PERMANENT)
         for each in _causes(error)
@@ -167,7 +170,10 @@ def _is_named(error: BaseException, pattern: re.Pattern[str]) -> bool:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """What it was raised from, at any depth. fsspec raises FileNotFoundError from every failure to reach a URL."""
+    """An error and the chain of errors that caused it.
+
+    The causes matter because fsspec raises FileNotFoundError for every failure to reach a URL.
+    """
     for _ in range(_DEEPEST_CAUSE):
         if error is None:
             return

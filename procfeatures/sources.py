@@ -1,4 +1,4 @@
-"""Any dataset as splits, and any split as Arrow tables of its features, whatever it yields itself."""
+"""Uniform access to the user's data: any dataset as splits, and any split as Arrow tables of its features."""
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ from procfeatures.stream_restarts import check_after_pass, check_starts_over
 Source: TypeAlias = Dataset | IterableDataset
 #: Anything that users pass as `dataset`.
 Data: TypeAlias = Source | DatasetDict | IterableDatasetDict
-#: The name of a split. None for a dataset that came alone.
+#: The name of a split. None for a dataset that was not passed in a dict.
 Split = str | None
 
 _ROWS_TO_INFER_FROM = 256
@@ -54,7 +54,7 @@ def arrow_rows(dataset: Source) -> Dataset:
 def spread(count: int, wanted: int) -> np.ndarray:
     """Up to `wanted` of the numbers below `count`: the first, the last, and one from each stretch between them.
 
-    Each lies at an uneven place in its stretch, so that no period in the data hides a kind of row.
+    Each is at a pseudo-random place in its stretch, so that a periodic pattern in the data cannot hide a kind of row.
     """
     edges = np.linspace(0, count, min(wanted, count) + 1).astype(int)
     chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
@@ -82,7 +82,7 @@ def take_rows(batches: Sequence[pa.RecordBatch], indices: np.ndarray) -> pa.Tabl
 
 
 def features_of(source: Source) -> Features:
-    """For a stream that declares no features, those of its first rows."""
+    """A split's features. For a stream that declares none, they are inferred from its first rows."""
     if isinstance(source, Dataset) or source.features is not None:
         return source.features
     check_starts_over(source)
@@ -118,7 +118,7 @@ def map_stream(
 ) -> IterableDataset:
     """A stream in Arrow format. Each pass calls `start()` for a function from tables of `given` to tables of `made`.
 
-    With `are_enough`, the function gets as many batches at once as it takes to satisfy that.
+    With `are_enough`, batches are collected until that returns True, and the function gets them as one table.
     """
     begin = partial(_begin, partial(_conform, given, stream.features is not None), start)
     hooks = hf_stream.Hooks(begin, check_after_pass, _refuse_split, are_enough)
@@ -139,7 +139,10 @@ def _begin(conform: TableFunction, start: Callable[[], TableFunction]) -> TableF
 
 
 def _conform(features: Features, declared: bool, table: pa.Table, position: int) -> pa.Table:
-    """Features that the user declared are a cast that is still to be made. Inferred ones are a guess to be checked."""
+    """Convert a stream's table to `features`.
+
+    Features that the user declared are applied as a cast. Inferred ones are only a guess, so the rows must fit them.
+    """
     if table.schema.equals(pa.schema(features.type)):
         return table
     if declared:
@@ -158,7 +161,8 @@ def encode_rows(features: Features | None, rows: list[Mapping[str, object]]) -> 
     """Python rows as a table. Without `features`, each column has the type that its values have."""
     arrays = []
     found = Features()
-    for name in features if features else dict.fromkeys(name for row in rows for name in row):
+    names = features or dict.fromkeys(name for row in rows for name in row)
+    for name in names:
         values = [row.get(name) for row in rows]
         feature = features[name] if features else next(filter(None, map(_media_feature, values)), None)
         column = Dataset.from_dict({name: _undecoded(values)}, None if feature is None else Features({name: feature}))
@@ -177,14 +181,13 @@ def _media_feature(value: object) -> Feature | None:
 
 
 def _undecoded(value: object) -> Any:
-    """Decoded media as files again. datasets would save an image in the format that it came from, JPEG included."""
+    """Turn decoded media back into lossless files. datasets would save an image in its old format, even JPEG."""
     if isinstance(value, dict):
         return {name: _undecoded(item) for name, item in value.items()}
     if isinstance(value, list) and not (value and isinstance(value[0], (int, float))):
         return [_undecoded(item) for item in value]
     if not isinstance(value, PIL.Image.Image):
-        encoded = hf_stream.file_behind(value)
-        return encoded if encoded else value
+        return hf_stream.file_behind(value) or value
     file = io.BytesIO()
     value.save(file, "PNG" if value.mode in _PNG_MODES else "TIFF", compress_level=0, exif=value.getexif())
     return {"bytes": file.getvalue(), "path": None}

@@ -1,7 +1,7 @@
-"""Whether a stream's generator can start over, which it must for us to look at its first rows.
+"""Checking that a stream's generator starts over on each call. Otherwise the rows we read to plan would be lost.
 
-Rows alone cannot always tell, because a pipe and a random generator both give other rows the second time. What the
-generator reads from then decides. If that shows nothing, the end of the first pass does.
+Comparing the rows of two calls is not enough, because both a pipe and a random generator give other rows the second
+time. So we also look at what the generator reads from. If that is inconclusive, we check again after the first pass.
 """
 
 import inspect
@@ -43,7 +43,7 @@ _FIX = (
 )
 
 _checked: weakref.WeakSet[object] = weakref.WeakSet()
-_doubted: weakref.WeakSet[object] = weakref.WeakSet()
+_inconclusive: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def check_starts_over(stream: IterableDataset) -> None:
@@ -55,16 +55,22 @@ def check_starts_over(stream: IterableDataset) -> None:
 
 
 def check_after_pass(sources: list[GeneratorSource]) -> None:
-    """Settle a doubt. After its last row a random generator starts again, and one that went on has nothing left."""
+    """Settle the inconclusive checks, now that a pass has ended.
+
+    A random generator gives rows again after a whole pass. One that continues where it left off has none left.
+    """
     for source in sources:
-        if source.builder in _doubted:
+        if source.builder in _inconclusive:
             if _is_empty(source):
                 raise _refusal(source, "gave no rows after a whole pass")
-            _doubted.discard(source.builder)
+            _inconclusive.discard(source.builder)
 
 
 def _is_empty(source: GeneratorSource) -> bool:
-    """It is read in a thread, because a source that has ended may wait for ever. That, or an error, shows nothing."""
+    """Whether a new call of the generator ends without a row. A timeout or an error counts as False.
+
+    It is read in a thread, because a source that is exhausted may block for ever.
+    """
     ended = threading.Event()
 
     def read() -> None:
@@ -80,10 +86,10 @@ def _is_empty(source: GeneratorSource) -> bool:
 
 
 def _check(source: GeneratorSource) -> None:
-    held, names = _reach(source)
+    held, names = _reachable(source)
     if any(_is_pipe_path(value) and not str(value).startswith("/dev/") for value in held):
         raise _refusal(source, "reads a named pipe")  # Opening it again could wait for ever.
-    shared = [value for value in held if _is_used_up(value, names)]
+    shared = [value for value in held if _is_consumed(value, names)]
     lists = [value for value in held if isinstance(value, (list, deque))]
 
     first = _first_rows(source)
@@ -100,7 +106,7 @@ def _check(source: GeneratorSource) -> None:
     if shared and (second != first or is_uniform):
         raise _refusal(source, f"goes on where it left off in {shared[0]!r:.80}")
     if second != first or is_uniform:
-        _doubted.add(source.builder)
+        _inconclusive.add(source.builder)
     if second != first:
         logger.warning(
             "The generator %s gave other rows when it was called again. That is fine if it is random. If it goes on "
@@ -111,7 +117,7 @@ def _check(source: GeneratorSource) -> None:
 
 
 def _first_rows(source: GeneratorSource) -> list[tuple[str, ...]]:
-    """A hash of each value of the first rows. An error ends them, and is left for the real pass to raise."""
+    """A hash of each value in the first rows. An error ends the list, and is left for the real pass to raise."""
     rows = []
     with keep_random_state(), suppress(Exception):
         for row in itertools.islice(source.start(), _ROWS):
@@ -126,14 +132,14 @@ def _hash(value: object) -> str:
         return ""
 
 
-def _is_used_up(value: object, names: set[str]) -> bool:
-    """Whether code that uses these `names` takes things out of `value` for good."""
+def _is_consumed(value: object, names: set[str]) -> bool:
+    """Whether code that uses these attribute `names` consumes `value`, so that a second call cannot start over."""
     if isinstance(value, _QUEUES):
         return not names.isdisjoint({"get", "get_nowait"})
     if isinstance(value, io.IOBase):
         return not value.closed and value.readable() and "seek" not in names
     if isinstance(value, Iterator):
-        return not isinstance(value, _ENDLESS) and "execute" not in names  # A database cursor starts over with that.
+        return not isinstance(value, _ENDLESS) and "execute" not in names  # `execute` restarts a database cursor.
     return isinstance(value, _CONNECTIONS) or _is_pipe_path(value)
 
 
@@ -143,7 +149,7 @@ def _is_pipe_path(value: object) -> bool:
     return False
 
 
-def _reach(source: GeneratorSource) -> tuple[list[object], set[str]]:
+def _reachable(source: GeneratorSource) -> tuple[list[object], set[str]]:
     """What a generator can reach before it is called, and the names of the globals and attributes that it uses."""
     values = {id(value): value for value in (source.function, *source.kwargs.values())}
     names = {"__call__", "__iter__"}

@@ -1,1 +1,1 @@
-"""Tables to tensors, with no processor."""
+"""Reading Arrow tables as tensors. Nothing here calls a processor."""

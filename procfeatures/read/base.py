@@ -1,4 +1,4 @@
-"""What a reader is, and what it is asked for."""
+"""The `Reader` interface, the `Format` that a reader returns rows in, and the parsing of row indices."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from procfeatures.compat.hf_stream import Row
 
-#: What picks rows of a `Dataset`.
+#: An index that selects rows of a `Dataset`.
 RowKey = int | np.integer | slice | Iterable[int]
 
 
@@ -41,7 +41,7 @@ class Reader(Protocol):
     def row(self, index: int) -> Row: ...
 
     def rows(self, keys: Iterable[int]) -> list[Row]:
-        """Several rows, each by itself."""
+        """Several rows, each as a dict of its own."""
 
     def read(self, key: RowKey) -> Row:
         """One row for an integer, and otherwise several as a batch of columns."""

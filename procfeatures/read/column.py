@@ -1,4 +1,4 @@
-"""Turning the views of one column into torch tensors or NumPy arrays that the caller owns, in their true dtypes."""
+"""Turning the views of one column into torch tensors or NumPy arrays that the caller owns, in their read dtypes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ from procfeatures.read.base import Format
 
 
 class Numbers:
-    """Turns the views of one numeric leaf into what the caller owns."""
+    """Converts the views of one numeric leaf to tensors or arrays in its read dtype."""
 
     def __init__(self, path: str, leaf: Leaf, form: Format) -> None:
         self.path = path
@@ -64,28 +64,31 @@ def _wrapper(form: Format, dtype: str) -> Callable[[np.ndarray], Array]:
     return partial(torch.tensor, **kwargs) if kwargs else torch.from_numpy
 
 
-def _owner(path: str, feature: Feature, form: Format) -> Callable[[Any], object]:
+def _converter(path: str, feature: Feature, form: Format) -> Callable[[Any], object]:
     """A function from the view of a row to the caller's copy of it."""
     if (leaf := _leaf(feature)) is not None:
         return Numbers(path, leaf, form).one
     if not has_numbers(feature):
-        return _as_it_is
+        return _unchanged
     if isinstance(feature, dict):
-        fields = {name: _owner(f"{path}.{name}", item, form) for name, item in feature.items()}
+        fields = {name: _converter(f"{path}.{name}", item, form) for name, item in feature.items()}
         return lambda view: None if view is None else {name: own(view[name]) for name, own in fields.items()}
     assert isinstance(feature, LISTS)
-    own = _owner(path, feature.feature, form)
+    own = _converter(path, feature.feature, form)
     return lambda view: None if view is None else [own(item) for item in view]
 
 
-def _as_it_is(view: object) -> object:
+def _unchanged(view: object) -> object:
     return view
 
 
-def _is_plain(feature: Feature) -> bool:
-    """Whether a feature needs no decoding. Stock's torch format gives its text as it is, and fails on its dates."""
+def _needs_no_decoding(feature: Feature) -> bool:
+    """Whether a feature needs no decoding, so that its values can be returned as Python objects.
+
+    datasets' torch format would return such a feature's text unchanged, and fail on its dates.
+    """
     feature = innermost(feature)
-    return all(map(_is_plain, feature.values())) if isinstance(feature, dict) else isinstance(feature, Value)
+    return all(map(_needs_no_decoding, feature.values())) if isinstance(feature, dict) else isinstance(feature, Value)
 
 
 def _leaf(feature: Feature) -> Leaf | None:
@@ -99,31 +102,31 @@ class ColumnReader:
         self.name = name
         self.feature = feature
         self.type = type
-        self.ours = type is not None and has_numbers(feature)
+        self.is_numeric = type is not None and has_numbers(feature)
         self.kwargs = form.kwargs if type else {}
         self.is_writable = form.is_writable
-        self.own = _owner(name, feature, form) if self.ours else _as_it_is
-        leaf = _leaf(feature) if self.ours else None
+        self.own = _converter(name, feature, form) if self.is_numeric else _unchanged
+        leaf = _leaf(feature) if self.is_numeric else None
         self.numbers = None if leaf is None else Numbers(name, leaf, form)
 
     def resolve(self, array: pa.Array) -> tuple[Viewer, Callable[[Any], object]]:
-        """A function that views a row of `array`, and one that makes of that what the caller gets."""
-        if not self.ours:
-            return self._stock(array, self.feature), self.own
-        view = viewer(array, self.feature, self._stock, self.is_writable)
-        is_ready = (
-            self.is_writable and self.numbers and isinstance(view, UniformRows) and view(0).dtype == self.numbers.dtype
-        )
-        return view, self.numbers.wrap if self.numbers and is_ready else self.own
+        """Two functions: one views a row of `array`, and the other converts that view to what the caller gets."""
+        if not self.is_numeric:
+            return self._non_numeric_viewer(array, self.feature), self.own
+        view = viewer(array, self.feature, self._non_numeric_viewer, self.is_writable)
+        numbers = self.numbers
+        if self.is_writable and numbers and isinstance(view, UniformRows) and view(0).dtype == numbers.dtype:
+            return view, numbers.wrap  # The view needs neither a copy nor a cast.
+        return view, self.own
 
-    def _stock(self, array: pa.Array, feature: Feature) -> Viewer:
-        if self.type != "numpy" and _is_plain(feature):
+    def _non_numeric_viewer(self, array: pa.Array, feature: Feature) -> Viewer:
+        if self.type != "numpy" and _needs_no_decoding(feature):
             return python_viewer(array, feature)
         formatter = hf_dataset.formatter(self.type, Features({"_": feature}), self.kwargs)
         return lambda row: formatter.format_row(pa.table({"_": array.slice(row, 1)}))["_"]
 
-    def stock_batch(self, array: pa.ChunkedArray) -> object:
-        if self.type != "numpy" and _is_plain(self.feature):
+    def non_numeric_batch(self, array: pa.ChunkedArray) -> object:
+        if self.type != "numpy" and _needs_no_decoding(self.feature):
             return array.to_pylist()
         formatter = hf_dataset.formatter(self.type, Features({"_": self.feature}), self.kwargs)
         return formatter.format_batch(pa.table({"_": array}))["_"]
@@ -131,9 +134,8 @@ class ColumnReader:
     def batch(self, views: list) -> Array | list:
         if self.numbers and not views:
             shape = unwrap(spec_of(self.feature["codes"] if is_compact(self.feature) else self.feature))[0]
-            return self.numbers.wrap(
-                np.empty((0, *(0 if length is None else length for length in shape)), self.numbers.dtype)
-            )
+            lengths = [0 if length is None else length for length in shape]
+            return self.numbers.wrap(np.empty((0, *lengths), self.numbers.dtype))
         if self.numbers and (stacked := self.numbers.stacked(views)) is not None:
             return stacked
         rows = [self.own(view) for view in views]

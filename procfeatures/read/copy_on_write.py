@@ -1,4 +1,4 @@
-"""A dataset's table in memory that may be written to, and that nothing else sees."""
+"""A private, writable version of a dataset's table. Writes to it reach no file and no other dataset."""
 
 import os
 
@@ -14,7 +14,7 @@ from procfeatures.hashing.mapped_files import reopens_alike
 
 
 def private_table(dataset: Dataset) -> pa.Table:
-    """Files are mapped again, so that a page is copied when it is first written to. Other rows are copied now."""
+    """A writable table. Blocks from files are mapped again as copy-on-write, and other blocks are copied now."""
     return hf_dataset.rebuilt(dataset, _private)
 
 

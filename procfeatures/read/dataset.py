@@ -1,4 +1,4 @@
-"""The `Dataset` subclass that reads true dtypes quickly, and carries itself through the stock methods."""
+"""The `Dataset` subclass that reads quickly in the right dtypes, and whose methods return the same subclass."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ from procfeatures.read.base import Format, Reader, RowKey
 from procfeatures.read.copy_on_write import private_table
 from procfeatures.read.iterable_dataset import format_stream
 from procfeatures.read.table import TableReader
-from procfeatures.read.with_transform import TransformedReader, Typed
+from procfeatures.read.with_transform import TransformedReader, TypedTransform
 
 TENSOR_FORMATS = ("torch", "numpy")
 
@@ -32,8 +32,8 @@ Columns = str | Sequence[str] | None
 
 _MAP_BATCH_BYTES = 16 << 20
 
-# The stock methods that return a dataset and need no more than to run on plain Python values.
-CARRIED = (
+# The methods of `Dataset` that return a dataset, and only need to be run unformatted and have their result wrapped.
+WRAPPED_METHODS = (
     *("select", "shuffle", "sort", "shard", "skip", "take", "repeat", "train_test_split", "batch"),
     *("add_column", "remove_columns", "select_columns", "rename_column", "rename_columns"),
     *("class_encode_column", "align_labels_with_mapping"),
@@ -41,14 +41,14 @@ CARRIED = (
 
 
 class ProcessedDataset(Dataset):
-    """A `Dataset` whose torch and NumPy formats keep stored dtypes, except where a mark asks for another."""
+    """A `Dataset` whose torch and NumPy formats keep stored dtypes, unless a column has another read dtype."""
 
     #: (source row index, reason) for each row that `on_error="skip"` left out.
     skipped: Sequence[tuple[int, str]] = ()
-    #: The format in which reads are views, if there is one.
+    #: The format type for which `copy=False` was asked, if any. Reads in that format are views.
     _viewed_as: str | None = None
 
-    # What a dataset made from this one inherits.
+    # The attributes that a dataset derived from this one inherits.
     INHERITED: tuple[str, ...] = ("skipped", "_viewed_as")
 
     @classmethod
@@ -60,7 +60,7 @@ class ProcessedDataset(Dataset):
         copy: bool | None = None,
         **format: Any,
     ) -> P:
-        """`dataset` under `features`, which may differ from its own in marks and declared shapes."""
+        """Wrap `dataset` with `features`, which may differ from its own in read dtypes and declared shapes."""
         if features != dataset.features:
             fingerprint = digest([hf_dataset.fingerprint(dataset), features.to_dict()])
             dataset = hf_dataset.relabel(hf_dataset.as_class(dataset, Dataset), features, fingerprint)
@@ -84,15 +84,17 @@ class ProcessedDataset(Dataset):
 
     @cached_property
     def reader(self) -> Reader | None:
-        """None in a format that stock code reads."""
+        """The reader for the current format. None for a format that we leave to `Dataset`."""
         format = self.format
         typed = format["format_kwargs"].get("transform")
-        if not isinstance(typed, Typed):
+        if not isinstance(typed, TypedTransform):
             return None if (form := self.tensor_format) is None else self.reader_in(form)
         columns = hf_dataset.format_columns(self)
-        others = [name for name in self.column_names if name not in format["columns"]] * format["output_all_columns"]
-        passing = self.reader_in(Format(typed.type, others)) if others else None
-        return TransformedReader(typed.transform, self.reader_in(Format(typed.type, columns)), passing)
+        others = []
+        if format["output_all_columns"]:
+            others = [name for name in self.column_names if name not in format["columns"]]
+        others_reader = self.reader_in(Format(typed.type, others)) if others else None
+        return TransformedReader(typed.transform, self.reader_in(Format(typed.type, columns)), others_reader)
 
     def reader_in(self, form: Format) -> Reader:
         table = private_table(self) if form.is_writable else self.data.table
@@ -131,22 +133,22 @@ class ProcessedDataset(Dataset):
         format_kwargs.update(format_kwargs.pop("format_kwargs", {}))
         if hf_dataset.format_name(type) in TENSOR_FORMATS and format_kwargs.get("dtype") is None:
             format_kwargs.pop("dtype", None)
-            format_kwargs.update(_stock_settings(self.features))
+            format_kwargs.update(_plain_dataset_settings(self.features))
         if type == "custom":
             format_kwargs["transform"] = self._typed(format_kwargs["transform"])
         super().set_format(type, columns, output_all_columns, **format_kwargs)
         self.__dict__.pop("reader", None)
 
     def _typed(self, transform: Callable) -> Callable:
-        """A transform gets what the dataset gave before it: tensors, arrays, or else lists."""
+        """Wrap a transform so that it gets what the dataset returned before it was set: tensors, arrays or lists."""
         current = self.format["format_kwargs"].get("transform")
-        if isinstance(transform, Typed):
+        if isinstance(transform, TypedTransform):
             return replace(transform, features=self.features)
-        kind = current.type if isinstance(current, Typed) else self.format["type"]
-        return Typed(transform, self.features, kind) if kind in TENSOR_FORMATS else transform
+        kind = current.type if isinstance(current, TypedTransform) else self.format["type"]
+        return TypedTransform(transform, self.features, kind) if kind in TENSOR_FORMATS else transform
 
     def map(self, function: Callable | None = None, *args: object, **kwargs: object) -> "ProcessedDataset":
-        """As `Dataset.map`. The function sees true dtypes, and columns that it leaves alone stay as they are."""
+        """As `Dataset.map`. The function sees read dtypes, and columns that it leaves alone stay as they are."""
         options = _bind(Dataset.map, function, *args, **kwargs)
         if self.tensor_format and trl.wants_lists(function, self.column_names):
             return hf_dataset.as_class(self, Dataset, type=None).map(**options)
@@ -157,10 +159,10 @@ class ProcessedDataset(Dataset):
             result = self._run_adapted(Dataset.map, map_filter.Map, options, _listed(options["remove_columns"]))
         if function is None or options["features"] is not None:
             return self._adopt(result)
-        return self._adopt(result, map_filter.tighten(result, self.features))
+        return self._adopt(result, map_filter.with_actual_shapes(result, self.features))
 
     def filter(self, function: Callable | None = None, *args: object, **kwargs: object) -> "ProcessedDataset":
-        """As `Dataset.filter`. The function sees true dtypes."""
+        """As `Dataset.filter`. The function sees read dtypes."""
         options = _bind(Dataset.filter, function, *args, **kwargs)
         if function is None or self.tensor_format is None:
             return self._adopt(hf_dataset.as_class(self, Dataset).filter(**options))
@@ -169,19 +171,26 @@ class ProcessedDataset(Dataset):
     def add_item(self, item: Row, new_fingerprint: str | None = None) -> "ProcessedDataset":
         """As `Dataset.add_item`. The item may hold tensors, such as a row of this dataset."""
         features = self.features
-        ours = {name: map_filter.encode(name, [item[name]], features[name]) for name in item if name in features}
-        ours = {name: column for name, column in ours.items() if column[1] == features[name]}
-        row = Dataset.from_dict(
-            {**{name: [value] for name, value in item.items()}, **{n: c[0] for n, c in ours.items()}}
-        )
+        values = {name: [value] for name, value in item.items()}
+        for name in item:
+            if name in features:
+                array, feature = map_filter.encode(name, values[name], features[name])
+                if feature == features[name]:
+                    values[name] = array
+        row = Dataset.from_dict(values)
         row = row.cast(Features({name: features.get(name, feature) for name, feature in row.features.items()}))
         result = concatenate_datasets([hf_dataset.as_class(self, Dataset, type=None), row], split=self.split)
         if new_fingerprint is not None:
             result = hf_dataset.relabel(result, result.features, new_fingerprint)
-        return self._adopt(result, map_filter.tighten(result, result.features), columns=hf_dataset.format_columns(self))
+        return self._adopt(
+            result, map_filter.with_actual_shapes(result, result.features), columns=hf_dataset.format_columns(self)
+        )
 
     def cast(self, *args: object, **kwargs: object) -> "ProcessedDataset":
-        """As `Dataset.cast`, which converts a whole stored chunk for each slice of it that a batch has."""
+        """As `Dataset.cast`, with a default `batch_size` that suits the size of the rows.
+
+        `Dataset.cast` converts a whole stored chunk for each slice of it in a batch, so large batches are costly.
+        """
         if len(args) < 2:
             kwargs.setdefault("batch_size", self._rows_per_batch())
         return self._adopt(hf_dataset.as_class(self, Dataset, type=None).cast(*args, **kwargs))
@@ -216,13 +225,13 @@ class ProcessedDataset(Dataset):
         if form.output_all_columns and form.columns is not None:
             raise ProcFeaturesError("A stream formats all of its columns. Set output_all_columns=False first.")
         plain = hf_dataset.as_class(self, Dataset, type=None, columns=None)
-        plain = plain.select_columns(form.columns if form.columns else self.column_names)
+        plain = plain.select_columns(form.columns or self.column_names)
         return format_stream(
             plain.to_iterable_dataset(num_shards), plain.features, Format(form.type, kwargs=form.kwargs)
         )
 
     def _rows_per_batch(self) -> int:
-        """Stock's 1,000 rows of large images would fill memory, and overflow Arrow's offsets."""
+        """A batch size that suits the rows. With large images, 1,000 rows would fill memory and overflow offsets."""
         row_bytes = self.data.nbytes // max(self.data.num_rows, 1)
         return int(np.clip(_MAP_BATCH_BYTES // max(row_bytes, 1), 1, 1000))
 
@@ -250,7 +259,7 @@ class ProcessedDataset(Dataset):
         return method(hf_dataset.as_class(self, Dataset, type="arrow"), **options)
 
     def _adopt(self, result: Dataset, features: Features | None = None, **format: object) -> "ProcessedDataset":
-        """What a stock method returned, as this class and in this format. Columns that are new get their marks."""
+        """Wrap the result of a `Dataset` method in this class and format. New columns get their read dtypes."""
         columns = hf_dataset.format_columns(self)
         if columns:
             columns = hf_dataset.format_columns(result)
@@ -258,7 +267,7 @@ class ProcessedDataset(Dataset):
         return self.wrap(result, features, self, **{**self.format, "columns": columns, **format})
 
 
-def _carried(name: str) -> Callable[..., Dataset | DatasetDict]:
+def _wrapped(name: str) -> Callable[..., Dataset | DatasetDict]:
     original = getattr(Dataset, name)
 
     @wraps(original)
@@ -273,12 +282,12 @@ def _carried(name: str) -> Callable[..., Dataset | DatasetDict]:
     return method
 
 
-for _name in CARRIED:
-    setattr(ProcessedDataset, _name, _carried(_name))
+for _name in WRAPPED_METHODS:
+    setattr(ProcessedDataset, _name, _wrapped(_name))
 
 
 class _Column(Column):
-    """`dataset["name"]`, on the fast path."""
+    """The column that `dataset["name"]` returns. It reads through the dataset's `Reader`."""
 
     def __init__(self, source: ProcessedDataset, name: str) -> None:
         super().__init__(source, name)
@@ -295,16 +304,20 @@ class _Column(Column):
         return type(self), (self.source, self.column_name)
 
 
-def _stock_settings(features: Features) -> dict[str, None]:
+def _plain_dataset_settings(features: Features) -> dict[str, None]:
     """The format settings under which a plain `Dataset` comes closest to our dtypes, and loses no value.
 
-    They matter where this class cannot follow: after `load_from_disk` and `concatenate_datasets`.
+    They matter where the result is a plain `Dataset` again: after `load_from_disk` and `concatenate_datasets`.
     """
     pairs = [(leaf.dtype, read_dtype(leaf)) for _, leaf in leaves(features)]
-    legacy = {**dict.fromkeys(INTEGERS, "int64"), **dict.fromkeys(FLOATS, "float32"), "bool": "bool"}
-    unlike_legacy = [stored for stored, read in pairs if read != legacy[stored]]
-    as_stored = all(stored == read for stored, read in pairs)
-    return {"dtype": None} if (as_stored and unlike_legacy) or {"float64", "uint64"} & {*unlike_legacy} else {}
+    # By default, datasets reads every integer as int64 and every float as float32. `dtype=None` turns that off.
+    defaults = {**dict.fromkeys(INTEGERS, "int64"), **dict.fromkeys(FLOATS, "float32"), "bool": "bool"}
+    misread = {stored for stored, read in pairs if read != defaults[stored]}
+    is_read_as_stored = all(stored == read for stored, read in pairs)
+    would_lose_values = "float64" in misread or "uint64" in misread
+    if (is_read_as_stored and misread) or would_lose_values:
+        return {"dtype": None}
+    return {}
 
 
 def _bind(method: Callable, *args: object, **kwargs: object) -> dict[str, Any]:

@@ -1,7 +1,7 @@
-"""The `IterableDataset` subclass that yields true dtypes.
+"""The `IterableDataset` subclass that yields each column in its read dtype.
 
-Its rows leave the last stage as finished tensors, with no stock format after them. So they stay right in a plain
-`IterableDataset` too, which is what `split_dataset_by_node` and `interleave_datasets` make.
+Its last stage yields finished tensors, and datasets applies no format after that. So the rows stay right in a plain
+`IterableDataset` too, which is what `split_dataset_by_node` and `interleave_datasets` return.
 """
 
 import asyncio
@@ -27,15 +27,15 @@ from procfeatures.sources import features_of, map_stream
 
 _ROWS_PER_TABLE = 32
 
-# The stock methods that take no function of the user's, and so can run on the tables behind the rows.
-CARRIED = (
+# The methods of `IterableDataset` that take no user function, and so can run on the tables behind the rows.
+WRAPPED_METHODS = (
     *("shuffle", "skip", "take", "repeat", "shard", "reshard", "batch", "decode", "cast", "cast_column"),
     *("remove_columns", "select_columns"),
 )
 
 
 class ProcessedStream(IterableDataset):
-    """An `IterableDataset` that keeps stored dtypes, except where a mark asks for another."""
+    """An `IterableDataset` that keeps stored dtypes, unless a column has another read dtype."""
 
     #: (position in the stream, reason) for each row that `on_error="skip"` has left out so far in this process.
     skipped: Sequence[tuple[int, str]] = ()
@@ -57,11 +57,11 @@ class ProcessedStream(IterableDataset):
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Row]:
         rows = iter(self)
         while (batch := list(islice(rows, batch_size))) and not (drop_last_batch and len(batch) < batch_size):
-            yield {name: _together([row[name] for row in batch], self._form.type) for name in batch[0]}
+            yield {name: _stack_or_list([row[name] for row in batch], self._form.type) for name in batch[0]}
 
     def map(self, function: Callable | None = None, *args: Any, **kwargs: Any) -> IterableDataset:
-        """As `IterableDataset.map`. The function sees true dtypes, and its results are yielded as they are."""
-        if trl.wants_lists(function, self.features if self.features else ()):
+        """As `IterableDataset.map`. The function sees read dtypes, and its results are yielded as they are."""
+        if trl.wants_lists(function, self.features or ()):
             return self.with_format(None).map(function, *args, **kwargs)
         result = super().map(function, *args, **kwargs)
         return self._adopt(result) if result.features else result
@@ -75,7 +75,7 @@ class ProcessedStream(IterableDataset):
         batch_size: int | None = 1000,
         fn_kwargs: dict | None = None,
     ) -> "ProcessedStream":
-        """As `IterableDataset.filter`. The function sees true dtypes."""
+        """As `IterableDataset.filter`. The function sees read dtypes."""
         if function is None:
             return self
         columns = [input_columns] if isinstance(input_columns, str) else input_columns
@@ -95,11 +95,11 @@ class ProcessedStream(IterableDataset):
         return self._reshaped(Features({**self.features, **added.features}), partial(_extended, added.data.table))
 
     def _reshaped(self, features: Features, change: TableFunction, rows: int = _ROWS_PER_TABLE) -> "ProcessedStream":
-        """For the stock methods that cannot work on tables."""
-        return self._adopt(map_stream(self, self.features, rows, features, partial(_always, change)))
+        """Apply `change` to each table. This replaces the methods of `IterableDataset` that cannot work on tables."""
+        return self._adopt(map_stream(self, self.features, rows, features, partial(_without_setup, change)))
 
     def _adopt(self, tables: IterableDataset) -> "ProcessedStream":
-        """A stream of tables in this format. Columns that are new get their marks."""
+        """Wrap a stream of tables in this class and format. New columns get their read dtypes."""
         return format_stream(
             tables, with_read_dtypes_if_changed(features_of(tables), self.features), self._form, self.skipped
         )
@@ -118,7 +118,7 @@ def _extended(added: pa.Table, table: pa.Table, position: int) -> pa.Table:
     return table.append_column(added.field(0), added.column(0).slice(position, len(table)))
 
 
-def _carried(name: str) -> Callable[..., ProcessedStream]:
+def _wrapped(name: str) -> Callable[..., ProcessedStream]:
     @wraps(getattr(IterableDataset, name))
     def method(self: ProcessedStream, *args: object, **kwargs: object) -> ProcessedStream:
         return self._adopt(getattr(hf_stream.tables_of(self), name)(*args, **kwargs))
@@ -126,25 +126,25 @@ def _carried(name: str) -> Callable[..., ProcessedStream]:
     return method
 
 
-for _name in CARRIED:
+for _name in WRAPPED_METHODS:
     if hasattr(IterableDataset, _name):
-        setattr(ProcessedStream, _name, _carried(_name))
+        setattr(ProcessedStream, _name, _wrapped(_name))
 
 
 def format_stream(
     stream: IterableDataset, features: Features, form: Format, skipped: Sequence[tuple[int, str]] = ()
 ) -> ProcessedStream:
-    """Any stream, read under `features`, which differ from its own in marks alone."""
-    tables = map_stream(stream, features, _ROWS_PER_TABLE, features, partial(_always, _as_it_is))
+    """Wrap any stream with `features`, which may differ from its own only in read dtypes."""
+    tables = map_stream(stream, features, _ROWS_PER_TABLE, features, partial(_without_setup, _unchanged))
     return ProcessedStream.wrap(tables, form, skipped)
 
 
-def _always(function: TableFunction) -> TableFunction:
-    """For a function that needs no setting up before each pass."""
+def _without_setup(function: TableFunction) -> TableFunction:
+    """A `start` for `map_stream`, for a function that needs no setting up before each pass."""
     return function
 
 
-def _as_it_is(table: pa.Table, position: int) -> pa.Table:
+def _unchanged(table: pa.Table, position: int) -> pa.Table:
     return table
 
 
@@ -152,7 +152,7 @@ def _row_reader(features: Features, form: Format, table: pa.Table) -> Callable[[
     return TableReader(table, features, form).row
 
 
-def _together(values: list, type: str) -> Array | list:
+def _stack_or_list(values: list, type: str) -> Array | list:
     """One column of some rows, as `Dataset.iter` gives it: stacked if the rows have one shape."""
     if len({getattr(value, "shape", None) for value in values}) == 1 and hasattr(values[0], "shape"):
         return torch.stack(values) if type == "torch" else np.stack(values)

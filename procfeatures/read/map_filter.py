@@ -1,6 +1,6 @@
-"""Running a user's function under stock `map` and `filter`, so that it sees true dtypes and changes only what it sets.
+"""Running a user's function under `map` and `filter`, so that it sees read dtypes and changes only what it sets.
 
-Stock `map` runs in Arrow format. The adapters here read each batch for the function and store what it returns.
+`Dataset.map` runs in Arrow format. The adapters here convert each batch for the function and store what it returns.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ from procfeatures.read.table import TableReader
 
 
 def _safe_after_a_fork() -> AbstractContextManager[None]:
-    """A forked worker lacks torch's threads, and would wait for them for ever on a large tensor."""
+    """Use one torch thread in a worker. A fork lacks torch's threads, and would wait for them on a large tensor."""
     return one_torch_thread() if hf_dataset.is_map_worker() else nullcontext()
 
 
@@ -49,7 +49,7 @@ class Adapter:
     remove_columns: Sequence[str] = ()
 
     def runner(self) -> Callable:
-        """What to hand to stock, with `batched`, `with_indices` and, where it has one, `with_rank` on."""
+        """The function to pass to datasets, with `batched`, `with_indices` and (if there is one) `with_rank` on."""
         return self._run_async if inspect.iscoroutinefunction(self.function) else self._run
 
     def _run(self, table: pa.Table, indices: list[int], rank: int | None = None, /, **kwargs: object) -> object:
@@ -61,15 +61,16 @@ class Adapter:
         self, table: pa.Table, indices: list[int], rank: int | None = None, /, **kwargs: object
     ) -> object:
         if hf_dataset.is_map_worker():
-            torch.set_num_threads(1)  # Calls overlap, so none of them can put the setting back.
+            torch.set_num_threads(1)  # Async calls overlap, so none of them can safely restore the setting.
         before, calls = self._calls(table, indices, rank)
         return self._finish(table, before, await asyncio.gather(*(self.function(*call, **kwargs) for call in calls)))
 
     def _calls(self, table: pa.Table, indices: list[int], rank: int | None) -> tuple[list[Row], list[list[object]]]:
         reader = TableReader(table, self.features, Format(self.form.type, self.input_columns, kwargs=self.form.kwargs))
         rows = [reader.read(slice(None))] if self.batched else [reader.row(row) for row in range(len(table))]
+        row_indices = [indices] if self.batched else indices
         calls = []
-        for row, index in zip(rows, [indices] if self.batched else indices, strict=True):
+        for row, index in zip(rows, row_indices, strict=True):
             call: list[object] = [row] if self.input_columns is None else [row[name] for name in self.input_columns]
             if self.with_indices:
                 call.append(index)
@@ -87,7 +88,8 @@ class Adapter:
 
 class Filter(Adapter):
     def _finish(self, table: pa.Table, before: list[Row], results: list) -> object:
-        return [bool(keep) for keep in (results[0] if self.batched else results)]
+        flags = results[0] if self.batched else results
+        return [bool(keep) for keep in flags]
 
 
 class Map(Adapter):
@@ -114,7 +116,7 @@ class Map(Adapter):
 
 
 def encode(name: str, values: list, old: Feature | None) -> tuple[Column, Feature]:
-    """A column and its feature. Values of the dtype that the old column was read in are stored as it was."""
+    """Values as a column and its feature. If they have the old column's read dtype, they keep its feature."""
     if is_compact(old):
         rows = [to_numpy(value) for value in values]
         if all(row.dtype == old["table"].dtype and row.ndim == len(unwrap(spec_of(old["codes"]))[0]) for row in rows):
@@ -134,8 +136,11 @@ def encode(name: str, values: list, old: Feature | None) -> tuple[Column, Featur
     return convert(array, arrow_type(feature), name), feature
 
 
-def tighten(dataset: Dataset, old: Features) -> Features:
-    """Features under which every column has the shape it declares, and new tensor columns declare theirs."""
+def with_actual_shapes(dataset: Dataset, old: Features) -> Features:
+    """The dataset's features, with array shapes that match the data.
+
+    A declared shape that no longer holds is corrected, and a new column of tensors gets a declared shape.
+    """
 
     def fit(feature: Feature, found: Spec, is_new: bool) -> Feature:
         if isinstance(feature, dict) and isinstance(found, dict):
@@ -144,7 +149,8 @@ def tighten(dataset: Dataset, old: Features) -> Features:
         if leaf is None or len(unwrap(spec_of(feature))[0]) < 2:
             return feature
         if isinstance(feature, ARRAYS):
-            found = join(found, spec_of(feature)) if _covers(found, feature) else found
+            if _covers(found, feature):
+                found = join(found, spec_of(feature))
         elif not is_new or isinstance(leaf, ClassLabel) or unwrap(found)[1] is None:
             return feature
         return map_leaves(feature_of(found), lambda _, new: replace(new, id=leaf.id))

@@ -1,4 +1,4 @@
-"""Reading rows and batches of an Arrow table as torch tensors or NumPy arrays, in their true dtypes."""
+"""Reading rows and batches of an Arrow table as torch tensors or NumPy arrays, in their read dtypes."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ from procfeatures.errors import ProcFeaturesError, SchemaError
 from procfeatures.read.base import Format, RowKey, positions_of
 from procfeatures.read.column import ColumnReader
 
-#: A column's name, a function that views one of its rows, and one that makes the caller's copy of that.
+#: A column's name, a function that views one of its rows, and one that converts the view to the caller's copy.
 _Resolved = tuple[str, Viewer, Callable[[object], object]]
 
-# What a chunk holds, unless it is vectors of one value throughout, as masks are. That value then stands for it.
+# The kinds of chunk that `Gatherer` tells apart. A chunk of one-byte vectors that hold a single value throughout, as
+# masks often do, has that value as its kind. So these codes lie outside the range of a byte.
 _UNSEEN = 1000
 _VECTORS = 1001
 _NUMBERS = 1002
@@ -48,7 +49,7 @@ class TableReader:
 
     @cached_property
     def _gatherers(self) -> dict[str, Gatherer]:
-        numeric = [(number, name) for number, (name, column) in enumerate(self.columns.items()) if column.ours]
+        numeric = [(number, name) for number, (name, column) in enumerate(self.columns.items()) if column.is_numeric]
         return {name: Gatherer(partial(self._resolved.viewer, number), self._starts) for number, name in numeric}
 
     def only(self, name: str) -> TableReader:
@@ -80,21 +81,21 @@ class TableReader:
         views = self.views(positions)
         batch = {}
         for number, (name, column) in enumerate(self.columns.items()):
-            if not column.ours:
+            if not column.is_numeric:
                 chunks, rows = self._locate(positions)
                 places = zip(chunks.tolist(), (rows - self._edges[chunks]).tolist(), strict=True)
                 pieces = [self._chunks[chunk].column(number).slice(at, 1) for chunk, at in places]
-                batch[name] = column.stock_batch(pa.chunked_array(pieces, self._table.schema.field(name).type))
+                batch[name] = column.non_numeric_batch(pa.chunked_array(pieces, self._table.schema.field(name).type))
                 continue
             try:
                 batch[name] = column.batch(list(views[name]))
             except SchemaError:
-                self.rows(positions)  # names the row
+                self.rows(positions)  # Reading row by row raises an error that names the row.
                 raise
         return batch
 
     def views(self, key: RowKey) -> dict[str, Sequence | np.ndarray]:
-        """For each column that holds numbers, some rows in their stored dtype. They are not the caller's to change."""
+        """Some rows of each numeric column, in their stored dtype. The caller must not modify them."""
         chunks, at = self._locate(np.atleast_1d(positions_of(key, self._size)))
         return {name: gather(chunks, at) for name, gather in self._gatherers.items()}
 
@@ -121,7 +122,7 @@ class _Chunks(dict[int, list[_Resolved]]):
 
 
 class Gatherer:
-    """It notes where each row of a chunk lies when that chunk is first read."""
+    """Gathers the views of many rows of one column. It indexes a chunk's rows when the chunk is first read."""
 
     def __init__(self, viewer_of: Callable[[int], Viewer], edges: Sequence[int]) -> None:
         self._viewer_of = viewer_of
@@ -133,11 +134,11 @@ class Gatherer:
         self._dtype = np.dtype(np.int64)
 
     def __call__(self, chunks: np.ndarray, at: np.ndarray) -> Sequence | np.ndarray:
-        """`at` are rows of the table, and `chunks` those that they lie in. Tokens come `Joined`."""
+        """The views of the table's rows `at`, which lie in `chunks`. Vectors of integers come as one `Joined`."""
         kinds = set(self._kinds[chunks].tolist())
         if _UNSEEN in kinds:
             for chunk in set(chunks[self._kinds[chunks] == _UNSEEN].tolist()):
-                self._kinds[chunk] = self._note(chunk)
+                self._kinds[chunk] = self._index_chunk(chunk)
             kinds = set(self._kinds[chunks].tolist())
         if kinds == {_NUMBERS}:
             return self._numbers[at]
@@ -149,11 +150,11 @@ class Gatherer:
         if len(kinds) == 1 and _VECTORS not in kinds:
             return Joined(np.ndarray(sum(lengths), self._dtype, self._dtype.type(min(kinds)), strides=0), lengths)
         places = zip(self._memories[chunks].tolist(), starts.tolist(), stops.tolist(), strict=True)
-        return Joined(
-            np.frombuffer(b"".join([memory[start:stop] for memory, start, stop in places]), self._dtype), lengths
-        )
+        joined = b"".join([memory[start:stop] for memory, start, stop in places])
+        return Joined(np.frombuffer(joined, self._dtype), lengths)
 
-    def _note(self, chunk: int) -> int:
+    def _index_chunk(self, chunk: int) -> int:
+        """Record where the rows of a chunk lie, and return the chunk's kind."""
         view = self._viewer_of(chunk)
         own = slice(self._edges[chunk], self._edges[chunk + 1])
         if isinstance(view, UniformRows) and view.rows.ndim == 1 and not view.rows.flags.writeable:

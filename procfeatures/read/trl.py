@@ -1,4 +1,4 @@
-"""Guards for TRL's trainers, which take rows for Python lists and drop the columns that they do not know."""
+"""Guards for TRL's trainers, which expect rows of Python lists and drop the columns that they do not know."""
 
 import warnings
 from collections.abc import Collection
@@ -13,7 +13,7 @@ KEEP_MEDIA = (
 
 
 def wants_lists(function: object, columns: Collection[str]) -> bool:
-    """Whether a function for `map` is TRL's. Its code joins ids with +, which would add tensors."""
+    """Whether a function given to `map` is TRL's. TRL concatenates ids with `+`, which on tensors would add them."""
     if not str(getattr(function, "__module__", "")).startswith("trl."):
         return False
     if "input_ids" in columns and (media := media_in(columns)):

@@ -1,4 +1,4 @@
-"""`with_format`: our reads for any dataset."""
+"""`with_format`: fast reads in the right dtypes, for any dataset."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -28,7 +28,19 @@ def with_format(
         dataset: A `Dataset`, `DatasetDict`, `IterableDataset` or `IterableDatasetDict`. The same kind comes back.
         type: "torch" or "numpy".
         casts: The dtype to read a column in. None as a value removes a cast.
-        copy: False makes single rows views. NumPy's are read-only. A write to torch's shows in this dataset alone.
+        copy: False returns single rows as views, without a copy. NumPy views are read-only. Torch views can be written
+            to, and the change shows in this dataset only.
+
+    Example:
+        >>> from datasets import Dataset, Features, List, Value
+        >>> from procfeatures import with_format
+        >>> features = Features({"input_ids": List(Value("int32")), "depth": List(Value("float16"))})
+        >>> dataset = Dataset.from_dict({"input_ids": [[5, 6, 7]], "depth": [[0.5, 1.5]]}, features)
+        >>> row = with_format(dataset)[0]
+        >>> row["input_ids"].dtype, row["depth"].dtype
+        (torch.int64, torch.float16)
+        >>> with_format(dataset, "numpy", casts={"depth": "float32"})[0]["depth"]
+        array([0.5, 1.5], dtype=float32)
     """
     name = hf_dataset.format_name(type)
     if name not in TENSOR_FORMATS:
@@ -41,12 +53,11 @@ def with_format(
     paths = dict.fromkeys(path for each in features.values() for path, _ in leaves(expanded(each)))
     check_paths("casts", parsed, list(paths))
     form = Format(str(name), copy=copy)
-    return like(
-        dataset, {split: _format(data, _marked(features[split], parsed), form) for split, data in splits.items()}
-    )
+    formatted = {split: _format(data, _with_casts(features[split], parsed), form) for split, data in splits.items()}
+    return like(dataset, formatted)
 
 
-def _marked(features: Features, casts: Mapping[str, str | None]) -> Features:
+def _with_casts(features: Features, casts: Mapping[str, str | None]) -> Features:
     tables = {f"{name}.table": dtype for name, dtype in casts.items() if is_compact(features.get(name))}
     return with_read_dtypes(features, {**casts, **tables})
 

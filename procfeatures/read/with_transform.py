@@ -18,8 +18,8 @@ from procfeatures.read.table import TableReader
 
 
 @dataclass(frozen=True)
-class Typed:
-    """The user's transform as stock code holds it. That code, such as `map`, hands over lists."""
+class TypedTransform:
+    """Wraps the user's transform for datasets' own code, such as `map`, and converts its lists to tensors first."""
 
     transform: Callable[[Any], Any]
     features: Features
@@ -34,7 +34,7 @@ class Typed:
 
 @dataclass(frozen=True)
 class TransformedReader:
-    """`inner` reads the columns that the transform gets, and `others` those that pass it by."""
+    """Applies a transform on read. `inner` reads the columns that it gets, and `others` those that bypass it."""
 
     transform: Callable[[Any], Any]
     inner: Reader
@@ -49,9 +49,12 @@ class TransformedReader:
         return [{name: values[at] for name, values in batch.items()} for at in range(len(keys))]
 
     def read(self, key: RowKey) -> Row:
-        if not isinstance(key, (int, np.integer)):
-            return {**self.transform(self.inner.read(key)), **({} if self.others is None else self.others.read(key))}
-        return self.rows([int(key)])[0]
+        if isinstance(key, (int, np.integer)):
+            return self.rows([int(key)])[0]
+        batch = {**self.transform(self.inner.read(key))}
+        if self.others is not None:
+            batch.update(self.others.read(key))
+        return batch
 
     def only(self, name: str) -> TransformedReader:
         return replace(self, inner=self.inner.only(name), others=None)
