@@ -1,4 +1,4 @@
-"""`procfeatures cache ls | verify | prune`."""
+"""The command line: `procfeatures cache ls | verify | prune`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from procfeatures.cache import prune
 from procfeatures.cache.key import cache_root
-from procfeatures.cache.prune import Listed
+from procfeatures.cache.prune import EntryInfo
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.planning.plan_table import size_text
 
@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     size = partial(_amount, units=_BYTES, example="50GB")
     prune.add_argument("--older-than", type=age, metavar="AGE", help="entries unused for this long, such as 12h or 30d")
     prune.add_argument("--max-size", type=size, metavar="SIZE", help="the least recently used, down to this total")
-    prune.add_argument("--dry-run", action="store_true", help="only say what would go")
+    prune.add_argument("--dry-run", action="store_true", help="only show what would be removed")
     prune.add_argument("-y", "--yes", action="store_true", help="do not ask first")
     return parser
 
@@ -82,21 +82,22 @@ def _prune(root: Path, args: argparse.Namespace) -> int:
     oldest = 0 if args.older_than is None else time.time() - args.older_than
     wanted = [entry for entry in listed if entry.folder in named or entry.last_use < oldest or entry.manifest is None]
     is_too_large = args.max_size is not None and prune.size_together(listed) > args.max_size
-    for entry in listed if is_too_large else wanted:
+    candidates = listed if is_too_large else wanted
+    for entry in candidates:
         if not entry.is_idle:
             print(f"{entry.folder.name} is in use, and stays.")
     chosen = [entry for entry in wanted if entry.is_idle]
     if args.max_size is not None:
-        chosen += prune.beyond([entry for entry in listed if entry not in chosen], args.max_size)
+        chosen += prune.entries_to_evict([entry for entry in listed if entry not in chosen], args.max_size)
     others = [entry.folder for entry in listed if entry.is_idle and entry not in chosen]
-    litter = [path for folder in others for path in prune.litter(folder)]
-    if not chosen and not litter:
+    stray = [path for folder in others for path in prune.stray_files(folder)]
+    if not chosen and not stray:
         print("There is nothing to prune.")
         return 0
     _print_table(chosen)
     freed = prune.size_together(listed) - prune.size_together(entry for entry in listed if entry not in chosen)
-    size = size_text(freed + prune.size_of(litter))
-    print(f"{'Would remove' if args.dry_run else 'To remove'}: {_count(chosen)} and {len(litter)} stray files, {size}.")
+    size = size_text(freed + prune.size_of(stray))
+    print(f"{'Would remove' if args.dry_run else 'To remove'}: {_count(chosen)} and {len(stray)} stray files, {size}.")
     if args.dry_run:
         return 0
     if not args.yes and not _is_confirmed():
@@ -109,24 +110,24 @@ def _prune(root: Path, args: argparse.Namespace) -> int:
     return 0 if len(removed) == len(chosen) else 1
 
 
-def _named(root: Path, names: Sequence[str]) -> list[Listed]:
-    """All entries, if there are no names."""
+def _named(root: Path, names: Sequence[str]) -> list[EntryInfo]:
+    """The entries whose names start with one of `names`, or all entries if there are no names."""
     listed = prune.entries(root)
     for name in names:
         if (count := sum(entry.folder.name.startswith(name) for entry in listed)) != 1 or not name:
             raise ProcFeaturesError(
-                f"{count} entries in {root} start with {name!r}. `procfeatures cache ls` has the names."
+                f"{count} entries in {root} start with {name!r}. `procfeatures cache ls` lists the names."
             )
     return [entry for entry in listed if not names or entry.folder.name.startswith(tuple(names))]
 
 
-def _record(entry: Listed) -> dict[str, object]:
-    about = {name: getattr(entry.manifest, name, None) for name in ("processor", "source", "rows")}
+def _record(entry: EntryInfo) -> dict[str, object]:
+    summary = {name: getattr(entry.manifest, name, None) for name in ("processor", "source", "rows")}
     last_use = datetime.fromtimestamp(entry.last_use).isoformat(" ", "minutes")
-    return {"name": entry.folder.name, **about, "size": entry.size, "state": entry.state, "last_use": last_use}
+    return {"name": entry.folder.name, **summary, "size": entry.size, "state": entry.state, "last_use": last_use}
 
 
-def _print_table(listed: Sequence[Listed]) -> None:
+def _print_table(listed: Sequence[EntryInfo]) -> None:
     if not listed:
         return
     records = [{**_record(entry), "size": size_text(entry.size)} for entry in listed]
@@ -139,7 +140,7 @@ def _print_table(listed: Sequence[Listed]) -> None:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def _count(listed: Sequence[Listed]) -> str:
+def _count(listed: Sequence[EntryInfo]) -> str:
     return "1 entry" if len(listed) == 1 else f"{len(listed)} entries"
 
 

@@ -1,1 +1,1 @@
-"""Shards and the cache on disk."""
+"""The cache on disk: its keys, entries, shards and locks, and reusing and pruning its results."""

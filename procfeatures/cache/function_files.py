@@ -1,8 +1,8 @@
 """The files that a function's result depends on. If any of them changes, all rows are made again.
 
-They are the files that it was seen to open, the files and folders whose paths it holds or its rows have, and the
-listings of the folders in which its rows' files lie. A folder counts with everything under it. The cache and what the
-function writes are left out.
+These are the files that it was seen to open, the files and folders whose paths appear in the function or in the rows,
+and the listings of the folders that contain the rows' files. A folder includes everything under it. The cache and the
+files that the function writes are left out.
 """
 
 from __future__ import annotations
@@ -24,23 +24,23 @@ from procfeatures.hashing.files import outermost, stamp
 from procfeatures.hashing.objects import Captured, digest_memos
 from procfeatures.hashing.opened_files import is_data
 
-# So many files are stamped at most: the first number, and the second for each row, up to the third.
+# At most `_FILES + _FILES_PER_ROW * rows` files are stamped, and never more than `_MOST_FILES`.
 _FILES = 100_000
 _FILES_PER_ROW = 100
 _MOST_FILES = 5_000_000
-# These stand in place of a stamp, for a name in a listing and for a folder whose files are all stamped.
-_LISTED = 0
-_WALKED = 1
-# Where a template or a pattern stops being literal.
+# Placeholders that are recorded instead of a stamp.
+_LISTED = 0  # a name that was only seen in a folder's listing
+_WALKED = 1  # a folder whose files are all stamped
+# The character at which a format string or a glob pattern stops being literal.
 _WILDCARD = re.compile(r"[{*?[%]")
 
 
 class TooManyFiles(Exception):
-    """Its argument is the folder at which stamping stopped."""
+    """There are too many files to stamp. The argument is the folder at which stamping stopped."""
 
 
 class Dependencies:
-    """Those that are known before a function runs, as they were at the start of the call."""
+    """The stamps, from the start of the call, of the files that a function is known to depend on before it runs."""
 
     def __init__(self, stamps: dict[str, int], memos: str, caches: Collection[Path]) -> None:
         self._stamps = stamps
@@ -50,14 +50,14 @@ class Dependencies:
 
     @classmethod
     def held_by(cls, captured: Captured, caches: Collection[Path], rows: int) -> Dependencies:
-        """What all splits share. It raises `TooManyFiles`."""
+        """The dependencies that the function itself holds, which all splits share. May raise `TooManyFiles`."""
         held = cls({}, digest_memos(captured.memoized), caches)
         held._most = min(_FILES + _FILES_PER_ROW * rows, _MOST_FILES)
         held._add_paths(captured.strings, with_listings=False)
         return held
 
     def with_rows(self, strings: Iterable[str]) -> Dependencies:
-        """These, and what the strings in one split's rows name. It raises `TooManyFiles`."""
+        """A copy that also has the paths among the strings of one split's rows. May raise `TooManyFiles`."""
         own = Dependencies(dict(self._stamps), self._memos, list(map(Path, self._caches)))
         own._most = self._most
         own._add_paths(strings, with_listings=True)
@@ -67,20 +67,21 @@ class Dependencies:
         return self._stamps.get(path, _LISTED) != _LISTED
 
     def save(self, path: Path) -> None:
-        """The names of files may be private, so only their hashes are kept."""
+        """Write the stamps to `path`. File names may be private, so only their hashes are saved."""
         write_json(path, {"memos": self._memos, "stamps": {_hashed(name): n for name, n in self._stamps.items()}})
 
     def change_since(self, saved: Path, shards: Sequence[Shard]) -> str | None:
-        """In words, something that has changed since `shards` were begun. None if nothing has."""
+        """A description of something that has changed since `shards` were begun, or None if nothing has."""
         try:
             before = json.loads(saved.read_bytes())
         except (OSError, ValueError):
             return "there is no record of the function's files"
-        # A result that began with nothing remembered was seen to load all that it used.
+        # If the `lru_cache`s were empty when the result was begun, we saw every file that was loaded into them. Those
+        # files are checked below, so the caches' contents need not match.
         if before["memos"] not in ("", self._memos):
             return "what the function keeps under functools.lru_cache has changed"
-        written = {path for shard in shards for path in shard.about.written}
-        for path, known in {each for shard in shards for each in shard.about.opened.items()}:
+        written = {path for shard in shards for path in shard.info.written}
+        for path, known in {each for shard in shards for each in shard.info.opened.items()}:
             if path not in written and stamp(path) != known:
                 return f"{path} has changed"
         stamps = before["stamps"]
@@ -95,7 +96,7 @@ class Dependencies:
         working_names = set(names_in(os.curdir))
         listed = set()
         for string in strings:
-            if _is_bare(string):
+            if _is_only_punctuation(string):
                 continue
             string = os.path.expanduser(outermost(string))
             folder, name = os.path.split(string)
@@ -104,9 +105,9 @@ class Dependencies:
             if is_folder(folder or os.curdir) and os.path.exists(string):
                 self._add(os.path.abspath(string))
             else:
-                # The function may complete it, as in f"{folder}/image_{number}.png".
+                # The function may use the string as a template, as in f"{folder}/image_{number}.png".
                 folder, start = os.path.split(_WILDCARD.split(string, maxsplit=1)[0])
-                if _is_bare(folder) or not is_folder(folder):
+                if _is_only_punctuation(folder) or not is_folder(folder):
                     continue
                 names = names_in(folder)
                 for each in _starting_with(names, start):
@@ -117,7 +118,7 @@ class Dependencies:
                     self._note(os.path.abspath(os.path.join(folder, each)), _LISTED)
 
     def _add(self, top: str) -> None:
-        """A file, or a folder with all under it."""
+        """Stamp a file, or a folder and everything under it."""
         waiting = [top]
         visited = set()
         while waiting:
@@ -126,12 +127,12 @@ class Dependencies:
                 continue
             is_folder = os.path.isdir(path)
             self._note(path, _WALKED if is_folder else stamp(path))
-            if is_folder and (real := os.path.realpath(path)) not in visited:  # Links may lead in a circle.
+            if is_folder and (real := os.path.realpath(path)) not in visited:  # Symbolic links may form a cycle.
                 visited.add(real)
                 waiting += (os.path.join(path, name) for name in _names_in(path))
 
     def _note(self, path: str, found: int) -> None:
-        # The folders that lead to the cache appear when it is first written to.
+        # Leave out the cache's parent folders, because our own first write may create them.
         if found in (_LISTED, _WALKED) and any(f"{each}{os.sep}".startswith(path + os.sep) for each in self._caches):
             return
         if not self.covers(path) and is_data(path):
@@ -140,8 +141,8 @@ class Dependencies:
             raise TooManyFiles(os.path.dirname(path))
 
 
-def _is_bare(string: str) -> bool:
-    """Such as "/" or ".", which code holds for other reasons than to name a folder."""
+def _is_only_punctuation(string: str) -> bool:
+    """Whether a string is only separators and dots, such as "/" or ".". Code rarely means those as folders."""
     return not string.strip("/\\.~ ")
 
 

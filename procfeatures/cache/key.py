@@ -1,4 +1,4 @@
-"""Where a split's result lies: in a folder that is named by hashes of all that it depends on."""
+"""The cache key: a split's result is stored in a folder named by hashes of everything that it depends on."""
 
 from __future__ import annotations
 
@@ -28,9 +28,10 @@ from procfeatures.options import Folder
 from procfeatures.sources import arrow_rows
 from procfeatures.transform.pipeline import Pipeline
 
-#: How the folder of a result that is not cached starts.
+#: The name prefix of a temporary folder, such as that of a result that is not cached.
 TEMPORARY = "procfeatures-"
-#: The same in the system's temporary folder, where other things may have the package's name too.
+#: The full prefix for a result that is not cached. It is more specific because other folders in the system's temporary
+#: folder may also start with the package's name.
 UNCACHED = f"{TEMPORARY}uncached_result_"
 
 _LIBRARIES = ("transformers", "tokenizers", "datasets", "torch", "torchvision", "torchcodec", "numpy", "pillow")
@@ -39,11 +40,11 @@ _DIGITS = 16
 
 
 def cache_root(cache_dir: Folder | None) -> Path:
-    return Path(cache_dir if cache_dir else datasets.config.HF_DATASETS_CACHE).expanduser().absolute() / "procfeatures"
+    return Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser().absolute() / "procfeatures"
 
 
 class CacheKey:
-    """`on_error` is no part of it, so that a job stopped by a bad row can go on with "skip"."""
+    """Identifies one split's result. `on_error` is left out, so a job stopped by a bad row can resume with "skip"."""
 
     def __init__(self, pipeline: Pipeline, cache_dir: Folder | None) -> None:
         self.pipeline = pipeline
@@ -55,7 +56,7 @@ class CacheKey:
         self.recipe = self._recipe() if datasets.is_caching_enabled() else None
         self.source = str(len(self.rows)) if self.recipe is None else fingerprint(self.rows, self.root)
         drawing = [chosen_seeds(), pipeline.split, self.source, pipeline.transform.code.captured.draws]
-        #: For the random draws of a fresh run.
+        #: The seed for the random draws of a fresh run.
         self.seed = int(digest(drawing), 16) % 2**62
         #: A hash of the first row's inputs. It is empty if rows are not reused one by one.
         self.first_row = ""
@@ -64,11 +65,15 @@ class CacheKey:
 
     def existing(self) -> Path | None:
         """The folder of an earlier call, finished or not."""
-        folders = () if self.recipe is None else (self._folder(True), self._folder(False))
-        return next((folder for folder in folders if Manifest.read(folder) is not None), None)
+        if self.recipe is None:
+            return None
+        for folder in (self._folder(True), self._folder(False)):
+            if Manifest.read(folder) is not None:
+                return folder
+        return None
 
     def new_folder(self, is_random: bool) -> Path:
-        """Random outputs have one for each seed and split."""
+        """Create the result's folder. Random outputs get a separate folder for each seed and split."""
         try:
             if self.recipe is None:
                 return _temporary_folder(self.root if self._has_own_root else None)
@@ -121,7 +126,7 @@ def _temporary_folder(root: Path | None) -> Path:
 
     @atexit.register
     def remove() -> None:
-        if os.getpid() == owner:  # and not in a forked worker
+        if os.getpid() == owner:  # A forked worker must not delete its parent's folder.
             shutil.rmtree(folder, ignore_errors=True)
 
     return Path(folder)

@@ -1,7 +1,7 @@
 """Who is using a cache entry: one process that writes it, and any number that read it.
 
-Each says so with a file that it keeps touching. `flock` is not used, because on Lustre or NFS it may fail, or be seen
-by one node only.
+Each of them announces itself with a file that it keeps touching. `flock` is not used, because on Lustre or NFS it may
+fail, or be seen by one node only.
 """
 
 from __future__ import annotations
@@ -21,10 +21,11 @@ from filelock import SoftFileLease, Timeout
 
 from procfeatures.hashing.objects import digest
 
-# In seconds. On its own machine, that a process has died shows at once. From another, a waiting writer must see the
-# lock go untouched for the second time. Judging by a file's date takes the third, since clocks may disagree.
+# A process that has died is noticed at once on its own machine. Other machines rely on these times, in seconds.
 _TOUCHED_EVERY = 30
+# A waiting writer takes over a lock after it has watched it go untouched for this long.
 _WATCHED_FOR = 120
+# A file whose modification time is this old has expired. It is longer because the machines' clocks may disagree.
 _EXPIRY = 600
 
 _LOCK = "writer.lock"
@@ -32,7 +33,7 @@ _LEASE = ".reader"
 
 
 class WriteLock:
-    """Taking it raises `OSError` if the folder cannot be written to."""
+    """The lock that the writer of an entry holds. Taking it raises `OSError` if the folder is not writable."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / _LOCK
@@ -59,7 +60,7 @@ class WriteLock:
 
 
 class Lease:
-    """While it lives, the entry counts as being read. A process that cannot write in the folder goes unnoticed."""
+    """While this object lives, the entry counts as being read. It has no effect if the folder is not writable."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex}{_LEASE}"
@@ -76,12 +77,13 @@ class Lease:
 
 
 def is_read(folder: Path, apart_from: Lease | None = None) -> bool:
-    """Whether anybody has a lease. Only the holder of the `WriteLock` can rely on a no."""
+    """Whether anybody holds a lease on the entry. Only the holder of the `WriteLock` can rely on a False."""
     for path in folder.glob(f"*{_LEASE}"):
         if apart_from is not None and path == apart_from.path:
             continue
         machine, pid, _ = path.name.split("-")
-        if psutil.pid_exists(int(pid)) if machine == _machine() else _is_fresh(path):
+        is_alive = psutil.pid_exists(int(pid)) if machine == _machine() else _is_fresh(path)
+        if is_alive:
             return True
         with suppress(OSError):
             path.unlink()
@@ -90,14 +92,14 @@ def is_read(folder: Path, apart_from: Lease | None = None) -> bool:
 
 @contextmanager
 def if_idle(folder: Path, lease: Lease | None = None) -> Iterator[bool]:
-    """Whether nobody writes the entry, or reads it except through `lease`. That lasts to the end of the block."""
+    """Yield whether the entry has no writer, and no reader but `lease`. If so, it stays idle during the block."""
     lock = WriteLock(folder)
     try:
         is_taken = lock.try_to_take()
     except OSError:  # On a full disk there is no room for the lock, and entries must still be freed.
         is_taken = not lock.looks_taken()
     try:
-        yield is_taken and not is_read(folder, lease) and (lease is not None or not _has_mapped_stock_file(folder))
+        yield is_taken and not is_read(folder, lease) and (lease is not None or not _is_map_output_in_use(folder))
     finally:
         lock.release()
 
@@ -126,13 +128,13 @@ class _Renewal:
 
 def _end(path: Path, owner: int) -> None:
     _Renewal.paths.discard(path)
-    if os.getpid() == owner:  # and not in a forked worker
+    if os.getpid() == owner:  # A forked worker must not end its parent's lease.
         with suppress(OSError):
             path.unlink()
 
 
 def _machine() -> str:
-    """Processes with the same name here can see each other's ids. Containers on one host cannot."""
+    """An id shared by processes that can see each other's process ids. Containers on one host get different ids."""
     return digest([socket.gethostname(), os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]])[:12]
 
 
@@ -143,10 +145,15 @@ def _is_fresh(path: Path) -> bool:
         return False
 
 
-def _has_mapped_stock_file(folder: Path) -> bool:
-    """A plain `Dataset` puts the results of its `map` beside its own files, and takes no lease. Only Linux can tell."""
+def _is_map_output_in_use(folder: Path) -> bool:
+    """Whether any process has mapped a file that `Dataset.map` wrote in this folder. This works only on Linux.
+
+    A plain `Dataset` writes the results of its `map` beside its own files, and takes no lease.
+    """
     wanted = os.fsencode(folder.resolve() / "cache-")
-    for mappings in Path("/proc").glob("[0-9]*/maps") if any(folder.glob("cache-*.arrow")) else ():
+    if not any(folder.glob("cache-*.arrow")):
+        return False
+    for mappings in Path("/proc").glob("[0-9]*/maps"):
         with suppress(OSError):
             if wanted in mappings.read_bytes():
                 return True

@@ -1,4 +1,4 @@
-"""The small JSON file that says what a cache entry is. Its time of change is that of the entry's last use."""
+"""The small JSON file that describes a cache entry. Its modification time is the time of the entry's last use."""
 
 from __future__ import annotations
 
@@ -17,20 +17,20 @@ NAME = "manifest.json"
 
 @dataclass(frozen=True)
 class Manifest:
-    #: The call and the source in words, and a hash of the source.
+    #: Descriptions of the call and of the source for display, and a hash of the source.
     processor: str
     source: str
     source_hash: str
     rows: int
     seed: int = 0
-    #: A hash of the first source row's inputs, by which a longer source finds this entry.
+    #: A hash of the first source row's inputs. A source that has grown since uses it to find this entry.
     first_row: str = ""
     #: Only the shards of this generation count. A new one starts when the rows are to be made again.
     generation: str = field(default_factory=lambda: uuid.uuid4().hex)
     #: How many calls have worked on this generation.
     attempts: int = 0
     is_finished: bool = False
-    #: The files of the finished result, each with its `version_of` at a time when it was known to be whole.
+    #: The files of the finished result, each with its `version_of` at a time when it was known to be intact.
     files: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -43,13 +43,13 @@ class Manifest:
     def write(self, folder: Path) -> None:
         write_json(folder / NAME, vars(self), indent=2)
 
-    def vouches_for(self, path: Path) -> bool:
-        """Whether the file is known to be whole without being read through."""
+    def is_known_intact(self, path: Path) -> bool:
+        """Whether a file is unchanged since it was recorded as intact, so that its checksum need not be verified."""
         return self.is_finished and self.files.get(path.name) == version_of(path)
 
 
 def version_of(path: Path) -> str:
-    """Any write changes it. Unlike a stamp, it stays the same when another entry links to the file."""
+    """A file's size and modification time. Any write changes it, but unlike a stamp, a new hard link does not."""
     try:
         found = path.stat()
     except OSError:
@@ -62,7 +62,7 @@ def temporary_in(folder: Path) -> Path:
 
 
 def write_json(path: Path, value: object, indent: int | None = None) -> None:
-    """The file appears whole or not at all."""
+    """Write a JSON file atomically."""
     temporary = temporary_in(path.parent)
     try:
         temporary.write_text(json.dumps(value, indent=indent))
@@ -71,12 +71,13 @@ def write_json(path: Path, value: object, indent: int | None = None) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def note_use(folder: Path) -> None:
+def record_use(folder: Path) -> None:
     with suppress(OSError):
         os.utime(folder / NAME)
 
 
-def described(source: Dataset) -> str:
+def describe_source(source: Dataset) -> str:
+    """A short description of a source, for `procfeatures cache ls`."""
     if source.info.dataset_name:
         return source.info.dataset_name + (f"/{source.split}" if source.split else "")
     return os.path.dirname(source.cache_files[0]["filename"]) if source.cache_files else "in memory"

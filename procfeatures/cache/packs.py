@@ -11,7 +11,7 @@ from datasets import Features
 
 from procfeatures.cache.key import library_versions
 from procfeatures.cache.locks import Lease, WriteLock
-from procfeatures.cache.manifest import Manifest, note_use, temporary_in, version_of
+from procfeatures.cache.manifest import Manifest, record_use, temporary_in, version_of
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.files import checksum
 from procfeatures.hashing.objects import digest
@@ -42,8 +42,8 @@ def _finished(folder: Path) -> Path | None:
     if manifest is None:
         return None
     for name in manifest.files:
-        if manifest.vouches_for(folder / name):
-            note_use(folder)
+        if manifest.is_known_intact(folder / name):
+            record_use(folder)
             return folder / name
     return None
 

@@ -1,4 +1,4 @@
-"""Seeing, verifying and freeing what is in the cache."""
+"""Listing, verifying and deleting cache entries."""
 
 from __future__ import annotations
 
@@ -17,20 +17,22 @@ from pathlib import Path
 from procfeatures.cache.key import TEMPORARY, UNCACHED
 from procfeatures.cache.locks import Lease, if_idle
 from procfeatures.cache.manifest import NAME, Manifest
-from procfeatures.cache.shards import delete, is_whole
-from procfeatures.cache.source_hash import NOTES
+from procfeatures.cache.shards import delete, is_intact
+from procfeatures.cache.source_hash import SAVED_HASHES
 
-# Nothing else in the cache folder is ever deleted.
-_OURS = re.compile(rf"[0-9a-f]{{32}}|[0-9a-f]{{16}}-[0-9a-f]{{16}}|{TEMPORARY}\w+")
-_NOTES_LAST = 30 * 24 * 3600  # seconds
+# The names of the folders that we create. Nothing else in the cache folder is ever deleted.
+_OUR_FOLDERS = re.compile(rf"[0-9a-f]{{32}}|[0-9a-f]{{16}}-[0-9a-f]{{16}}|{TEMPORARY}\w+")
+_SAVED_HASH_LIFETIME = 30 * 24 * 3600  # seconds
 
 
 @dataclass(frozen=True)
-class Listed:
+class EntryInfo:
+    """A cache entry as `procfeatures cache` sees it."""
+
     folder: Path
-    #: None for what a killed job or an older release left.
+    #: None for a leftover from a killed job or an older release.
     manifest: Manifest | None
-    #: The size of each file by its inode, which entries share where one links a shard of another.
+    #: The size of each file, by inode. Entries share an inode when one has hard-linked a shard of another.
     files: Mapping[int, int]
     last_use: float
     is_idle: bool
@@ -48,22 +50,23 @@ class Listed:
         return "unfinished" if self.is_idle else "being written"
 
 
-def entries(root: Path, pattern: str = "*") -> list[Listed]:
-    """The most recently used first."""
+def entries(root: Path, pattern: str = "*") -> list[EntryInfo]:
+    """The entries under `root`, the most recently used first."""
     found = []
     for folder in root.glob(pattern):
-        if _OURS.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
+        if _OUR_FOLDERS.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
             with suppress(FileNotFoundError, PermissionError):  # It is being deleted, or is private to another user.
                 found.append(_listed(folder))
     return sorted(found, key=lambda entry: -entry.last_use)
 
 
-def uncached_leftovers() -> list[Listed]:
+def uncached_leftovers() -> list[EntryInfo]:
     """Results that were not cached, and that a killed job could not remove from the system's temporary folder."""
     return [entry for entry in entries(Path(tempfile.gettempdir()), f"{UNCACHED}*") if entry.is_idle]
 
 
 def of_the_same_source(folder: Path) -> list[Path]:
+    """The folders of the other entries that were made from the same source as the one in `folder`."""
     own = Manifest.read(folder)
     if own is None or folder.name.startswith(TEMPORARY):
         return []
@@ -71,25 +74,27 @@ def of_the_same_source(folder: Path) -> list[Path]:
     return [entry.folder for entry in others if entry.manifest and entry.manifest.source_hash == own.source_hash]
 
 
-def damaged_files(entry: Listed) -> list[Path]:
-    """Those that are missing, or whose checksum is wrong. The next call that needs them makes them again."""
+def damaged_files(entry: EntryInfo) -> list[Path]:
+    """An entry's files that are missing or have a wrong checksum. The next call that needs them makes them again."""
     lease = Lease(entry.folder)
     manifest = Manifest.read(entry.folder)
     if manifest is None:
         is_unreadable = (entry.folder / NAME).exists()
         return [entry.folder / NAME] if is_unreadable else []
     listed = {entry.folder / name for name in manifest.files} if manifest.is_finished else set()
-    damaged = [path for path in sorted({*listed, *_shard_files(entry.folder)}) if not is_whole(path)]
+    damaged = [path for path in sorted({*listed, *_shard_files(entry.folder)}) if not is_intact(path)]
     del lease
-    if damaged:  # A call trusts the files that the manifest lists with their versions.
+    if damaged:
+        # A call trusts any file whose version matches the manifest's, so clear the versions of the damaged ones.
+        names = {path.name for path in damaged}
+        files = {name: "" if name in names else version for name, version in manifest.files.items()}
         with suppress(OSError):
-            names = {path.name for path in damaged}
-            replace(manifest, files={n: "" if n in names else v for n, v in manifest.files.items()}).write(entry.folder)
+            replace(manifest, files=files).write(entry.folder)
     return damaged
 
 
-def beyond(listed: list[Listed], size: int) -> list[Listed]:
-    """The idle entries, from the least recently used on, without which the rest take no more than `size`."""
+def entries_to_evict(listed: list[EntryInfo], size: int) -> list[EntryInfo]:
+    """The idle entries to delete, least recently used first, so that the rest take no more than `size` bytes."""
     total = size_together(listed)
     chosen = []
     owners = Counter(inode for entry in listed for inode in entry.files)
@@ -102,20 +107,21 @@ def beyond(listed: list[Listed], size: int) -> list[Listed]:
 
 
 def remove(folder: Path) -> int | None:
-    """How many Arrow files went. None if the entry is in use, or not this user's to delete."""
-    doomed = folder.with_name(f"{TEMPORARY}{uuid.uuid4().hex}")
+    """Delete an entry and return its number of Arrow files. None if it is in use, or this user may not delete it."""
+    trash = folder.with_name(f"{TEMPORARY}{uuid.uuid4().hex}")
     with if_idle(folder) as is_idle:
         if not is_idle:
             return None
         count = len(list(folder.glob("*.arrow")))
-        # A process that waits for the lock must never find half an entry. Windows moves no folder with an open file.
+        # Rename it first, so that a process that waits for the lock never finds half an entry. On Windows, renaming
+        # fails if a file is open.
         with suppress(OSError):
-            folder = folder.rename(doomed)
+            folder = folder.rename(trash)
     shutil.rmtree(folder, ignore_errors=True)
     return None if folder.exists() else count
 
 
-def litter(folder: Path, spared: Collection[str] = ()) -> list[Path]:
+def stray_files(folder: Path, spared: Collection[str] = ()) -> list[Path]:
     """The files of an idle entry that no later call would use."""
     manifest = Manifest.read(folder)
     found = abandoned_files(folder, manifest)
@@ -125,9 +131,9 @@ def litter(folder: Path, spared: Collection[str] = ()) -> list[Path]:
 
 
 def sweep(folder: Path, lease: Lease | None = None, spared: Collection[str] = ()) -> int:
-    """Delete the litter, unless the entry is in use by more than `lease`. The result is the number of files."""
+    """Delete an entry's stray files and return their number, unless it has a writer or a reader besides `lease`."""
     with if_idle(folder, lease) as is_idle:
-        paths = litter(folder, spared) if is_idle else []
+        paths = stray_files(folder, spared) if is_idle else []
         for path in paths:
             delete(path)
     return len(paths)
@@ -138,19 +144,19 @@ def dependencies_path(folder: Path, manifest: Manifest) -> Path:
 
 
 def abandoned_files(folder: Path, manifest: Manifest | None) -> list[Path]:
-    """What earlier writers left, and no reader needs. Only the holder of the entry's lock may delete them."""
+    """Files left by earlier writers that no reader needs. Only the holder of the entry's lock may delete them."""
     current = None if manifest is None else dependencies_path(folder, manifest)
     return [*folder.glob("*.partial"), *(path for path in folder.glob("dependencies-*") if path != current)]
 
 
 def forget_old_hashes(root: Path) -> None:
-    for note in (root / NOTES).glob("*"):
+    for note in (root / SAVED_HASHES).glob("*"):
         with suppress(OSError):
-            if time.time() - note.stat().st_mtime > _NOTES_LAST:
+            if time.time() - note.stat().st_mtime > _SAVED_HASH_LIFETIME:
                 note.unlink()
 
 
-def size_together(listed: Iterable[Listed]) -> int:
+def size_together(listed: Iterable[EntryInfo]) -> int:
     return sum({inode: size for entry in listed for inode, size in entry.files.items()}.values())
 
 
@@ -167,12 +173,13 @@ def _sizes(paths: Iterable[Path]) -> dict[int, int]:
     return sizes
 
 
-def _listed(folder: Path) -> Listed:
-    last_use = (folder / NAME if (folder / NAME).exists() else folder).stat().st_mtime
+def _listed(folder: Path) -> EntryInfo:
+    dated = folder / NAME if (folder / NAME).exists() else folder
+    last_use = dated.stat().st_mtime
     with if_idle(folder) as is_idle:
-        is_idle |= not os.access(folder, os.W_OK)  # Nothing can be told of an entry that can only be read.
+        is_idle |= not os.access(folder, os.W_OK)  # We cannot tell whether a read-only entry is in use.
     manifest = None if folder.name.startswith(TEMPORARY) and is_idle else Manifest.read(folder)
-    return Listed(folder, manifest, _sizes(folder.iterdir()), last_use, is_idle)
+    return EntryInfo(folder, manifest, _sizes(folder.iterdir()), last_use, is_idle)
 
 
 def _shard_files(folder: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Sparing a plain call the rows that an earlier result has: whole shards are linked, and other rows are copied."""
+"""Reusing rows of earlier results in a default call: whole shards are hard-linked, and other rows are copied."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import xxhash
 from datasets import Dataset
 
 from procfeatures.cache.manifest import NAME, Manifest, version_of
-from procfeatures.cache.shards import Shard, is_whole
+from procfeatures.cache.shards import Shard, is_intact
 from procfeatures.columns.arrays import trimmed
 from procfeatures.columns.schema import Schema, fit
 from procfeatures.columns.views import viewer
@@ -25,7 +25,8 @@ from procfeatures.sources import spread
 from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.pipeline import Chunk, Pipeline
 
-# A call looks into so many entries, and into none that has so many times its own rows. So its cost is its own size's.
+# A call searches at most `_MOST_ENTRIES` entries, and none with more than `_MOST_TIMES_LARGER` times its own rows. So
+# the cost of the search stays proportional to the size of the call.
 _MOST_ENTRIES = 4
 _MOST_TIMES_LARGER = 100
 _SAMPLED_ROWS = 64
@@ -42,13 +43,13 @@ class Entry(NamedTuple):
 
 
 def entries_of(root: Path, recipe: str) -> list[Entry]:
-    """Those that were made by the same call on any source, the most recently used first."""
+    """The entries that were made by the same call on any source, the most recently used first."""
     found = [Entry(folder, manifest) for folder in root.glob(f"*-{recipe}") if (manifest := Manifest.read(folder))]
     return sorted(found, key=lambda entry: version_of(entry.folder / NAME).rpartition("-")[2], reverse=True)
 
 
-def likeliest(entries: Sequence[Entry], own: Manifest) -> list[Entry]:
-    """The few that are worth looking into. Those that start with the same row come first."""
+def best_candidates(entries: Sequence[Entry], own: Manifest) -> list[Entry]:
+    """The few entries that are worth searching. Those that start with the same row as `own` come first."""
     fitting = [entry for entry in entries if entry.manifest.rows <= _MOST_TIMES_LARGER * own.rows]
     return sorted(fitting, key=lambda entry: entry.manifest.first_row != own.first_row)[:_MOST_ENTRIES]
 
@@ -59,11 +60,11 @@ class CachedShard:
     def __init__(self, shard: Shard, manifest: Manifest, planned: Schema) -> None:
         self.shard = shard
         self.manifest = manifest
-        self.keys = np.frombuffer(bytes.fromhex(shard.about.keys), ROW_KEY)
-        #: Its outputs, beside the columns that this call passes through.
-        self.schema = replace(planned.from_json(shard.about.seen), kept=planned.kept, dropped=planned.dropped)
-        #: Which of its source rows it has outputs for.
-        self.good = np.setdiff1d(np.arange(len(self.keys)), [row - shard.start for row, _ in shard.about.skipped])
+        self.keys = np.frombuffer(bytes.fromhex(shard.info.keys), ROW_KEY)
+        #: The schema of the shard's outputs, together with the columns that the current call passes through.
+        self.schema = replace(planned.from_json(shard.info.seen), kept=planned.kept, dropped=planned.dropped)
+        #: The source rows that were not skipped, counted from the start of the shard.
+        self.good = np.setdiff1d(np.arange(len(self.keys)), [row - shard.start for row, _ in shard.info.skipped])
 
     def __reduce__(self) -> tuple[type, tuple]:
         return CachedShard, (self.shard, self.manifest, self.schema)
@@ -72,13 +73,13 @@ class CachedShard:
     def table(self) -> pa.Table | None:
         """None if the file is damaged or gone."""
         try:
-            is_sound = self.manifest.vouches_for(self.shard.path) or is_whole(self.shard.path)
-            return self.shard.table() if is_sound else None
+            is_usable = self.manifest.is_known_intact(self.shard.path) or is_intact(self.shard.path)
+            return self.shard.table() if is_usable else None
         except OSError:
             return None
 
     def holds(self, rows: Dataset, start: int, cells: np.ndarray) -> bool:
-        """Whether the source has this shard's rows from `start` on, with the same columns beside their inputs."""
+        """Whether the source's rows from `start` on match this shard, in their inputs and passed-through columns."""
         stop = start + len(self.keys)
         if not np.array_equal(cells[start:stop], self.keys["cells"]) or self.table is None:
             return False
@@ -96,7 +97,7 @@ class CachedShard:
 
 
 class RowIndex:
-    """Where in some earlier shards each row is. It can be pickled."""
+    """A picklable index from a row's key to its place in the earlier shards."""
 
     def __init__(self, shards: Sequence[CachedShard]) -> None:
         self.shards = shards
@@ -117,7 +118,10 @@ class RowIndex:
         return [(self.shards[number], row) if found else None for found, (number, row) in pairs]
 
     def copy(self, table: pa.Table, places: Sequence[tuple[CachedShard, int]], schema: Schema) -> Chunk | None:
-        """These source rows with the outputs at `places`, in shards of one schema. None if they must be processed."""
+        """These source rows with the cached outputs at `places`. None if they must be processed instead.
+
+        The shards in `places` must all have the same schema.
+        """
         earlier = places[0][0].schema
         # An earlier result may be wider than these rows need, and a fresh run would then have other features.
         if not _is_within(earlier, schema):
@@ -132,11 +136,11 @@ class RowIndex:
 
 
 class Reusable(NamedTuple):
-    """What earlier results have of one source."""
+    """The parts of earlier results that one source can reuse."""
 
     #: The shards that can be linked, with their rows numbered as in this source.
     whole: list[Shard]
-    #: For copying other rows. None if processing them is about as quick.
+    #: The index for copying the other rows. None if processing them is about as quick.
     rows: RowIndex | None
 
 
@@ -150,7 +154,10 @@ def find_reusable(
     seconds: float,
     is_current: Callable[[Shard], bool],
 ) -> Reusable:
-    """`seconds` is the time that `pipeline` takes for a row, and `is_current` checks the files behind a shard."""
+    """Find the shards and rows that can be reused for `rows`.
+
+    `seconds` is the time that `pipeline` takes for a row, and `is_current` checks the files behind a shard.
+    """
     inputs = pipeline.transform.inputs
     shards = [each for each in shards if len(each.good)]
     if not shards:
@@ -160,9 +167,13 @@ def find_reusable(
         return NOTHING
     starts = range(0, len(rows), _HASHED_AT_ONCE)
     cells = np.concatenate([hash_cells(rows[start : start + _HASHED_AT_ONCE], inputs) for start in starts])
-    # Checking that a file is whole means reading it, which a few of its rows do not pay for.
+    # Verifying a file's checksum means reading all of it, which is not worth doing for a few of its rows.
     ascending = np.sort(cells)
-    shards = [each for each in shards if each.manifest.vouches_for(each.shard.path) or _share(each, ascending) > 0.25]
+    shards = [
+        each
+        for each in shards
+        if each.manifest.is_known_intact(each.shard.path) or _fraction_present(each, ascending) > 0.25
+    ]
     if not shards:
         return NOTHING
     index = RowIndex(shards)
@@ -170,13 +181,16 @@ def find_reusable(
     unchanged = [
         (each, moved)
         for each, moved in _unchanged(shards, rows, cells)
-        if (pipeline.skip or not moved.about.skipped) and is_current(moved)
+        if (pipeline.skip or not moved.info.skipped) and is_current(moved)
     ]
-    return Reusable(_without_needless_width(unchanged, pipeline.schema), index if copying_pays else None)
+    return Reusable(_drop_too_wide(unchanged, pipeline.schema), index if copying_pays else None)
 
 
 def _unchanged(shards: Sequence[CachedShard], rows: Dataset, cells: np.ndarray) -> Iterator[tuple[CachedShard, Shard]]:
-    """Shards that do not overlap. Each is tried once, where its first row first occurs."""
+    """The shards whose rows occur unchanged in the source, without overlaps, each also renumbered for the source.
+
+    Each shard is tried once, at the first place where its first row occurs.
+    """
     untried: dict[bytes, list[CachedShard]] = {}
     for each in sorted(shards, key=lambda each: each.shard.start):
         untried.setdefault(each.keys["cells"][0], []).append(each)
@@ -189,8 +203,12 @@ def _unchanged(shards: Sequence[CachedShard], rows: Dataset, cells: np.ndarray) 
                 yield each, each.shard.moved_to(start)
 
 
-def _without_needless_width(found: list[tuple[CachedShard, Shard]], planned: Schema) -> list[Shard]:
-    """A shard may have been widened for any row of its result. Unless all of those remain, it must not be wider."""
+def _drop_too_wide(found: list[tuple[CachedShard, Shard]], planned: Schema) -> list[Shard]:
+    """Drop the shards whose schema may be wider than a fresh run would make it.
+
+    Any row of an earlier result may have widened its schema. So a shard that is wider than `planned` is kept only if
+    all rows of its result are still in the source.
+    """
     remaining: Counter[str] = Counter()
     for each, _ in found:
         remaining[each.manifest.generation] += len(each.keys)
@@ -205,7 +223,8 @@ def _is_within(earlier: Schema, schema: Schema) -> bool:
     return earlier.outputs.keys() == schema.outputs.keys() and schema.widened(earlier) is schema
 
 
-def _share(shard: CachedShard, ascending: np.ndarray) -> float:
+def _fraction_present(shard: CachedShard, ascending: np.ndarray) -> float:
+    """The fraction of a shard's rows whose hashes are among the sorted hashes `ascending`."""
     at = np.minimum(ascending.searchsorted(shard.keys["cells"]), len(ascending) - 1)
     return float(np.mean(ascending[at] == shard.keys["cells"]))
 
@@ -219,7 +238,7 @@ def _seconds_to_read(places: Sequence[tuple[CachedShard, int]]) -> float:
 
 
 def _digest(column: pa.ChunkedArray) -> str:
-    """Arrow's own comparison takes -0.0 for 0.0, and no NaN for another."""
+    """A hash for comparing columns. Arrow's own comparison equates -0.0 with 0.0, and never equates two NaNs."""
     return digest_table(pa.table({"": trimmed(column)}))
 
 
@@ -242,7 +261,8 @@ def _feed(hash: xxhash.xxh3_128, value: object) -> None:
         hash.update(value.tobytes())
     elif isinstance(value, (dict, list, tuple)):
         hash.update(b"%d(" % len(value))
-        for item in value.items() if isinstance(value, dict) else value:
+        items = value.items() if isinstance(value, dict) else value
+        for item in items:
             _feed(hash, item)
     else:
         hash.update(ascii(value).encode() + b",")

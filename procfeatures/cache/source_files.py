@@ -1,4 +1,4 @@
-"""The files behind a source's path columns."""
+"""Finding the paths of files in a source's rows."""
 
 import json
 import re
@@ -39,11 +39,16 @@ class Files:
 
     @classmethod
     def behind(cls, transform: Transform) -> "Files":
-        """Media inputs name files. For a function any string may, since it can have them opened out of our sight."""
+        """Where a transform's source may have paths.
+
+        Media inputs name files. With a `function=` any string may be a path, because the function can open files in
+        ways that we cannot observe.
+        """
         inputs = transform.inputs
         is_function = transform.code.function is not None
         routes: list[tuple[Route, bool]] = []
-        for name in inputs.features if is_function else dict.fromkeys(inputs.columns):
+        names = inputs.features if is_function else dict.fromkeys(inputs.columns)
+        for name in names:
             feature = inputs.features[name]
             modality = inputs.modalities.get(name)
             is_media = modality is not None and modality.reads_files
@@ -72,7 +77,7 @@ def check_stampable(path: str) -> None:
 
 
 def _routes(route: Route, feature: Feature, is_media: bool) -> Iterator[tuple[Route, bool]]:
-    """The way to each string in a feature, and whether it is sure to be a path."""
+    """The route to each string in a feature, and whether it is sure to be a path."""
     if isinstance(feature, LISTS):
         yield from _routes(route, feature.feature, is_media)
     elif isinstance(feature, dict):
@@ -87,12 +92,12 @@ def _routes(route: Route, feature: Feature, is_media: bool) -> Iterator[tuple[Ro
 
 
 def _strings(table: pa.Table, route: Route, is_certain: bool) -> Iterator[tuple[int, str]]:
-    """Each with its row. Unless they are certain to be paths, only those that look like one."""
+    """The strings at the end of a route, each with its row. Without `is_certain`, only those that look like paths."""
     first = 0
     for chunk in table[route[0]].chunks:
         array, rows = _follow(chunk, route[1:])
         rows = rows + first
-        first = first + len(chunk)
+        first += len(chunk)
         if array.null_count == len(array):
             continue
         if not is_certain:
@@ -114,12 +119,13 @@ def _follow(array: pa.Array, fields: Route) -> tuple[pa.Array, np.ndarray]:
     rows = np.arange(len(array))
     for name in (*fields, None):
         while is_list(storage(array).type):
-            array, rows = storage(array).flatten(), rows.repeat(np.maximum(list_lengths(array), 0))
+            rows = rows.repeat(np.maximum(list_lengths(array), 0))
+            array = storage(array).flatten()
         if name in (None, _JSON):
             break
         children = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
         array = children[name]
-        # Where a file's bytes or samples are in the row, its path is only a name.
+        # If the row holds a file's bytes or samples, its path is only a name and is never opened.
         held = next((children[each] for each in ("bytes", "array") if name == "path" and each in children), None)
         if held is not None and not held.null_count:
             return pa.nulls(0), rows[:0]

@@ -1,4 +1,4 @@
-"""A hash of a source's rows as they lie in memory. The file that they were mapped from may be another by now."""
+"""A hash of a source's rows as they are in memory. The file that they were mapped from may have been replaced."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from procfeatures.hashing.objects import Unhashable, digest, digest_table
 from procfeatures.sources import take_rows
 
 #: The folder in the cache that remembers the hashes of large files.
-NOTES = "hashes"
+SAVED_HASHES = "hashes"
 
 _WORTH_A_NOTE = 32 << 20
 _WINDOW_BYTES = 32 << 20
@@ -27,7 +27,9 @@ def fingerprint(source: Dataset, root: Path) -> str:
     table = source.data.table
     features = with_read_dtypes(source.features, {}).to_dict()  # so that `with_format` makes no difference
     if indices is None or 4 * len(indices) > len(table):
-        return digest([features, indices, [_of_block(block, root / NOTES) for block in hf_dataset.blocks(source)]])
+        return digest(
+            [features, indices, [_block_hash(block, root / SAVED_HASHES) for block in hf_dataset.blocks(source)]]
+        )
     batches = table.to_batches()
     step = max(1, _WINDOW_BYTES * len(table) // max(table.nbytes, 1))
     windows = (take_rows(batches, indices[start : start + step]) for start in range(0, len(indices), step))
@@ -39,7 +41,7 @@ def reopens_alike(source: Dataset) -> bool:
     return all(mapped_files.reopens_alike(block) for block in hf_dataset.blocks(source) if hasattr(block, "path"))
 
 
-def _of_block(block: Table, notes: Path) -> str:
+def _block_hash(block: Table, notes: Path) -> str:
     if not hasattr(block, "path") or block.table.nbytes < _WORTH_A_NOTE or not mapped_files.is_still_mapped(block):
         return digest_table(block.table)
     try:

@@ -1,4 +1,4 @@
-"""Whether stored rows are still what the call would make. No hash can see all that a function depends on."""
+"""Processing a few cached rows again to check that they are current. No hash sees all that a function depends on."""
 
 from __future__ import annotations
 
@@ -25,14 +25,15 @@ _PLACES = 4
 _PLACES_IN_BATCHES = 2
 _TEXT_ROWS = 8
 
-#: The rows that were skipped, and the values of each output. None where the call failed.
+#: The rows that were skipped, and the values of each output. None if the call failed.
 Outcome = tuple[list[int], dict[str, list]] | None
 
 
 def reproduces(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bool:
-    """Process a few rows again. Outputs that differ each time show nothing, and count as the same.
+    """Whether a few cached rows come out the same when they are processed again.
 
-    The batches that changed a function's state are among them, so that it has learnt what it did in the first run.
+    Outputs that differ on every call prove nothing, and count as the same. The rows include the batches that changed a
+    function's state, so that the function ends up with the state that it built in the first run.
     """
     if not shards or drops_merges(pipeline.transform.processor.tokenizer):
         return True
@@ -43,12 +44,13 @@ def reproduces(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bo
         at = bisect_right(edges, place) - 1
         chosen.append(shards[at].start + place - edges[at])
     for stored, again in _trials(pipeline, rows, shards, chosen):
-        if not same_bits(fresh := again(), stored) and same_bits(fresh, again()):
+        fresh = again()
+        if not same_bits(fresh, stored) and same_bits(fresh, again()):
             return False
     return True
 
 
-def is_free_of_order(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bool:
+def is_order_independent(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bool:
     """Whether the batches that changed a function's state, in any worker, come out the same in one process.
 
     They are tried in order, and then each from the state that the function started with.
@@ -66,10 +68,10 @@ def is_free_of_order(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard])
 
 
 def _changing_rows(shards: Sequence[Shard]) -> list[int]:
-    """For each holder of a function's state, a few of the rows whose batches changed it."""
+    """For each container of a function's state, a few of the rows whose batches changed it."""
     by_holder: dict[int, set[int]] = {}
     for shard in shards:
-        for holder, rows in shard.about.changes:
+        for holder, rows in shard.info.changes:
             by_holder.setdefault(holder, set()).update(rows)
     ascending = map(sorted, by_holder.values())
     return [rows[at] for rows in ascending for at in spread(len(rows), _PLACES)]
@@ -78,24 +80,27 @@ def _changing_rows(shards: Sequence[Shard]) -> list[int]:
 def _trials(
     pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard], chosen: Iterable[int]
 ) -> Iterator[tuple[Outcome, Callable[[], Outcome]]]:
-    """For the batch of each chosen row that a shard has: what is stored, and a function that processes it again."""
+    """For the batch around each chosen row: its stored outcome, and a function that processes the batch again.
+
+    Rows that no shard covers are left out.
+    """
     spans = {}
     for row in sorted(chosen):
         shard = shards[bisect_right(shards, row, key=lambda each: each.start) - 1]
         if shard.start <= row < shard.stop:
             spans[_span(pipeline, shard, row)] = shard
     for (start, stop, first, count), shard in spans.items():
-        schema = pipeline.schema.from_json(shard.about.seen)
-        skipped = [row for row, _ in shard.about.skipped if start <= row < stop]
+        schema = pipeline.schema.from_json(shard.info.seen)
+        skipped = [row for row, _ in shard.info.skipped if start <= row < stop]
         stored = skipped, _values([shard.table().slice(first, count)], schema)
-        careful = replace(pipeline, fatal=crashed_rows(shard))
-        yield stored, partial(_outcome, careful, rows[start:stop], np.arange(start, stop), schema)
+        skipping_crashes = replace(pipeline, fatal=crashed_rows(shard))
+        yield stored, partial(_outcome, skipping_crashes, rows[start:stop], np.arange(start, stop), schema)
 
 
 def is_fixed(pipeline: Pipeline, rows: Dataset, shard: Shard, positions: list[int]) -> bool:
     """Whether any of these rows, which the shard left out, can be processed now."""
     step = pipeline.batch_size
-    schema = pipeline.schema.from_json(shard.about.seen)
+    schema = pipeline.schema.from_json(shard.info.seen)
     for batch in (positions[start : start + step] for start in range(0, len(positions), step)):
         outcome = _outcome(pipeline, rows[batch], np.array(batch), schema)
         if outcome is None or outcome[0] != batch:
@@ -104,12 +109,15 @@ def is_fixed(pipeline: Pipeline, rows: Dataset, shard: Shard, positions: list[in
 
 
 def crashed_rows(shard: Shard) -> frozenset[int]:
-    return frozenset(row for row, reason in shard.about.skipped if reason == CRASHED)
+    return frozenset(row for row, reason in shard.info.skipped if reason == CRASHED)
 
 
 def _span(pipeline: Pipeline, shard: Shard, row: int) -> tuple[int, int, int, int]:
-    """The source rows that were processed with `row`, and the first and the number of the shard's rows for them."""
-    if counts := shard.about.counts:
+    """Locate the batch that `row` was processed in.
+
+    Returns its start and stop in the source, then the first of its output rows in the shard and their number.
+    """
+    if counts := shard.info.counts:
         starts = [*accumulate((consumed for consumed, _ in counts), initial=shard.start)]
         at = bisect_right(starts, row) - 1
         return starts[at], starts[at + 1], sum(made for _, made in counts[:at]), counts[at][1]
@@ -118,8 +126,9 @@ def _span(pipeline: Pipeline, shard: Shard, row: int) -> tuple[int, int, int, in
         size = _TEXT_ROWS if pipeline.transform.vectorised else 1
     start = row - (row - shard.start) % size
     stop = min(start + size, shard.stop)
-    skipped = [each for each, _ in shard.about.skipped]
-    first, last = (edge - shard.start - bisect_left(skipped, edge) for edge in (start, stop))
+    skipped = [each for each, _ in shard.info.skipped]
+    first = start - shard.start - bisect_left(skipped, start)
+    last = stop - shard.start - bisect_left(skipped, stop)
     return start, stop, first, last - first
 
 

@@ -29,7 +29,7 @@ from procfeatures.transform.pipeline import Chunk, Pipeline
 _ROWS_CHECKED = 16
 
 
-class _Named(NamedTuple):
+class _NamedFile(NamedTuple):
     """A file that a row of a batch names, as it was before the row was processed."""
 
     row: int
@@ -47,10 +47,11 @@ class ShardJob:
     folder: Path
     generation: str
     settings: LibrarySettings
-    #: For a function whose result may be used again.
+    #: Set for a `function=` whose result may be reused.
     dependencies: Dependencies | None = None
-    #: Whether a later call may reuse these rows, and where this one may copy rows from.
+    #: Whether to record each row's key, so that a later call can reuse the rows.
     keeps_keys: bool = False
+    #: Earlier shards that rows may be copied from.
     earlier: RowIndex | None = None
 
     def write(self, start: int, stop: int, carry_on: Callable[[int], bool]) -> None:
@@ -58,16 +59,16 @@ class ShardJob:
             for chunk, named, keys in self._chunks(start, stop, writer):
                 if chunk.schema is not writer.schema and chunk.schema.features != writer.schema.features:
                     self._commit(writer)
-                # If a file changed while it was being read, nothing says which content the outputs are of.
+                # If a file changed while it was being read, we cannot tell which content the outputs came from.
                 if any(stamp(each.path) != each.stamp for each in named):
                     keys["files"] = 0
                 else:
-                    writer.about.content += sum(each.content for each in named)
-                writer.about.stamp += sum(each.stamp for each in named)
+                    writer.info.content += sum(each.content for each in named)
+                writer.info.stamp += sum(each.stamp for each in named)
                 writer.add(chunk, keys.tobytes())
                 if time.monotonic() - writer.began > engines.COMMIT_SECONDS:
                     self._commit(writer)
-                if not carry_on(writer.about.stop - start):
+                if not carry_on(writer.info.stop - start):
                     break
             self._commit(writer)
 
@@ -87,18 +88,20 @@ class ShardJob:
         return [*{file["filename"] for file in self.rows.cache_files}, *media]
 
     def _commit(self, writer: ShardWriter) -> None:
-        """A function's effects since the last shard go with this one."""
+        """Commit a shard, and record in it the function's effects since the previous one."""
         effects = self.pipeline.transform.code.effects
-        about = writer.about
-        if about.stop > about.start:
-            about.changes = list(effects.changes.pop(self.pipeline.split, {}).items())
+        info = writer.info
+        if info.stop > info.start:
+            info.changes = list(effects.changes.pop(self.pipeline.split, {}).items())
             if self.dependencies is not None:
-                about.opened = {p: n for p, n in effects.opened.read.items() if not self.dependencies.covers(p)}
-                about.written = sorted(effects.opened.written)
+                info.opened = {p: n for p, n in effects.opened.read.items() if not self.dependencies.covers(p)}
+                info.written = sorted(effects.opened.written)
             effects.opened = Opened()
         writer.commit()
 
-    def _chunks(self, start: int, stop: int, writer: ShardWriter) -> Iterator[tuple[Chunk, list[_Named], np.ndarray]]:
+    def _chunks(
+        self, start: int, stop: int, writer: ShardWriter
+    ) -> Iterator[tuple[Chunk, list[_NamedFile], np.ndarray]]:
         """Each chunk of a range, with the files that its rows name and with their keys."""
         for first in range(start, stop, self.pipeline.batch_size):
             last = min(first + self.pipeline.batch_size, stop)
@@ -116,12 +119,12 @@ class ShardJob:
                 self._commit(writer)  # A bad row or Ctrl-C loses none of the rows before it.
                 raise
 
-    def _named(self, table: pa.Table) -> list[_Named]:
-        if self.pipeline.transform.code.function is not None:  # Its files count for the result as a whole.
+    def _named(self, table: pa.Table) -> list[_NamedFile]:
+        if self.pipeline.transform.code.function is not None:  # A function's files are tracked for the whole result.
             return []
-        return [_Named(row, path, stamp(path), content_at(path)) for row, path in self.files.named(table)]
+        return [_NamedFile(row, path, stamp(path), content_at(path)) for row, path in self.files.named(table)]
 
-    def _keys(self, table: pa.Table, named: list[_Named]) -> np.ndarray:
+    def _keys(self, table: pa.Table, named: list[_NamedFile]) -> np.ndarray:
         if not self.keeps_keys:
             return np.zeros(0, ROW_KEY)
         keys = np.zeros(len(table), ROW_KEY)
@@ -130,17 +133,18 @@ class ShardJob:
         return keys
 
     def _batch(self, table: pa.Table, positions: np.ndarray, keys: np.ndarray, schema: Schema) -> Iterator[Chunk]:
-        """Runs of copied rows, and between them runs that go through the pipeline."""
+        """The chunks of one batch. Rows that an earlier shard has are copied, and the rest go through the pipeline."""
         if self.earlier is None:
             yield from self.pipeline.run(table, positions, schema)
             return
         start = 0
         places = self.earlier.find(keys["cells"], keys["files"])
-        for seen, group in groupby(places, lambda place: place and place[0].shard.about.seen):
+        for seen, group in groupby(places, lambda place: place and place[0].shard.info.seen):
             run = list(group)
             span = slice(start, start + len(run))
             start = span.stop
             copied = self.earlier.copy(table[span], list(filter(None, run)), schema) if seen else None
-            for chunk in [copied] if copied else self.pipeline.run(table[span], positions[span], schema):
+            chunks = [copied] if copied else self.pipeline.run(table[span], positions[span], schema)
+            for chunk in chunks:
                 schema = chunk.schema
                 yield chunk

@@ -1,1 +1,1 @@
-"""Stored, lazy and streamed runs."""
+"""Stored, lazy, streamed, augmented and packed runs."""

@@ -1,4 +1,4 @@
-"""An augmented run: inputs are decoded once if that pays, and transformed and processed on every read."""
+"""An augmented run: inputs are decoded once if that is worthwhile, then augmented and processed on every read."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ from procfeatures.transform.decode_only import DecodeCall
 from procfeatures.transform.pipeline import Pipeline, Skip
 from procfeatures.transform.processor_call import ProcessorCall
 
-# Beyond this a dataset outgrows memory within a few thousand rows, and reading a row takes as long as decoding it.
+# The largest decoded row that is stored. With larger ones, a dataset outgrows memory within a few thousand rows, and
+# reading a row takes as long as decoding it.
 _MOST_ROW_BYTES = 16e6
 
 
@@ -30,13 +31,19 @@ def run_augmented(pipelines: Mapping[Split, Pipeline], options: Options) -> dict
     ready = {}
     skipped = {}
     for split, pipeline in pipelines.items():
-        fatal = guarded(_decoding(pipeline, True), engine_for({split: pipeline}, options)).fatal
-        keeps = _decoded_size(replace(pipeline, fatal=fatal), options)[1] is None
-        first = run_stored({split: _decoding(pipeline, keeps)}, options)[split] if len(pipeline.source) else None
-        skipped[split] = [] if first is None else first.skipped
-        ready[split] = replace(
-            _reading(pipeline, first) if first and keeps else _without(pipeline, skipped[split]), skip=False
-        )
+        fatal = guarded(_decoding_pipeline(pipeline, True), engine_for({split: pipeline}, options)).fatal
+        _, obstacle = _decoded_size(replace(pipeline, fatal=fatal), options)
+        stores_decoded = obstacle is None
+        # The first pass finds the bad rows, and stores the decoded inputs unless there is an obstacle.
+        first_pass = None
+        if len(pipeline.source):
+            first_pass = run_stored({split: _decoding_pipeline(pipeline, stores_decoded)}, options)[split]
+        skipped[split] = [] if first_pass is None else first_pass.skipped
+        if first_pass and stores_decoded:
+            on_read = _on_decoded_rows(pipeline, first_pass)
+        else:
+            on_read = _without_skipped_rows(pipeline, skipped[split])
+        ready[split] = replace(on_read, skip=False)
     results = run_lazy(ready)
     for split, result in results.items():
         result.skipped = skipped[split]
@@ -44,7 +51,7 @@ def run_augmented(pipelines: Mapping[Split, Pipeline], options: Options) -> dict
 
 
 def with_storage(plan: Plan, pipelines: Mapping[Split, Pipeline], options: Options) -> Plan:
-    """The plan, saying what is stored of each augmented split."""
+    """The plan, with a note for each augmented split on what is stored."""
     notes = []
     stored = {}
     for split, pipeline in pipelines.items():
@@ -61,15 +68,16 @@ def with_storage(plan: Plan, pipelines: Mapping[Split, Pipeline], options: Optio
     return replace(plan, unstored_rows=sum(stored.values()), random=False, more_notes=tuple(notes))
 
 
-def _decoding(pipeline: Pipeline, keeps: bool) -> Pipeline:
+def _decoding_pipeline(pipeline: Pipeline, keeps: bool) -> Pipeline:
+    """A pipeline that only decodes the inputs. Without `keeps` it stores none of them, and only finds bad rows."""
     assert isinstance(pipeline.transform, ProcessorCall)
     call = DecodeCall(pipeline.transform, keeps)
     return replace(pipeline, transform=call, schema=Schema(pipeline.schema.source), remove_columns=None)
 
 
 def _decoded_size(pipeline: Pipeline, options: Options) -> tuple[float, str | None]:
-    """How much the decoded inputs take, and why they are not stored. That is None if they are."""
-    decoding = _decoding(pipeline, True)
+    """The size of the decoded inputs in bytes, and the reason not to store them, or None if there is none."""
+    decoding = _decoding_pipeline(pipeline, True)
     plan = probe(decoding, brief=True)
     if plan is None:
         return 0, None
@@ -86,19 +94,17 @@ def _decoded_size(pipeline: Pipeline, options: Options) -> tuple[float, str | No
     return size, None
 
 
-def _reading(pipeline: Pipeline, decoded: Dataset) -> Pipeline:
-    """The pipeline on its decoded rows, whose columns are put back in their order."""
+def _on_decoded_rows(pipeline: Pipeline, decoded: Dataset) -> Pipeline:
+    """The pipeline with the decoded rows as its source. Their columns are put back in the original order."""
     assert isinstance(pipeline.transform, ProcessorCall)
     source = arrow_rows(decoded).select_columns(list(pipeline.schema.source))
     schema = replace(pipeline.schema, source=source.features)
     return replace(pipeline, source=source, transform=pipeline.transform.for_features(source.features), schema=schema)
 
 
-def _without(pipeline: Pipeline, skipped: Sequence[Skip]) -> Pipeline:
+def _without_skipped_rows(pipeline: Pipeline, skipped: Sequence[Skip]) -> Pipeline:
     bad = {row for row, _ in skipped}
     source = arrow_rows(pipeline.source)
-    return (
-        replace(pipeline, source=source.select([row for row in range(len(source)) if row not in bad]))
-        if bad
-        else pipeline
-    )
+    if not bad:
+        return pipeline
+    return replace(pipeline, source=source.select([row for row in range(len(source)) if row not in bad]))

@@ -1,4 +1,4 @@
-"""Putting whole rows of tokens together into packs."""
+"""Packing rows of tokens with the best-fit-decreasing algorithm."""
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
@@ -12,9 +12,10 @@ from procfeatures.columns.roles import DOCUMENT_LENGTHS, IGNORED, LABELS
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """The pack of each item. The longest go first, each into the fullest pack that has room for it.
+    """The index of each item's pack. The longest items go first, each into the fullest pack that has room.
 
-    Items of one length, and packs with the same room, are handled together, so the steps do not grow with their number.
+    Items of equal length, and packs with equal room, are handled together. So the number of Python steps does not grow
+    with the number of items.
     """
     order = np.argsort(-lengths, kind="stable")
     packs = np.empty(len(lengths), np.int64)
@@ -28,7 +29,8 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
                 insort(rooms, room)
             with_room[room] = np.concatenate([with_room[room], ids]) if room in with_room else ids
 
-    for items in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1) if len(order) else ():
+    same_lengths = np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1) if len(order) else []
+    for items in same_lengths:
         length = int(lengths[items[0]])
         while len(items):
             if (at := bisect_left(rooms, length)) < len(rooms):
@@ -36,16 +38,18 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
                 ids = with_room.pop(room)
             else:
                 room = capacity
-                ids = np.arange(opened, opened - (-len(items) // (capacity // length)))
+                needed = -(-len(items) // (capacity // length))  # rounded up
+                ids = np.arange(opened, opened + needed)
                 opened += len(ids)
-            each = room // length
-            placed = items[: each * len(ids)]
-            items = items[each * len(ids) :]
-            packs[placed] = ids[np.arange(len(placed)) // each]
-            full, rest = divmod(len(placed), each)
-            shelve(ids[:full], room - each * length)
-            shelve(ids[full : full + bool(rest)], room - rest * length)
-            shelve(ids[full + bool(rest) :], room)
+            per_pack = room // length
+            placed = items[: per_pack * len(ids)]
+            items = items[per_pack * len(ids) :]
+            packs[placed] = ids[np.arange(len(placed)) // per_pack]
+            full, rest = divmod(len(placed), per_pack)
+            used = full + 1 if rest else full
+            shelve(ids[:full], room - per_pack * length)
+            shelve(ids[full:used], room - rest * length)
+            shelve(ids[used:], room)
     return packs
 
 
@@ -63,9 +67,8 @@ def pack_table(table: pa.Table, columns: Sequence[str], capacity: int) -> dict[s
 
     piece_bounds = np.concatenate([[0], np.cumsum(sizes)])
     bounds = pa.array(piece_bounds[np.concatenate([[0], np.cumsum(per_pack)])], pa.int32())
-    taken = np.arange(piece_bounds[-1], dtype=np.int32) + np.repeat(
-        (starts - piece_bounds[:-1]).astype(np.int32), sizes
-    )
+    shifts = np.repeat((starts - piece_bounds[:-1]).astype(np.int32), sizes)
+    taken = np.arange(piece_bounds[-1], dtype=np.int32) + shifts
     firsts = piece_bounds[:-1]
     if "position_ids" in values:  # The rows may be packs already.
         firsts = np.union1d(firsts, np.flatnonzero(values["position_ids"].to_numpy()[taken] == 0))
@@ -75,7 +78,7 @@ def pack_table(table: pa.Table, columns: Sequence[str], capacity: int) -> dict[s
     for name in packed.keys() & set(LABELS):
         labels = packed[name].to_numpy(zero_copy_only=False, writable=True)
         labels = labels.astype(np.int64) if labels.dtype.kind in "bu" else labels
-        labels[firsts] = IGNORED  # The document before would have to predict it.
+        labels[firsts] = IGNORED  # Otherwise the previous document would have to predict this one's first token.
         packed[name] = pa.array(labels)
     packed["position_ids"] = pa.array(
         np.arange(len(taken), dtype=np.int32) - np.repeat(firsts.astype(np.int32), documents)
@@ -94,7 +97,10 @@ def _flat(column: pa.ChunkedArray) -> pa.Array:
 
 
 def _pieces(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first token and the length of each piece of rows that lie end to end. An empty row has none."""
+    """Cut concatenated rows into pieces of at most `capacity` tokens, and return each piece's start and length.
+
+    An empty row gives no piece.
+    """
     counts = -(-lengths // capacity)
     within = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * capacity
     starts = np.repeat(np.cumsum(lengths) - lengths, counts) + within

@@ -15,7 +15,7 @@ from procfeatures.read.dataset import ProcessedDataset
 
 
 class CachedDataset(ProcessedDataset):
-    """Its files lie in a cache entry, which counts as being read while it or any dataset made from it lives."""
+    """A dataset whose files are in a cache entry. The entry counts as in use while it or a derived dataset lives."""
 
     INHERITED = (*ProcessedDataset.INHERITED, "_paths", "_lease")
     _paths: Sequence[Path]
@@ -26,7 +26,8 @@ class CachedDataset(ProcessedDataset):
         info = source.info.copy()
         info.features = features.copy()
         table = open_blocks(paths, features.arrow_schema, lease)
-        # Later stock maps are cached by this. The files' names say what they hold.
+        # Later calls to `Dataset.map` are cached by this fingerprint. The files' names end in their checksums, so they
+        # identify the contents.
         fingerprint = digest([[path.name for path in paths], features.to_dict()])
         result = cls.wrap(Dataset(table, info, source.split, None, fingerprint), features, type="torch")
         result._paths = paths
@@ -34,11 +35,12 @@ class CachedDataset(ProcessedDataset):
         return result
 
     def cleanup_cache_files(self) -> int:
-        """Delete the other results of this one's source that nobody reads, and return how many files those had."""
+        """Delete the other cached results of the same source that nobody is reading, and return the number of files."""
         count = super().cleanup_cache_files()
         for folder in {path.parent for path in self._paths}:
             count += prune.sweep(folder, self._lease, [path.name for path in self._paths])
             for other in prune.of_the_same_source(folder):
                 removed = prune.remove(other)
-                count += 0 if removed is None else removed
+                if removed is not None:
+                    count += removed
         return count

@@ -1,4 +1,7 @@
-"""The probe runs in the caller's process. Where the user asked for workers, one of those tries its rows first."""
+"""Protecting the probe, which runs in the caller's process, from rows that crash a process.
+
+If the user asked for worker processes, one of them tries the probe's rows first.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,10 @@ from procfeatures.transform.pipeline import Pipeline
 
 
 def guarded(pipeline: Pipeline, engine: Engine) -> Pipeline:
-    """The pipeline, knowing which of a brief probe's rows would crash it. A tokenizer is not worth a worker's start."""
+    """The pipeline, with `fatal` set to those rows of a brief probe that crash a worker.
+
+    A call that only tokenizes is not checked, because that is not worth the cost of starting a worker.
+    """
     if not engine.is_isolated or pipeline.transform.vectorised:
         return pipeline
     positions = np.array([row for _, rows in sample(pipeline, brief=True)[0] for row in rows], np.int64)

@@ -19,7 +19,7 @@ from procfeatures.transform.user_code import REMEMBERS
 
 
 def reusable_for(entry: CacheEntry, plan: Plan, entries_of: Callable[[Path, str], Sequence[Entry]]) -> Reusable:
-    """What the entries of the same recipe, and this one's outdated shards, have of its rows."""
+    """The rows that an entry can reuse from other entries with the same recipe, and from its own outdated shards."""
     if entry.key.recipe is None or not entry.reuse or not _keeps_keys(entry, plan):
         return NOTHING
     shards = entry.earlier_shards(entries_of(entry.key.root, entry.key.recipe), plan.pipeline.schema)
@@ -41,7 +41,9 @@ def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reusable: Re
             work = replace(work, keeps_keys=_keeps_keys(entry, plan), earlier=reusable.rows)
             _fill_gaps(entry, work, plan, engine, label)
         except FastPathMismatch as error:
-            logger.warning("%s gave other values than the plain call, so the rows are made again without it.", error)
+            logger.warning(
+                "%s gave other values than the reference call, so the rows are made again without it.", error
+            )
             pipeline.transform.inputs.reading.fast_paths.turn_off()
             entry.start_again()
         else:
@@ -51,16 +53,17 @@ def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reusable: Re
                 break
         reusable = NOTHING  # Earlier results may have the same fault.
         code.effects.opened = deepcopy(opened)
-    if not spot_check.is_free_of_order(entry.seeded(), entry.rows, entry.shards):
+    if not spot_check.is_order_independent(entry.seeded(), entry.rows, entry.shards):
         entry.start_again()
         entry.begin(pipeline, is_seeded)  # so that no later call takes these shards
         raise ProcFeaturesError(REMEMBERS)
-    # The next split depends on what the probe opened, and on this split's files if the function may have kept them.
+    # The next split depends on the files that the probe opened. It also depends on the files opened for this split, if
+    # the function may have kept their contents in its state.
     code.effects.opened = opened
-    if any(shard.about.changes for shard in entry.shards) or code.captured.memoized:
+    if any(shard.info.changes for shard in entry.shards) or code.captured.memoized:
         for shard in entry.shards:
-            opened.read |= shard.about.opened
-            opened.written.update(shard.about.written)
+            opened.read |= shard.info.opened
+            opened.written.update(shard.info.written)
 
 
 def _keeps_keys(entry: CacheEntry, plan: Plan) -> bool:
@@ -70,7 +73,7 @@ def _keeps_keys(entry: CacheEntry, plan: Plan) -> bool:
 def _fill_gaps(entry: CacheEntry, work: ShardJob, plan: Plan, engine: Engine, label: str) -> None:
     total = len(entry.rows)
     gaps = entry.gaps()
-    is_plain = work.pipeline.transform.code.function is None
+    may_fork = work.pipeline.transform.code.function is None
 
     def show(rows: int) -> None:
         bar.update(total - rows_in(gaps) + rows - bar.n)
@@ -80,10 +83,10 @@ def _fill_gaps(entry: CacheEntry, work: ShardJob, plan: Plan, engine: Engine, la
         while gaps:
             seconds = rows_in(gaps) * plan.seconds
             fatal = work.pipeline.fatal
-            # The seeded generators are global.
+            # Seeding uses the global generators, so a seeded run is limited to one thread.
             threads = work.pipeline.transform.threads(seconds) if work.pipeline.seed is None else 1
             try:
-                engine.run(work, Load(gaps, work.pipeline.batch_size, plan.row_bytes, seconds, threads, is_plain), show)
+                engine.run(work, Load(gaps, work.pipeline.batch_size, plan.row_bytes, seconds, threads, may_fork), show)
             except WorkerDied as error:
                 if not (found := frozenset(fatal_rows(engine, work, error.suspects))):
                     raise ProcFeaturesError(str(error)) from error.__cause__

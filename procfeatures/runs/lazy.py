@@ -26,7 +26,8 @@ from procfeatures.runs.lazy_rows import DirectRows, for_this_thread
 from procfeatures.sources import Split, arrow_rows
 from procfeatures.transform.pipeline import Pipeline, unplanned
 
-# The members of `Dataset` that read no values from its table. A lazy dataset refuses all others, later ones included.
+# The members of `Dataset` that read no values from its table. A lazy dataset refuses all others, including any that a
+# later release of datasets adds.
 ALLOWED = frozenset(
     {
         *("select", "shuffle", "shard", "skip", "take", "train_test_split"),
@@ -59,8 +60,8 @@ def run_lazy(pipelines: Mapping[Split, Pipeline]) -> dict[Split, "LazyDataset"]:
 class LazyDataset(ProcessedDataset):
     """A dataset whose table holds only nulls. Its row mapping says which source row to process for each read.
 
-    So it has the processed columns and features, which is what `Trainer` looks at, and the stock methods that pick
-    rows or columns work on it unchanged.
+    It therefore has the processed columns and features, which `Trainer` looks at, and the methods of `Dataset` that
+    select rows or columns work on it unchanged.
     """
 
     is_lazy = True
@@ -97,9 +98,8 @@ class LazyDataset(ProcessedDataset):
     def reader_in(self, form: Format) -> Reader:
         names = {name: self._names[name] for name in self.column_names}
         indices = hf_dataset.indices(self)
-        return _LazyReader(
-            self._pipeline, names, self.features, replace(form, copy=True), np.arange(0) if indices is None else indices
-        )
+        order = np.arange(0) if indices is None else indices
+        return _LazyReader(self._pipeline, names, self.features, replace(form, copy=True), order)
 
     def set_format(self, type: str | None = None, *args: Any, **kwargs: Any) -> None:
         if hf_dataset.format_name(type) not in ("torch", "numpy", "custom"):
@@ -157,7 +157,7 @@ class _LazyReader:
 
     @cached_property
     def _arrow(self) -> pa.Schema:
-        """Columns are nested lists here, because no shape is stored and so none needs to hold."""
+        """The Arrow schema of processed rows. It uses nested lists: nothing is stored, so shapes are free to vary."""
         return loosen(self.pipeline.schema.features).arrow_schema
 
     def _made(self, positions: np.ndarray) -> TableReader:
@@ -189,18 +189,27 @@ class _LazyReader:
 
 
 class _Uncomparable(dict[str, object]):
-    """`concatenate_datasets` would join the tables of nulls. Comparing formats is the one thing it asks of us first."""
+    """A format that raises when it is compared, to stop `concatenate_datasets` from joining the tables of nulls.
+
+    Comparing formats is the only thing that `concatenate_datasets` does with a dataset before it joins them.
+    """
 
     def __ne__(self, other: object) -> bool:
         raise ProcFeaturesError("A lazy dataset cannot be concatenated or interleaved. Do that to the sources.")
 
 
 class _NotStored(ProcFeaturesError, AttributeError):
-    """It is an `AttributeError` too, so that `hasattr`, debuggers and `inspect` pass over a refused property."""
+    """A lazy dataset was asked for stored values.
+
+    This is also an `AttributeError`, so that `hasattr`, debuggers and `inspect` pass over a refused property.
+    """
 
 
 def _is_public_in_datasets(name: str) -> bool:
-    """Special methods count, because other libraries read values through such ones as `__arrow_c_stream__`."""
+    """Whether `Dataset` has a public member of this name.
+
+    Special methods count, because other libraries read values through methods such as `__arrow_c_stream__`.
+    """
     if name.startswith("__"):
         return callable(getattr(Dataset, name, None)) and not hasattr(object, name)
     return not name.startswith("_") and hasattr(Dataset, name)

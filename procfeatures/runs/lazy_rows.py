@@ -27,7 +27,7 @@ from procfeatures.transform.pipeline import Pipeline
 
 
 class DirectRows:
-    """For a pipeline that processes each row alone, and whose outputs are tensors that need no cast."""
+    """Returns a processor's tensors directly, for a pipeline that processes each row alone and needs no cast."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -51,14 +51,14 @@ class DirectRows:
         transform = pipeline.transform
         takes_one = (transform.row_wise and not transform.vectorised) or transform.batch_size == 1
         self._step = transform.batch_size
-        #: It turns false when a row comes out otherwise.
+        #: Whether this shortcut applies. It becomes False once a row's outputs do not match `_expected`.
         self.works = takes_one and not schema.dtypes and all(dtype for dtype, _, _ in self._expected.values())
 
     def rows(self, positions: np.ndarray) -> list[Row]:
-        """By the pipeline's names. The list ends before a row that needs the full checks and conversions."""
+        """The rows, under the pipeline's column names. The list stops before a row that needs the full conversion."""
         if not self.works:
             return []
-        # Small steps are taken for all rows at once. Between images they would find nothing in the CPU's cache.
+        # Do the cheap steps for all rows first. Done between images, they would find nothing in the CPU's cache.
         rows = self._kept.rows(positions.tolist())
         spans = [slice(start, start + self._step) for start in range(0, len(positions), self._step)]
         for span, table in zip(spans, [self._table(positions[span]) for span in spans], strict=True):
@@ -71,7 +71,8 @@ class DirectRows:
 
     def _table(self, positions: np.ndarray) -> pa.Table:
         pieces = []
-        for at in (positions if self._order is None else self._order[positions]).tolist():
+        table_rows = positions if self._order is None else self._order[positions]
+        for at in table_rows.tolist():
             number = bisect_right(self._starts, at) - 1
             pieces.append(self._batches[number].slice(at - self._starts[number], 1))
         return pa.Table.from_batches(pieces)
@@ -96,27 +97,27 @@ class DirectRows:
             if type(value) is not torch.Tensor or value.dtype != dtype or value.ndim != rank or not value.is_cpu:
                 return None
             value = value.detach()
-            if not self.pipeline.transform.row_wise:  # A function may keep what it returns.
+            if not self.pipeline.transform.row_wise:  # A user's function may keep a reference to what it returns.
                 value = value.clone(memory_format=torch.contiguous_format)
             row[self.pipeline.schema.prefix + name] = value
         return row
 
 
-class _Own(threading.local):
+class _ThreadCopies(threading.local):
     def __init__(self) -> None:
         self.copies: WeakKeyDictionary[Transform, Transform] = WeakKeyDictionary()
 
 
-_OWN = _Own()
+_THREAD_COPIES = _ThreadCopies()
 
 
 def for_this_thread(pipeline: Pipeline) -> Pipeline:
     """The pipeline with this thread's copy of its transform.
 
-    A call leaves settings on a processor, such as a tokenizer's truncation, so threads cannot share one. Reads never
-    call the transform that is copied, so no copy catches it in the middle of a call.
+    A call leaves settings on a processor, such as a tokenizer's truncation, so threads cannot share one. Reads only
+    call the copies and never the original, so the original is never copied in the middle of a call.
     """
     transform = pipeline.transform
-    if transform not in _OWN.copies:
-        _OWN.copies[transform] = transform.private()
-    return replace(pipeline, transform=_OWN.copies[transform])
+    if transform not in _THREAD_COPIES.copies:
+        _THREAD_COPIES.copies[transform] = transform.private()
+    return replace(pipeline, transform=_THREAD_COPIES.copies[transform])

@@ -1,4 +1,4 @@
-"""`pack`: a dataset or a stream of rows of tokens, as one of packs."""
+"""`pack`: joining the rows of tokens in a dataset or a stream into packs of at most `max_length` tokens."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import pyarrow as pa
 from datasets import Audio, Dataset, Features, Image, IterableDataset, List, Value, Video
 
 from procfeatures.cache.key import cache_root
-from procfeatures.cache.manifest import Manifest, described
+from procfeatures.cache.manifest import Manifest, describe_source
 from procfeatures.cache.packs import cached_packs
 from procfeatures.cache.source_hash import fingerprint
 from procfeatures.collate.data_sample import is_numeric
@@ -38,15 +38,17 @@ from procfeatures.sources import Source, Split, arrow_rows, features_of, lengths
 
 Overlong = Literal["raise", "split"]
 
-# Rows are packed within a window of so many tokens, or of so many packs if that is more.
+# Rows are packed one window at a time. A window holds `_WINDOW_TOKENS` tokens, or `_WINDOW_PACKS` packs if that is
+# more.
 _WINDOW_TOKENS = 4 << 20
 _WINDOW_PACKS = 16
-# A stream's window also ends after so many rows, so that its first packs come soon. It grows in steps.
+# A stream's window also ends after `_WINDOW_ROWS` rows, so that the first packs come soon. It is filled `_STREAM_STEP`
+# rows at a time.
 _WINDOW_ROWS = 1000
 _STREAM_STEP = 50
 # A row takes about as much memory as this many tokens, however few it has.
 _LEAST_ROW_TOKENS = 8
-# These describe the padding and the documents of a row, and are made anew.
+# These columns describe a row's padding and documents, so they are not copied into the packs.
 _REMADE = ("attention_mask", "position_ids", DOCUMENT_LENGTHS)
 
 
@@ -74,7 +76,9 @@ class _Packer:
     def check(self, lengths: dict[str, np.ndarray], first: int) -> None:
         tokens = lengths["input_ids"]
         for name, own in lengths.items():
-            for row in np.flatnonzero((own != tokens) | (own < 0))[:1]:
+            bad_rows = np.flatnonzero((own != tokens) | (own < 0))
+            if len(bad_rows):
+                row = bad_rows[0]
                 found = "is None" if own[row] < 0 else f"has {own[row]} values for {tokens[row]} tokens"
                 raise ProcFeaturesError(
                     f"{self._where(first + row)}: column {name!r} {found}. Only a column with a value for each token "
@@ -113,12 +117,12 @@ def pack_split(source: Source, split: Split, max_length: int, overlong: Overlong
     packer = _Packer(split, max_length, overlong, read, kept, with_read_dtypes(Features(made), {}))
     if isinstance(source, IterableDataset):
         start = partial(_same, packer)
-        are_enough = partial(_fill_a_window, max_length)
+        are_enough = partial(_is_window_full, max_length)
         tables = map_stream(source, features, _STREAM_STEP, packer.features, start, are_enough)
         return ProcessedStream.wrap(tables, Format())
     root = _root(source)
     source_hash = fingerprint(arrow_rows(source).select_columns(list(read)), root)
-    manifest = Manifest(f"pack({max_length})", described(source), source_hash, len(source))
+    manifest = Manifest(f"pack({max_length})", describe_source(source), source_hash, len(source))
     windows = starmap(packer, _windows(source, read, max_length))
     path, lease = cached_packs(windows, packer.features, manifest, overlong, root)
     return CachedDataset.of([path], packer.features, source, lease)
@@ -129,7 +133,7 @@ def _same(packer: _Packer) -> TableFunction:
 
 
 def _token_columns(features: Features) -> tuple[str, ...]:
-    """The columns that must have a value for each token. What only describes a row is left out."""
+    """The columns that must have a value for each token. Columns that only describe a row are left out."""
     if tensor_leaf(features.get("input_ids")) is None or rank_of(features["input_ids"]) != 1:
         raise ProcFeaturesError(
             f"pack needs a column 'input_ids' with a list of tokens in each row, and the columns are {list(features)}. "
@@ -143,25 +147,26 @@ def _token_columns(features: Features) -> tuple[str, ...]:
         is_row_label = name in TOKEN_INDICES or (
             name in LABELS and not is_vector and (name == "labels" or "labels" not in features)
         )
-        has_axes = name in _REMADE and is_vector and rank_of(feature) > 1
-        if (
-            is_media
-            or has_axes
-            or (is_numeric(feature) and (is_row_label or (name != "input_ids" and "input_ids" in name)))
-        ):
+        has_extra_axes = name in _REMADE and is_vector and rank_of(feature) > 1
+        is_second_text = name != "input_ids" and "input_ids" in name
+        if is_media or has_extra_axes or (is_numeric(feature) and (is_row_label or is_second_text)):
             raise ProcFeaturesError(
                 f"Column {name!r} belongs to a whole row and not to its tokens, so it cannot follow them into a pack. "
                 f"If the model does not need it, drop it with remove_columns({name!r}); otherwise pad with Collator."
             )
-        if name != DOCUMENT_LENGTHS:
-            (vectors if is_vector else left_out).append(name)
+        if name == DOCUMENT_LENGTHS:
+            continue
+        if is_vector:
+            vectors.append(name)
+        else:
+            left_out.append(name)
     if left_out:
         logger.info("The packs leave out %s, which describe single rows.", ", ".join(left_out))
     return tuple(vectors)
 
 
 def _windows(source: Dataset, columns: tuple[str, ...], max_length: int) -> Iterator[tuple[pa.Table, int]]:
-    """Consecutive rows, and the index of the first. Memory holds one window, and the lengths of all rows."""
+    """Each window of consecutive rows, with its first row's index. Only it and the rows' lengths are in memory."""
     table = source.data.table.select(columns)
     indices = hf_dataset.indices(source)
     batches = table.to_batches()
@@ -173,11 +178,12 @@ def _windows(source: Dataset, columns: tuple[str, ...], max_length: int) -> Iter
         stop = int(np.searchsorted(ends, before + size)) + 1
         if ends[-1] - before < 1.5 * size:  # A small last window would pack badly.
             stop = len(ends)
-        yield table[start:stop] if indices is None else take_rows(batches, indices[start:stop]), start
+        window = table[start:stop] if indices is None else take_rows(batches, indices[start:stop])
+        yield window, start
         start = stop
 
 
-def _fill_a_window(max_length: int, tables: list[pa.Table]) -> bool:
+def _is_window_full(max_length: int, tables: list[pa.Table]) -> bool:
     ids = [table["input_ids"] for table in tables if not pa.types.is_null(table["input_ids"].type)]
     tokens = sum(list_lengths(each).sum() for each in ids)
     return sum(map(len, tables)) >= _WINDOW_ROWS or tokens >= _window_tokens(max_length)
@@ -188,7 +194,7 @@ def _window_tokens(max_length: int) -> int:
 
 
 def _root(source: Dataset) -> Path:
-    """Packs lie in the cache that their rows lie in."""
+    """The cache folder for the packs: the one that holds the source if that is writable, or else the default."""
     for folder in (Path(file["filename"]).parent for file in source.cache_files):
         if folder.parent.name == cache_root(None).name and Manifest.read(folder) and os.access(folder.parent, os.W_OK):
             return folder.parent

@@ -36,10 +36,10 @@ def run_stored(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Sp
     engine = engine_for(pipelines, options)
     keys = {split: CacheKey(pipeline, options.cache_dir) for split, pipeline in pipelines.items()}
     generators = next(iter(pipelines.values())).transform.code.captured.generators
-    # Once for all threads, which would otherwise restore each other's setting.
+    # Set these once around all worker threads. Otherwise each thread would restore what another had set.
     with one_torch_thread(), keep_random_state(generators):
         entries, plans = _entries(keys, options, engine)
-        # Equal splits share an entry.
+        # Splits with the same key share an entry, and only the first of them fills it.
         firsts = {split: entry for split, entry in entries.items() if entry.key is keys[split]}
         for entry in firsts.values():
             entry.review()
@@ -72,14 +72,17 @@ def engine_for(pipelines: Mapping[Split, Pipeline], options: Options) -> Engine:
 def _entries(
     keys: Mapping[Split, CacheKey], options: Options, engine: Engine
 ) -> tuple[dict[Split, CacheEntry], dict[Split, Plan]]:
-    """Each split's entry, and the plans of the new ones. Their folders depend on whether the outputs are random."""
+    """Each split's entry, and the plans of the splits that have no folder yet.
+
+    Those splits are planned here because the name of a folder depends on whether the outputs are random.
+    """
     reuse = options.load_from_cache_file is not False
     try:
         dependencies = _dependencies(keys)
     except TooManyFiles as error:
         logger.warning(
             "The result is not reused or resumed, because the function may read any file in %s, and those are too "
-            "many to check. Have it hold a folder with less in it, or put its files' paths in the rows.",
+            "many to check. Point the function at a smaller folder, or put its files' paths in the rows.",
             error,
         )
         dependencies = {}
@@ -99,7 +102,7 @@ def _entries(
 
 
 def _dependencies(keys: Mapping[Split, CacheKey]) -> dict[Split, Dependencies]:
-    """For a function whose result is cached. They are stamped before it first runs."""
+    """The files that a cached `function=` depends on, for each split. They are stamped before it first runs."""
     first = next(iter(keys.values()))
     code = first.pipeline.transform.code
     cached = {split: key for split, key in keys.items() if key.recipe is not None}
@@ -110,7 +113,7 @@ def _dependencies(keys: Mapping[Split, CacheKey]) -> dict[Split, Dependencies]:
 
 
 def _complete(entry: CacheEntry, plan: Plan | None, reusable: Reusable, engine: Engine, label: str) -> None:
-    """Where several processes make one call, the first does the work and the others open its result."""
+    """Fill and finish an entry. If several processes make the same call, the first does it and the others wait."""
     while not entry.is_complete():
         with entry.writing() as is_mine:
             if is_mine:
@@ -127,14 +130,16 @@ def _plans(pipelines: Mapping[Split, Pipeline], engine: Engine) -> dict[Split, P
 
 
 def _check_no_skips(entry: CacheEntry) -> None:
-    """An earlier call with on_error="skip" may have met the bad row at which this one must stop."""
+    """Without on_error="skip", raise for a bad row that an earlier call skipped and left out of the cache."""
     if entry.pipeline.skip:
         return
-    for shard in entry.shards:
-        for row, reason in shard.about.skipped:
-            if reason != CRASHED:  # Processing the row again gives the error with the advice that fits it.
-                list(entry.pipeline.run(entry.rows[row : row + 1], np.array([row]), entry.pipeline.schema))
-            raise entry.pipeline.refusal([row], reason)
+    skipped = [skip for shard in entry.shards for skip in shard.info.skipped]
+    if not skipped:
+        return
+    row, reason = skipped[0]
+    if reason != CRASHED:  # Processing the row again raises the error with the advice that fits it.
+        list(entry.pipeline.run(entry.rows[row : row + 1], np.array([row]), entry.pipeline.schema))
+    raise entry.pipeline.refusal([row], reason)
 
 
 def _finished_schemas(entries: Mapping[Split, CacheEntry]) -> list[Schema]:
@@ -171,7 +176,7 @@ def _label(options: Options, split: Split) -> str:
 
 def _open(entry: CacheEntry, schema: Schema, pipeline: Pipeline) -> ProcessedDataset:
     result = CachedDataset.of(entry.files_as(schema), schema.features, arrow_rows(pipeline.source), entry.lease)
-    result.skipped = [(row, reason) for shard in entry.shards for row, reason in shard.about.skipped]
+    result.skipped = [(row, reason) for shard in entry.shards for row, reason in shard.info.skipped]
     return result
 
 

@@ -31,7 +31,9 @@ def _stream(pipeline: Pipeline) -> ProcessedStream:
 
 def _start(pipeline: Pipeline, skipped: list[Skip]) -> TableFunction:
     """Begin one pass. A shuffled stream reads its shards in threads, so each pass has a processor of its own."""
-    pipeline, schema, seen = pipeline.private(), pipeline.schema, set(skipped)
+    schema = pipeline.schema
+    pipeline = pipeline.private()
+    seen = set(skipped)
 
     def process(table: pa.Table, first: int) -> pa.Table:
         nonlocal schema
