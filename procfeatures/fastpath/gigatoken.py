@@ -38,7 +38,7 @@ class GigatokenPath(TokenizerPath["_Encoder"]):
     is_thread_safe = True
 
     def takes(self, value: TextBatch) -> bool:
-        return set(value.arguments) == {"text"} and not value.needs_offsets
+        return set(value.arguments) == {"text"} and not value.needs_offsets and not value.needs_word_starts
 
     def prepare(self, processor: Processor) -> _Encoder | None:
         return _matching_encoder(processor) if only_calls_rust(processor) else None
@@ -49,7 +49,7 @@ class GigatokenPath(TokenizerPath["_Encoder"]):
         values = {}
         for name in encoder.names:
             values[name] = ids if name == "input_ids" else np.full(len(ids), _CONSTANTS[name], np.int8)
-        return Tokenized(token_columns(values, lengths), [])
+        return Tokenized(token_columns(values, lengths))
 
 
 @dataclass(frozen=True)

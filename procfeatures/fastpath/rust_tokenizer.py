@@ -15,6 +15,7 @@ from procfeatures.fastpath.tokenizer_base import (
     only_calls_rust,
     token_columns,
     warn_if_too_long,
+    with_positions,
 )
 from procfeatures.processor import Processor
 
@@ -49,7 +50,8 @@ class RustTokenizerPath(TokenizerPath["tokenizers.Tokenizer"]):
             return None
         options = processor.kwargs["text"]
         has_pairs = "text_pair" in arguments
-        encode = backend.encode_batch if value.needs_offsets else backend.encode_batch_fast
+        needs_positions = value.needs_offsets or value.needs_word_starts
+        encode = backend.encode_batch if needs_positions else backend.encode_batch_fast
         encodings = encode(
             list(zip(arguments["text"], arguments["text_pair"], strict=True)) if has_pairs else arguments["text"],
             add_special_tokens=options.get("add_special_tokens", True),
@@ -69,4 +71,4 @@ class RustTokenizerPath(TokenizerPath["tokenizers.Tokenizer"]):
             else:
                 rows = (getattr(encoding, _FIELDS[name]) for encoding in encodings)
                 values[name] = np.fromiter(chain.from_iterable(rows), np.int64, total)
-        return Tokenized(token_columns(values, lengths), encodings)
+        return with_positions(token_columns(values, lengths), encodings, value)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from itertools import chain
 
+import numpy as np
+import pyarrow as pa
+
+from procfeatures.columns.arrays import list_lengths, nest
 from procfeatures.columns.dtypes import INTEGERS
 from procfeatures.columns.features import LISTS, is_leaf
 from procfeatures.columns.roles import IGNORED, LABELS, ORIGINS
@@ -12,9 +16,9 @@ from procfeatures.compat import hf_processor
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import BadInput, ProcFeaturesError
+from procfeatures.fastpath.tokenizer_base import NO_WORD, Columns, Tokenized
 from procfeatures.modalities.base import ColumnMapping, ReadOptions
 from procfeatures.modalities.text import takes_words
-from procfeatures.processor import Processor
 from procfeatures.targets.base import Search, Target
 
 WORD_LABELS = "word_labels"
@@ -70,25 +74,20 @@ class WordLabels(Target):
             )
 
 
-def tokenize_with_labels(processor: Processor, arguments: Mapping[str, list]) -> dict[str, list]:
-    """Tokenize and align the labels, for a tokenizer that does not take word labels itself."""
-    encoded = processor({name: arguments[name] for name in arguments if name != WORD_LABELS}, tensors=None)
-    return {**encoded, "labels": _aligned(encoded, arguments[WORD_LABELS])}
-
-
-def _aligned(encoded: Any, labels: Sequence[Sequence[int]]) -> list[list[int]]:
-    """For each sequence, put each word's label on its first token. The second text of a pair gets no labels."""
-    rows = []
-    for encoding, source in zip(encoded.encodings, encoded.get(ORIGINS, range(len(labels))), strict=True):
-        row = []
-        previous = None
-        for word, text, (start, _) in zip(encoding.word_ids, encoding.sequence_ids, encoding.offsets, strict=True):
-            word = word if text == 0 else None
-            is_cut = previous is None and bool(word) and start > 0  # A window may start within a word.
-            row.append(IGNORED if word is None or word == previous or is_cut else labels[source][word])
-            previous = word
-        rows.append(row)
-    return rows
+def with_word_labels(tokenized: Tokenized, labels: Sequence[Sequence[int]]) -> Columns:
+    """The tokenizer's columns, and `labels` with each word's label on its first token."""
+    columns = tokenized.columns
+    words = tokenized.word_starts
+    assert words is not None
+    ids, spec = columns["input_ids"]
+    lengths = list_lengths(ids)
+    firsts = np.cumsum([0, *map(len, labels)])[:-1]  # where each row's labels start among those of all rows
+    if ORIGINS in columns:
+        firsts = firsts[columns[ORIGINS][0].to_numpy()]
+    is_start = words != NO_WORD
+    aligned = np.full(len(words), IGNORED, np.int64)
+    aligned[is_start] = np.fromiter(chain.from_iterable(labels), np.int64)[(firsts.repeat(lengths) + words)[is_start]]
+    return {**columns, "labels": (nest(pa.array(aligned), lengths), spec)}
 
 
 def _holds_classes(feature: Feature | None) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -81,7 +80,8 @@ class LanguageCall(ProcessorCall):
             ids, spec = columns["input_ids"]
             if list_lengths(ids).all():
                 return outputs_of({**columns, "labels": (ids, spec._replace(item="int32"))})  # type: ignore[union-attr]
-        columns, encodings = self.tokenize(processor, TextBatch(strings, needs_offsets=True))
+        columns, offsets, _ = self.tokenize(processor, TextBatch(strings, needs_offsets=True))
+        bounds = columns["input_ids"][0].offsets.to_pylist()
         origins = columns[ORIGINS][0].to_pylist() if ORIGINS in columns else range(len(texts))
         vectors: dict[str, list] = {
             name: _vectors(columns[name][0]) for name in ("input_ids", "attention_mask") if name in columns
@@ -89,8 +89,8 @@ class LanguageCall(ProcessorCall):
 
         def mask_of(at: int) -> np.ndarray:
             text = texts[origins[at]]
-            offsets = None if text.spans is None else encodings[at].offsets
-            return self._mask_from_offsets(_tokens(vectors, at), text, offsets)
+            own = None if offsets is None else offsets[bounds[at] : bounds[at + 1]]
+            return self._mask_from_offsets(_tokens(vectors, at), text, own)
 
         try:
             masks = for_each_row(mask_of, range(len(origins)))
@@ -101,12 +101,10 @@ class LanguageCall(ProcessorCall):
         columns["labels"] = nest(pa.array(labels), np.array(list(map(len, masks)))), spec._replace(item="int32")  # type: ignore[union-attr]
         return outputs_of(columns)
 
-    def _mask_from_offsets(
-        self, tokens: _Tokens, text: RenderedText, offsets: list[tuple[int, int]] | None
-    ) -> np.ndarray:
+    def _mask_from_offsets(self, tokens: _Tokens, text: RenderedText, offsets: np.ndarray | None) -> np.ndarray:
         if text.spans is None or offsets is None:
             return self._require_loss(tokens.real, tokens)
-        inside = loss_mask.overlapping(np.fromiter(chain.from_iterable(offsets), np.int64).reshape(-1, 2), text.spans)
+        inside = loss_mask.overlapping(offsets, text.spans)
         if self.renderer.tokenizer_ends_text and (last := np.flatnonzero(tokens.real)[-1:]).size:
             inside[last] = inside[last - 1]  # The EOS that the tokenizer adds has no offsets in the text.
         return self._require_loss(inside & tokens.real, tokens)

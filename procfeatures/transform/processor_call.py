@@ -15,7 +15,7 @@ from procfeatures.columns.shapes import Axis
 from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import BadInput, cause
 from procfeatures.fastpath.base import first_output
-from procfeatures.fastpath.tokenizer_base import Columns, TextBatch, Tokenized, as_columns, call_tokenizer
+from procfeatures.fastpath.tokenizer_base import Columns, TextBatch, Tokenized, call_tokenizer
 from procfeatures.hashing.equality import same_bits
 from procfeatures.modalities.ctc_text import CTCTextModality
 from procfeatures.modalities.registry import MEDIA
@@ -23,7 +23,7 @@ from procfeatures.modalities.video import VideoFrames
 from procfeatures.options import Options
 from procfeatures.processor import Processor
 from procfeatures.targets.registry import TARGETS
-from procfeatures.targets.word_labels import WORD_LABELS, tokenize_with_labels
+from procfeatures.targets.word_labels import WORD_LABELS, with_word_labels
 from procfeatures.transform.arguments import OPTIONAL, Inputs
 from procfeatures.transform.augment import Augmenter
 from procfeatures.transform.base import TEXT_BATCH, Outputs, Portable, length_of
@@ -48,6 +48,7 @@ class ProcessorCall(Portable):
         self.augmenter = Augmenter(options.augment, inputs) if callable(options.augment) else None
         self.code = UserCode(None)
         self.fast_paths = inputs.reading.fast_paths
+        self._aligns_labels = WORD_LABELS in inputs.mapping and WORD_LABELS not in self.processor.arguments()
 
     def for_features(self, features: Features) -> ProcessorCall:
         """A copy that reads the same rows stored with other features."""
@@ -118,8 +119,10 @@ class ProcessorCall(Portable):
 
     def _process_batch(self, arguments: dict[str, list]) -> Outputs:
         """A tokenizer's outputs for a batch. Nothing pads to the longest row, so no row depends on another."""
-        if WORD_LABELS in arguments and WORD_LABELS not in self.processor.arguments():
-            return outputs_of(as_columns(tokenize_with_labels(self.processor, arguments)))
+        if self._aligns_labels:
+            labels = arguments.pop(WORD_LABELS)
+            tokenized = self.tokenize(self.processor, TextBatch(arguments, needs_word_starts=True))
+            return outputs_of(with_word_labels(tokenized, labels))
         return outputs_of(self.tokenize(self.processor, TextBatch(arguments)).columns)
 
     def tokenize(self, processor: Processor, batch: TextBatch) -> Tokenized:
