@@ -63,6 +63,7 @@ class FastPath(Generic[Input, Output, State]):
     def __init__(self) -> None:
         self.is_on = True
         self._spot_check = SpotCheck()
+        self._has_given_output = False
         self._is_prepared = False
         self._state: State | None = None
 
@@ -91,7 +92,7 @@ class FastPath(Generic[Input, Output, State]):
 
     @property
     def is_in_use(self) -> bool:
-        return self.is_on and self._state is not None
+        return self.is_on and self._has_given_output
 
     def __call__(self, processor: Processor, value: Input) -> Output | None:
         """The output, or None if the caller has to make the reference call.
@@ -108,6 +109,7 @@ class FastPath(Generic[Input, Output, State]):
         output = self.run(self._state, processor, value)
         if output is None or not self._passes_spot_check(processor, self.sample(value, output)):
             return None
+        self._has_given_output = True
         return output
 
     def __getstate__(self) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Texts on which tokenizer implementations tend to disagree. gigatoken is tested on them before it is used."""
+"""Texts on which tokenizer implementations tend to disagree. Each encoder is tested on them before it is used."""
 
 from collections.abc import Iterable
 from itertools import product

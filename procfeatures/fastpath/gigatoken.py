@@ -2,140 +2,112 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Sequence
+from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from procfeatures.compat import hf_processor
-from procfeatures.compat.hf_processor import Tokenizer
 from procfeatures.fastpath.edge_case_texts import edge_case_texts
 from procfeatures.fastpath.gigatoken_fallback import FallbackFilter
-from procfeatures.fastpath.tokenizer_base import (
-    TextBatch,
-    Tokenized,
-    TokenizerPath,
-    only_calls_rust,
-    token_columns,
-    warn_if_too_long,
-)
-from procfeatures.processor import Processor, special_token_affixes
+from procfeatures.fastpath.text_encoder import EncoderPath
+from procfeatures.fastpath.token_layout import Tokens
+from procfeatures.fastpath.tokenizer_base import TextBatch, offsets_in
 
 if TYPE_CHECKING:
-    import awkward
-    import gigatoken
+    import tokenizers
+
+_VOCAB = '"vocab":{'  # how the vocabulary starts in a tokenizer's JSON
 
 
-# The outputs other than the ids. Each has one constant value for a single text without padding.
-_CONSTANTS = {"attention_mask": 1, "token_type_ids": 0}
-
-
-class GigatokenPath(TokenizerPath["_Encoder"]):
+class GigatokenPath(EncoderPath):
     name = "gigatoken"
-    is_thread_safe = True
 
     def takes(self, value: TextBatch) -> bool:
-        return set(value.arguments) == {"text"} and not value.needs_offsets and not value.needs_word_starts
+        return super().takes(value) and isinstance(value.arguments["text"][0], str)
 
-    def prepare(self, processor: Processor) -> _Encoder | None:
-        return _matching_encoder(processor) if only_calls_rust(processor) else None
-
-    def run(self, encoder: _Encoder, processor: Processor, value: TextBatch) -> Tokenized:
-        ids, lengths = encoder.encode(processor.original, value.arguments["text"])
-        warn_if_too_long(processor, lengths)
-        values = {}
-        for name in encoder.names:
-            values[name] = ids if name == "input_ids" else np.full(len(ids), _CONSTANTS[name], np.int8)
-        return Tokenized(token_columns(values, lengths))
+    def make_encoder(self, backend: tokenizers.Tokenizer) -> _Encoder | None:
+        return _Encoder(backend) if type(backend.model).__name__ == "BPE" and find_spec("gigatoken") else None
 
 
-@dataclass(frozen=True)
 class _Encoder:
-    backend: gigatoken.Tokenizer
-    names: tuple[str, ...]
-    #: The special tokens before and after every text.
-    before: Sequence[int]
-    after: Sequence[int]
-    #: How many other tokens truncation keeps (None for all), and whether it keeps the last ones instead of the first.
-    max_tokens: int | None
-    keeps_end: bool
-    fallback: FallbackFilter
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        import gigatoken
 
-    def encode(self, tokenizer: Tokenizer, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of all texts concatenated, and the number of ids of each text."""
-        import awkward
+        self._backend = backend
+        # gigatoken needs a token for every byte. Those that the vocabulary lacks, as SmolLM2's does, get ids of their
+        # own, and a text that has one goes to the tokenizer.
+        self._first_unknown = backend.get_vocab_size(with_added_tokens=False) + len(backend.get_added_tokens_decoder())
+        missing = enumerate(_missing_bytes(backend), self._first_unknown)
+        entries = "".join(f"{json.dumps(token)}:{id}," for id, token in missing)
+        self._lacks_bytes = bool(entries)
+        self._fast = gigatoken.Tokenizer.from_json(backend.to_str().replace(_VOCAB, _VOCAB + entries, 1)).backend
+        self._fallback = FallbackFilter(backend)
 
-        rows = self.encode_whole(tokenizer, texts)
-        if self.max_tokens is not None:
-            rows = rows[:, -self.max_tokens :] if self.keeps_end else rows[:, : self.max_tokens]
-        ids = np.asarray(awkward.flatten(rows)).view(np.int32)
-        lengths = np.asarray(awkward.num(rows))
-        if not self.before and not self.after:
-            return ids, lengths
+    def encode(self, texts: Sequence[str], batch: TextBatch, enough: int | None = None) -> Tokens | None:
+        if batch.needs_offsets and not self._has_offsets:
+            return None
+        return self._encode(texts, batch.needs_offsets)
+
+    def _encode(self, texts: Sequence[str], needs_offsets: bool) -> Tokens:
+        rows = list(map(self._fast.encode, texts))
+        fallback_rows = self._fallback.rows(texts, self._compare)
+        if self._lacks_bytes and np.concatenate(rows).max(initial=0) >= self._first_unknown:
+            fallback_rows += [at for at, row in enumerate(rows) if row.max(initial=0) >= self._first_unknown]
+        own = {}
+        if fallback_rows:
+            encodings = self._backend.encode_batch([texts[row] for row in fallback_rows], add_special_tokens=False)
+            own = dict(zip(fallback_rows, encodings, strict=True))
+        for row, encoding in own.items():
+            rows[row] = np.array(encoding.ids, np.uint32)
+        ids = np.concatenate(rows).view(np.int32)
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        if not needs_offsets:
+            return Tokens(ids, lengths)
+        offsets = self._offsets(ids, lengths)
         ends = lengths.cumsum()
-        affixes = [*self.before, *self.after]
-        places = np.column_stack([ends - lengths] * len(self.before) + [ends] * len(self.after))
-        return np.insert(ids, places.ravel(), np.tile(affixes, len(texts))), lengths + len(affixes)
+        for row, encoding in own.items():
+            offsets[ends[row] - lengths[row] : ends[row]] = offsets_in([encoding])
+        return Tokens(ids, lengths, offsets)
 
-    def encode_whole(self, tokenizer: Tokenizer, texts: Sequence[str]) -> awkward.Array:
-        """The ids of each text, without truncation or special tokens."""
-        import awkward
+    def _compare(self, texts: list[str]) -> list[bool]:
+        expected = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [self._fast.encode(text).tolist() == each.ids for text, each in zip(texts, expected, strict=True)]
 
-        def compare(trials: list[str]) -> list[bool]:
-            return list(map(operator.eq, self.backend.encode_batch_list(trials), _reference_ids(tokenizer, trials)))
+    def _offsets(self, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """The tokens of byte-level BPE spell their text, so a running sum of their sizes gives their offsets."""
+        started, touched = self._characters
+        totals = np.zeros(len(ids) + 1, np.int64)
+        np.cumsum(started.take(ids), out=totals[1:])
+        offsets = np.empty((len(ids), 2), np.int64)
+        offsets[:, 1] = totals[1:] - totals[lengths.cumsum() - lengths].repeat(lengths)
+        offsets[:, 0] = offsets[:, 1] - touched.take(ids)
+        return offsets
 
-        rows = self.backend.encode_batch(list(texts))
-        if fallback_rows := self.fallback.rows(texts, compare):
-            own = awkward.values_astype(
-                awkward.Array(_reference_ids(tokenizer, [texts[row] for row in fallback_rows])), np.uint32
-            )
-            order = np.arange(len(texts))
-            order[fallback_rows] = len(texts) + np.arange(len(fallback_rows))
-            rows = awkward.concatenate([rows, own])[order]
-        return rows
+    @cached_property
+    def _characters(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each token: how many characters start in it, and how many it holds any byte of."""
+        vocabulary = self._fast.vocab
+        tokens = [vocabulary.get(id) or b"\0" for id in range(self._fast.vocab_size)]
+        firsts = np.cumsum([0, *map(len, tokens)])[:-1]
+        continues = np.frombuffer(b"".join(tokens), np.uint8) >> 6 == 0b10  # UTF-8 marks later bytes like this.
+        started = np.add.reduceat(~continues, firsts, dtype=np.int64)
+        return started, started + continues[firsts]
 
-
-def _reference_ids(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def _matching_encoder(processor: Processor) -> _Encoder | None:
-    """None unless gigatoken gives the tokenizer's own outputs for all of the edge cases."""
-    tokenizer = processor.original
-    options = processor.kwargs["text"]
-    backend = hf_processor.rust_tokenizer(tokenizer)
-    if backend is None or type(backend.model).__name__ != "BPE" or hf_processor.drops_merges(tokenizer):
-        return None
-    if find_spec("gigatoken") is None or options.get("padding") or options.get("is_split_into_words"):
-        return None
-    if options.get("split_special_tokens", getattr(tokenizer, "split_special_tokens", False)):
-        return None
-    import gigatoken
-
-    texts = edge_case_texts(tokenizer.get_added_vocab())
-    try:
-        # This call also leaves its truncation set on the Rust tokenizer.
-        expected = processor.with_options("text", verbose=False)({"text": texts}, tensors=None)
-        truncation = backend.truncation
-        before, after = special_token_affixes(tokenizer) if options.get("add_special_tokens", True) else ([], [])
-        max_tokens = None if truncation is None else truncation["max_length"] - len(before) - len(after)
-        keeps_end = truncation is not None and truncation["direction"] == "left"
-        fast_backend = gigatoken.Tokenizer.from_json(backend.to_str())
-        encoder = _Encoder(fast_backend, tuple(expected), before, after, max_tokens, keeps_end, FallbackFilter(backend))
-        if not _matches(*encoder.encode(tokenizer, texts), expected):
-            return None
-        # Truncation hid most tokens from the comparison above, so compare the whole texts too.
-        if truncation and encoder.encode_whole(tokenizer, texts).to_list() != _reference_ids(tokenizer, texts):
-            return None
-    except Exception:  # gigatoken does not support this tokenizer.
-        return None
-    return encoder
+    @cached_property
+    def _has_offsets(self) -> bool:
+        """Whether `_offsets` holds. It does not if the tokenizer adds a space, or trims spaces from its offsets."""
+        texts = edge_case_texts(token.content for token in self._backend.get_added_tokens_decoder().values())
+        expected = offsets_in(self._backend.encode_batch(texts, add_special_tokens=False))
+        found = self._encode(texts, needs_offsets=True).positions
+        return found is not None and np.array_equal(found, expected)
 
 
-def _matches(ids: np.ndarray, lengths: np.ndarray, expected: Mapping[str, list]) -> bool:
-    found = {name: [[value] * length for length in lengths] for name, value in _CONSTANTS.items()}
-    found["input_ids"] = [row.tolist() for row in np.split(ids, lengths.cumsum()[:-1])]
-    return all(found.get(name) == rows for name, rows in expected.items())
+def _missing_bytes(backend: tokenizers.Tokenizer) -> list[str]:
+    """The single-byte tokens that a byte-level vocabulary lacks."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    is_byte_level = "ByteLevel" in str(backend.pre_tokenizer)
+    return [token for token in ByteLevel.alphabet() if is_byte_level and backend.model.token_to_id(token) is None]

@@ -1,6 +1,7 @@
 """Every fast path, listed under the step that it speeds up."""
 
 from procfeatures.fastpath.base import FastPath
+from procfeatures.fastpath.distinct_words import DistinctWordsPath
 from procfeatures.fastpath.gigatoken import GigatokenPath
 from procfeatures.fastpath.image_decode import ImageDecodePath
 from procfeatures.fastpath.image_preprocess import ImagePreprocessPath
@@ -12,9 +13,11 @@ class FastPaths:
 
     def __init__(self, is_large_job: bool = False) -> None:
         self.gigatoken = GigatokenPath()
-        self.gigatoken.is_on = is_large_job  # A small job would not repay the set-up time.
+        self.distinct_words = DistinctWordsPath()
+        for path in (self.gigatoken, self.distinct_words):
+            path.is_on = is_large_job  # A small job would not repay the set-up time.
         #: From a `TextBatch` to `Tokenized`.
-        self.tokenize: list[FastPath] = [self.gigatoken, RustTokenizerPath()]
+        self.tokenize: list[FastPath] = [self.gigatoken, self.distinct_words, RustTokenizerPath()]
         #: From an `ImageFile` to a tensor.
         self.decode_image: list[FastPath] = [ImageDecodePath()]
         #: From one row's arguments to the processor's outputs.

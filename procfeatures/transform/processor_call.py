@@ -90,7 +90,7 @@ class ProcessorCall(Portable):
         return copied
 
     def threads(self, seconds: float) -> int:
-        if self.fast_paths.gigatoken.is_in_use:
+        if self.fast_paths.gigatoken.is_in_use or self.fast_paths.distinct_words.is_in_use:
             return 1  # Copying the tokenizer for a second thread would take longer than it saves.
         # A Rust tokenizer uses every core by itself. A second thread only overlaps that with the Python around it.
         most = 2 if self.vectorised else _MOST_THREADS

@@ -88,9 +88,9 @@ def test_a_later_mismatch_discards_what_gigatoken_wrote(gpt2, monkeypatch, caplo
     encode, rows = gigatoken._Encoder.encode, texts(3000)
     rows[1001:1400] = ["odd " + text for text in rows[1001:1400]]
 
-    def wrong_in_the_job(encoder, tokenizer, batch):
-        ids, lengths = encode(encoder, tokenizer, batch)
-        return ids + (len(batch) == 100 and batch[-1].startswith("odd")), lengths
+    def wrong_in_the_job(encoder, batch, *others):
+        tokens = encode(encoder, batch, *others)
+        return tokens._replace(ids=tokens.ids + (len(batch) == 100 and batch[-1].startswith("odd")))
 
     monkeypatch.setattr(gigatoken._Encoder, "encode", wrong_in_the_job)
     monkeypatch.setattr(base, "_THEN_ONE_IN", 50)
@@ -149,9 +149,9 @@ def test_a_functions_calls_are_quick_while_it_leaves_the_settings_alone(monkeypa
 
 def test_a_functions_copy_of_the_processor_is_its_own(assert_rows, image_dataset):
     def function(batch, processor):
-        twin = copy.deepcopy(processor)
-        twin.do_normalize = not repr(processor)
-        return twin(batch["image"], return_tensors="pt")
+        copied = copy.deepcopy(processor)
+        copied.do_normalize = not repr(processor)
+        return copied(batch["image"], return_tensors="pt")
 
     processor, source = transformers.ViTImageProcessor(), image_dataset(6)
     expected = [processor(row["image"], do_normalize=False, return_tensors="pt") for row in source]
@@ -256,13 +256,13 @@ def test_a_backend_that_normalises_one_byte_otherwise_keeps_its_own_step(monkeyp
     assert_rows(processed, [processor(image, return_tensors="pt") for image in images])
 
 
-def test_a_call_that_only_looks_like_the_stock_one_is_not_bypassed(bert, texts):
-    stock = type(bert).__call__
+def test_a_call_that_only_looks_like_the_standard_one_is_not_bypassed(bert, texts):
+    standard = type(bert).__call__
 
     class ForQueries(type(bert)):
-        @functools.wraps(stock)
+        @functools.wraps(standard)
         def __call__(self, text, **options):
-            return stock(self, [f"query: {each}" for each in text], **options)
+            return standard(self, [f"query: {each}" for each in text], **options)
 
     bert.__class__ = ForQueries
     rows = texts(40)
