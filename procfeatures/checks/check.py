@@ -117,11 +117,18 @@ class _Checker:
             statistics.add_lengths(chunk)
         statistics.add_shapes(rows)
         problems = statistics.problems() + _unusable_labels(features_of(source), features)
-        lines = [title, *statistics.lines()]
+        lines = [title, *statistics.lines(), *self._left_out(source, rows)]
         # Rows with known problems are not run: an id outside the vocabulary would leave a GPU unusable.
         if not problems and not self.refusals:
             problems = self._try_batch(rows)
         return lines, problems
+
+    def _left_out(self, source: Source, rows: Mapping[int, Row]) -> list[str]:
+        """A line that lists the columns which batches leave out, if there are any."""
+        assert self.collator is not None
+        kept = self.collator.columns_of(list(rows.values())[:_BATCH_ROWS])
+        names = [name for name in DataSample.of_dataset(source).features if name not in kept]
+        return [f"left out of batches: {', '.join(names)}"] if names else []
 
     def _try_batch(self, rows: Mapping[int, Row]) -> list[str]:
         """Collate some rows, run the model on them if there is one, and return the problems."""

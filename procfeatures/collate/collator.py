@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +18,12 @@ from procfeatures.collate.image_targets import collate_target
 from procfeatures.collate.infer_roles import RoleInference, check_one_label_column
 from procfeatures.collate.media import Media
 from procfeatures.collate.media_probe import learn_rules
-from procfeatures.collate.padding_planner import PaddingPlanner
+from procfeatures.collate.model_profile import ModelProfile
+from procfeatures.collate.padding_planner import PaddingPlanner, profile_for
+from procfeatures.collate.prompts import Prompts
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.collate.tokens import Tokens
-from procfeatures.columns.roles import DECODER, IGNORED, LABELS, MAIN, Group, Role, RoleKind, media_in
+from procfeatures.columns.roles import DECODER, IGNORED, LABELS, LOSS_MASKS, MAIN, Group, Role, RoleKind, media_in
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
@@ -31,6 +34,8 @@ from procfeatures.read.trl import KEEP_MEDIA
 from procfeatures.sources import Data, features_of, splits_of
 from procfeatures.targets.registry import target_named
 
+# Held while a collator learns about a new set of columns. A lock of its own could not be pickled.
+_PLANNING = threading.Lock()
 _DECODER_LABEL_KINDS = (RoleKind.TEXT, RoleKind.FRAMES, RoleKind.SEQUENCE)
 
 
@@ -41,13 +46,16 @@ class _Steps(NamedTuple):
     decoder_labels: list[str]
     groups: list[tuple[Tokens, list[str]]]
     others: list[str]
+    #: The steps for a batch of prompts, if rows with these columns may be prompts.
+    for_prompts: _Steps | None = None
 
 
 class Collator:
     """Turns rows into a batch in which each row means the same to the model as it does alone.
 
     How each column is batched is decided once, when the collator is created. Padding carries no loss, `label` is
-    renamed `labels`, and columns that no model takes are left out.
+    renamed `labels`, and columns that no model takes are left out. Prompts for a decoder are padded on the left, so
+    that `model.generate(**batch)` gives what each prompt gives alone.
 
     Args:
         dataset: The processed dataset, or a dict of them.
@@ -71,34 +79,37 @@ class Collator:
 
     def __init__(
         self,
-        dataset: Data,
+        dataset: Data | DataSample,
         processor: HFProcessor | None,
         *,
-        model: torch.nn.Module | None = None,
+        model: torch.nn.Module | ModelProfile | None = None,
         pad_to_multiple_of: int | None = None,
         padding_free: bool = False,
     ) -> None:
         check_count("pad_to_multiple_of", pad_to_multiple_of)
         if not isinstance(padding_free, bool):
             raise ProcFeaturesError(f"padding_free must be True or False, not {padding_free!r}.")
-        sample = DataSample.of_dataset(dataset)
+        sample = dataset if isinstance(dataset, DataSample) else DataSample.of_dataset(dataset)
         parts = {} if processor is None else parts_of(processor)
         rules = {} if processor is None else learn_rules(processor, sample.features)
-        info = None if model is None else model_info.ModelInfo.of(model_info.unwrapped(model))
         special_tokens = SpecialTokens(parts.get("text"))
+        if model is not None and not isinstance(model, ModelProfile):
+            model = profile_for(model, processor, special_tokens, sample, padding_free)
+        info = None if model is None else model.info
         images = parts.get("images")
 
         self._role_inference = RoleInference(
             parts, special_tokens, frozenset(rules), None if info is None else info.task
         )
-        self._padding_planner = PaddingPlanner(processor, special_tokens, pad_to_multiple_of, info, padding_free)
+        self._padding_planner = PaddingPlanner(processor, special_tokens, pad_to_multiple_of, model, padding_free)
+        self._prompts = Prompts.of(processor, info, special_tokens, rules)
         self._padding_free = padding_free
         self._model_info = info
         self._decoder_labels = DecoderLabels(special_tokens, pad_to_multiple_of, info)
         self._media = Media(rules, processor is not None, pad_to_multiple_of, info)
         self.target_settings = model_info.target_settings(info, images, "pixel_mask" in rules)
         self._features: dict[str, Feature] = {}
-        for source in splits_of(dataset).values():
+        for source in [] if isinstance(dataset, DataSample) else splits_of(dataset).values():
             if not has_transform(source):
                 self._features.update(features_of(source))
 
@@ -108,24 +119,34 @@ class Collator:
         self._placeholders = placeholder_ids(processor) if media_in(sample.features) else []
         self._parent_dispatch: Dispatch | None = None
         self._steps: dict[tuple[str, ...], _Steps] = {}
-        if model is not None:
-            self._padding_planner.probe_model(model_info.unwrapped(model), sample)
         self._infer_roles(sample)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not len(rows):
             raise ProcFeaturesError("Cannot collate a batch without rows.")
-        names = [name for name, value in rows[0].items() if self.takes(name) and not isinstance(value, str)]
-        return self.collate({name: Cells.of([row[name] for row in rows], self._features.get(name)) for name in names})
+        return self.collate(self._cells(rows))
+
+    def columns_of(self, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+        """The columns of these rows that their batch is made of."""
+        return self._choose_steps(self._cells(rows)).columns
 
     def takes(self, name: str) -> bool:
         return name not in self.roles or self.roles[name].kind is not RoleKind.LEFT_OUT
 
-    def collate(self, columns: Mapping[str, Cells]) -> dict[str, Any]:
+    def _cells(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Cells]:
+        names = [name for name, value in rows[0].items() if self.takes(name) and not isinstance(value, str)]
+        return {name: Cells.of([row[name] for row in rows], self._features.get(name)) for name in names}
+
+    def _choose_steps(self, columns: Mapping[str, Cells]) -> _Steps:
         names = tuple(name for name, cells in columns.items() if not cells.absent)
         if names not in self._steps:
-            self._steps[names] = self._steps_for({name: columns[name] for name in names})
+            with _PLANNING:
+                self._steps[names] = self._steps_for({name: columns[name] for name in names})
         steps = self._steps[names]
+        return steps.for_prompts if steps.for_prompts is not None and self._prompts.are(columns) else steps
+
+    def collate(self, columns: Mapping[str, Cells]) -> dict[str, Any]:
+        steps = self._choose_steps(columns)
         if self._placeholders and not media_in(columns):
             self._check_no_placeholders(columns)
         columns = {name: columns[name] for name in steps.columns}
@@ -140,7 +161,7 @@ class Collator:
         batch.update(self._media.missing_masks(columns, batch))
         named = {_model_name(name, batch): self._tensor(name, value, columns) for name, value in batch.items()}
         if self._padding_free and "labels" not in named:
-            named["labels"] = named["input_ids"].masked_fill(named["position_ids"] == 0, IGNORED)
+            named["labels"] = self._labels_from_ids(named)
         dispatch = self._dispatch()
         if dispatch is None:
             return named
@@ -178,10 +199,19 @@ class Collator:
             self._infer_roles(DataSample.of_batch(columns))
         names = list(filter(self.takes, columns))
         check_one_label_column(names)
+        steps = self._steps_of(names, self._tokens)
+        has_documents = any(tokens.has_documents for tokens, _ in steps.groups)
+        if has_documents or not self._prompts.could_be({name: self.roles[name] for name in names}):
+            return steps
+        taken = list(filter(self._prompts.takes, names))
+        padded = {group: self._padding_planner.for_prompts(tokens) for group, tokens in self._tokens.items()}
+        return steps._replace(for_prompts=self._steps_of(taken, padded)) if taken else steps
+
+    def _steps_of(self, names: list[str], by_group: Mapping[Group, Tokens]) -> _Steps:
         decoder_labels = [name for name in names if self.roles[name].kind in _DECODER_LABEL_KINDS]
         groups = [
             (tokens, [name for name in names if self.roles[name].group == group])
-            for group, tokens in self._tokens.items()
+            for group, tokens in by_group.items()
             if group.ids in names
         ]
         done = {*decoder_labels, *(name for _, own in groups for name in own)}
@@ -195,7 +225,21 @@ class Collator:
         for name in sample.features:
             group = self.roles[name].group
             if self.roles[name].kind is RoleKind.IDS and group is not None:
-                self._tokens[group] = self._padding_planner.tokens(group, self.roles, sample)
+                # A new dict, since another thread may be reading the old one.
+                self._tokens = {**self._tokens, group: self._padding_planner.tokens(group, self.roles, sample)}
+
+    def _labels_from_ids(self, batch: dict[str, Any]) -> torch.Tensor:
+        """Labels for a batch of documents that has none. Its loss masks are taken out of it, and applied."""
+        ignored = batch["position_ids"] == 0
+        for name in filter(self.roles.__contains__, LOSS_MASKS):
+            if name not in batch:
+                raise ProcFeaturesError(
+                    f"Column {name!r} says which tokens carry loss, and these rows lack it. Trainer drops the columns "
+                    "that the model does not take. Pass remove_unused_columns=False to TrainingArguments, or map with "
+                    "labels=."
+                )
+            ignored |= batch.pop(name) == 0
+        return batch["input_ids"].masked_fill(ignored, IGNORED)
 
     def _check_no_placeholders(self, columns: Mapping[str, Cells]) -> None:
         """Refuse placeholder tokens whose media are missing. A model would treat them as ordinary tokens."""

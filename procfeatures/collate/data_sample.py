@@ -90,6 +90,11 @@ class DataSample:
             return [row != 0 for row in self.token_sequences(name, mask)]
         return [~special_tokens.padded(ids) for ids in self.token_sequences(name, group.ids)]
 
+    def is_padded_left(self, group: Group, special_tokens: SpecialTokens) -> bool:
+        """Whether a sampled row is stored with padding on its left."""
+        rows = self.real_tokens(group.ids, group, special_tokens)
+        return any(np.ndim(real) == 1 and len(real) and not real[0] for real in rows)
+
     def varies(self, ids: str) -> bool:
         """Whether the sampled rows differ in their number of tokens."""
         return len(set(map(len, self.token_sequences(ids, ids)))) > 1

@@ -18,6 +18,7 @@ from procfeatures.columns.roles import (
     DOCUMENT_LENGTHS,
     IGNORED,
     LABELS,
+    LOSS_MASKS,
     ORIGINS,
     TOKEN_INDICES,
     Group,
@@ -112,6 +113,8 @@ class RoleInference:
         tokenizer = self.special_tokens.tokenizer
         if base == "special_tokens_mask":
             return Role(RoleKind.PER_TOKEN, group, 1)
+        if base in LOSS_MASKS:
+            return Role(RoleKind.PER_TOKEN, group)
         if base.endswith("token_type_ids"):
             is_own = base == "token_type_ids" and tokenizer is not None
             return Role(RoleKind.PER_TOKEN, group, getattr(tokenizer, "pad_token_type_id", 0) if is_own else 0)

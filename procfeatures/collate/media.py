@@ -101,7 +101,11 @@ class Media:
         for name, rule in self.rules.items():
             if not rule.mask_of or name in batch or rule.mask_of[0] not in columns:
                 continue
-            if self.model and not (self.model.takes(name) or self.model.takes_any):
+            if (
+                self.model
+                and self.model.takes(rule.mask_of[0])
+                and not (self.model.takes(name) or self.model.takes_any)
+            ):
                 continue
             owner, axes, made_as = rule.mask_of
             dtype = dtypes_of(name, made_as).read

@@ -5,11 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from procfeatures.collate.media_rules import Rule, is_mask, mask_of, rule_for
+from procfeatures.columns.roles import media_in
 from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import HFProcessor, SubProcessor
 from procfeatures.compat.tensors import to_numpy
@@ -28,7 +30,19 @@ def learn_rules(processor: HFProcessor, columns: Collection[str]) -> dict[str, R
             with keep_random_state(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 rules = {**_learn(_Experiment(kind, part, columns)), **rules}
-    return rules
+    return {**_with_prefixes(rules, columns), **rules}
+
+
+def _with_prefixes(rules: dict[str, Rule], columns: Collection[str]) -> dict[str, Rule]:
+    """The same rules for each set of outputs that was stored under a prefix, such as "query_pixel_values"."""
+    main = media_in(rules) or list(rules)[:1]
+    others = [column for column in columns if column not in rules]
+    prefixes = {column.removesuffix(name) for column in others for name in main if column.endswith(name)}
+    prefixed = {}
+    for prefix, (name, rule) in product(prefixes, rules.items()):
+        covered = None if rule.mask_of is None else (prefix + rule.mask_of[0], *rule.mask_of[1:])
+        prefixed[prefix + name] = replace(rule, mask_of=covered)
+    return prefixed
 
 
 class _Experiment:
@@ -43,7 +57,7 @@ class _Experiment:
             kwargs["do_sample_frames"] = False
         if (
             kind == "audio"
-            and "attention_mask" in columns
+            and any(column.endswith("attention_mask") for column in columns)
             and "return_attention_mask" in self._processor.accepted(kind)
         ):
             kwargs["return_attention_mask"] = True

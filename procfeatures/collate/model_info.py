@@ -10,12 +10,13 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 
-from procfeatures.columns.roles import IGNORED
+from procfeatures.columns.roles import IGNORED, LABELS
 from procfeatures.compat import hf_processor
 from procfeatures.compat.hf_processor import SubProcessor
 from procfeatures.errors import ProcFeaturesError
@@ -91,7 +92,9 @@ class ModelInfo:
 
     @classmethod
     def of(cls, model: Model) -> ModelInfo:
-        return cls(type(model), copy.deepcopy(model.config), model.can_generate())
+        # FSDP2 gives a model a subclass of its own, which cannot be pickled.
+        own = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch."))
+        return cls(own, copy.deepcopy(model.config), model.can_generate())
 
     @property
     def name(self) -> str:
@@ -115,13 +118,20 @@ class ModelInfo:
     def uses_flash_attention(self) -> bool:
         return "flash" in hf_processor.attention_of(self.config)
 
+    @property
+    def continues_prompts(self) -> bool:
+        """Whether the model is a decoder that generates after its input."""
+        return self.generates and not self.config.is_encoder_decoder
+
     def takes(self, argument: str) -> bool:
-        return argument in inspect.signature(self.cls.forward).parameters  # type: ignore[attr-defined]
+        return argument in _parameters(self.cls, "forward")
+
+    def generate_takes(self, argument: str) -> bool:
+        return argument not in LABELS and (self.takes(argument) or argument in _parameters(self.cls, "generate"))
 
     @property
     def takes_any(self) -> bool:
-        parameters = inspect.signature(self.cls.forward).parameters.values()  # type: ignore[attr-defined]
-        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        return any(each.kind is each.VAR_KEYWORD for each in _parameters(self.cls, "forward").values())
 
     def decoder_input_ids(self, labels: torch.Tensor) -> torch.Tensor | None:
         """The decoder inputs that the model would derive from `labels`. None if it has no way to derive them."""
@@ -135,6 +145,11 @@ class ModelInfo:
         if shift is None or list(inspect.signature(shift).parameters)[1:] != ["pad_token_id", "decoder_start_token_id"]:
             return None
         return shift(labels, self.config.pad_token_id, self.config.decoder_start_token_id)
+
+
+@cache
+def _parameters(cls: type, method: str) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(getattr(cls, method)).parameters
 
 
 def target_settings(model: ModelInfo | None, images: SubProcessor | None, has_pixel_mask: bool) -> TargetSettings:

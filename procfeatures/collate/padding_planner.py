@@ -3,45 +3,69 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from procfeatures.collate import model_probe
-from procfeatures.collate.data_sample import DataSample
-from procfeatures.collate.model_info import Model, ModelInfo
+import torch
+
+from procfeatures.collate.data_sample import DataSample, is_numeric
+from procfeatures.collate.model_info import unwrapped
 from procfeatures.collate.model_probe import LeftPadding
+from procfeatures.collate.model_profile import ModelProfile
 from procfeatures.collate.packed_attention import restarts
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.collate.tokens import Tokens
-from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, MAIN, Group, Role, RoleKind, is_labels
+from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, MAIN, Group, Role, RoleKind, groups_in, is_labels
+from procfeatures.compat import hf_model
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
 
 
-class PaddingPlanner:
-    """Keeps the results of probing the model, but not the model itself."""
+def profile_for(
+    model: torch.nn.Module,
+    processor: HFProcessor | None,
+    special: SpecialTokens,
+    sample: DataSample,
+    padding_free: bool,
+) -> ModelProfile:
+    """Run the model only where this data raises a question about it."""
+    has_positions = "position_ids" in sample.features and sample.rank("position_ids") == 1
+    are_prompts = unwrapped(model).can_generate() and not any(map(is_labels, sample.features))
+    groups = groups_in(name for name in sample.features if is_numeric(sample.features[name]) and sample.rank(name))
+    return ModelProfile.of(
+        model,
+        processor,
+        padding_free=padding_free,
+        has_packs=has_positions or DOCUMENT_LENGTHS in sample.features,
+        may_pad_left=special.pads_left or are_prompts or any(sample.is_padded_left(each, special) for each in groups),
+    )
 
+
+class PaddingPlanner:
     def __init__(
         self,
         processor: HFProcessor | None,
         special_tokens: SpecialTokens,
         multiple: int | None,
-        model_info: ModelInfo | None,
+        profile: ModelProfile | None,
         padding_free: bool,
     ) -> None:
         self.padding_free = padding_free
         self.processor = processor
         self.special_tokens = special_tokens
         self.multiple = multiple
-        self.model_info = model_info
-        self._left_padding_needs: LeftPadding | None = None
-        self._mixes_documents: bool | None = None
+        self.model_info = None if profile is None else profile.info
+        self._left_padding_needs = None if profile is None else profile.left_padding_needs
+        self._mixes_documents = None if profile is None else profile.mixes_documents
 
-    def probe_model(self, model: Model, sample: DataSample) -> None:
-        """Run the model only where this data raises a question about it."""
-        if self.special_tokens.pads_left and model.main_input_name == "input_ids":
-            self._left_padding_needs = model_probe.left_padding_needs(model, self.special_tokens)
-        has_positions = "position_ids" in sample.features and sample.rank("position_ids") == 1
-        if has_positions or self.padding_free or DOCUMENT_LENGTHS in sample.features:
-            self._mixes_documents = model_probe.mixes_documents(model, self.special_tokens)
+    def for_prompts(self, tokens: Tokens) -> Tokens:
+        """A decoder generates after the last column of a batch, so its prompts are padded on the left."""
+        info = self.model_info
+        if tokens.group != MAIN or (info is not None and not info.continues_prompts):
+            return tokens
+        # `generate` counts positions itself. They are added so that a plain forward pass is right too.
+        adds_positions = self._left_padding_needs == "positions" and self.processor is self.special_tokens.tokenizer
+        adds_positions = adds_positions and info is not None and hf_model.continues_positions(info.cls)
+        return replace(tokens, left=True, moves_padding=True, adds_positions=adds_positions, are_prompts=True)
 
     def tokens(self, group: Group, roles: Mapping[str, Role], sample: DataSample) -> Tokens:
         # InstructBLIP's qformer_input_ids come from its qformer_tokenizer.
@@ -53,8 +77,10 @@ class PaddingPlanner:
         if has_documents and error:
             raise ProcFeaturesError(error)
         needs: LeftPadding = "the right side"
-        if special_tokens.pads_left and group != DECODER and not has_documents:
+        may_pad_left = group != DECODER and not has_documents
+        if may_pad_left and special_tokens.pads_left:
             needs = self._left_padding_for(group, roles)
+        is_left_wrong = self._left_padding_needs not in (None, "nothing") and needs == "the right side"
         takes_mask = self._takes_mask(group, special_tokens)
         has_mask = group.column("attention_mask") in sample.features
         return Tokens(
@@ -63,6 +89,7 @@ class PaddingPlanner:
             self.multiple,
             self.model_info,
             left=needs != "the right side",
+            moves_padding=may_pad_left and is_left_wrong,
             adds_positions=needs == "positions",
             takes_mask=takes_mask,
             always_masks=takes_mask and (has_mask or sample.varies(group.ids)),
@@ -72,13 +99,10 @@ class PaddingPlanner:
         )
 
     def _left_padding_for(self, group: Group, roles: Mapping[str, Role]) -> LeftPadding:
-        has_labels = any(is_labels(name) and role.kind is not RoleKind.LEFT_OUT for name, role in roles.items())
         if self.model_info is None or self._left_padding_needs is None:
             is_causal = Role(RoleKind.NEXT_TOKENS, group) in roles.values()
             # A model that takes images may work out positions of its own.
             return "positions" if is_causal and self.processor is self.special_tokens.tokenizer else "nothing"
-        if self.model_info.generates and not self.model_info.config.is_encoder_decoder and not has_labels:
-            return "nothing"  # These are prompts. `generate` needs them on the left, and counts positions itself.
         has_media = self.processor is not self.special_tokens.tokenizer
         if has_media and not self.model_info.generates:
             return "the right side"  # The probe used only text, which says little about a model such as LayoutLMv3.

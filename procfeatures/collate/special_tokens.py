@@ -24,6 +24,10 @@ class SpecialTokens:
         return None if self.tokenizer is None else self.tokenizer.pad_token_id
 
     @property
+    def end(self) -> int | None:
+        return None if self.tokenizer is None else self.tokenizer.eos_token_id
+
+    @property
     def unknown(self) -> int | None:
         """The id of the unknown token. None if it is also the pad, EOS or BOS token, as GPT-2's is."""
         if self.tokenizer is None:

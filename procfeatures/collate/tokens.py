@@ -29,6 +29,8 @@ class Tokens:
     multiple: int | None
     model: ModelInfo | None
     left: bool
+    #: Whether padding that is stored on the other side is moved to this one.
+    moves_padding: bool
     #: Whether to add `position_ids`, without which a model would count the padding on the left.
     adds_positions: bool
     #: Whether a missing `attention_mask` may be added, and whether it is added even to a batch without padding.
@@ -39,6 +41,7 @@ class Tokens:
     documents_error: str | None
     #: Whether all rows are joined into one.
     padding_free: bool
+    are_prompts: bool = False
 
     def collate(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, object]:
         ids = columns[self.group.ids]
@@ -51,6 +54,8 @@ class Tokens:
             columns = self._as_one_row(columns, roles)
         padding = Padding(columns[self.group.ids].lengths(self.group.ids), self.multiple, self.left)
         batch = {name: self._pad(name, cells, roles[name], padding) for name, cells in columns.items()}
+        if self.moves_padding:
+            self._move_padding(batch, roles, padding)
         labels = [name for name in columns if roles[name].kind in _LABELS]
         positions = batch.get(self._positions)
         if not labels and positions is None and self._mask in batch and not self.adds_positions:
@@ -141,6 +146,27 @@ class Tokens:
             return padding.apply(cells.rows, self._pad_id(), cells.dtype)
         return padding.apply(cells.rows, role.fill if isinstance(role.fill, int) else np.array(role.fill), cells.dtype)
 
+    def _move_padding(self, batch: dict[str, np.ndarray], roles: Mapping[str, Role], padding: Padding) -> None:
+        """Rotate each row of a padded batch, in place, until its tokens reach the end that has no padding."""
+        real = self._real_tokens(batch, padding)
+        shifts = real[:, ::-1].argmax(1) if self.left else -real.argmax(1)
+        if not shifts.any():
+            return
+        if self.takes_mask:
+            batch.setdefault(self._mask, real.astype(np.int64))
+        for row in np.flatnonzero(shifts):
+            padding.places[row] = np.roll(padding.places[row], shifts[row])
+            for name, array in batch.items():
+                kind = roles[name].kind if name in roles else RoleKind.ATTENTION
+                if kind is RoleKind.TOKEN_INDEX:
+                    is_inside = (array[row] >= 0) & (array[row] < padding.width)
+                    array[row] = np.where(is_inside, np.maximum(array[row] + shifts[row], 0), array[row])
+                elif kind is RoleKind.POSITIONS:
+                    array[..., row, :] = np.roll(array[..., row, :], shifts[row], -1)
+                else:
+                    axes = tuple(range(array.ndim - 1)) if kind is RoleKind.ATTENTION else 0
+                    array[row] = np.roll(array[row], shifts[row], axes)
+
     def _positions_by_axis(self, name: str, cells: Cells, role: Role, padding: Padding) -> np.ndarray:
         """Qwen's models take a position for each of several axes, and those come before the batch's axis."""
         check_arrays(name, cells.rows)
@@ -189,6 +215,8 @@ class Tokens:
             return pad
         if self.has_documents:
             return 0  # Each padding token is a document of its own, so any id will do.
+        if self.are_prompts and (end := self.special_tokens.end) is not None:
+            return end  # `generate` pads with it too.
         if self.special_tokens.tokenizer is None:
             raise cannot_collate(self.group.ids, "has rows of different lengths, and no processor was given to pad it")
         raise ProcFeaturesError(

@@ -15,6 +15,8 @@ LABELS = ("labels", "label", "label_ids")
 TOKEN_INDICES = ("start_positions", "end_positions")
 #: The lengths of a pack's documents, under the name by which TRL knows them.
 DOCUMENT_LENGTHS = "seq_lengths"
+#: Columns that say which tokens carry loss, under the names by which TRL and transformers know them.
+LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 _IDS = "input_ids"
 _TOKEN_MASKS = (
