@@ -113,6 +113,11 @@ class Processor:
         self.kwargs: dict[str, dict[str, Any]] = {kind: {} for kind in self.parts}
         self.shared_kwargs: dict[str, object] = {}
         self.chat_kwargs: dict[str, object] = {}
+        #: Whether this is an image processor that takes the frames of a video, as VideoMAE's does.
+        self.takes_frames = "images" in self.parts and "videos" in accepted_by("images", self.parts["images"])
+        self.takes_frames &= not self.multimodal
+        #: `num_frames` and `fps` for such a processor, which does not sample frames itself.
+        self.frame_options: dict[str, object] = {}
         kinds = [kind for kind in self.parts if used is None or kind in used]
         if chat and given and "chat_template" in given:
             # Set first, because the template's variables are accepted as keywords too.
@@ -156,6 +161,7 @@ class Processor:
             _with_sorted_keys(self.kwargs),
             _with_sorted_keys(self.shared_kwargs),
             sorted(self.chat_kwargs.items()),
+            sorted(self.frame_options.items()),
         ]
         return [self._digest, *options, self.stated_rate, self.may_cut_audio]
 
@@ -258,6 +264,8 @@ class Processor:
         elif accepting:
             for kind in accepting:
                 self.kwargs[kind][name] = value
+        elif name in ("num_frames", "fps") and self.takes_frames:
+            self.frame_options[name] = value
         elif name in own:
             self.shared_kwargs[name] = value
         elif chat and self._template_takes(name):

@@ -30,7 +30,7 @@ def loader(
     """A `DataLoader` on the fastest path. Its batches are those of `Collator(dataset, processor)`.
 
     Args:
-        dataset: One split, processed or not.
+        dataset: One split, processed or not. Its `with_transform` is applied.
         processor: Needed where rows are padded or concatenated, and not simply stacked.
         batch_size: The rows in a batch. Leave it out only to pass a `batch_sampler`.
         shuffle: Whether to shuffle in each epoch. Shuffle a stream with its own `shuffle` method.
@@ -53,9 +53,8 @@ def loader(
         raise ProcFeaturesError("batch_sampler= picks rows by index, so it goes neither with shuffle= nor a stream.")
     if shuffle and not isinstance(dataset, Dataset):
         raise ProcFeaturesError("A stream cannot be shuffled by its loader. Call dataset.shuffle(seed=...) first.")
-    if has_transform(dataset):
-        raise ProcFeaturesError("The dataset has a transform, which loader would skip. Use a plain DataLoader.")
-    if not isinstance(dataset, ProcessedStream) and not (isinstance(dataset, ProcessedDataset) and dataset.reader):
+    reads_tensors = isinstance(dataset, ProcessedStream) or (isinstance(dataset, ProcessedDataset) and dataset.reader)
+    if not reads_tensors and not has_transform(dataset):
         dataset = with_format(dataset)
     rows: Any = dataset
     collate = dataloader_kwargs.pop("collate_fn", None)

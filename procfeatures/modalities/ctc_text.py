@@ -16,6 +16,8 @@ from procfeatures.processor import Processor
 _SPOKEN = "%&@#§‰"
 _APOSTROPHES = "\u2019\u02bc"
 _BETWEEN_WORDS = re.compile(r"[,;:!?…()]|\.\.+")
+# A tag such as [noise] or <laugh> describes a sound. Its letters are not spoken.
+_TAG = re.compile(r"\[[^\[\]]*\]|<[^<>\s]+>|\{[^{}]*\}")
 _QUOTED = re.compile(r"\u2018(.*?)\u2019(?!\w)")
 
 
@@ -34,16 +36,17 @@ class CTCTextModality(TextModality):
         self.case = {(True, False): "upper", (False, True): "lower"}.get((has_upper, has_lower))
         longer = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
         self._long_tokens = re.compile(f"({'|'.join(map(re.escape, longer))})" if longer else "($^)")
+        self._tag_tokens = {token.lower(): token for token in longer if _TAG.fullmatch(token)}
 
     @property
     def note(self) -> str:
         cased = f"are put in {self.case} case, and " if self.case else ""
-        return f"Transcripts {cased}lose the punctuation that the alphabet lacks."
+        return f"Transcripts {cased}lose the punctuation and tags, such as [noise], that the alphabet lacks."
 
     def load(self, value: str | list, feature: Feature | None) -> str | list:
         if not isinstance(value := super().load(value, feature), str):
             return value
-        parts = self._long_tokens.split(value)  # Tokens such as "<unk>" stay as they are.
+        parts = self._long_tokens.split(_TAG.sub(self._replace_tag, value))  # Tokens such as "<unk>" stay as they are.
         parts[::2] = map(self._fit_to_alphabet, parts[::2])
         text = "".join(parts)
         return text if text == value else " ".join(text.split())
@@ -66,6 +69,13 @@ class CTCTextModality(TextModality):
                 "letters, or add them to its vocabulary"
             )
         return text
+
+    def _replace_tag(self, match: re.Match[str]) -> str:
+        """Keep a tag that the vocabulary has, in any case, or whose brackets it has. Remove any other."""
+        tag = match[0]
+        if self._long_tokens.fullmatch(tag):
+            return tag
+        return self._tag_tokens.get(tag.lower(), tag if tag[0] in self.alphabet else " ")
 
     def _replace_separator(self, separator: re.Match[str]) -> str:
         return separator[0] if set(separator[0]) <= self.alphabet else " "

@@ -10,9 +10,10 @@ import PIL.ImageOps
 import torch
 from datasets import Image
 
+from procfeatures.columns.features import LISTS, innermost
 from procfeatures.compat import hf_processor
 from procfeatures.compat.hf_dataset import Feature
-from procfeatures.errors import BadInput
+from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.fastpath.base import first_output
 from procfeatures.fastpath.image_decode import ImageFile
 from procfeatures.modalities import image_files, size_limits
@@ -23,8 +24,11 @@ _GREY_MODES = ("1", "L", "LA", "La")
 _HIGH_BIT_DEPTH_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _CHANNELS = (1, 2, 3, 4)
 
-#: An image in the form that a processor expects: an array if its pixels are floats, and otherwise a PIL image.
+#: An image in the form that a processor expects: a PIL image, or an array for floats and for more bands than RGB's.
 PreparedImage = PIL.Image.Image | np.ndarray
+
+#: What a processor must be told about an array for which `has_bands` is true.
+BAND_OPTIONS = {"input_data_format": "channels_first", "do_convert_rgb": False}
 
 ROTATED = "The photo is turned upright by its EXIF orientation, and was labelled unrotated. Rotate one of the two"
 
@@ -38,6 +42,8 @@ class ImageModality(Modality):
         self.kind = kind
         one_channel = np.shape(self._setting("image_mean")) == (1,) or self._setting("num_channels") == 1
         self.wants_rgb = not one_channel and processor.kwargs[kind].get("do_convert_rgb") is not False
+        #: The number of channels that the processor normalises. It is 1 if one mean serves them all.
+        self._bands = np.size(self._setting("image_mean"))
         self.takes_tensors = (
             not processor.multimodal
             and hf_processor.takes_tensors_as_images(processor.parts[kind])
@@ -50,6 +56,14 @@ class ImageModality(Modality):
     def _setting(self, name: str) -> Any:
         return self.processor.setting(self.kind, name)
 
+    def check(self, column: str, feature: Feature) -> None:
+        fields = innermost(feature)
+        if isinstance(feature, LISTS) and isinstance(fields, dict) and {"id", "file_name"} <= fields.keys():
+            raise ProcFeaturesError(
+                f"Column {column!r} is the list of images of a whole COCO annotation file, which was loaded as one "
+                'row. Group its annotations by image first, as under "COCO files" in docs/images.md.'
+            )
+
     def load(self, value: object, feature: Feature | None) -> PreparedImage:
         if isinstance(value, list):
             raise BadInput("expected an image, found lists of unequal length or with None in them")
@@ -59,9 +73,11 @@ class ImageModality(Modality):
             return self._from_array(array)
         image = image_files.open_image(self.files.read(value))
         self._check_size(image.size)
+        if len(image.getbands()) == self._bands == 4:
+            return self._from_array(np.asarray(image))
         if image.mode in _HIGH_BIT_DEPTH_MODES:
-            takes_bytes = self._setting("do_rescale") and self._setting("rescale_factor") == 1 / 255
-            if not self.wants_rgb and not (takes_bytes and image_files.depth_of(image)):
+            image = image_files.with_white_background(image)
+            if not self.wants_rgb and not (self._divides_by_255 and image_files.depth_of(image)):
                 return image
             converted = self._from_array(np.asarray(image)[..., None], image_files.depth_of(image))
             if isinstance(converted, np.ndarray):
@@ -73,7 +89,8 @@ class ImageModality(Modality):
 
     def load_quickly(self, value: object, feature: Feature) -> PreparedImage | torch.Tensor:
         """Ordinary files are decoded straight to tensors."""
-        if not self.takes_tensors or isinstance(value, (np.ndarray, list)) or getattr(feature, "mode", None):
+        is_ordinary = not isinstance(value, (np.ndarray, list)) and not getattr(feature, "mode", None)
+        if not self.takes_tensors or not is_ordinary or self._bands > 3:
             return self.load(value, feature)
         data = self.files.read(value)
         file = ImageFile(data, partial(self.load, feature=feature))
@@ -112,20 +129,41 @@ class ImageModality(Modality):
             image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == mode else image.convert(mode)
 
+    def _takes_bands(self, count: int) -> bool:
+        """Whether this many channels go to the processor as they are, and are not read as colour and transparency."""
+        if count in (1, 3):
+            return False
+        takes_any = self._bands == 1 or not self._setting("do_normalize")
+        keeps_alpha = self.processor.kwargs[self.kind].get("do_convert_rgb") is False
+        return count == self._bands or (takes_any and (count > 4 or (count == 4 and keeps_alpha)))
+
     def _channels_last(self, array: np.ndarray) -> np.ndarray:
         if array.ndim == 2 and array.size:
             return array[..., None]
-        if array.ndim != 3 or not array.size or not {array.shape[0], array.shape[2]} & {*_CHANNELS}:
-            raise BadInput(f"expected an image of shape (height, width) with up to 4 channels, found {array.shape}")
+        if array.ndim != 3 or not array.size:
+            raise BadInput(f"expected an image of shape (height, width), with or without channels, found {array.shape}")
+        first, _, last = array.shape
+        if self._bands not in (1, 3) and self._bands in (first, last):
+            return array if last == self._bands else np.moveaxis(array, 0, 2)
+        if not {first, last} & {*_CHANNELS}:
+            if not self._takes_bands(min(first, last)):
+                raise BadInput(
+                    f"expected an image with up to 4 channels, found {array.shape}. For more bands, give the processor "
+                    "an image_mean and an image_std for each"
+                )
+            return array if last <= first else np.moveaxis(array, 0, 2)
         if self._setting("input_data_format") is not None:
             raise BadInput(
                 "the axis of the channels is found from each array; remove input_data_format", blames_option=True
             )
-        is_channels_first = array.shape[2] not in _CHANNELS or (array.shape[0] == 3 and array.shape[2] != 3)
+        is_channels_first = last not in _CHANNELS or (first == 3 and last != 3)
         return np.moveaxis(array, 0, 2) if is_channels_first else array
 
     def _from_array(self, array: np.ndarray, depth: int | None = None) -> PreparedImage:
         """An image from (height, width, channels) numbers."""
+        has_bands = self._takes_bands(array.shape[2])
+        if has_bands and array.dtype != np.uint8 and not self._divides_by_255:
+            return np.array(np.moveaxis(array, 2, 0), np.float32, order="C")
         if array.dtype.kind == "f":
             if self._setting("do_rescale"):
                 raise BadInput(
@@ -145,7 +183,20 @@ class ImageModality(Modality):
                 "Scale them to uint8 or uint16"
             )
         array = array.astype(np.uint8)
+        if has_bands:
+            return np.moveaxis(array, 2, 0).copy()
         return self._convert_mode(PIL.Image.fromarray(array[..., 0] if array.shape[2] == 1 else array))
+
+    @property
+    def _divides_by_255(self) -> bool:
+        return bool(self._setting("do_rescale")) and self._setting("rescale_factor") == 1 / 255
+
+
+def has_bands(image: object) -> bool:
+    """Whether a prepared image, or the first of a list, has channels that are neither grey nor RGB."""
+    if isinstance(image, list):
+        return bool(image) and has_bands(image[0])
+    return isinstance(image, np.ndarray) and len(image) not in (1, 3)
 
 
 def _has_grey_palette(image: PIL.Image.Image) -> bool:
@@ -158,3 +209,8 @@ def _has_grey_palette(image: PIL.Image.Image) -> bool:
 def size_of(image: Any) -> tuple[int, int]:
     """Width and height, of a PIL image or of an array with its channels first."""
     return image.size if isinstance(image, PIL.Image.Image) else (image.shape[-1], image.shape[-2])
+
+
+def image_size(images: object) -> tuple[int, int]:
+    """Height and width, of a prepared image or of the first of a list."""
+    return size_of(images[0] if isinstance(images, list) else images)[::-1]

@@ -52,6 +52,15 @@ def depth_of(image: PIL.Image.Image) -> int | None:
     return 16 if image.mode == "I" and image.format in ("PPM", "PNG") else None
 
 
+def with_white_background(image: PIL.Image.Image) -> PIL.Image.Image:
+    """A 16-bit grey PNG may name one value as transparent. Pillow's own compositing works only on 8 bits."""
+    if "transparency" not in image.info:
+        return image
+    array = np.array(image, np.uint16)
+    array[array == image.info["transparency"]] = np.iinfo(np.uint16).max
+    return PIL.Image.fromarray(array)
+
+
 def to_bytes(array: np.ndarray, depth: int) -> np.ndarray:
     top = 2**depth - 1
     scaled = (array.astype(np.int64) * 255 + top // 2) // top

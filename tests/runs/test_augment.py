@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from procfeatures import Collator, ProcFeaturesError, infer_features, map_with_processor
+from procfeatures import Collator, ProcFeaturesError, infer_features, loader, map_with_processor
 from procfeatures.modalities import image_files
 from procfeatures.runs import augmented
 
@@ -230,6 +230,14 @@ def test_with_transform_gets_tensors_in_their_true_dtypes(small, lazy, assert_sa
     assert_same(mirrored[1], {**processed[1], "pixel_values": processed[1]["pixel_values"].flip(-1)})
     assert_same(mirrored.select([2, 0])[:]["pixel_values"], processed[[2, 0]]["pixel_values"].flip(-1))
     assert next(iter(DataLoader(mirrored, batch_size=2)))["pixel_values"].dtype == torch.float16
+
+
+@pytest.mark.parametrize("augment", [None, FIXED])
+def test_loader_applies_with_transform(small, augment, assert_same, image_dataset):
+    processed = map_with_processor(image_dataset(3), small, augment=augment)
+    mirrored = processed.with_transform(lambda batch: {**batch, "pixel_values": batch["pixel_values"].flip(-1)})
+    ((plain,), (found,)) = (loader(each, small, batch_size=3) for each in (processed, mirrored))
+    assert_same(found, {**plain, "pixel_values": plain["pixel_values"].flip(-1)})
 
 
 def test_a_clip_of_bare_samples_is_augmented(assert_rows, clip):

@@ -153,6 +153,13 @@ def test_transcripts_are_spelt_in_the_alphabet(wav2vec2, spoken):
         map_with_processor(spoken("fine", "café 5%"), wav2vec2)
 
 
+def test_the_letters_of_a_tag_are_not_learnt(wav2vec2, spoken):
+    wav2vec2.tokenizer.add_tokens(["[LAUGH]"])
+    source = spoken("[noise] hello", "so<sil>well {lip smack}", "ha [laugh] <unk>", "[noise]")
+    found = [row["labels"].tolist() for row in map_with_processor(source, wav2vec2)]
+    assert found == wav2vec2.tokenizer(["HELLO", "SO WELL", "HA [LAUGH] <unk>", ""]).input_ids
+
+
 def test_whisper_reads_each_rows_language(whisper, spoken):
     source = spoken("Hallo", "Hello", "Olá", language=["German", "en", "pt-BR"])
     starts = [whisper.tokenizer.decode(row["labels"][:3]) for row in map_with_processor(source, whisper)]
