@@ -5,10 +5,10 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -24,12 +24,11 @@ from procfeatures.columns.views import has_numbers, tensor_leaf
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.global_state import one_torch_thread
 from procfeatures.compat.hf_dataset import Feature
-from procfeatures.compat.hf_stream import Row
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import ProcFeaturesError, SchemaError
 from procfeatures.hashing.equality import same_bits
 from procfeatures.read.base import Format
-from procfeatures.read.table import TableReader
+from procfeatures.read.lazy_columns import ColumnReaders, LazyColumns
 
 
 def _safe_after_a_fork() -> AbstractContextManager[None]:
@@ -54,65 +53,79 @@ class Adapter:
 
     def _run(self, table: pa.Table, indices: list[int], rank: int | None = None, /, **kwargs: object) -> object:
         with _safe_after_a_fork():
-            before, calls = self._calls(table, indices, rank)
-            return self._finish(table, before, [self.function(*call, **kwargs) for call in calls])
+            readers = ColumnReaders(table, self.features, Format(self.form.type, kwargs=self.form.kwargs))
+            calls = self._calls(readers, indices, rank)
+            return self._finish(table, readers, [self.function(*call, **kwargs) for call in calls])
 
     async def _run_async(
         self, table: pa.Table, indices: list[int], rank: int | None = None, /, **kwargs: object
     ) -> object:
         if hf_dataset.is_map_worker():
             torch.set_num_threads(1)  # Async calls overlap, so none of them can safely restore the setting.
-        before, calls = self._calls(table, indices, rank)
-        return self._finish(table, before, await asyncio.gather(*(self.function(*call, **kwargs) for call in calls)))
+        readers = ColumnReaders(table, self.features, Format(self.form.type, kwargs=self.form.kwargs))
+        calls = self._calls(readers, indices, rank)
+        return self._finish(table, readers, await asyncio.gather(*(self.function(*call, **kwargs) for call in calls)))
 
-    def _calls(self, table: pa.Table, indices: list[int], rank: int | None) -> tuple[list[Row], list[list[object]]]:
-        reader = TableReader(table, self.features, Format(self.form.type, self.input_columns, kwargs=self.form.kwargs))
-        rows = [reader.read(slice(None))] if self.batched else [reader.row(row) for row in range(len(table))]
-        row_indices = [indices] if self.batched else indices
-        calls = []
-        for row, index in zip(rows, row_indices, strict=True):
-            call: list[object] = [row] if self.input_columns is None else [row[name] for name in self.input_columns]
+    def _calls(self, readers: ColumnReaders, indices: list[int], rank: int | None) -> Iterator[list[object]]:
+        """The arguments of each call of the function."""
+        for row, index in [(None, indices)] if self.batched else enumerate(indices):
+            call: list[object]
+            if self.input_columns is None:
+                call = [readers.lazily(row)]
+            else:
+                call = [readers.value(name, row) for name in self.input_columns]
             if self.with_indices:
                 call.append(index)
             if self.with_rank:
                 call.append(rank)
-            calls.append(call)
-        return self._remember(rows), calls
+            yield call
 
-    def _remember(self, rows: list[Row]) -> list[Row]:
-        return []
-
-    def _finish(self, table: pa.Table, before: list[Row], results: list) -> object:
+    def _finish(self, table: pa.Table, readers: ColumnReaders, results: list) -> object:
         raise NotImplementedError
 
 
 class Filter(Adapter):
-    def _finish(self, table: pa.Table, before: list[Row], results: list) -> object:
+    def _finish(self, table: pa.Table, readers: ColumnReaders, results: list) -> object:
         flags = results[0] if self.batched else results
-        return [bool(keep) for keep in flags]
+        if isinstance(flags, (torch.Tensor, np.ndarray)) and flags.ndim == 1:
+            flags = flags.tolist()
+        return list(map(bool, flags))
 
 
 class Map(Adapter):
-    def _remember(self, rows: list[Row]) -> list[Row]:
-        return _snapshot(rows)
-
-    def _finish(self, table: pa.Table, before: list[Row], results: list) -> object:
+    def _finish(self, table: pa.Table, readers: ColumnReaders, results: list) -> object:
         if all(result is None for result in results):
             return None
         if isinstance(results[0], pa.Table):
             return pa.concat_tables(results)
-        if not all(isinstance(result, Mapping) for result in results):
+        if not all(issubclass(kind, Mapping) for kind in set(map(type, results))):
             raise TypeError(f"The function given to map must return a dict, not {type(results[0]).__name__}.")
         kept = [name for name in table.column_names if name not in self.remove_columns]
         columns = {name: (table[name], self.features[name]) for name in kept}
-        for name in dict.fromkeys(name for result in results for name in result):
-            values = [result.get(name, row.get(name)) for result, row in zip(results, before, strict=True)]
-            if name in before[0] and same_bits(values, [row[name] for row in before]):
+        # As in `Dataset.map`, remove_columns applies to a row that is handed back, but not to a new dict.
+        is_handed_back = set(map(type, results)) == {LazyColumns}
+        for name in dict.fromkeys(chain.from_iterable(results)):
+            if is_handed_back and (name in self.remove_columns or all(each.is_unread(name) for each in results)):
+                continue
+            values = self._changed(name, readers, results)
+            if values is None:
                 columns[name] = table[name], self.features[name]
             else:
-                columns[name] = encode(name, list(values[0]) if self.batched else values, self.features.get(name))
+                columns[name] = encode(name, values, self.features.get(name))
         schema = Features({name: feature for name, (_, feature) in columns.items()}).arrow_schema
         return pa.Table.from_arrays([array for array, _ in columns.values()], schema=schema)
+
+    def _changed(self, name: str, readers: ColumnReaders, results: list) -> list | None:
+        """The value that the function gave each row in one column. None if they are those that it was given."""
+        rows = [None] if self.batched else range(len(results))
+        pairs = list(zip(results, rows, strict=True))
+        if name not in self.features or (self.input_columns is not None and name not in self.input_columns):
+            values = [result.get(name) for result in results]
+        elif all(name not in result or same_bits(result[name], readers.value(name, row)) for result, row in pairs):
+            return None
+        else:
+            values = [result[name] if name in result else readers.value(name, row) for result, row in pairs]
+        return list(values[0]) if self.batched else values
 
 
 def encode(name: str, values: list, old: Feature | None) -> tuple[Column, Feature]:
@@ -175,13 +188,3 @@ def _as_read(feature: Feature) -> object:
         return {name: _as_read(field) for name, field in feature.items()}
     leaf = tensor_leaf(feature)
     return feature if leaf is None else (len(unwrap(spec_of(feature))[0]), read_dtype(leaf))
-
-
-def _snapshot(value: object) -> Any:
-    if isinstance(value, dict):
-        return {name: _snapshot(item) for name, item in value.items()}
-    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object):
-        return [_snapshot(item) for item in value]
-    if isinstance(value, torch.Tensor):
-        return value.clone()
-    return value.copy() if isinstance(value, np.ndarray) else value

@@ -80,12 +80,9 @@ class TableReader:
     def batch(self, positions: np.ndarray) -> Row:
         views = self.views(positions)
         batch = {}
-        for number, (name, column) in enumerate(self.columns.items()):
+        for name, column in self.columns.items():
             if not column.is_numeric:
-                chunks, rows = self._locate(positions)
-                places = zip(chunks.tolist(), (rows - self._edges[chunks]).tolist(), strict=True)
-                pieces = [self._chunks[chunk].column(number).slice(at, 1) for chunk, at in places]
-                batch[name] = column.non_numeric_batch(pa.chunked_array(pieces, self._table.schema.field(name).type))
+                batch[name] = column.non_numeric_batch(self._arrow_rows(name, positions))
                 continue
             try:
                 batch[name] = column.batch(list(views[name]))
@@ -98,6 +95,14 @@ class TableReader:
         """Some rows of each numeric column, in their stored dtype. The caller must not modify them."""
         chunks, at = self._locate(np.atleast_1d(positions_of(key, self._size)))
         return {name: gather(chunks, at) for name, gather in self._gatherers.items()}
+
+    def _arrow_rows(self, name: str, positions: np.ndarray) -> pa.ChunkedArray:
+        chunks, rows = self._locate(positions)
+        if len(rows) > 1 and (np.diff(rows) == 1).all():
+            return self._table[name].slice(rows[0], len(rows))
+        places = zip(chunks.tolist(), (rows - self._edges[chunks]).tolist(), strict=True)
+        pieces = [self._chunks[chunk].column(name).slice(at, 1) for chunk, at in places]
+        return pa.chunked_array(pieces, self._table.schema.field(name).type)
 
     def _locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The chunk of each row, and the row's number in the table."""

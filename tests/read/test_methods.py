@@ -1,5 +1,6 @@
 """The result carries itself through the methods of `Dataset`."""
 
+import copy
 import inspect
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from datasets import Array2D, ClassLabel, Dataset, DatasetDict, Features, Image, List, Value
 
 from procfeatures import with_format
+from procfeatures.read.column import ColumnReader
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.runs.lazy import ALLOWED
 
@@ -169,3 +171,25 @@ def test_a_batched_map_may_change_the_number_of_rows(assert_same, data):
     source = data()
     result = source.map(lambda batch: {"x": batch["half"].flatten()}, batched=True, remove_columns=source.column_names)
     assert_same(result[:4]["x"], torch.tensor([0.5, 0, 0.5, 1], dtype=torch.float16))
+
+
+def test_a_function_converts_only_the_columns_that_it_reads(monkeypatch):
+    dataset = with_format(Dataset.from_dict({"a": [1, 2, 3], "input_ids": [[1], [2, 3], [4]]}))
+    converted = set()
+    resolve = ColumnReader.resolve
+    monkeypatch.setattr(ColumnReader, "resolve", lambda own, array: converted.add(own.name) or resolve(own, array))
+    for batched in (False, True):
+        assert dataset.filter(lambda row: row["a"] > 1, batched=batched).to_dict()["a"] == [2, 3]
+        mapped = dataset.map(lambda row: row | {"b": row["a"] + 1}, batched=batched, remove_columns="a")
+        assert mapped.to_dict() == {"input_ids": [[1], [2, 3], [4]], "b": [2, 3, 4]}
+    assert converted == {"a"}
+
+
+def test_a_row_that_is_edited_in_place_and_copied():
+    def edit(row):
+        row["input_ids"] += 1
+        assert type(copy.deepcopy(row)) is dict
+        return {"c": 0} | row.copy()
+
+    dataset = with_format(Dataset.from_dict({"a": [1, 2], "input_ids": [[1], [2, 3]]}))
+    assert dataset.map(edit).to_dict() == {"a": [1, 2], "input_ids": [[2], [3, 4]], "c": [0, 0]}
