@@ -24,6 +24,7 @@ from procfeatures.transform.pipeline import CRASHED, Pipeline
 _PLACES = 4
 _PLACES_IN_BATCHES = 2
 _TEXT_ROWS = 8
+_FIRST_ROWS = 32
 
 #: The rows that were skipped, and the values of each output. None if the call failed.
 Outcome = tuple[list[int], dict[str, list]] | None
@@ -39,11 +40,16 @@ def reproduces(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bo
         return True
     edges = [0, *accumulate(shard.stop - shard.start for shard in shards)]
     is_batched = not pipeline.transform.row_wise and pipeline.batch_size > 1
-    chosen = _changing_rows(shards)
+    changing = _changing_rows(shards)
+    chosen = []
     for place in spread(edges[-1], _PLACES_IN_BATCHES if is_batched else _PLACES).tolist():
         at = bisect_right(edges, place) - 1
         chosen.append(shards[at].start + place - edges[at])
-    for stored, again in _trials(pipeline, rows, shards, chosen):
+    # Most functions treat each row alone, so the first rows of a batch can stand for it.
+    starts = _trials(pipeline, rows, shards, chosen, _FIRST_ROWS)
+    if is_batched and not changing and all(same_bits(again(), stored) for stored, again in starts):
+        return True
+    for stored, again in _trials(pipeline, rows, shards, [*changing, *chosen]):
         fresh = again()
         if not same_bits(fresh, stored) and same_bits(fresh, again()):
             return False
@@ -78,17 +84,17 @@ def _changing_rows(shards: Sequence[Shard]) -> list[int]:
 
 
 def _trials(
-    pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard], chosen: Iterable[int]
+    pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard], chosen: Iterable[int], most_rows: int | None = None
 ) -> Iterator[tuple[Outcome, Callable[[], Outcome]]]:
     """For the batch around each chosen row: its stored outcome, and a function that processes the batch again.
 
-    Rows that no shard covers are left out.
+    Rows that no shard covers are left out. `most_rows` cuts short the batches that give one row for each.
     """
     spans = {}
     for row in sorted(chosen):
         shard = shards[bisect_right(shards, row, key=lambda each: each.start) - 1]
         if shard.start <= row < shard.stop:
-            spans[_span(pipeline, shard, row)] = shard
+            spans[_span(pipeline, shard, row, most_rows)] = shard
     for (start, stop, first, count), shard in spans.items():
         schema = pipeline.schema.from_json(shard.info.seen)
         skipped = [row for row, _ in shard.info.skipped if start <= row < stop]
@@ -112,7 +118,7 @@ def crashed_rows(shard: Shard) -> frozenset[int]:
     return frozenset(row for row, reason in shard.info.skipped if reason == CRASHED)
 
 
-def _span(pipeline: Pipeline, shard: Shard, row: int) -> tuple[int, int, int, int]:
+def _span(pipeline: Pipeline, shard: Shard, row: int, most_rows: int | None) -> tuple[int, int, int, int]:
     """Locate the batch that `row` was processed in.
 
     Returns its start and stop in the source, then the first of its output rows in the shard and their number.
@@ -125,7 +131,7 @@ def _span(pipeline: Pipeline, shard: Shard, row: int) -> tuple[int, int, int, in
     if pipeline.transform.row_wise:
         size = _TEXT_ROWS if pipeline.transform.vectorised else 1
     start = row - (row - shard.start) % size
-    stop = min(start + size, shard.stop)
+    stop = min(start + (size if most_rows is None else min(size, most_rows)), shard.stop)
     skipped = [each for each, _ in shard.info.skipped]
     first = start - shard.start - bisect_left(skipped, start)
     last = stop - shard.start - bisect_left(skipped, stop)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ class Layout:
             parts.insert(place, _Part(None, padding["pad_id"], padding["pad_type_id"], is_padding=True))
         return cls(tuple(parts), truncation, padding)
 
-    @property
+    @cached_property
     def special_tokens(self) -> int:
         return sum(part.text is None and not part.is_padding for part in self.parts)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from procfeatures.columns.arrays import nest, to_arrow
+from procfeatures.columns.arrays import to_arrow
 from procfeatures.columns.shapes import Axis, Spec
 from procfeatures.compat import hf_processor
 from procfeatures.fastpath.base import FastPath, Sample, State
@@ -98,9 +98,10 @@ def _word_starts(encoding: Encoding) -> list[int]:
 
 def token_columns(values: Mapping[str, np.ndarray], lengths: np.ndarray) -> Columns:
     """Build list columns from each output's concatenated values and the length of each row."""
-    is_even = (lengths == lengths[0]).all()
-    spec = Axis(int(lengths[0]) if is_even else None, "int64")
-    return {name: (nest(pa.array(each), lengths), spec) for name, each in values.items()}
+    sizes = lengths.tolist()
+    spec = Axis(sizes[0] if len(set(sizes)) == 1 else None, "int64")
+    bounds = pa.array(list(accumulate(sizes, initial=0)), pa.int32())
+    return {name: (pa.ListArray.from_arrays(bounds, pa.array(each)), spec) for name, each in values.items()}
 
 
 def only_calls_rust(processor: Processor) -> bool:

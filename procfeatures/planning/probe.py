@@ -36,6 +36,7 @@ _OTHER_SEEDS = 1 << 40, (1 << 41) + 12345
 Batch = tuple[pa.Table, np.ndarray]
 
 _ROWS = 16
+_FEWEST_ROWS = 4
 _TEXT_ROWS = 256
 _STREAM_ROWS = 64  # more, because a stream cannot widen its features later
 
@@ -59,6 +60,10 @@ class _Trial:
     digest: str | None
 
 
+#: The trials, and the first batch that gave any rows together with its chunks.
+_Trials = tuple[list[_Trial], tuple[Batch, list[Chunk]] | None]
+
+
 def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
     """Process a sample of the split and return its plan. The result is None if the split has no rows.
 
@@ -67,7 +72,8 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
     with keep_random_state(pipeline.transform.code.captured.generators):
         seeded = replace(pipeline, seed=0)
         try:
-            trials, first = _run_trials(seeded, *sample(pipeline, brief))
+            short = _short_trials(seeded) if brief else None
+            trials, first = _run_trials(seeded, *sample(pipeline, brief)) if short is None else short
         except BadRowError as error:
             _check_few_rows_fail(seeded, error)
             raise
@@ -83,12 +89,28 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
         return _plan(pipeline, trials, _is_random(pipeline, good, trials))
 
 
-def _run_trials(
-    pipeline: Pipeline, chosen: Iterable[Batch], rest: Iterable[Batch]
-) -> tuple[list[_Trial], tuple[Batch, list[Chunk]] | None]:
+def _short_trials(pipeline: Pipeline) -> _Trials | None:
+    """Try a function on only the first rows of its batches. None if that does not give one row for each.
+
+    Whole batches are also needed to tell whether `dtypes=` and `casts=` name columns that exist.
+    """
+    if pipeline.transform.row_wise or pipeline.batch_size <= _ROWS or pipeline.schema.dtypes or pipeline.schema.casts:
+        return None
+    size = int(np.clip(len(arrow_rows(pipeline.source)) // 64, _FEWEST_ROWS, _ROWS))
+    starts = [(table[:size], positions[:size]) for table, positions in sample(pipeline, brief=True)[0]]
+    try:
+        trials, first = _run_trials(pipeline, starts, ())
+    except TransientError:
+        raise
+    except ProcFeaturesError:
+        return None
+    return (trials, first) if all(trial.made == len(trial.batch[0]) for trial in trials) else None
+
+
+def _run_trials(pipeline: Pipeline, chosen: Iterable[Batch], rest: Iterable[Batch]) -> _Trials:
     """Process `chosen`, then go on with `rest` until there is one output row.
 
-    Return the trials, and the first batch that gave any rows together with its chunks. Other outputs are not kept.
+    Only the outputs of the first batch that gives any rows are kept.
     """
     trials: list[_Trial] = []
     first = None
@@ -277,7 +299,7 @@ def sample(pipeline: Pipeline, brief: bool) -> tuple[Iterable[Batch], Iterable[B
     if transform.vectorised:
         wanted = int(np.clip(count // 16, _ROWS, _TEXT_ROWS))
     elif transform.row_wise and brief:
-        wanted = min(_ROWS, max(4, count // 128))
+        wanted = min(_ROWS, max(_FEWEST_ROWS, count // 128))
     else:
         wanted = max(2, _ROWS // size)
     chosen = spread(count, wanted)

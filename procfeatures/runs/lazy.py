@@ -136,24 +136,35 @@ class _LazyReader:
         return replace(self, names={name: self.names[name]}, form=replace(self.form, output_all_columns=True))
 
     def row(self, index: int) -> Row:
-        return self.rows([index])[0]
+        if not 0 <= index < len(self.order):
+            return self.read(index)
+        return self._rows([index])[0]
 
     def rows(self, keys: Iterable[int]) -> list[Row]:
-        positions = np.atleast_1d(positions_of(keys, len(self.order)))
-        with one_torch_thread():
-            direct = [] if self._direct is None else self._direct.rows(self.order[positions])
-        rows = [{name: row[made] for name, made in self.names.items()} for row in direct]
+        return self._rows(np.atleast_1d(positions_of(keys, len(self.order))).tolist())
+
+    def _rows(self, positions: list[int]) -> list[Row]:
+        rows = []
+        if self._direct is not None:
+            sources = list(map(self.order.item, positions))
+            with one_torch_thread():
+                outputs = self._direct.outputs(sources)
+            for row, source in zip(outputs, sources, strict=False):
+                row.update(self._direct.kept.row(source))
+                rows.append({name: row[made] for name, made in self.names.items()})
         rest = positions[len(rows) :]
-        return [*rows, *self._made(rest).rows(range(len(rest)))] if len(rest) else rows
+        return [*rows, *self._made(np.array(rest)).rows(range(len(rest)))] if rest else rows
 
     @cached_property
     def _direct(self) -> DirectRows | None:
+        planned = self.pipeline.schema.features
         needs_processing = not self.pipeline.schema.outputs.keys().isdisjoint(self.names.values())
-        return DirectRows(self.pipeline) if self.form == Format() and needs_processing else None
+        is_as_planned = all(self.features[name] == planned[made] for name, made in self.names.items())
+        return DirectRows(self.pipeline) if self.form == Format() and needs_processing and is_as_planned else None
 
     def read(self, key: RowKey) -> Row:
         positions = positions_of(key, len(self.order))
-        return self._made(np.atleast_1d(positions)).read(0 if isinstance(positions, int) else slice(None))
+        return self.row(positions) if isinstance(positions, int) else self._made(positions).read(slice(None))
 
     @cached_property
     def _arrow(self) -> pa.Schema:

@@ -6,7 +6,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,15 +19,20 @@ from procfeatures.columns.shapes import unwrap
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_stream import Row
+from procfeatures.fastpath.tokenizer_base import Columns
 from procfeatures.read.base import Format
 from procfeatures.read.table import TableReader
 from procfeatures.sources import arrow_rows
 from procfeatures.transform.base import Transform, length_of
 from procfeatures.transform.pipeline import Pipeline
 
+# A column of tokens in `DirectRows._expected`, and the types that it may be made in.
+_TOKENS = torch.int64, 1, True
+_INTEGER_LISTS = frozenset(map(pa.list_, (pa.int8(), pa.int32(), pa.int64())))
+
 
 class DirectRows:
-    """Returns a processor's tensors directly, for a pipeline that processes each row alone and needs no cast."""
+    """Makes tensors of a transform's outputs directly, as long as each is an array of the planned dtype and rank."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -37,7 +42,8 @@ class DirectRows:
         self._batches = [batch for batch in source.data.table.to_batches() if len(batch)]
         self._starts = [0, *accumulate(map(len, self._batches))]
         kept = [name for name in schema.features if name not in schema.outputs]
-        self._kept = TableReader(source.data.table, schema.features, Format("torch", kept), self._order)
+        #: Reads the columns that are passed through.
+        self.kept = TableReader(source.data.table, schema.features, Format("torch", kept), self._order)
         #: For each output: the dtype that it is read in, its rank, and whether it comes with a batch axis.
         self._expected = {}
         for name, spec in schema.outputs.items():
@@ -48,43 +54,63 @@ class DirectRows:
                 len(unwrap(row_spec(spec))[0]),
                 has_batch_axis(spec),
             )
-        transform = pipeline.transform
-        takes_one = (transform.row_wise and not transform.vectorised) or transform.batch_size == 1
-        self._step = transform.batch_size
+        self._thread = threading.local()
+        self._step = pipeline.transform.batch_size
         #: Whether this shortcut applies. It becomes False once a row's outputs do not match `_expected`.
-        self.works = takes_one and not schema.dtypes and all(dtype for dtype, _, _ in self._expected.values())
+        self.works = not schema.dtypes and all(dtype for dtype, _, _ in self._expected.values())
 
-    def rows(self, positions: np.ndarray) -> list[Row]:
-        """The rows, under the pipeline's column names. The list stops before a row that needs the full conversion."""
+    def outputs(self, positions: list[int]) -> list[Row]:
+        """The rows' outputs, under the pipeline's names. The list stops before a row that needs the full conversion."""
+        rows: list[Row] = []
         if not self.works:
-            return []
-        # Do the cheap steps for all rows first. Done between images, they would find nothing in the CPU's cache.
-        rows = self._kept.rows(positions.tolist())
-        spans = [slice(start, start + self._step) for start in range(0, len(positions), self._step)]
-        for span, table in zip(spans, [self._table(positions[span]) for span in spans], strict=True):
-            if (made := self._made(table, positions[span])) is None:
+            return rows
+        batches = [positions[start : start + self._step] for start in range(0, len(positions), self._step)]
+        # Do the cheap step for all rows first. Done between images, it would find nothing in the CPU's cache.
+        for batch, table in zip(batches, list(map(self._table, batches)), strict=True):
+            if (made := self._made(table, batch)) is None:
                 self.works = False
-                return rows[: span.start]
-            for row, own in zip(rows[span], made, strict=True):
-                row.update(own)
+                break
+            rows += made
         return rows
 
-    def _table(self, positions: np.ndarray) -> pa.Table:
+    def _table(self, positions: list[int]) -> pa.Table:
         pieces = []
-        table_rows = positions if self._order is None else self._order[positions]
-        for at in table_rows.tolist():
+        for position in positions:
+            at = position if self._order is None else self._order.item(position)
             number = bisect_right(self._starts, at) - 1
             pieces.append(self._batches[number].slice(at - self._starts[number], 1))
         return pa.Table.from_batches(pieces)
 
-    def _made(self, table: pa.Table, positions: np.ndarray) -> list[dict[str, torch.Tensor]] | None:
-        outputs = for_this_thread(self.pipeline).outputs(table, positions)
-        if outputs.columns or outputs.origins is not None:
+    def _made(self, table: pa.Table, positions: list[int]) -> list[Row] | None:
+        if not hasattr(self._thread, "pipeline"):
+            self._thread.pipeline = for_this_thread(self.pipeline)
+        outputs = self._thread.pipeline.outputs(table, np.array(positions))
+        if outputs.origins is not None or (outputs.columns and outputs.rows):
             return None
-        rows = [row for row in map(self._tensors, outputs.rows) if row is not None]
-        return rows if len(rows) == len(outputs.rows) == len(positions) else None
+        rows = self._vectors(outputs.columns) if outputs.columns else list(map(self._tensors, outputs.rows))
+        return [row for row in rows if row] if len(rows) == len(positions) and all(rows) else None
 
-    def _tensors(self, output: Mapping[str, object]) -> dict[str, torch.Tensor] | None:
+    def _vectors(self, columns: Columns) -> list[Row | None]:
+        """The rows of a batch of tokens. The list is empty if a column holds anything else."""
+        if columns.keys() != self._expected.keys():
+            return []
+        made = {}
+        for name, (array, _) in columns.items():
+            if self._expected[name] != _TOKENS or array.type not in _INTEGER_LISTS or array.null_count:
+                return []
+            items = array.values
+            if items.null_count:
+                return []
+            values = items.to_numpy()
+            bounds = pairwise(array.offsets.to_numpy().tolist())
+            made[self.pipeline.schema.prefix + name] = [
+                torch.from_numpy(values[start:stop].astype(np.int64)) for start, stop in bounds
+            ]
+        if len(set(map(len, made.values()))) > 1:
+            return []
+        return [dict(zip(made, row, strict=True)) for row in zip(*made.values(), strict=True)]
+
+    def _tensors(self, output: Mapping[str, object]) -> Row | None:
         if output.keys() != self._expected.keys():
             return None
         row = {}
@@ -92,6 +118,8 @@ class DirectRows:
             value = output[name]
             if is_batch:
                 value = value[0] if length_of(value) == 1 else None  # type: ignore[index]
+            if type(value) is list and set(map(type, value)) == {int}:
+                value = np.array(value)
             if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
                 value = torch.from_numpy(value.copy())
             if type(value) is not torch.Tensor or value.dtype != dtype or value.ndim != rank or not value.is_cpu:

@@ -6,13 +6,16 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from datasets import Dataset
 from datasets.fingerprint import Hasher
 
 from procfeatures import ProcFeaturesError, map_with_processor
 from procfeatures.hashing.objects import digest
+from procfeatures.transform.user_code import UserCode
 
 
 @pytest.fixture(params=["vit", "extractor", "whisper"])
@@ -108,3 +111,22 @@ def test_a_lazy_read_does_not_share_a_tensor_that_the_function_reuses(vit, image
 
     lazy = map_with_processor(image_dataset(2), vit, function=function, lazy=True)
     assert [row["x"].tolist() for row in lazy.__getitems__([0, 1])] == [[0, 0], [1, 1]]
+
+
+def test_a_function_gets_few_rows_besides_those_of_the_job(bert, monkeypatch, texts):
+    sizes = []
+    run = UserCode.run
+    monkeypatch.setattr(UserCode, "run", lambda code, *args: sizes.append(len(args[0]["text"])) or run(code, *args))
+    source = Dataset.from_dict({"text": texts(2000)})
+    for expected in (2000, 0):  # a first run, and a hit
+        sizes.clear()
+        map_with_processor(source, bert, function=lambda batch, own: own(batch["text"]))
+        assert expected < sum(sizes) < expected + 100
+
+
+def test_the_features_are_those_of_whole_batches(bert, texts):
+    def square(batch, _):
+        return {"square": np.zeros((len(batch["text"]), 2, len(batch["text"])))}
+
+    processed = map_with_processor(Dataset.from_dict({"text": texts(80)}), bert, function=square, batch_size=40)
+    assert processed.features["square"].shape == (2, 40)
