@@ -13,10 +13,9 @@ from functools import partial
 from pathlib import Path
 
 from procfeatures.cache import prune
-from procfeatures.cache.key import cache_root
+from procfeatures.cache.paths import cache_root
 from procfeatures.cache.prune import EntryInfo
-from procfeatures.errors import ProcFeaturesError
-from procfeatures.planning.plan_table import size_text
+from procfeatures.errors import ProcFeaturesError, size_text
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "mo": 30 * 86400, "y": 365 * 86400}
 _BYTES = {unit + b: 1000**power for power, unit in enumerate(["", *"kmgt"]) for b in ("", "b")}

@@ -182,3 +182,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
             error = reason
         else:
             error = error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+def size_text(size: float) -> str:
+    """A number of bytes, for a message."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.5 or unit == "TB":
+            break
+        size /= 1000
+    return f"{size:.1f} {unit}" if size < 10 and unit != "B" else f"{size:,.0f} {unit}"

@@ -89,7 +89,7 @@ def test_importing_changes_nothing(tmp_path, run_python, script):
             classes = datasets.Dataset, datasets.IterableDataset, datasets.DatasetDict, datasets.Features
             return [dict(vars(cls)) for cls in classes], dict(formatting._FORMAT_TYPES), torch.get_num_threads()
         before = state()
-        import procfeatures
+        from procfeatures import *
         assert state() == before
         print([name for name in ("transformers", "torchvision", "torchcodec", "ray") if name in sys.modules])
     """
@@ -137,3 +137,21 @@ def test_the_example_in_each_docstring_runs(name):
     outcome = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
     assert outcome.attempted
     assert not outcome.failed
+
+
+@pytest.mark.parametrize("variable", ["HF_DATASETS_CACHE", "HF_HOME", "XDG_CACHE_HOME", None])
+def test_the_command_line_finds_the_cache_without_the_large_libraries(variable, tmp_path, run_python, script):
+    code = f"""
+        import os, runpy, sys
+        from importlib.util import find_spec
+        for name in ("HF_DATASETS_CACHE", "HF_HOME", "XDG_CACHE_HOME"):
+            os.environ.pop(name, None)
+        os.environ[{variable or "HOME"!r}] = {str(tmp_path)!r}
+        from procfeatures.cli import main
+        main(["cache", "ls"])
+        assert not {{"torch", "datasets", "numpy", "pyarrow"}} & set(sys.modules)
+        config = os.path.join(os.path.dirname(find_spec("datasets").origin), "config.py")
+        print(runpy.run_path(config)["HF_DATASETS_CACHE"])
+    """
+    listing, folder = run_python(script(tmp_path, code)).stdout.splitlines()
+    assert f"in {folder}/procfeatures," in listing

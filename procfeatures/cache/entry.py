@@ -14,8 +14,9 @@ from procfeatures.cache.function_files import Dependencies
 from procfeatures.cache.key import CacheKey
 from procfeatures.cache.locks import Lease, WriteLock, is_read
 from procfeatures.cache.manifest import Manifest, describe_source, record_use, version_of
+from procfeatures.cache.paths import delete, is_intact
 from procfeatures.cache.row_reuse import CachedShard, Entry, best_candidates
-from procfeatures.cache.shards import Shard, delete, is_intact
+from procfeatures.cache.shards import Shard
 from procfeatures.cache.writer import ShardJob
 from procfeatures.columns.schema import Schema
 from procfeatures.compat.library_settings import LibrarySettings

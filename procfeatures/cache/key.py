@@ -16,6 +16,7 @@ from pathlib import Path
 import datasets
 
 from procfeatures.cache.manifest import Manifest
+from procfeatures.cache.paths import UNCACHED, cache_root
 from procfeatures.cache.row_reuse import hash_cells
 from procfeatures.cache.source_files import Files, check_stampable
 from procfeatures.cache.source_hash import fingerprint
@@ -28,19 +29,9 @@ from procfeatures.options import Folder
 from procfeatures.sources import arrow_rows
 from procfeatures.transform.pipeline import Pipeline
 
-#: The name prefix of a temporary folder, such as that of a result that is not cached.
-TEMPORARY = "procfeatures-"
-#: The full prefix for a result that is not cached. It is more specific because other folders in the system's temporary
-#: folder may also start with the package's name.
-UNCACHED = f"{TEMPORARY}uncached_result_"
-
 _LIBRARIES = ("transformers", "tokenizers", "datasets", "torch", "torchvision", "torchcodec", "numpy", "pillow")
 _COMMENT = re.compile(r"^ *#.*\n|  #.*|^ *\n", re.MULTILINE)
 _DIGITS = 16
-
-
-def cache_root(cache_dir: Folder | None) -> Path:
-    return Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser().absolute() / "procfeatures"
 
 
 class CacheKey:

@@ -17,9 +17,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import xxhash
 from filelock import SoftFileLease, Timeout
-
-from procfeatures.hashing.objects import digest
 
 # A process that has died is noticed at once on its own machine. Other machines rely on these times, in seconds.
 _TOUCHED_EVERY = 30
@@ -135,7 +134,8 @@ def _end(path: Path, owner: int) -> None:
 
 def _machine() -> str:
     """An id shared by processes that can see each other's process ids. Containers on one host get different ids."""
-    return digest([socket.gethostname(), os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]])[:12]
+    namespace = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
+    return xxhash.xxh3_64_hexdigest(os.fsencode(f"{socket.gethostname()} {namespace}"))[:12]
 
 
 def _is_fresh(path: Path) -> bool:

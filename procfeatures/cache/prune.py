@@ -14,11 +14,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from procfeatures.cache.key import TEMPORARY, UNCACHED
 from procfeatures.cache.locks import Lease, if_idle
 from procfeatures.cache.manifest import NAME, Manifest
-from procfeatures.cache.shards import delete, is_intact
-from procfeatures.cache.source_hash import SAVED_HASHES
+from procfeatures.cache.paths import SAVED_HASHES, TEMPORARY, UNCACHED, delete, is_intact
 
 # The names of the folders that we create. Nothing else in the cache folder is ever deleted.
 _OUR_FOLDERS = re.compile(rf"[0-9a-f]{{32}}|[0-9a-f]{{16}}-[0-9a-f]{{16}}|{TEMPORARY}\w+")

@@ -16,7 +16,8 @@ import xxhash
 from datasets import Dataset
 
 from procfeatures.cache.manifest import NAME, Manifest, version_of
-from procfeatures.cache.shards import Shard, is_intact
+from procfeatures.cache.paths import is_intact
+from procfeatures.cache.shards import Shard
 from procfeatures.columns.arrays import trimmed
 from procfeatures.columns.schema import Schema, fit
 from procfeatures.columns.views import viewer

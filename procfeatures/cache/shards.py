@@ -21,12 +21,12 @@ import pyarrow as pa
 import xxhash
 
 from procfeatures.cache.manifest import temporary_in, write_json
+from procfeatures.cache.paths import checksum_in, info_path
 from procfeatures.columns.arrays import arrow_type, trimmed
 from procfeatures.columns.schema import Schema, fit
 from procfeatures.columns.shapes import loosen
 from procfeatures.compat.mapped_files import map_file
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.hashing.files import checksum
 from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Skip
 
 T = TypeVar("T")
@@ -116,28 +116,6 @@ class Shard:
         path = folder / f"{_name(self.info)}-{checksum_in(self.path)}.arrow"
         os.link(self.path, path)
         return _committed(path, replace(self.info, generation=generation))
-
-
-def info_path(path: Path) -> Path:
-    return path.with_suffix(".json")
-
-
-def delete(path: Path) -> None:
-    for each in (info_path(path), path):
-        with suppress(OSError):  # On Windows, another process may have it mapped.
-            each.unlink()
-
-
-def checksum_in(path: Path) -> str:
-    return path.stem.rpartition("-")[2]
-
-
-def is_intact(path: Path) -> bool:
-    """Whether a shard's file matches the checksum in its name. This reads the whole file."""
-    try:
-        return checksum_in(path) == checksum(path)
-    except OSError:
-        return False
 
 
 def _name(info: ShardInfo) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from datasets import Dataset
 
+from procfeatures.cache.paths import SAVED_HASHES
 from procfeatures.columns.read_dtypes import with_read_dtypes
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_dataset import Table
@@ -14,9 +15,6 @@ from procfeatures.hashing import mapped_files
 from procfeatures.hashing.files import stamp
 from procfeatures.hashing.objects import Unhashable, digest, digest_table
 from procfeatures.sources import take_rows
-
-#: The folder in the cache that remembers the hashes of large files.
-SAVED_HASHES = "hashes"
 
 _WORTH_A_NOTE = 32 << 20
 _WINDOW_BYTES = 32 << 20

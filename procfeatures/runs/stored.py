@@ -10,7 +10,8 @@ import numpy as np
 
 from procfeatures.cache.entry import CacheEntry
 from procfeatures.cache.function_files import Dependencies, TooManyFiles
-from procfeatures.cache.key import CacheKey, cache_root
+from procfeatures.cache.key import CacheKey
+from procfeatures.cache.paths import cache_root
 from procfeatures.cache.row_reuse import NOTHING, Reusable, entries_of
 from procfeatures.cache.source_hash import reopens_alike
 from procfeatures.columns.schema import Schema
