@@ -97,6 +97,8 @@ def _lengths(array: pa.Array) -> np.ndarray:
     array = storage(array)
     if pa.types.is_struct(array.type) and array.type.get_field_index("codes") >= 0:
         array = storage(pc.struct_field(array, "codes"))
+    elif pa.types.is_struct(array.type) and array.type.get_field_index("full_shape") >= 0:
+        return pc.list_element(pc.struct_field(array, "full_shape"), 0).fill_null(-1).to_numpy()
     if is_list(array.type):
         return list_lengths(array)
     return np.where(array.is_valid().to_numpy(zero_copy_only=False), 1, -1)

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from datasets import Value
 
-from procfeatures.columns.compact import CompactRow, is_compact
+from procfeatures.columns.compact import CodedRow, CompactRow, compact_row, expanded_feature, is_compact
 from procfeatures.columns.dtypes import held_as
+from procfeatures.columns.features import innermost
 from procfeatures.columns.padding import check_arrays
 from procfeatures.columns.read_dtypes import read_dtype
+from procfeatures.columns.trimmed import TrimmedRow
 from procfeatures.columns.views import Joined, tensor_leaf
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.tensors import to_numpy
@@ -35,10 +37,10 @@ class Cells:
         datasets' own `Dataset` does not apply read dtypes or expand compact columns, so `feature` is needed for those.
         """
         first = next((value for value in values if value is not None), None)
-        if isinstance(first, Mapping) and first.keys() == set(CompactRow._fields):
-            table = feature["table"] if is_compact(feature) else Value("float32")
-            rows = [None if value is None else _compact_row(value, table.dtype) for value in values]
-            return cls(rows)._read_as(read_dtype(table))
+        if isinstance(first, Mapping) and first.keys() in (set(CodedRow._fields), set(TrimmedRow._fields)):
+            floats = innermost(expanded_feature(feature)) if is_compact(feature) else Value("float32")
+            rows = [None if value is None else _compact_row(value, floats.dtype) for value in values]
+            return cls(rows)._read_as(read_dtype(floats))
         if first is None or isinstance(first, Mapping):
             return cls(values)
         cells = cls._of_numbers(values, first)
@@ -90,5 +92,5 @@ def _array(value: object) -> object:
 
 
 def _compact_row(fields: Mapping[str, object], dtype: str) -> CompactRow:
-    codes, table, formula = (to_numpy(fields[name]) for name in CompactRow._fields)
-    return CompactRow(codes.astype(np.uint8, copy=False), table.astype(dtype), formula.astype(np.float32))
+    dtypes = {"codes": "uint8", "formula": "float32", "full_shape": "int32"}
+    return compact_row({name: to_numpy(fields[name]).astype(dtypes.get(name, dtype), copy=False) for name in fields})

@@ -119,4 +119,4 @@ class Media:
 
 
 def _with_axis(row: Any) -> Any:
-    return row._replace(codes=row.codes[None]) if isinstance(row, CompactRow) else np.asarray(row)[None]
+    return row.with_axis() if isinstance(row, CompactRow) else np.asarray(row)[None]

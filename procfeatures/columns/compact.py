@@ -1,10 +1,11 @@
-"""Compact storage: normalised pixels in one byte each, and maps and masks in a narrower dtype, both lossless.
+"""Compact storage, which is lossless: pixels in one byte each, padded floats trimmed, and masks in a narrower dtype.
 
-Pixels are stored as a code for each value, and a 256-entry lookup table for each channel.
+Pixels are stored as a code for each value, and a 256-entry lookup table for each channel. `trimmed.py` has the rest.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -15,17 +16,18 @@ from procfeatures.columns.features import map_leaves
 from procfeatures.columns.read_dtypes import with_read_dtype
 from procfeatures.columns.roles import is_labels
 from procfeatures.columns.shapes import Axis, Spec, feature_of, spec_of, tensor_spec, unwrap
+from procfeatures.columns.trimmed import TrimmedRow, is_trimmed, to_trimmed
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.hashing.equality import same_bits
 
-# The id of the `formula` field, which identifies a compact column. It is part of the stored format.
+# The id of the `formula` field, which identifies a coded column. It is part of the stored format.
 _TAG = "procfeatures-compact-1"
 
 # Each dtype holds all values of the one before it, so rows widen to the same dtype in any order.
 _NARROW_INTEGERS = ("uint8", "int16", "int32")
 
 
-class CompactRow(NamedTuple):
+class CodedRow(NamedTuple):
     """One row. The channels are the third axis from the end, and `table[channel, code]` is a value.
 
     `formula[channel]` is a (shift, scale) for which `(code - shift) / scale` gives that table bit for bit in float32,
@@ -58,6 +60,13 @@ class CompactRow(NamedTuple):
             np.take(table, self.codes[..., channel, :, :], out=out[..., channel, :, :], mode="wrap")
         return out
 
+    def with_axis(self) -> "CodedRow":
+        return self._replace(codes=self.codes[None])
+
+
+#: One row of a compact column. It has a `shape` and a `dtype`, and `expand` gives its floats.
+CompactRow = CodedRow | TrimmedRow
+
 
 def could_compact(spec: Spec) -> bool:
     """Whether a column looks like images: floats with up to four channels before the last two axes."""
@@ -74,22 +83,44 @@ def compact_feature(spec: Spec, read_as: str) -> dict[str, Feature]:
     }
 
 
-def is_compact(feature: object) -> TypeGuard[dict]:
+def is_coded(feature: object) -> TypeGuard[dict]:
     return isinstance(feature, dict) and getattr(feature.get("formula"), "id", None) == _TAG
+
+
+def is_compact(feature: object) -> TypeGuard[dict]:
+    return is_coded(feature) or is_trimmed(feature)
+
+
+def float_field(compact: Mapping[str, object]) -> str:
+    """The field of a compact column that has its dtype and read dtype."""
+    return "table" if "table" in compact else "values"
+
+
+def compact_row(fields: Mapping[str, Any]) -> CompactRow:
+    return CodedRow(**fields) if "table" in fields else TrimmedRow(**fields)
+
+
+def compacted(row: np.ndarray, compact: dict, formula: np.ndarray | None = None) -> CompactRow | None:
+    """A row for a column with the feature `compact`. None if it does not fit."""
+    return to_compact(row, formula) if is_coded(compact) else to_trimmed(row)
 
 
 def expanded(features: Features) -> Features:
     """The features as a reader sees them, in which a compact column is the floats it stands for."""
-    return Features({name: _floats(each) if is_compact(each) else each for name, each in features.items()})
+    return Features({name: expanded_feature(feature) for name, feature in features.items()})
 
 
-def _floats(compact: dict) -> Feature:
-    shape = unwrap(spec_of(compact["codes"]))[0]
-    table = compact["table"]
+def expanded_feature(feature: Feature) -> Feature:
+    if is_trimmed(feature):
+        return feature["values"]
+    if not is_coded(feature):
+        return feature
+    shape = unwrap(spec_of(feature["codes"]))[0]
+    table = feature["table"]
     return map_leaves(feature_of(tensor_spec(shape, table.dtype)), lambda _, leaf: replace(leaf, id=table.id))
 
 
-def to_compact(row: np.ndarray, formula: np.ndarray | None) -> CompactRow | None:
+def to_compact(row: np.ndarray, formula: np.ndarray | None) -> CodedRow | None:
     """`row` as codes that give it back bit for bit, or None if a channel has more than 256 values."""
     channels = row.shape[-3]
     with np.errstate(all="ignore"):
@@ -97,11 +128,11 @@ def to_compact(row: np.ndarray, formula: np.ndarray | None) -> CompactRow | None
             shift = formula[:, :1]
             scale = formula[:, 1:]
             codes = (row * scale[..., None] + (shift[..., None] + np.float32(0.5))).astype(np.uint8)
-            compact = CompactRow(codes, (np.arange(256, dtype=np.float32) - shift) / scale, formula)
+            compact = CodedRow(codes, (np.arange(256, dtype=np.float32) - shift) / scale, formula)
             if same_bits(compact.expand(), row):
                 return compact
         no_formula = np.full((channels, 2), np.nan, np.float32)
-        compact = CompactRow(np.empty(row.shape, np.uint8), np.zeros((channels, 256), row.dtype), no_formula)
+        compact = CodedRow(np.empty(row.shape, np.uint8), np.zeros((channels, 256), row.dtype), no_formula)
         for channel in range(channels):
             plane = _tabulate(row[..., channel, :, :], compact.table[channel])
             if plane is None:

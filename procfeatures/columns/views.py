@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from procfeatures.columns.arrays import is_list, storage
-from procfeatures.columns.compact import CompactRow, is_compact
+from procfeatures.columns.compact import CompactRow, compact_row, is_compact
 from procfeatures.columns.features import LISTS, Leaf, innermost, is_leaf, leaves
 from procfeatures.columns.shapes import spec_of, unwrap
 from procfeatures.compat.hf_dataset import Feature
@@ -107,10 +107,10 @@ def viewer(array: pa.Array, feature: Feature, other: OtherViewer = python_viewer
         view = _tensors(array, unwrap(spec_of(feature))[0], writable)
     elif isinstance(feature, dict):
         fields = {name: viewer(array.field(name), field, other, writable) for name, field in feature.items()}
-        make = CompactRow if is_compact(feature) else dict
+        make: Callable[[dict], object] = compact_row if is_compact(feature) else dict
 
         def view(row: int) -> object:
-            return make(**{name: field(row) for name, field in fields.items()})
+            return make({name: field(row) for name, field in fields.items()})
     else:
         assert isinstance(feature, LISTS)
         view = _lists(array, lambda: viewer(array.values, feature.feature, other, writable))

@@ -152,6 +152,12 @@ def attention_of(config: object) -> str:
     return str(getattr(config, "_attn_implementation", ""))
 
 
+def is_whispers(processor: HFProcessor, extractor: SubProcessor) -> bool:
+    """Whether these are Whisper's own classes, and not subclasses of them."""
+    kinds = {(type(each).__module__.rpartition(".")[0], type(each).__name__) for each in (processor, extractor)}
+    return kinds <= {("transformers.models.whisper", name) for name in ("WhisperProcessor", "WhisperFeatureExtractor")}
+
+
 def whisper_languages() -> dict[str, str]:
     """A mapping from each of Whisper's language names and codes to the language's code."""
     from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE

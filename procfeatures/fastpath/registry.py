@@ -5,6 +5,7 @@ from procfeatures.fastpath.distinct_words import DistinctWordsPath
 from procfeatures.fastpath.gigatoken import GigatokenPath
 from procfeatures.fastpath.image_decode import ImageDecodePath
 from procfeatures.fastpath.image_preprocess import ImagePreprocessPath
+from procfeatures.fastpath.log_mel import LogMelPath
 from procfeatures.fastpath.rust_tokenizer import RustTokenizerPath
 
 
@@ -21,7 +22,7 @@ class FastPaths:
         #: From an `ImageFile` to a tensor.
         self.decode_image: list[FastPath] = [ImageDecodePath()]
         #: From one row's arguments to the processor's outputs.
-        self.process_row: list[FastPath] = [ImagePreprocessPath()]
+        self.process_row: list[FastPath] = [ImagePreprocessPath(), LogMelPath()]
 
     def turn_off(self) -> None:
         for path in (*self.tokenize, *self.decode_image, *self.process_row):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from datasets import Features, Value
 
-from procfeatures.columns.compact import CompactRow, is_compact
+from procfeatures.columns.compact import CompactRow, expanded_feature
 from procfeatures.columns.dtypes import always_fits, checked_cast, held_as
 from procfeatures.columns.features import LISTS, Leaf, innermost
 from procfeatures.columns.read_dtypes import read_dtype
@@ -92,7 +92,7 @@ def _needs_no_decoding(feature: Feature) -> bool:
 
 
 def _leaf(feature: Feature) -> Leaf | None:
-    return feature["table"] if is_compact(feature) else tensor_leaf(feature)
+    return tensor_leaf(expanded_feature(feature))
 
 
 class ColumnReader:
@@ -133,7 +133,7 @@ class ColumnReader:
 
     def batch(self, views: list) -> Array | list:
         if self.numbers and not views:
-            shape = unwrap(spec_of(self.feature["codes"] if is_compact(self.feature) else self.feature))[0]
+            shape = unwrap(spec_of(expanded_feature(self.feature)))[0]
             lengths = [0 if length is None else length for length in shape]
             return self.numbers.wrap(np.empty((0, *lengths), self.numbers.dtype))
         if self.numbers and (stacked := self.numbers.stacked(views)) is not None:

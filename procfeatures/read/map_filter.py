@@ -16,7 +16,7 @@ import torch
 from datasets import ClassLabel, Dataset, Features
 
 from procfeatures.columns.arrays import Column, Unstorable, arrow_type, convert, spec_in, to_arrow
-from procfeatures.columns.compact import is_compact, to_compact
+from procfeatures.columns.compact import compacted, expanded_feature, is_compact
 from procfeatures.columns.features import ARRAYS, leaves, map_leaves
 from procfeatures.columns.read_dtypes import read_dtype
 from procfeatures.columns.shapes import Spec, feature_of, join, loosen, spec_of, unwrap
@@ -132,8 +132,9 @@ def encode(name: str, values: list, old: Feature | None) -> tuple[Column, Featur
     """Values as a column and its feature. If they have the old column's read dtype, they keep its feature."""
     if is_compact(old):
         rows = [to_numpy(value) for value in values]
-        if all(row.dtype == old["table"].dtype and row.ndim == len(unwrap(spec_of(old["codes"]))[0]) for row in rows):
-            compact = [each._asdict() for row in rows if (each := to_compact(row, None))]
+        shape, dtype, _ = unwrap(spec_of(expanded_feature(old)))
+        if all(row.dtype == dtype and row.ndim == len(shape) for row in rows):
+            compact = [each._asdict() for row in rows if (each := compacted(row, old))]
             if len(compact) == len(rows):
                 return convert(to_arrow(compact)[0], arrow_type(old), name), old
     try:

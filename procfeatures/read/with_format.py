@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDatasetDict
 
-from procfeatures.columns.compact import expanded, is_compact
+from procfeatures.columns.compact import expanded, float_field, is_compact
 from procfeatures.columns.dtypes import DTypeLike
 from procfeatures.columns.features import leaves
 from procfeatures.columns.read_dtypes import check_paths, parse_dtypes, with_read_dtypes
@@ -58,8 +58,8 @@ def with_format(
 
 
 def _with_casts(features: Features, casts: Mapping[str, str | None]) -> Features:
-    tables = {f"{name}.table": dtype for name, dtype in casts.items() if is_compact(features.get(name))}
-    return with_read_dtypes(features, {**casts, **tables})
+    compact = {f"{name}.{float_field(features[name])}": casts[name] for name in casts if is_compact(features.get(name))}
+    return with_read_dtypes(features, {**casts, **compact})
 
 
 def _format(dataset: Source, features: Features, form: Format) -> Source:

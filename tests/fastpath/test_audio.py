@@ -1,0 +1,65 @@
+"""The fast paths for audio give the plain call's bits."""
+
+import numpy as np
+import pytest
+import transformers
+from datasets import Dataset
+
+from procfeatures import map_with_processor
+from procfeatures.fastpath import log_mel
+from procfeatures.fastpath.log_mel import LogMelPath
+from procfeatures.hashing.equality import same_bits
+from procfeatures.processor import Processor
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [({}, {}), ({"feature_size": 128}, {"return_attention_mask": True})],
+)
+def test_the_log_mel_of_the_real_samples(settings, options, clip, assert_same):
+    extractor = transformers.WhisperFeatureExtractor(**settings)
+    path = LogMelPath()
+    step = 128 * 160
+    for length in (1, 399, step - 961, step - 960, step - 959, step, 50_001, 23 * step - 960):
+        for samples in (clip(30)[:length], 1e-4 * clip(30)[:length], np.zeros(length, np.float32)):
+            expected = extractor([samples], sampling_rate=16000, return_tensors="pt", **options)
+            assert_same(path(Processor(extractor, options), {"audio": samples}), dict(expected))
+    assert path(Processor(extractor, options), {"audio": clip(29.9)}) is None
+
+
+def test_whispers_processor_takes_it_with_a_transcript(whisper, clip, monkeypatch, assert_rows):
+    lengths = []
+    shortened = log_mel._shortened
+    monkeypatch.setattr(log_mel, "_shortened", lambda *args: lengths.append(args[2]) or shortened(*args))
+    clips = [clip(1), clip(2.5)]
+    source = Dataset.from_dict(
+        {"audio": [{"array": each, "sampling_rate": 16000} for each in clips], "text": ["a", "b"]}
+    )
+    rows = zip(clips, "ab", strict=True)
+    expected = [whisper(audio=[audio], text=[text], sampling_rate=16000, return_tensors="pt") for audio, text in rows]
+    assert_rows(map_with_processor(source, whisper), expected)
+    assert len(set(lengths)) == 2
+
+
+def test_a_length_whose_kernels_round_otherwise_is_not_used(clip, monkeypatch):
+    """Silence comes out the same either way, so no spot check would see it."""
+    extractor = transformers.WhisperFeatureExtractor()
+    extract = extractor._torch_extract_fbank_features
+
+    def rounded_otherwise(waveform, device):
+        return extract(waveform * np.float32(1 + 1e-6 * (waveform.shape[-1] == 256 * 160)), device)
+
+    monkeypatch.setattr(extractor, "_torch_extract_fbank_features", rounded_otherwise)
+    path = LogMelPath()
+    assert path(Processor(extractor), {"audio": 0 * clip(2)}) is None
+    assert same_bits(
+        path(Processor(extractor), {"audio": clip(1)}), path.reference(Processor(extractor), {"audio": clip(1)})
+    )
+
+
+def test_dither_and_subclasses_get_the_plain_call(clip):
+    class Own(transformers.WhisperFeatureExtractor):
+        pass
+
+    for extractor in (Own(), transformers.WhisperFeatureExtractor(dither=1e-4)):
+        assert LogMelPath()(Processor(extractor), {"audio": clip(1)}) is None
