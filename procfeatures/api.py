@@ -66,6 +66,7 @@ def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack
             reading as torch tensors.
         processor: A transformers tokenizer, image or video processor, feature extractor or multimodal processor.
         inputs: A column, a pair of columns, or a column for each argument of the processor. None infers them.
+        ignore: Columns, message keys or object fields to go without, such as `["images", "messages.reasoning"]`.
         processor_kwargs: Options for the processor's call, such as `{"truncation": True}`.
         function: `function(batch, processor)` returns columns, in place of the default call.
         labels: Make a language model's labels, with loss on the "assistant" turns, the "completion" or "all" tokens.
@@ -132,8 +133,8 @@ def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack
 def infer_features(dataset: Data, processor: HFProcessor, **keywords: Unpack[PlanKeywords]) -> Plan:
     """Process a few rows and say what `map_with_processor` would make. The options are the same as there.
 
-    The plan has `features`, `casts` and `remove_columns`, and prints as a table. It can also be passed as the function
-    of an ordinary batched `Dataset.map`.
+    The plan has `features`, `casts`, `remove_columns` and `unused`, and prints as a table. It can also be passed as the
+    function of an ordinary batched `Dataset.map`.
 
     Example:
         >>> from datasets import Dataset

@@ -29,7 +29,7 @@ F = TypeVar("F", bound=Callable)
 _TYPES: dict[str, tuple[type | tuple[type, ...], str]] = {
     **dict.fromkeys(("compact", "lazy", "load_from_cache_file"), ((bool, np.bool_), "True or False, for all splits")),
     **dict.fromkeys(("processor_kwargs", "storage_options"), (Mapping, "a dict")),
-    "remove_columns": ((Sequence, Set), "a column's name or a list of them"),
+    **dict.fromkeys(("remove_columns", "ignore"), ((Sequence, Set), "a name or a list of names")),
     "cache_dir": ((str, os.PathLike), "a path"),
     "desc": (str, "a string"),
 }
@@ -39,6 +39,7 @@ class PlanKeywords(TypedDict, total=False):
     """The options of `infer_features`, for type checkers, which cannot read a signature from a dataclass."""
 
     inputs: InputColumns | None
+    ignore: str | Sequence[str]
     processor_kwargs: Mapping[str, object] | None
     function: Function | None
     labels: Labels | None
@@ -70,6 +71,7 @@ class Options:
     """`MapKeywords` with their defaults. `map_with_processor` documents them."""
 
     inputs: InputColumns | None = None
+    ignore: str | Sequence[str] = ()
     processor_kwargs: Mapping[str, object] | None = None
     function: Function | None = None
     labels: Labels | None = None
@@ -90,7 +92,8 @@ class Options:
     load_from_cache_file: bool | None = None
     desc: str | None = None
 
-    #: `remove_columns`, `dtypes` and `casts`, each converted to one standard form.
+    #: `ignore`, `remove_columns`, `dtypes` and `casts`, each converted to one standard form.
+    ignored: tuple[str, ...] = field(init=False)
     removed: tuple[str, ...] | None = field(init=False)
     stored_as: dict[str, str] = field(init=False)
     read_as: dict[str, str | None] = field(init=False)
@@ -127,20 +130,22 @@ class Options:
                 raise ProcFeaturesError(
                     f"{name}= is for the default call. Do that in the function, or remove the function."
                 )
-        if self.prefix is not None and (not isinstance(self.prefix, str) or "." in self.prefix):
-            raise ProcFeaturesError(f'prefix must be a string without a dot, such as "anchor_", not {self.prefix!r}.')
+        if self.prefix not in (None, "") and not (isinstance(self.prefix, str) and self.prefix.isidentifier()):
+            raise ProcFeaturesError(
+                f'prefix= starts the names of the output columns, so it must be an identifier such as "anchor_", not '
+                f"{self.prefix!r}. To start each text with it, first call "
+                f'dataset.map(lambda row: {{"text": {self.prefix!r} + row["text"]}}).'
+            )
         self.stored_as = parse_dtypes("dtypes", self.dtypes)
         self.read_as = parse_dtypes("casts", self.casts)
         if "bfloat16" in self.stored_as.values():
             raise ProcFeaturesError(
                 'Arrow has no bfloat16. Store "float16" or "float32", and ask for "bfloat16" in casts=.'
             )
-        if self.remove_columns is None:
-            self.removed = None
-        elif isinstance(self.remove_columns, str):
-            self.removed = (self.remove_columns,)
-        else:
-            self.removed = tuple(self.remove_columns)
+        self.removed = None if self.remove_columns is None else _names(self.remove_columns)
+        self.ignored = _names(self.ignore or ())
+        if not all(isinstance(name, str) for name in self.ignored):
+            raise ProcFeaturesError(f"ignore must be a name or a list of names, not {self.ignore!r:.80}.")
 
     def _check_types(self) -> None:
         for name, (kinds, expected) in _TYPES.items():
@@ -186,6 +191,10 @@ class Options:
                     f"{option}= is for stored results, and {run} stores nothing. "
                     "Remove it. To process rows in parallel, give the DataLoader workers."
                 )
+
+
+def _names(given: str | Collection[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def takes_options(keywords: type) -> Callable[[F], F]:

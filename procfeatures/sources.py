@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -99,13 +99,27 @@ def tables_in(stream: IterableDataset, features: Features, batch_size: int) -> I
         position += len(table)
 
 
-def source_rows(source: Source, features: Features, columns: list[str]) -> list[dict[str, Any]]:
-    """Some columns of a few rows, undecoded: from across a dataset, or from the start of a stream."""
+def sampled_table(source: Source, features: Features) -> pa.Table:
+    """A few rows, from across a dataset or from the start of a stream."""
+    empty = hf_dataset.no_rows(features.arrow_schema)
     if isinstance(source, IterableDataset):
-        table = next(tables_in(source, features, _SAMPLED_ROWS), (None,))[0]
-    else:
-        table = arrow_rows(source)[spread(len(source), _SAMPLED_ROWS).tolist()] if len(source) else None
-    return [] if table is None else table.select(columns).to_pylist()
+        return next(tables_in(source, features, _SAMPLED_ROWS), (empty,))[0]
+    return arrow_rows(source)[spread(len(source), _SAMPLED_ROWS).tolist()] if len(source) else empty
+
+
+class RowSample:
+    """Gives some columns of the rows of `sampled_table`, undecoded. The rows are read once, when first needed."""
+
+    def __init__(self, source: Source, features: Features) -> None:
+        self._source = source
+        self._features = features
+
+    @cached_property
+    def table(self) -> pa.Table:
+        return sampled_table(self._source, self._features)
+
+    def __call__(self, columns: list[str]) -> list[dict[str, Any]]:
+        return self.table.select(columns).to_pylist()
 
 
 def map_stream(

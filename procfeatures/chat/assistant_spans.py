@@ -32,6 +32,9 @@ class TurnFinder:
             raise BadInput(
                 'a message holds "tool_responses", which would carry loss. Make them messages of role "tool"'
             )
+        return _Search(self.template, self.probe(conversation), conversation).turns()
+
+    def probe(self, conversation: Conversation) -> TemplateProbe:
         # Tools and documents are rendered before the first turn, and would need a new probe for nearly every row.
         variables = {
             name: value for name, value in conversation.variables.items() if name not in ("tools", "documents")
@@ -41,7 +44,7 @@ class TurnFinder:
             if len(self._probes) == _MOST_PROBES:
                 self._probes.clear()
             self._probes[key] = TemplateProbe(self.template, variables)
-        return _Search(self.template, self._probes[key], conversation).turns()
+        return self._probes[key]
 
 
 class _Search:
@@ -78,10 +81,6 @@ class _Search:
                 answers = [*moved, *answers]
             found += self._turns_in_gap(answers, before, start, stop)
         self._check(found)
-        eos = getattr(self.template.processor.tokenizer, "eos_token", None)
-        if found and self.text[found[-1].stop :].strip() == eos:
-            # Phi-3 writes EOS after the tag that ends the last turn, so the turn includes both.
-            found[-1] = found[-1]._replace(stop=len(self.text.rstrip()))
         return found
 
     def _answers_after(self, index: int) -> list[int]:

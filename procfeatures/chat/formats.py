@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from datasets import Features
 
 from procfeatures.chat.media import ChatModality
-from procfeatures.chat.messages import Message
+from procfeatures.chat.messages import REASONING, Message, parsed, read_messages, text_of
 from procfeatures.chat.template import Template
 from procfeatures.columns.features import is_string
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
-from procfeatures.errors import ProcFeaturesError
+from procfeatures.errors import BadInput
 from procfeatures.modalities.base import ColumnMapping
+from procfeatures.modalities.registry import MEDIA
+
+if TYPE_CHECKING:
+    from procfeatures.chat.columns import ChatColumns
 
 #: One candidate column mapping: a column for each input.
 Choice = dict[str, str]
+
+#: The inputs that may go with a conversation in any format.
+COMPANIONS = ("system", "tools", "documents", "chat_template_kwargs")
+#: The two answers of a preference pair.
+SIDES = ("chosen", "rejected")
+
+_QUESTIONS = ("instruction", "question", "query", "problem", "prompt", "input")
+_ANSWERS = ("output", "response", "answer", "solution", "completion")
 
 
 class Dialogue(NamedTuple):
@@ -50,11 +61,39 @@ class ChatFormat:
         return True
 
 
+class Preferences(ChatFormat):
+    """Two answers to one prompt. `chat/preferences.py` splits such a row into two of `PromptCompletion`."""
+
+    columns = SIDES
+    optional_columns = ("prompt", "input", "history")
+    message_columns = (*SIDES, "prompt")
+
+    def matches(self, found: ChatColumns) -> list[Choice]:
+        if not all(map(found.holds_text, SIDES)):
+            return []
+        # A column of whole conversations beside the pairs is the data for supervised training.
+        has_whole = any(not found.ends_with_question(each["messages"]) for each in Messages().matches(found))
+        if has_whole and found.labels != "completion":
+            return []
+        prompts = [name for name in found.conversations if name not in (*SIDES, "history")]
+        prompts = [name for name in prompts if found.ends_with_question(name)]
+        prompts += [name for name in _QUESTIONS if found.holds_text(name)]
+        sides = {side: side for side in SIDES}
+        return [{"prompt": prompts[0], **sides} if prompts else sides]
+
+    def uses_template(self, mapping: ColumnMapping, features: Features) -> bool:
+        """Strings are concatenated without a chat template, unless the row has something that only it can place."""
+        texts = [mapping[name][0] for name in self.message_columns if name in mapping]
+        has_more = not mapping.keys().isdisjoint((*COMPANIONS, *MEDIA, "input", "history"))
+        return has_more or not all(is_string(features.get(column)) for column in texts)
+
+
 class Messages(ChatFormat):
     """One column of whole conversations, under one of the usual names."""
 
     columns = ("messages",)
     message_columns = columns
+    is_fallback = True
 
     def matches(self, found: ChatColumns) -> list[Choice]:
         return [{"messages": name} for name in ChatModality.names if name in found.features]
@@ -64,65 +103,75 @@ class Messages(ChatFormat):
 
 
 class MessagesUnderAnyName(Messages):
-    is_fallback = True
-
     def matches(self, found: ChatColumns) -> list[Choice]:
-        return [{"messages": name} for name in found.conversations]
+        has_newer_turn = bool(QuestionAnswer().matches(found))
+        return [{"messages": name} for name in found.conversations if name != "history" or not has_newer_turn]
 
 
 class PromptCompletion(ChatFormat):
     """A prompt and a completion, each a string or a list of messages."""
 
     columns = ("prompt", "completion")
+    optional_columns = ("history", REASONING)
     message_columns = columns
 
     def matches(self, found: ChatColumns) -> list[Choice]:
-        has_both = all(name in found.features for name in self.columns)
-        has_messages = any(name in found.conversations for name in self.columns)
-        return [{name: name for name in self.columns}] if has_both and (found.labels or has_messages) else []
+        if all(name in found.features for name in self.columns):
+            has_messages = any(name in found.conversations for name in self.columns)
+            return [{name: name for name in self.columns}] if found.labels or has_messages else []
+        if not found.labels or Preferences().matches(found):
+            return []
+        # Conversations that stop at a question have their answers in another column.
+        prompts = [name for name in found.conversations if name != "history" and found.ends_with_question(name)]
+        answers = [name for name in _ANSWERS if found.holds_text(name)]
+        return [{"prompt": prompt, "completion": answer} for prompt in prompts for answer in answers]
 
     def to_messages(self, row: Row, template: Template) -> Dialogue:
-        prompt = template.adapt_content(_as_messages(row["prompt"], "user"))
-        completion = _as_messages(row["completion"], "assistant")
-        if completion[: len(prompt)] == prompt:  # Preference data often repeats the prompt.
-            completion = completion[len(prompt) :]
-        return Dialogue([*prompt, *completion], len(completion))
+        prompt = [*read_history(row["history"]), *as_messages(row["prompt"], "user")]
+        prompt, completion = without_repeat(prompt, as_messages(row["completion"], "assistant"))
+        return Dialogue(_with_reasoning([*prompt, *completion], row[REASONING]), len(completion))
 
     def uses_template(self, mapping: ColumnMapping, features: Features) -> bool:
         """If both are strings, they are concatenated without a chat template."""
         return not all(is_string(features.get(mapping[name][0])) for name in self.columns)
 
 
-class Alpaca(ChatFormat):
-    """An instruction and its output. The optional `history` holds earlier pairs of a question and its answer."""
+class QuestionAnswer(ChatFormat):
+    """A question and its answer as two strings, as in Alpaca. `history` holds the earlier turns."""
 
     columns = ("instruction", "output")
-    optional_columns = ("input", "history")
+    optional_columns = ("input", "history", REASONING)
     is_fallback = True
 
     def matches(self, found: ChatColumns) -> list[Choice]:
-        features = found.features
-        answers = [name for name in ("output", "response") if is_string(features.get(name))]
-        if "instruction" not in features or not answers or not (found.labels or found.template.sources):
+        question = next((name for name in _QUESTIONS if is_string(found.features.get(name))), None)
+        answers = [name for name in _ANSWERS if is_string(found.features.get(name))]
+        if question == "instruction" and "output" in answers:
+            answers = ["output"]
+        if question is None or not (found.labels or found.template.sources):
             return []
-        extras = {"input": "input" if "input" in features else "context", "history": "history"}
-        extras = {argument: name for argument, name in extras.items() if name in features}
-        return [{"instruction": "instruction", **extras, "output": answers[0]}]
+        if found.template.sources or question == "instruction":
+            return [{"instruction": question, "output": answer} for answer in answers]
+        return [{"prompt": question, "completion": answer} for answer in answers]
 
     def to_messages(self, row: Row, template: Template) -> Dialogue:
-        question = "\n\n".join(part for part in (row["instruction"], row["input"]) if part)
-        messages = []
-        for asked, answer in [*(row["history"] or ()), (question, row["output"])]:
-            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
-        return Dialogue(messages)
+        question = as_messages(join_input(row["instruction"], row["input"]), "user")
+        messages = [*read_history(row["history"]), *question, *as_messages(row["output"], "assistant")]
+        return Dialogue(_with_reasoning(messages, row[REASONING]))
 
 
-FORMATS: tuple[ChatFormat, ...] = (Messages(), PromptCompletion(), MessagesUnderAnyName(), Alpaca())
+FORMATS: tuple[ChatFormat, ...] = (
+    Preferences(),
+    PromptCompletion(),
+    Messages(),
+    MessagesUnderAnyName(),
+    QuestionAnswer(),
+)
 
 #: The inputs that any of the formats requires.
 REQUIRED = tuple(dict.fromkeys(name for each in FORMATS for name in each.columns))
-#: The inputs that may go with a conversation in any format.
-COMPANIONS = ("system", "tools", "documents", "chat_template_kwargs")
+#: The optional inputs of any of the formats.
+OPTIONAL = tuple(dict.fromkeys(name for each in FORMATS for name in each.optional_columns if name not in REQUIRED))
 
 
 def format_of(arguments: Collection[str]) -> ChatFormat | None:
@@ -144,72 +193,45 @@ def takes_messages(argument: str, feature: Feature) -> bool:
     return argument == "messages" or (may_take and ChatModality.holds(feature))
 
 
-@dataclass(frozen=True)
-class ChatColumns:
-    """Finds and validates the columns of a dataset that make up a conversation."""
-
-    features: Features
-    template: Template
-    #: The columns that hold lists of messages.
-    conversations: Collection[str]
-    #: The option `labels=`.
-    labels: str | None
-
-    @property
-    def arguments(self) -> set[str]:
-        """Every key that `inputs=` may have for a conversation."""
-        optional = [name for each in FORMATS for name in each.optional_columns]
-        return {*REQUIRED, *optional, *COMPANIONS, *self.template.variables}
-
-    def by_name(self) -> list[Choice]:
-        """The choices that a column's name alone suggests."""
-        return list(map(self._with_companions, Messages().matches(self)))
-
-    def choices(self) -> list[Choice]:
-        """Every way of making a conversation of these columns."""
-        if not self.by_name() and all(self._is_text(name) for name in ("chosen", "rejected")):
-            raise _preference_pairs_error("prompt" in self.features)
-        found: list[Choice] = []
-        for each in FORMATS:
-            if not (found and each.is_fallback):
-                found += each.matches(self)
-        return list(map(self._with_companions, found))
-
-    def check(self, arguments: Collection[str]) -> None:
-        """Refuse an `inputs=` that mixes formats, or has half of one."""
-        chosen = format_of(arguments)
-        given = set(REQUIRED) & set(arguments)
-        if given and (chosen is None or given != set(chosen.columns) or "text" in arguments):
-            forms = ", or ".join(dict.fromkeys(" and ".join(each.columns) for each in FORMATS))
-            raise ProcFeaturesError(f"inputs= has {sorted(arguments)}. A dialogue is {forms}, and has no other text.")
-        for each in FORMATS:
-            stray = set(each.optional_columns) & set(arguments) - self.template.variables
-            if stray and each is not chosen:
-                raise ProcFeaturesError(f"The input {min(stray)!r} goes only with {' and '.join(each.columns)}.")
-
-    def _is_text(self, name: str) -> bool:
-        return name in self.conversations or is_string(self.features.get(name))
-
-    def _with_companions(self, choice: Choice) -> Choice:
-        if not uses_template({argument: (column,) for argument, column in choice.items()}, self.features):
-            return choice
-        names = ["tools", "chat_template_kwargs"]
-        if is_string(self.features.get("system")):
-            names.append("system")
-        others = [name for name in self.features if name not in choice.values()]
-        names += filter(self.template.takes_from_a_column, others)
-        companions = [name for name in names if name in self.features and name not in (*REQUIRED, "text")]
-        return {**choice, **{name: name for name in companions}}
-
-
-def _as_messages(value: str | list[Message], role: str) -> list[Message]:
+def as_messages(value: str | list[Message], role: str) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else value
 
 
-def _preference_pairs_error(has_prompt: bool) -> ProcFeaturesError:
-    inputs = '{"prompt": "prompt", "completion": side}' if has_prompt else "side"
-    return ProcFeaturesError(
-        "The columns 'chosen' and 'rejected' hold two texts in each row, and one call reads one. Name it in inputs=. "
-        'For both, loop over side in ("chosen", "rejected"):\n'
-        f'    ds = map_with_processor(ds, processor, inputs={inputs}, prefix=side + "_", remove_columns=[])'
-    )
+def join_input(question: str, text: str | None) -> str:
+    return "\n\n".join(part for part in (question, text) if part)
+
+
+def read_history(value: object) -> list[Message]:
+    """Earlier turns, which are stored as messages or as pairs of a question and its answer."""
+    turns = parsed(value, "history") or []
+    if turns and isinstance(turns[0], dict):
+        return read_messages(turns)
+    if not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        raise BadInput(f"expected the history as messages or as [question, answer] pairs, found {turns!r:.80}")
+    roles = "user", "assistant"
+    return [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
+
+
+def without_repeat(prompt: list[Message], completion: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Preference data often repeats the prompt, or its question, in the completion. Keep only the completion's."""
+    system = [message for message in prompt[:1] if message["role"] == "system"]
+    wanted = list(map(_gist, prompt[len(system) :]))
+    found = list(map(_gist, completion))
+    starts = [at for at in range(len(found) - len(wanted)) if found[at : at + len(wanted)] == wanted]
+    if not wanted or not starts:
+        return prompt, completion
+    stop = starts[0] + len(wanted)
+    missing = [message for message in system if _gist(message) not in found]
+    return [*missing, *completion[:stop]], completion[stop:]
+
+
+def _gist(message: Message) -> tuple[str, str]:
+    return message["role"], text_of(message).strip()
+
+
+def _with_reasoning(messages: list[Message], reasoning: str | None) -> list[Message]:
+    """Give a column of reasoning to the last answer, unless that has it already."""
+    last = messages[-1]
+    if not reasoning or reasoning.strip() in text_of(last) + last.get(REASONING, ""):
+        return messages
+    return [*messages[:-1], {**last, REASONING: join_input(reasoning, last.get(REASONING))}]

@@ -1,17 +1,77 @@
-"""Turns character spans of a text into a mask of the tokens that carry loss."""
+"""The loss mask: which answers of a conversation carry loss, and which tokens their spans of text cover."""
 
 import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from procfeatures.chat.messages import Message, is_blocks
+from procfeatures.columns.features import LISTS, is_leaf, plain_name
+from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput
+from procfeatures.modalities.ignored import or_ignore
 from procfeatures.processor import Processor
 
 #: Start and stop offsets in a text, as in a slice.
 Span = tuple[int, int]
 
+#: The input that a column of flags is given as, so that it is refused.
+LOSS_FLAGS = "loss_flags"
+
 _MEDIA_TOKEN = re.compile(r"\w*(image|video|audio|vision|boi|eoi|boa|eoa)\w*_token")
+# The keys that turn an answer's loss on or off, each with the value that means "on".
+_FLAGS = {**dict.fromkeys(("weight", "loss", "loss_weight", "train", "training", "trainable"), True), "masked": False}
+_LIKE_A_FLAG = re.compile(r"(?<![a-z])(loss|weight|train|mask|learn|supervis|ignore|skip|exclude)", re.IGNORECASE)
+_FLAG_VALUES = {0: False, 1: True, "0": False, "1": True, "false": False, "true": True}
+
+
+def is_column_of_flags(name: str, feature: Feature) -> bool:
+    """Whether a column beside a conversation seems to say which of its messages carry loss."""
+    is_named_so = _LIKE_A_FLAG.search(name) is not None and not name.endswith(("attention_mask", "tokens_mask"))
+    return is_named_so and isinstance(feature, LISTS) and is_leaf(feature.feature)
+
+
+def answers_with_loss(messages: list[Message], labels: str, completion_start: int | None) -> list[int]:
+    """The indices of the answers to learn. Without `completion_start`, the completion is the last of them."""
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    wanted = [index for index in answers if _carries_loss(messages[index], index)]
+    if labels == "all" and wanted != answers:
+        index = min(set(answers) - set(wanted))
+        key = next(key for key in messages[index] if plain_name(key) in _FLAGS)
+        raise BadInput(
+            f'{key!r} takes the loss off message {index}, and labels="all" puts loss on every token. Pass '
+            f'labels="assistant", {or_ignore(key)}',
+            blames_option=True,
+        )
+    if labels != "completion":
+        return wanted
+    return wanted[-1:] if completion_start is None else [index for index in wanted if index >= completion_start]
+
+
+def _carries_loss(message: Message, index: int) -> bool:
+    """Read an answer's flags. One that we cannot apply is refused, since it may mark a wrong answer."""
+    blocks = message["content"] if is_blocks(message.get("content")) else []
+    carries = True
+    for part in (message, *blocks):
+        for key, value in part.items():
+            if not _LIKE_A_FLAG.search(key):
+                continue
+            is_on = _FLAG_VALUES.get(value.lower() if isinstance(value, str) else value) if _is_scalar(value) else None
+            means_on = _FLAGS.get(plain_name(key))
+            if means_on is None and is_on is None and isinstance(value, str):
+                continue  # Such text is metadata, like the name of a training set.
+            if means_on is None or is_on is None or (part is not message and is_on != means_on):
+                raise BadInput(
+                    f"message {index} has {key!r}: {value!r:.40}, which looks like a loss flag but cannot be applied. "
+                    f'Give each answer a "weight" of 0 or 1, {or_ignore(key if part is message else "content." + key)}',
+                    blames_option=True,
+                )
+            carries &= is_on == means_on
+    return carries
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, (str, int, float))
 
 
 def overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:

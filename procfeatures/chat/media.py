@@ -8,12 +8,14 @@ from typing import Any
 import pyarrow as pa
 from datasets import Audio, Image, Video
 
-from procfeatures.chat.messages import Message, holds_messages, is_json, read_messages
+from procfeatures.chat.messages import Message, holds_messages, is_blocks, is_json, read_messages
 from procfeatures.chat.template import Template
-from procfeatures.columns.features import LISTS, innermost, is_string
+from procfeatures.columns.features import LISTS, innermost, is_string, plain_name
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.modalities.base import Modality, ReadOptions, decoded
+from procfeatures.modalities.ignored import or_ignore
+from procfeatures.modalities.registry import MEDIA
 from procfeatures.processor import Processor
 
 # The type of a block of content, and the kind of input that it stands for.
@@ -21,19 +23,25 @@ _BLOCKS = {"image": "images", "audio": "audio", "video": "videos"}
 # OpenAI's types of blocks, each with its source in a dict under the same name.
 _WRAPPED = {"image_url": "image", "video_url": "video", "audio_url": "audio", "input_audio": "audio"}
 #: The keys under which a block may carry its own image, audio or video.
-SOURCES = (*_BLOCKS, *_WRAPPED, "url", "path", "base64")
+SOURCES = (*_BLOCKS, *_WRAPPED, "url", "path", "base64", "value")
 
 
 class ChatModality(Modality):
     names = ("messages", "conversation", "conversations")
 
     def __init__(
-        self, processor: Processor, reading: ReadOptions, media: Mapping[str, Modality], template: Template
+        self, processor: Processor, reading: ReadOptions, media: Mapping[str, Modality], template: Template, column: str
     ) -> None:
         super().__init__(processor, reading)
         self.media = media
         self.reads_files = bool(media)
         self.template = template
+        self.ignored = set(reading.ignored.inside(column))
+        # Blocks go with the column that would have filled them.
+        without = set(map(plain_name, reading.ignored.columns))
+        unusable = {type: MEDIA[kind].names for type, kind in _BLOCKS.items() if kind not in media}
+        self.ignored |= {type for type, names in unusable.items() if without.intersection(names)}
+        self.ignored |= {wrapped for wrapped, type in _WRAPPED.items() if type in self.ignored}
 
     @classmethod
     def holds(cls, feature: Feature) -> bool:
@@ -54,13 +62,14 @@ class ChatModality(Modality):
         return iter(decoded(column, _undecoded(feature)))
 
     def load(self, value: object, feature: Feature | None) -> list[Message]:
-        messages = read_messages(without_nulls(value, feature))
+        messages = read_messages(without_nulls(value, feature), self.ignored)
         for block in _blocks(messages):
             block["type"] = _WRAPPED.get(block["type"], block["type"])
             kind = _BLOCKS[block["type"]]
             if kind not in self.media:
                 raise BadInput(
-                    f"a message holds {block['type']!r} content, which {self.processor.name} does not take",
+                    f"a message holds {block['type']!r} content, which {self.processor.name} does not take. Use the "
+                    f"processor of a model that does, {or_ignore(block['type'])}",
                     blames_option=True,
                 )
             for source in [_source(key, block.pop(key)) for key in SOURCES if key in block]:
@@ -71,6 +80,9 @@ class ChatModality(Modality):
 
 def place_media(messages: list[Message], row: dict[str, Any]) -> None:
     """Move a row's images, audio and videos into the empty blocks of its messages, in order."""
+    for message in messages:
+        if is_blocks(message.get("content")):  # The two sides of a preference pair share their blocks.
+            message["content"] = list(map(dict, message["content"]))
     for type, kind in _BLOCKS.items():
         items = row.pop(kind, [])
         items = items if isinstance(items, list) else [items]

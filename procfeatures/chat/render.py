@@ -1,21 +1,27 @@
-"""Renders the columns of one row to the text that a language model reads, with the spans that carry loss."""
+"""Renders the columns of one row to the texts that a language model reads, with the spans that carry loss."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from datasets import Features
 
-from procfeatures.chat.assistant_spans import TurnFinder
-from procfeatures.chat.formats import COMPANIONS, format_of, is_dialogue, uses_template
-from procfeatures.chat.loss_mask import Span
+from procfeatures.chat import preferences
+from procfeatures.chat.answers import AnswerSplitter
+from procfeatures.chat.formats import COMPANIONS, OPTIONAL, Dialogue, format_of, is_dialogue, uses_template
+from procfeatures.chat.loss_mask import LOSS_FLAGS, Span, answers_with_loss
+from procfeatures.chat.lost_content import check_reasoning_shown, render_whole
 from procfeatures.chat.media import place_media
-from procfeatures.chat.messages import Message, parsed, read_tools
-from procfeatures.chat.template import Conversation, Template
+from procfeatures.chat.messages import REASONING, TEXT_BESIDE_CALLS, Message, parsed, read_tools, text_of
+from procfeatures.chat.sentinels import places
+from procfeatures.chat.template import PROMPTED, UNPROMPTED, Conversation, Template
+from procfeatures.chat.template_probe import common_length
 from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.modalities.base import ColumnMapping
+from procfeatures.modalities.ignored import or_ignore
 from procfeatures.processor import Processor, special_token_affixes
 
 _MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:.*"(role|content)"\s*:.*\]\s*$', re.DOTALL)
@@ -26,16 +32,23 @@ class RenderedText:
     text: str
     #: The spans that carry loss. None if the whole text does, or if no labels are wanted.
     spans: list[Span] | None
-    #: The conversation that was rendered. A plain text has None here, and the row's other inputs in `others`.
+    #: The conversation behind the text, which may differ from the template's own text for it. A plain text has None
+    #: here, and the row's other inputs in `others`.
     conversation: Conversation | None = None
     others: dict[str, object] = field(default_factory=dict)
 
 
 class Renderer:
-    """Turns a row into a `RenderedText`. `is_rendered` says that plain texts already have their special tokens."""
+    """Turns a row into texts. `is_rendered` says that plain texts already have their special tokens."""
 
     def __init__(
-        self, template: Template, mapping: ColumnMapping, features: Features, labels: str | None, is_rendered: bool
+        self,
+        template: Template,
+        mapping: ColumnMapping,
+        features: Features,
+        labels: str | None,
+        is_rendered: bool,
+        ignored: Collection[str],
     ) -> None:
         processor = template.processor
         self.template = template
@@ -43,7 +56,9 @@ class Renderer:
         self.is_rendered = is_rendered
         self.is_chat = uses_template(mapping, features)
         self._format = format_of(mapping)
-        self._turns = TurnFinder(self.template)
+        self._ignored = ignored
+        (self._system,) = mapping.get("system", ("system",))
+        self.splitter = AnswerSplitter(template)
         tokenizer: Any = processor.tokenizer
         before, after = special_token_affixes(tokenizer)
         self._affixes = [("".join(tokenizer.convert_ids_to_tokens(ids))) for ids in (before, after)]
@@ -56,13 +71,49 @@ class Renderer:
             self._eos = _eos(processor)
             adds = processor.kwargs["text"].get("add_special_tokens", True) and not is_rendered
             self.tokenizer_ends_text = adds and after[-1:] == [tokenizer.eos_token_id]
-            if stray := mapping.keys() & set(COMPANIONS):
-                raise ProcFeaturesError(f"The input {min(stray)!r} goes only with messages, and these are plain texts.")
 
-    def __call__(self, row: dict[str, Any]) -> RenderedText:
-        return self._render_conversation(row) if self.is_chat else self._render_text(row)
+    def __call__(self, row: dict[str, Any]) -> list[RenderedText]:
+        """One text, or several for a conversation whose answers cannot all be learnt from one."""
+        if not self.is_chat:
+            return [self._render_text(row)]
+        assert self._format is not None
+        return self._render_dialogue(self._format.to_messages(self._pop_own(row), self.template), row)
+
+    def pair(self, row: dict[str, Any]) -> list[RenderedText]:
+        """The texts of the two sides of a preference pair."""
+        own = self._pop_own(row)
+        if not self.is_chat:
+            return [self._render_text({**row, **side}) for side in preferences.split_texts(own)]
+        sides = [self._render_dialogue(dialogue, dict(row)) for dialogue in preferences.split_messages(own)]
+        if any(len(texts) > 1 for texts in sides):
+            raise BadInput(
+                "the two sides differ in several answers, and the chat template rewrites earlier answers, so one text "
+                "cannot hold a side. Keep only the first answer in which they differ"
+            )
+        return [text for (text,) in sides]
+
+    def generation_prompt(self, text: RenderedText) -> str:
+        """What the template wrote after the last message of a prompt. Empty if the text is not a prompt."""
+        conversation = text.conversation
+        if conversation is None or self.labels or not self._setting(conversation.variables, "add_generation_prompt"):
+            return ""
+        end = places(self.template, conversation).ends.get(len(conversation.messages) - 1)
+        if end is None:
+            end = common_length(
+                self.template.render(conversation.messages, {**conversation.variables, **UNPROMPTED}), text.text
+            )
+        return text.text[end:]
+
+    def _pop_own(self, row: dict[str, Any]) -> dict[str, Any]:
+        assert self._format is not None
+        return {name: row.pop(name, None) for name in (*self._format.columns, *self._format.optional_columns)}
+
+    def _setting(self, variables: Mapping[str, object], name: str) -> object:
+        return variables.get(name, self.template.processor.chat_kwargs.get(name))
 
     def _render_text(self, row: dict[str, Any]) -> RenderedText:
+        for name in (*COMPANIONS, *OPTIONAL, LOSS_FLAGS):
+            row.pop(name, None)  # `Inputs` has checked that they are empty.
         prompt = row.pop("prompt", "")
         if _MESSAGES_AS_JSON.match(prompt):
             raise BadInput(
@@ -83,31 +134,50 @@ class Renderer:
             text = text.rstrip().removesuffix(eos)
         return text if self.tokenizer_ends_text else text + eos
 
-    def _render_conversation(self, row: dict[str, Any]) -> RenderedText:
-        messages, completion_start = self._messages(row)
+    def _render_dialogue(self, dialogue: Dialogue, row: dict[str, Any]) -> list[RenderedText]:
+        messages = self._with_system(dialogue.messages, row.pop("system", None))
+        if TEXT_BESIDE_CALLS in self._ignored:
+            messages = [{**each, "content": ""} if "tool_calls" in each else each for each in messages]
+        messages, reasoning = self.splitter.form.apply(messages, keep=REASONING not in self._ignored)
+        messages = self.template.adapt_content(messages)
         place_media(messages, row)
-        conversation = self.template.prepare(messages, self._variables(row))
-        if self.labels in (None, "all"):
-            return RenderedText(conversation.text, None, conversation)
-        # In OpenAI's format, a weight of 0 excludes an answer from the loss.
-        turns = [turn for turn in self._turns(conversation) if messages[turn.message].get("weight") != 0]
-        if self.labels == "completion":
-            first = max((turn.message for turn in turns), default=0) if completion_start is None else completion_start
-            turns = [turn for turn in turns if turn.message >= first]
-        return RenderedText(conversation.text, [(turn.start, turn.stop) for turn in turns], conversation)
+        variables = self._variables(row)
+        start = None if dialogue.completion_length is None else len(messages) - dialogue.completion_length
+        is_answered = messages[-1]["role"] == "assistant"
+        if not self.labels and not is_answered and all(self._setting(variables, name) is None for name in PROMPTED):
+            variables["add_generation_prompt"] = True
 
-    def _messages(self, row: dict[str, Any]) -> tuple[list[Message], int | None]:
-        """Pop the messages from `row`. Also return the index at which its completion starts, if it has one."""
-        assert self._format is not None
-        own = {name: row.pop(name, None) for name in (*self._format.columns, *self._format.optional_columns)}
-        messages, completion_length = self._format.to_messages(own, self.template)
-        system = row.pop("system", None)
-        if system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
-        start = None if completion_length is None else len(messages) - completion_length
-        return self.template.adapt_content(messages), start
+        answers = answers_with_loss(messages, self.labels, start) if self.labels else []
+        # The template may rewrite the messages before `history`, as it will in generation. The rest must be whole.
+        if self.labels in ("assistant", "completion") or not (self.labels or is_answered):
+            history = len(messages)
+        else:
+            history = start or 0
+            answers = answers[-1:] if is_answered else []
+        if any(index in answers or index >= history for index in reasoning):
+            variables = self.splitter.form.switched_on(variables)
+        conversation = render_whole(self.template, Conversation(messages, variables, "", reasoning), answers, history)
+        if self.labels in ("assistant", "completion"):
+            examples = self.splitter.split(conversation, answers)
+            return [RenderedText(each.text, each.spans, each.conversation) for each in examples]
+        text = self.splitter.ending_as_generated(conversation) if answers else conversation.text
+        check_reasoning_shown(text, reasoning, history)
+        return [RenderedText(text, None, conversation)]
+
+    def _with_system(self, messages: list[Message], system: str | None) -> list[Message]:
+        if not system or not system.strip():
+            return messages
+        if messages[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *messages]
+        if system.strip() not in text_of(messages[0]):
+            raise BadInput(
+                f"the row has a system prompt, and its conversation starts with another. Keep one, "
+                f"{or_ignore(self._system)}"
+            )
+        return messages
 
     def _variables(self, row: dict[str, Any]) -> dict[str, object]:
+        row.pop(LOSS_FLAGS, None)
         own = parsed(row.pop("chat_template_kwargs", None), "chat_template_kwargs") or {}
         for name, value in own.items():
             if name in self.template.variables or name == "tools":
@@ -115,7 +185,7 @@ class Renderer:
             elif value:
                 raise BadInput(
                     f"chat_template_kwargs has {name!r}, which the chat template would ignore. Use a template that "
-                    "takes it, or leave that column out of inputs=",
+                    f"takes it, {or_ignore('chat_template_kwargs')}",
                     blames_option=True,
                 )
         if "tools" in row:

@@ -7,15 +7,17 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+from procfeatures.chat.lost_content import render_whole
 from procfeatures.chat.messages import Message
-from procfeatures.chat.template import Template, sentinel
+from procfeatures.chat.template import PROMPTED, UNPROMPTED, Conversation, Template, sentinel
+from procfeatures.chat.tool_calls import SAMPLE_RESULT, sample_call
 from procfeatures.errors import BadInput
 
 # Template text is compared in these pieces, so that "<think>" and "</think>" have nothing in common.
 _PIECE = re.compile(r"<[^<>\s]+>|\[/?\w+\]|\w+|.", re.DOTALL)
 _TAG = re.compile(r"<[^<>\s]+>")
+_ENDS_IN_TAG = re.compile(r"(<[^<>\s]+>|\[/?\w+\])$")
 _ANSWER = sentinel("answer")
-_CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {"a": _ANSWER}}}
 
 
 def common_length(pattern: str, text: str, start: int = 0) -> int:
@@ -71,7 +73,7 @@ class TemplateProbe:
         common = last[: common_length(last, middle)].strip()
         # If the two have nothing in common, use the first tag of each. GLM has no end tag, and writes the next role's.
         endings = [common] if common else [_first_tag(middle), _first_tag(last)]
-        endings.append(self._after_calls())
+        endings.append(self._after_calls)
         return tuple(dict.fromkeys(filter(None, endings)))
 
     @cached_property
@@ -79,11 +81,28 @@ class TemplateProbe:
         """Whether the template writes anything after the last answer."""
         return bool(self._before_next_turn(self._text_after(sentinel(1), self._turns(2))).strip())
 
+    def missing_stop(self, answer: str, has_calls: bool) -> str:
+        """The token that stops generation, if the text of a last answer does not end with one."""
+        eos = getattr(self.template.processor.tokenizer, "eos_token", None) or ""
+        if answer.rstrip().endswith((*self._stops, eos) if eos else self._stops):
+            return ""
+        if self.closes_last_turn:
+            return eos
+        # GLM stops when it writes the tag of the next role.
+        return (has_calls and self._after_calls) or next(iter(self._stops), eos)
+
+    @cached_property
+    def _stops(self) -> tuple[str, ...]:
+        return tuple(ending for ending in self.endings if _ENDS_IN_TAG.search(ending))
+
+    @cached_property
     def _after_calls(self) -> str:
-        call = [*self._message("user", "a"), {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
-        result = {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "content": "b"}
+        call = [*self._message("user", "a"), {"role": "assistant", "content": "", "tool_calls": [sample_call(_ANSWER)]}]
         try:
-            texts = [self.template.prepare(each, self._options(False)).text for each in (call, [*call, result])]
+            texts = [
+                render_whole(self.template, Conversation(each, self._options(False))).text
+                for each in (call, [*call, SAMPLE_RESULT])
+            ]
         except Exception:  # The template does not support tool calls.
             return ""
         last, middle = (text.partition(_ANSWER)[2] for text in texts)
@@ -109,7 +128,7 @@ class TemplateProbe:
         return self.template.adapt_content([{"role": role, "content": text}])
 
     def _options(self, prompted: bool) -> dict[str, object]:
-        return {**self.variables, "add_generation_prompt": prompted, "continue_final_message": False}
+        return {**self.variables, **(PROMPTED if prompted else UNPROMPTED)}
 
     def _render(self, messages: list[Message], prompted: bool) -> str:
         return self.template.render(messages, self._options(prompted))

@@ -1,7 +1,10 @@
 """Helpers for datasets' features: looking inside lists, and visiting the leaves that hold numbers."""
 
 import copy
+import re
+import unicodedata
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 from datasets import Array2D, Array3D, Array4D, Array5D, ClassLabel, Features, LargeList, List, Value
@@ -24,6 +27,13 @@ def is_leaf(feature: object) -> TypeGuard[Leaf]:
 
 def is_string(feature: object) -> bool:
     return isinstance(feature, Value) and "string" in feature.dtype
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """A column's or a field's name without what spreadsheets add: " System Prompt" becomes "system_prompt"."""
+    text = unicodedata.normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "")
+    return re.sub(r"[\s-]+", "_", text.strip().lower())
 
 
 def innermost(feature: Feature) -> Feature:

@@ -40,6 +40,8 @@ class Schema:
     pads_labels: bool = False
     #: A prefix on the name of every output. It is ignored when a column's role is looked up.
     prefix: str = ""
+    #: Further prefixes that an output may have after that one, such as "chosen_". They are ignored too.
+    sides: tuple[str, ...] = ()
 
     # What has been learned from the rows.
     #: For each output, its spec, starting with the processor's leading axis.
@@ -82,6 +84,11 @@ class Schema:
         kept, dropped, whole = map(frozenset, data[1:4])
         return replace(self, outputs=outputs, kept=kept, dropped=dropped, whole=whole, narrowed=data[4])
 
+    def unprefixed(self, path: str) -> str:
+        """An output's name as the processor gave it."""
+        path = path.removeprefix(self.prefix)
+        return next((path.removeprefix(side) for side in self.sides if path.startswith(side)), path)
+
     def stored(self, path: str, spec: Spec) -> Spec:
         """An output's spec in the dtypes that it is stored in."""
         if isinstance(spec, Axis):
@@ -90,7 +97,7 @@ class Schema:
             return {name: self.stored(f"{path}.{name}", item) for name, item in spec.items()}
         if spec is None or spec not in NUMBERS:
             return spec
-        return self.dtypes.get(path, dtypes_of(path.removeprefix(self.prefix), spec).stored)
+        return self.dtypes.get(path, dtypes_of(self.unprefixed(path), spec).stored)
 
     @cached_property
     def features(self) -> Features:
@@ -104,9 +111,9 @@ class Schema:
         made = {name: feature_of(spec) for name, spec in specs.items()}
         if self.pads_labels and isinstance(made.get("labels"), List):
             made["labels"] = map_leaves(made["labels"], lambda _, leaf: replace(leaf, id=PADDED))
-        by_role = {path: dtypes_of(path.removeprefix(self.prefix), leaf.dtype).read for path, leaf in leaves(made)}
+        by_role = {path: dtypes_of(self.unprefixed(path), leaf.dtype).read for path, leaf in leaves(made)}
         as_made = {name: dtypes_of(name, dtype).read for name, dtype in self.narrowed.items()}
-        casts = {**(by_role if self.prefix else {}), **as_made, **self.casts}
+        casts = {**(by_role if self.prefix or self.sides else {}), **as_made, **self.casts}
         features = with_read_dtypes(Features({**features, **made}), casts)
         for name, spec in specs.items():
             if self.compact and name not in self.whole and could_compact(spec):

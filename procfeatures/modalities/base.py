@@ -12,6 +12,7 @@ from procfeatures.columns.views import tensor_leaf, viewer
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.fastpath.registry import FastPaths
 from procfeatures.modalities.files import FileReader
+from procfeatures.modalities.ignored import Ignored
 from procfeatures.processor import Processor
 
 #: The columns for each argument of the processor. Several columns give a row several images or audio clips.
@@ -24,6 +25,7 @@ class ReadOptions:
 
     files: FileReader = field(default_factory=FileReader)
     box_format: str | None = None
+    ignored: Ignored = field(default_factory=Ignored)
     #: Whether values go to `function=` or `augment=` before the processor. A function gets its texts unchecked.
     for_function: bool = False
     for_augment: bool = False

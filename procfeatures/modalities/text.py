@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -21,11 +22,33 @@ USUAL = (
     {"text": "premise", "text_pair": "hypothesis"},
     {"text": "question1", "text_pair": "question2"},
     {"text": "question", "text_pair": "sentence"},
-    {"text": "question", "text_pair": "context"},
-    {"text": "question", "text_pair": "passage"},
+    *(
+        {"text": first, "text_pair": second}
+        for first in ("question", "query")
+        for second in ("context", "passage", "document")
+    ),
     {"text": "text1", "text_pair": "text2"},
     {"text": "text_a", "text_pair": "text_b"},
 )
+
+# A column with one of these words in its name describes the row or its label, and is not text for the model.
+_METADATA = re.compile(
+    r"(^|_)(id|source|origin|url|path|file|date|time|timestamp|author|user|name|license|split|meta|metadata|"
+    r"label|class|category|topic|notes?|explanation|rationale|reason|raw|original)(_|$)"
+)
+_WORD = re.compile(r"[\u3040-\u9fff]{2}|(?<!\S)[^\W\d_]+(?=[\s,.?!]*(?:\s|$))")
+_SHORTEST_PROSE = 3  # words
+
+
+def is_metadata(name: str) -> bool:
+    return _METADATA.search(name) is not None
+
+
+def adds_prose(values: list[str | None], texts: list[str | list | None]) -> bool:
+    """Whether most values are phrases of several words that are not in the text of their row."""
+    pairs = [(value, text) for value, text in zip(values, texts, strict=True) if value and isinstance(text, str)]
+    new = [value for value, text in pairs if value.strip() not in text and text.strip() not in value]
+    return 2 * sum(len(_WORD.findall(value[:200])) >= _SHORTEST_PROSE for value in new) > len(pairs)
 
 
 class TextModality(Modality):

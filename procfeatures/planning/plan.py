@@ -1,7 +1,7 @@
 """`Plan`: the features, sizes and times that the probe found. It can be printed, or passed to `Dataset.map`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from datasets import Features
 
 from procfeatures.columns.compact import expanded, is_compact
+from procfeatures.columns.features import leaves
 from procfeatures.columns.read_dtypes import casts_in
 from procfeatures.columns.roles import ORIGINS
 from procfeatures.compat import hf_dataset
@@ -48,6 +49,8 @@ class Plan:
     #: How many source rows are augmented, so that their outputs are never stored, and the plan's notes about them.
     unstored_rows: int = 0
     more_notes: tuple[str, ...] = ()
+    #: The columns and fields of the source that make no difference to the outputs, and are not labels.
+    unused: list[str] = field(default_factory=list)
 
     # Tells `ProcessedDataset.map` to leave the batch unconverted.
     reads_arrow = True
@@ -66,6 +69,13 @@ class Plan:
         """The source columns that are not passed through."""
         schema = self.pipeline.schema
         return [name for name in schema.source if name in schema.dropped or name not in schema.kept]
+
+    @property
+    def tokens(self) -> float:
+        """How many token ids the probed rows gave. A list's offset takes four bytes."""
+        ids = [(path, leaf) for path, leaf in leaves(self.pipeline.schema.features) if path.endswith("input_ids")]
+        sizes = [(self.column_bytes.get(path, 0) * self.rows - 4 * self.made, leaf) for path, leaf in ids]
+        return sum(max(size, 0) / np.dtype(leaf.dtype).itemsize for size, leaf in sizes)
 
     @property
     def row_bytes(self) -> float:
@@ -124,6 +134,8 @@ class Plan:
         notes += self.more_notes
         if dropped := [name for name in schema.source if name not in schema.features]:
             notes.append(f"Dropped: {', '.join(dropped)}.")
+        if self.unused:
+            notes.append(f"Unused: {', '.join(self.unused)}.")
         saved = 0.74 * sum(sizes[name] for name in self.compactable)
         if count is not None and saved > _WORTH_COMPACTING:
             notes.append(f"compact=True would store the same values in about {plan_table.size_text(saved)} less.")

@@ -59,13 +59,13 @@ def _describe(path: str, feature: Feature, spec: Spec, schema: Schema) -> Iterat
         shape = (None,)  # The feature of a vector declares no length.
     stored, read = _dtypes(feature, item)
     compact = is_compact(schema.features.get(path))
-    role = dtypes_of(path.removeprefix(schema.prefix), stored).why
+    role = dtypes_of(schema.unprefixed(path), stored).why
     reasons = {
         "passed through": not is_output,
         "class names kept": isinstance(innermost(feature), ClassLabel),
         "dtypes=": path in schema.dtypes,
         "casts=": path in schema.casts,
-        role or "marked": read != stored and path not in (*schema.casts, *schema.narrowed),
+        role or "cast on read": read != stored and path not in (*schema.casts, *schema.narrowed),
         "compact, lossless": compact or path in schema.narrowed,
         "whole: over 256 values a channel": schema.compact and not compact and could_compact(spec),
         "first axis is not the batch": not has_batch_axis(schema.outputs.get(path)),

@@ -5,13 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from procfeatures.chat.formats import is_dialogue
 from procfeatures.columns.compact import expanded
 from procfeatures.columns.features import leaves
 from procfeatures.columns.read_dtypes import check_paths
+from procfeatures.columns.roles import ORIGINS
 from procfeatures.columns.schema import Schema
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.planning.plan import Plan
 from procfeatures.planning.probe import probe
+from procfeatures.planning.unused import unused_parts
 from procfeatures.sources import Split
 from procfeatures.transform.pipeline import Pipeline
 
@@ -52,7 +55,8 @@ def planned(pipelines: Mapping[Split, Pipeline], plans: Mapping[Split, Plan]) ->
 def plan_together(pipelines: Mapping[Split, Pipeline]) -> Plan:
     """One plan for all splits. It processes rows with the first split's pipeline, and its sizes cover all splits."""
     by_split = plan_splits(pipelines)
-    pipeline = planned(pipelines, by_split)[next(iter(by_split), next(iter(pipelines)))]
+    ready = planned(pipelines, by_split)
+    pipeline = ready[next(iter(by_split))]
     plans = list(by_split.values())
     lengths = [plan.source_rows for plan in plans if plan.source_rows is not None]
 
@@ -70,7 +74,25 @@ def plan_together(pipelines: Mapping[Split, Pipeline]) -> Plan:
         draws=any(plan.draws for plan in plans),
         random=any(plan.random for plan in plans),
         compactable=frozenset.intersection(*(plan.compactable for plan in plans)),
+        more_notes=_token_notes(plans) if is_dialogue(pipeline.transform.inputs.mapping) else (),
+        unused=list(dict.fromkeys(name for split in by_split for name in unused_parts(ready[split]))),
     )
+
+
+def _token_notes(plans: list[Plan]) -> tuple[str, ...]:
+    """How many rows and tokens conversations give. Either may be far from what the source suggests."""
+    if not any(plan.tokens for plan in plans):
+        return ()
+    weights = [1 / len(plans) if plan.source_rows is None else plan.source_rows for plan in plans]
+    rows = sum(weight * plan.made / plan.rows for weight, plan in zip(weights, plans, strict=True))
+    tokens = sum(weight * plan.tokens / plan.rows for weight, plan in zip(weights, plans, strict=True))
+    if plans[0].source_rows is None:
+        note = f"A source row gives about {rows:.1f} rows and {tokens:,.0f} tokens."
+    else:
+        note = f"The result has about {rows:,.0f} rows and {tokens:,.0f} tokens."
+    if any(plan.made > plan.rows and ORIGINS not in plan.features for plan in plans):
+        note += " The chat template rewrites earlier answers, so some conversations become several rows."
+    return (note,)
 
 
 def _check_dtype_options(schemas: list[Schema]) -> None:

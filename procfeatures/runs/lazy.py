@@ -44,10 +44,19 @@ ALLOWED = frozenset(
         *("__setstate__", "__enter__", "__exit__", "__del__"),
     }
 )
+_ROWS_TO_SCAN = 64
 
 
 def run_lazy(pipelines: Mapping[Split, Pipeline]) -> dict[Split, "LazyDataset"]:
     pipelines = {split: replace(pipeline, can_skip=False) for split, pipeline in pipelines.items()}
+    for pipeline in pipelines.values():
+        tables = arrow_rows(pipeline.source).iter(_ROWS_TO_SCAN)
+        if (row := pipeline.transform.first_split_row(tables)) is not None:
+            raise ProcFeaturesError(
+                f"{pipeline.where([row])} becomes several rows, because the chat template rewrites earlier answers, "
+                "and a lazy dataset has one row for each source row. Leave out lazy=True and augment=, process "
+                'dataset.to_iterable_dataset(), or learn only the last answer with labels="completion".'
+            )
     plans = plan_splits(pipelines)
     pipelines = planned(pipelines, plans)
     if any(plan.made != plan.rows for plan in plans.values()):
@@ -192,7 +201,7 @@ class _LazyReader:
         for chunk in pipeline.run_all(table, positions, schema, pipeline.batch_size):
             where = pipeline.where(positions[done : done + chunk.consumed])
             if chunk.table is None or len(chunk.table) != chunk.consumed:
-                raise _changes_rows(f"{where}: the function")
+                raise _changes_rows(f"{where}: the call")
             if chunk.schema is not schema and loosen(chunk.schema.features) != loosen(schema.features):
                 raise ProcFeaturesError(f"{where}: {unplanned(schema, chunk.schema, chunk.schema.outputs)}.")
             done += chunk.consumed

@@ -8,6 +8,7 @@ import pyarrow as pa
 from datasets import Features
 
 from procfeatures.chat import formats
+from procfeatures.chat.loss_mask import LOSS_FLAGS
 from procfeatures.chat.media import ChatModality, without_nulls
 from procfeatures.chat.template import Template
 from procfeatures.compat.hf_dataset import Feature
@@ -15,8 +16,10 @@ from procfeatures.errors import BadInput, BadRows, ProcFeaturesError, cause, for
 from procfeatures.modalities.base import ColumnMapping, Modality, ReadOptions, decoded
 from procfeatures.modalities.ctc_text import CTCTextModality, is_ctc_tokenizer
 from procfeatures.modalities.decoded import DecodedModality, is_decoded
+from procfeatures.modalities.ignored import without_fields
 from procfeatures.modalities.registry import MEDIA
 from procfeatures.modalities.text import TextModality
+from procfeatures.modalities.unusable import UnusableModality
 from procfeatures.modalities.video import VideoModality
 from procfeatures.processor import TEXT_ARGUMENTS, Processor
 from procfeatures.targets.registry import targets_in
@@ -52,16 +55,19 @@ class Inputs:
                     raise ProcFeaturesError(
                         f"There is no column {column!r} for the input {argument!r}. The columns are {list(features)}."
                     )
-                if (modality := self._modality(argument, features[column])) is not None:
+                if (modality := self._modality(argument, column)) is not None:
                     modality.check(column, features[column])
                     self.modalities[column] = modality
         self._extras = [name for target in self.targets for name in target.extra_columns(features)]
 
-    def _modality(self, argument: str, feature: Feature) -> Modality | None:
+    def _modality(self, argument: str, column: str) -> Modality | None:
+        feature = self.features[column]
+        if (advice := self._why_unusable(argument)) is not None:
+            return UnusableModality(self.processor, self.reading, column, advice)
         if is_decoded(feature):
             return DecodedModality(self.processor, self.reading)
         if formats.takes_messages(argument, feature):
-            return ChatModality(self.processor, self.reading, self.media, self.template)
+            return ChatModality(self.processor, self.reading, self.media, self.template, column)
         if argument in (*TEXT_ARGUMENTS, *formats.REQUIRED) and not self.reading.for_function:
             modality = CTCTextModality if is_ctc_tokenizer(self.processor.tokenizer) else TextModality
             return modality(self.processor, self.reading)
@@ -69,6 +75,19 @@ class Inputs:
             if argument in target.arguments:
                 return target.loader(self.processor, self.reading)
         return self.media.get(argument.removesuffix("_target"))
+
+    def _why_unusable(self, argument: str) -> str | None:
+        """Why a part of a conversation cannot reach the model, and what to do. None if it can."""
+        if not formats.is_dialogue(self.mapping):
+            return None
+        if argument in MEDIA and argument not in self.media:
+            return f"{self.processor.name} takes no {argument}. Use the processor of a model that does"
+        if argument == LOSS_FLAGS:
+            return 'it looks like loss flags, which are read only from messages. Give each answer a "weight" of 0 or 1'
+        is_plain = not formats.uses_template(self.mapping, self.features)
+        if is_plain and argument in (*formats.COMPANIONS, *formats.OPTIONAL):
+            return "a prompt and a completion that are strings are joined without a chat template. Make them messages"
+        return None
 
     @property
     def columns(self) -> list[str]:
@@ -106,7 +125,8 @@ class Inputs:
         feature = self.features[column]
         modality = self.modalities.get(column)
         try:
-            return decoded(table[column], feature) if modality is None else list(modality.cells(table[column], feature))
+            cells = decoded(table[column], feature) if modality is None else modality.cells(table[column], feature)
+            return without_fields(list(cells), self.reading.ignored.inside(column))
         except Exception as error:
             if not is_row_fault(error):
                 raise
@@ -126,13 +146,12 @@ class Inputs:
     def arguments_of(self, values: Mapping[str, list]) -> dict[str, list]:
         arguments = {}
         for argument, columns in self.mapping.items():
-            first = values[columns[0]]
+            own = [values[column] for column in columns]
             if self._is_optional(argument):
-                first = [without_nulls(value, self.features[columns[0]]) for value in first]
-            elif argument not in MEDIA and (nulls := [at for at, value in enumerate(first) if value is None]):
+                own = [[without_nulls(value, self.features[name]) for value in values[name]] for name in columns]
+            elif argument not in MEDIA and (nulls := [at for at, value in enumerate(own[0]) if value is None]):
                 raise BadRows(dict.fromkeys(nulls, BadInput("expected a value, found None", columns[0])))
-            rows = zip(*(values[column] for column in columns), strict=True)
-            arguments[argument] = first if len(columns) == 1 else [_flat(row) for row in rows]
+            arguments[argument] = own[0] if len(own) == 1 else [_flat(row) for row in zip(*own, strict=True)]
         if self.targets:
             for_each_row(partial(self._validate, arguments, values), range(len(values[self.columns[0]])))
         return arguments

@@ -1,6 +1,6 @@
 """The `Transform` protocol (source rows in, output columns out), its `Outputs`, and their conversion to Arrow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -30,6 +30,8 @@ class Outputs:
     columns: dict[str, tuple[pa.Array, Spec]]
     #: For each output row, the input row that it came from. None if rows map one to one, or if it is unknown.
     origins: np.ndarray | None = None
+    #: Whether the result gets the origins as a column, as overflow windows do.
+    lists_origins: bool = True
     #: Source columns that were consumed, and those that a function returned unchanged.
     read: set[str] = field(default_factory=set)
     returned: set[str] = field(default_factory=set)
@@ -79,6 +81,9 @@ class Transform(Protocol):
 
     def is_reusable(self) -> bool:
         """Whether rows are processed independently, and slowly enough to be worth looking up in earlier results."""
+
+    def first_split_row(self, tables: Iterable[pa.Table]) -> int | None:
+        """The index of the first row that is known to become several. A lazy run asks before it starts."""
 
     def ignored_inputs(self, table: pa.Table) -> set[str]:
         """The arguments that make no difference to the outputs for the first row of `table`."""

@@ -2,42 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from datasets import Dataset, Features
 
-from procfeatures.chat.formats import ChatColumns, is_dialogue, uses_template
-from procfeatures.chat.messages import holds_messages, is_conversation, is_json
+from procfeatures.chat.formats import Choice, is_dialogue, uses_template
 from procfeatures.chat.template import Template
 from procfeatures.columns.features import LISTS, is_string
 from procfeatures.columns.schema import Schema
 from procfeatures.columns.shapes import MOST_LEVELS, depth_of, spec_of
 from procfeatures.compat import hf_dataset
+from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.fastpath.registry import FastPaths
 from procfeatures.modalities.base import ColumnMapping, ReadOptions
 from procfeatures.modalities.files import FileReader
+from procfeatures.modalities.ignored import Ignored
 from procfeatures.modalities.image import ImageModality
 from procfeatures.options import Options
 from procfeatures.processor import TEXT_ARGUMENTS, Processor, parts_of, special_token_affixes
-from procfeatures.sources import Source, Split, features_of, source_rows
+from procfeatures.sources import RowSample, Source, Split, features_of, sampled_table
 from procfeatures.targets.base import Search
 from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.base import Transform
 from procfeatures.transform.column_mapping import (
+    Ambiguous,
+    columns_in,
     detect_targets,
-    infer_mapping,
-    infer_media,
+    find_mapping,
     kinds_used,
-    parse_mapping,
-    with_language,
 )
+from procfeatures.transform.encoder_decoder import as_target_text, is_encoder_decoder
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.language_model import LanguageCall
 from procfeatures.transform.pipeline import Pipeline
+from procfeatures.transform.plain_names import by_plain_names
+from procfeatures.transform.preference_call import PreferenceCall
 from procfeatures.transform.processor_call import ProcessorCall
 from procfeatures.transform.user_code import UserCode
 from procfeatures.transform.whisper_language import MultilingualCall
@@ -45,16 +50,21 @@ from procfeatures.transform.whisper_language import MultilingualCall
 # The processor_kwargs that affect how inputs are prepared. With `function=`, no others have any effect.
 _PREPARING = {"sampling_rate", "truncation", "do_rescale", "do_convert_rgb"}
 _LARGE_BYTES = 200_000
+_ROWS_TO_TRY = 4
 
 
 def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, options: Options) -> dict[Split, Pipeline]:
     options.check_augmented_splits(splits)
     features = {split: _source_features(source, options) for split, source in splits.items()}
+    _check_ignored(options, features.values())
     first = next(iter(splits))
     parts_of(original)  # Refuse anything that is not a processor before trying to copy it.
     # Work on a copy: calls change a processor's settings, which the user's other threads would see.
     private = exact_copy(original, original)
-    make_transform = choose_transform(private, splits[first], features[first], options)
+    try:
+        make_transform = choose_transform(private, splits[first], features[first], options)
+    except Ambiguous as error:
+        raise _ambiguity(error.choices, private, splits[first], features[first], options.for_split(first)) from None
     pipelines = {}
     for split, source in splits.items():
         try:
@@ -63,31 +73,76 @@ def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, option
             if split is None:
                 raise error from None
             raise ProcFeaturesError(f"Split {split!r}: {error}") from None
-        schema = _blank_schema(transform, options)
-        skip = options.on_error == "skip"
-        pipelines[split] = Pipeline(
-            source,
-            split,
-            transform,
-            schema,
-            transform.batch_size,
-            options.removed,
-            skip,
-            knows_rows=isinstance(source, Dataset),
-        )
+        pipelines[split] = _pipeline(source, split, transform, options)
     return pipelines
+
+
+def _pipeline(source: Source, split: Split, transform: Transform, options: Options) -> Pipeline:
+    return Pipeline(
+        source,
+        split,
+        transform,
+        _blank_schema(transform, options),
+        transform.batch_size,
+        options.removed,
+        skip=options.on_error == "skip",
+        knows_rows=isinstance(source, Dataset),
+    )
+
+
+def _ambiguity(
+    choices: list[Choice], original: HFProcessor, source: Source, features: Features, options: Options
+) -> ProcFeaturesError:
+    """The error that lists the choices for `inputs=`. Each is tried on a few rows, and is listed only if it works."""
+    table = sampled_table(source, features)[:_ROWS_TO_TRY]
+    faults: list[str] = []
+
+    def working(choice: Choice) -> list[Choice]:
+        given = replace(options, inputs=choice, on_error="skip")
+        try:
+            transform = choose_transform(original, source, features, given)(source, features, given)
+            pipeline = _pipeline(source, None, transform, given)
+            chunks = list(pipeline.run_all(table, np.arange(len(table)), pipeline.schema, 1))
+        except Ambiguous as error:
+            return [each for narrower in error.choices for each in working(narrower)]
+        except ProcFeaturesError as error:
+            faults.append(f"With inputs={choice}: {error}")
+            return []
+        faults.extend(f"With inputs={choice}: {reason}" for chunk in chunks for _, reason in chunk.skipped)
+        return [choice] if any(chunk.table for chunk in chunks) or not chunks else []
+
+    with keep_random_state():
+        lines = "".join(f"\n    inputs={each}" for choice in choices for each in working(choice))
+    start = f"Cannot tell which columns {type(original).__name__} should read"
+    if not lines:
+        return ProcFeaturesError(f"{start}, and none of {list(features)} works. {faults[0]}")
+    if set(parts_of(original)) == {"text"} and not options.labels:
+        lines += '\nFor a pair of texts, write inputs=["first", "second"].'
+    return ProcFeaturesError(f"{start}. The candidates are:{lines}\nOr list the columns to go without in ignore=.")
+
+
+def _check_ignored(options: Options, splits: Collection[Features]) -> None:
+    """Refuse a name in `ignore=` that `inputs=` has too, or that cannot be in the data."""
+    columns = list(dict.fromkeys(name for features in splits for name in features))
+    if both := columns_in(options.inputs) & set(options.ignored):
+        raise ProcFeaturesError(f"Column {min(both)!r} is in both inputs= and ignore=. Remove it from one.")
+    for entry in options.ignored:
+        if "." in entry and not any(f"{entry}.".startswith(f"{column}.") for column in columns):
+            raise ProcFeaturesError(f"ignore= has {entry!r}, which starts with none of the columns {columns}.")
 
 
 def _blank_schema(transform: Transform, options: Options) -> Schema:
     images = transform.inputs.media.get("images")
+    is_padded = transform.processor.kwargs.get("text", {}).get("padding") == "max_length"
     return Schema(
         transform.inputs.features,
         options.stored_as,
         options.read_as,
         options.compact and not transform.inputs.reading.for_augment,
         formula=images.formula() if options.compact and isinstance(images, ImageModality) else None,
-        pads_labels=transform.processor.kwargs.get("text", {}).get("padding") == "max_length" and not options.labels,
+        pads_labels=is_padded and not isinstance(transform, LanguageCall),
         prefix="" if options.prefix is None else options.prefix,
+        sides=transform.sides if isinstance(transform, ProcessorCall) else (),
     )
 
 
@@ -118,68 +173,56 @@ def choose_transform(
     bare = Processor(original)
     if "chat_template" in given and bare.tokenizer is not None:
         bare = Processor(original, {"chat_template": given["chat_template"]}, chat=True)
-    conversations = [] if bare.tokenizer is None else _conversation_columns(source, features)
-    chat_columns = ChatColumns(features, Template(bare), conversations, options.labels)
-    search = Search(features, bare, options, partial(source_rows, source, features))
-    if options.inputs is not None:
-        mapping = detect_targets(parse_mapping(options.inputs, bare, chat_columns), search)
-    elif options.function is not None:
-        mapping = infer_media(search)  # A function picks its own text.
-    else:
-        mapping = infer_mapping(search, chat_columns)
-        mapping = {argument: columns for argument, columns in mapping.items() if argument not in given}
-
+    template = Template(bare)
+    exact = columns_in(options.inputs) | template.variables
+    search = Search(features, bare, options, RowSample(source, features))
+    mapping = by_plain_names(search, exact, partial(find_mapping, template=template))
     if options.function is not None:
         processor = _checked_for_function(Processor(original, given, chat="messages" in mapping))
         return partial(_function_call, UserCode(options.function), processor, mapping)
     if not mapping:
         raise ProcFeaturesError("inputs= is empty. Name a column, or leave it out to have it inferred.")
-    mapping = with_language(mapping, features, bare)
     processor = Processor(original, given, kinds_used(mapping, bare), uses_template(mapping, features))
     _check_windows(processor, mapping)
     if options.labels:
         _check_one_text(processor, mapping, features)
+    if options.labels in ("assistant", "completion") and is_dialogue(mapping) and is_encoder_decoder(processor):
+        mapping = as_target_text(processor, mapping, features)
     return partial(_default_call, processor, mapping)
 
 
 def _function_call(
     code: UserCode, processor: Processor, mapping: ColumnMapping, source: Source, features: Features, options: Options
 ) -> Transform:
-    return FunctionCall(code, Inputs(features, processor, mapping, _read_options(source, options)), options)
+    return FunctionCall(code, Inputs(features, processor, mapping, _read_options(source, features, options)), options)
 
 
 def _default_call(
     processor: Processor, mapping: ColumnMapping, source: Source, features: Features, options: Options
 ) -> Transform:
-    reading = _read_options(source, options)
+    reading = _read_options(source, features, options)
     is_rendered = _is_rendered(processor, mapping, source, features)
-    if options.labels or is_rendered or is_dialogue(mapping):
-        return LanguageCall(Inputs(features, processor, mapping, reading), options, is_rendered)
-    search = Search(features, processor, options, partial(source_rows, source, features))
-    inputs = Inputs(features, processor, detect_targets(mapping, search, per_split=True), reading)
+    if (options.labels and "text_target" not in mapping) or is_rendered or is_dialogue(mapping):
+        call = PreferenceCall if "chosen" in mapping else LanguageCall
+        return call(Inputs(features, processor, mapping, reading), options, is_rendered)
+    search = Search(features, processor, options, RowSample(source, features))
+    mapping = by_plain_names(search, columns_in(mapping), partial(detect_targets, mapping, per_split=True))
+    inputs = Inputs(features, processor, mapping, reading)
     is_multilingual = "language" in mapping and hasattr(processor.tokenizer, "set_prefix_tokens")
     return MultilingualCall(inputs, options) if is_multilingual else ProcessorCall(inputs, options)
 
 
-def _read_options(source: Source, options: Options) -> ReadOptions:
+def _read_options(source: Source, features: Features, options: Options) -> ReadOptions:
     files = FileReader(options.storage_options or {}, hf_dataset.hub_tokens(source))
     is_large = not isinstance(source, Dataset) or len(source) * source.data.nbytes > _LARGE_BYTES * len(source.data)
     return ReadOptions(
         files,
         options.box_format,
+        Ignored.parse(options.ignored, features),
         for_function=options.function is not None,
         for_augment=options.augment is not None,
         fast_paths=FastPaths(is_large),
     )
-
-
-def _conversation_columns(source: Source, features: Features) -> list[str]:
-    found = [name for name, feature in features.items() if holds_messages(feature)]
-    for name in (name for name, feature in features.items() if is_json(feature)):
-        values = [row[name] for row in source_rows(source, features, [name])]
-        if any(map(is_conversation, Features({name: features[name]}).decode_column(values, name))):
-            found.append(name)
-    return found
 
 
 def _checked_for_function(processor: Processor) -> Processor:
@@ -231,5 +274,5 @@ def _is_rendered(processor: Processor, mapping: ColumnMapping, source: Source, f
         return False
     if tokenizer.bos_token_id not in special_token_affixes(tokenizer)[0]:
         return False
-    rows = [row[column] for row in source_rows(source, features, [column]) if row[column]]
+    rows = [row[column] for row in RowSample(source, features)([column]) if row[column]]
     return sum(text.startswith(tokenizer.bos_token) for text in rows) > len(rows) / 2

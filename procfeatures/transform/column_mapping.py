@@ -1,12 +1,16 @@
 """The column mapping, which says which column goes to which argument of the processor: parsed or inferred."""
 
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 
 from datasets import Features
 
-from procfeatures.chat.formats import ChatColumns, is_dialogue
+from procfeatures.chat.columns import ChatColumns
+from procfeatures.chat.formats import SIDES, Choice, is_dialogue
 from procfeatures.chat.media import ChatModality
-from procfeatures.columns.features import innermost, is_string
+from procfeatures.chat.template import Template
+from procfeatures.columns.features import innermost, is_leaf, is_string, plain_name
+from procfeatures.columns.roles import is_labels
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.modalities import text
 from procfeatures.modalities.base import ColumnMapping, Modality
@@ -21,6 +25,45 @@ _COMPANIONS = (*TEXT_ARGUMENTS[1:], *_TARGET_ARGUMENTS, "boxes", "suffix", "vide
 # Settings that hold for a whole call, and so cannot come from a column.
 _SETTINGS = {"padding", "truncation", "max_length", "stride", "size", "sampling_rate", "return_tensors"}
 _FILE_NAMES = ("path", "file", "file_name", "filename", "file_path", "filepath", "bytes")
+
+
+class Ambiguous(ProcFeaturesError):
+    """Several column mappings are possible. `build.py` tries each, and tells the user of those that work."""
+
+    def __init__(self, choices: list[Choice]) -> None:
+        super().__init__(choices)
+        self.choices = choices
+
+
+def find_mapping(search: Search, template: Template) -> ColumnMapping:
+    """The mapping that `inputs=` gives or that the columns suggest, with the other columns that belong to it."""
+    options = search.options
+    processor = search.processor
+    chat = ChatColumns(search.features, template, options.labels, search.sample)
+    if options.inputs is not None:
+        mapping = detect_targets(parse_mapping(options.inputs, processor, chat), search)
+    elif options.function is not None:
+        mapping = infer_media(search)  # A function picks its own text.
+    else:
+        mapping = infer_mapping(search, chat)
+    if options.function is not None:
+        return mapping
+    named = set(mapping) if options.inputs is not None else set()
+    if is_dialogue(mapping):
+        mapping = _with_media(chat.with_companions(mapping), search)
+    # An argument that `processor_kwargs` sets for all rows does not also come from a column.
+    given = set(options.processor_kwargs or ()) - named
+    mapping = {argument: columns for argument, columns in mapping.items() if argument not in given}
+    return with_language(mapping, search.features, processor)
+
+
+def columns_in(inputs: object) -> set[str]:
+    """The columns that `inputs=` names, in any of its forms."""
+    if isinstance(inputs, str):
+        return {inputs}
+    if isinstance(inputs, Mapping):
+        return columns_in(list(inputs.values()))
+    return {name for each in inputs for name in columns_in(each)} if isinstance(inputs, Sequence) else set()
 
 
 def parse_mapping(given: object, processor: Processor, chat: ChatColumns) -> ColumnMapping:
@@ -55,7 +98,7 @@ def infer_mapping(search: Search, chat: ChatColumns) -> ColumnMapping:
     with_targets = detect_targets({argument: (column,) for argument, column in found.items()}, search)
     found = {argument: column for argument, (column,) in with_targets.items()}
     if "text" in processor.parts:
-        found = {**_find_text(features, processor, found, chat), **found}
+        found = {**_find_text(search, found, chat), **found}
     if not found.keys() & processor.parts.keys() and not is_dialogue(found):
         kind = next(iter(processor.parts))
         raise ProcFeaturesError(
@@ -89,8 +132,11 @@ def _by_position(columns: tuple[str, ...], processor: Processor, chat: ChatColum
     media = [kind for kind in processor.parts if kind in MEDIA]
     if not columns:
         return {}
-    if len(columns) == 1 and columns[0] in (*ChatModality.names, *chat.conversations) and "text" in processor.parts:
+    holds_chats = plain_name(columns[0]) in ChatModality.names or columns[0] in chat.conversations
+    if len(columns) == 1 and holds_chats and "text" in processor.parts:
         return {"messages": columns}
+    if tuple(map(plain_name, columns)) == SIDES and chat.labels:
+        return {side: (column,) for side, column in zip(SIDES, columns, strict=True)}
     if len(columns) == 2 and not media and (chat.labels or not set(columns).isdisjoint(chat.conversations)):
         return {"prompt": columns[:1], "completion": columns[1:]}
     if not media and len(columns) <= 2:
@@ -110,10 +156,24 @@ def _find_media(features: Features, processor: Processor, other_names: Sequence[
         if set(candidates) - target_names:
             candidates = [name for name in candidates if name not in target_names]
         if len(candidates) > 1:
-            raise _ambiguous(processor, [{**found, kind: name} for name in candidates])
+            raise Ambiguous([{**found, kind: name} for name in candidates])
         if candidates:
             found[kind] = candidates[0]
     return found
+
+
+def _with_media(mapping: ColumnMapping, search: Search) -> ColumnMapping:
+    """Add a conversation's images, audio and videos, even if the processor cannot take them: `Inputs` refuses those."""
+    taken = {name for columns in mapping.values() for name in columns}
+    free = Features({name: feature for name, feature in search.features.items() if name not in taken})
+    for kind, modality in MEDIA.items():
+        columns = [name for name in _candidates(free, modality, ()) if not is_leaf(free[name])]
+        if kind not in mapping and len(columns) > 1 and kind in search.processor.parts:
+            chosen = {argument: names[0] for argument, names in mapping.items()}
+            raise Ambiguous([{**chosen, kind: name} for name in columns])
+        if kind not in mapping and columns:
+            mapping = {**mapping, kind: tuple(columns)}
+    return mapping
 
 
 def with_language(mapping: ColumnMapping, features: Features, processor: Processor) -> ColumnMapping:
@@ -131,30 +191,45 @@ def _candidates(features: Features, modality: type[Modality], other_names: Seque
     return next((names for names in (both, typed, named) if names), others)
 
 
-def _find_text(features: Features, processor: Processor, found: dict[str, str], chat: ChatColumns) -> dict[str, str]:
+def _find_text(search: Search, found: dict[str, str], chat: ChatColumns) -> Choice:
+    features = search.features
     strings = [name for name, f in features.items() if is_string(innermost(f)) and name not in found.values()]
-    by_lower = {name.lower(): name for name in strings}
-    choices = [
-        {argument: by_lower[name] for argument, name in usual.items()}
-        for usual in text.USUAL
-        if set(usual.values()) <= set(by_lower)
-    ]
-    choices = [a for a in choices if not any(set(a.values()) < set(b.values()) for b in choices)]
-    choices += chat.by_name()
+    usual = [choice for choice in text.USUAL if set(choice.values()) <= set(strings)]
+    usual = [a for a in usual if not any(set(a.values()) < set(b.values()) for b in usual)]
+    choices = [*usual, *chat.by_name()]
     if not choices or chat.labels not in (None, "all"):
         choices = chat.choices() or choices
-    if not choices:
+    has_media = bool(found.keys() & MEDIA)
+    if chat.labels not in (None, "all") and len(strings) > 1 and not any(map(is_dialogue, choices)):
+        pairs = permutations(_likeliest_texts(strings, search), 2)
+        keys = ("instruction", "output") if chat.template.sources else ("prompt", "completion")
+        choices = [dict(zip(keys, pair, strict=True)) for pair in pairs]
+    elif not choices:
         choices = [{"text": name} for name in strings]
         # Beside images or audio, a string column of an unusual name is as likely a file name as a caption.
-        if not strings or found.keys() & MEDIA:
+        if not strings or has_media:
             choices.append({})
+    elif len(choices) == 1 and choices == usual and not has_media and any(map(is_labels, features)):
+        taken = [*choices[0].values(), *found.values()]
+        choices += _with_other_texts(choices[0], [name for name in strings if name not in taken], search)
     if len(choices) > 1:
-        raise _ambiguous(processor, [{**found, **choice} for choice in choices])
+        raise Ambiguous([{**found, **choice} for choice in choices])
     return choices[0]
 
 
-def _ambiguous(processor: Processor, choices: list[dict[str, str]]) -> ProcFeaturesError:
-    lines = "".join(f"\n    inputs={choice}" for choice in choices)
-    if set(processor.parts) == {"text"}:
-        lines += '\nFor a pair of texts, write inputs=["first", "second"].'
-    return ProcFeaturesError(f"Cannot tell which columns {processor.name} should read. The candidates are:{lines}")
+def _likeliest_texts(strings: list[str], search: Search) -> list[str]:
+    """At most three of the columns, so that the list of their pairs stays short."""
+    rows = search.sample(strings)
+    longest = sorted(strings, key=lambda name: -sum(len(row[name] or "") for row in rows))[:3]
+    return [name for name in strings if name in longest]
+
+
+def _with_other_texts(choice: Choice, others: list[str], search: Search) -> list[Choice]:
+    """The choices that also read another column of sentences. A class may depend on it, as on a query."""
+    others = [name for name in others if is_string(search.features[name]) and not text.is_metadata(name)]
+    if not others or "text_pair" in choice:
+        return []
+    rows = search.sample([choice["text"], *others])
+    texts = [row[choice["text"]] for row in rows]
+    prose = [name for name in others if text.adds_prose([row[name] for row in rows], texts)]
+    return [{"text": name, "text_pair": choice["text"]} for name in prose]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from functools import cached_property
 from typing import Any
 
@@ -101,7 +101,7 @@ class FunctionCall(Portable):
         captured = self.code.captured
         if captured.fault is not None:
             raise Unhashable(captured.fault)
-        call = [captured.digest, captured.draws, self.batch_size]
+        call = [captured.digest, captured.draws, self.batch_size, self.inputs.reading.ignored.fields]
         return [self.processor.cache_key(), self.inputs.mapping, call]
 
     def notes(self) -> list[str]:
@@ -119,6 +119,9 @@ class FunctionCall(Portable):
 
     def is_reusable(self) -> bool:
         return False
+
+    def first_split_row(self, tables: Iterable[pa.Table]) -> int | None:
+        return None
 
     def ignored_inputs(self, table: pa.Table) -> set[str]:
         return set()

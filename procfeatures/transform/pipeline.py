@@ -316,7 +316,7 @@ class Pipeline:
                 raise _Misaligned(f"{ORIGINS} must hold indices into the batch of {len(table)} rows")
             columns[ORIGINS] = pa.array(positions[origins]), Axis(1, "int64")
         rows = _row_count(columns, len(table))
-        if origins is not None and not self.knows_rows:
+        if origins is not None and not (self.knows_rows and outputs.lists_origins):
             del columns[ORIGINS]
         if origins is None and rows != len(table) and kept:
             raise _Misaligned(

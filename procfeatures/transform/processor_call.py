@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -39,6 +40,8 @@ class ProcessorCall(Portable):
 
     row_wise = True
     remedy = "Fix or remove the row"
+    #: The prefixes that the call itself puts on the names of its outputs.
+    sides: tuple[str, ...] = ()
 
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.processor = inputs.processor
@@ -60,9 +63,7 @@ class ProcessorCall(Portable):
         return self.inputs.consumed
 
     def __call__(self, table: pa.Table) -> Outputs:
-        outputs = (
-            self._process_batch(self.inputs.arguments(table)) if self.vectorised else self._process_each_row(table)
-        )
+        outputs = self.process_batch(self.inputs.arguments(table)) if self.vectorised else self._process_each_row(table)
         outputs.read = self.consumed()
         return outputs
 
@@ -74,7 +75,9 @@ class ProcessorCall(Portable):
         return f"column {' and '.join(map(repr, self.inputs.columns))}: {cause(error)}"
 
     def cache_key(self) -> list[object]:
-        return [self.processor.cache_key(), self.inputs.mapping, self.inputs.reading.box_format]
+        reading = self.inputs.reading
+        ignored = [sorted(reading.ignored.inside(column)) for column in self.inputs.used]
+        return [self.processor.cache_key(), self.inputs.mapping, reading.box_format, ignored]
 
     def notes(self) -> list[str]:
         notes = [each.note for each in self.inputs.modalities.values() if isinstance(each, CTCTextModality)][:1]
@@ -102,6 +105,9 @@ class ProcessorCall(Portable):
         has_windows = self.processor.kwargs.get("text", {}).get("return_overflowing_tokens")
         return not has_windows and any(modality.reads_files for modality in self.inputs.modalities.values())
 
+    def first_split_row(self, tables: Iterable[pa.Table]) -> int | None:
+        return None
+
     def ignored_inputs(self, table: pa.Table) -> set[str]:
         mapping = self.inputs.mapping
         if len(mapping) == 1 or self.vectorised:
@@ -117,7 +123,7 @@ class ProcessorCall(Portable):
         whole = outcome(None)
         return {name for name in mapping if name not in OPTIONAL and same_bits(outcome(name), whole)}
 
-    def _process_batch(self, arguments: dict[str, list]) -> Outputs:
+    def process_batch(self, arguments: dict[str, list]) -> Outputs:
         """A tokenizer's outputs for a batch. Nothing pads to the longest row, so no row depends on another."""
         if self._aligns_labels:
             labels = arguments.pop(WORD_LABELS)
@@ -130,15 +136,20 @@ class ProcessorCall(Portable):
         return call_tokenizer(processor, batch) if output is None else output
 
     def _process_each_row(self, table: pa.Table) -> Outputs:
-        def process(row: dict[str, object]) -> dict[str, object]:
-            return self._process_row(row if self.augmenter is None else self.augmenter(row))
+        def process(row: dict[str, object]) -> list[dict[str, object]]:
+            return self.outputs_for(row if self.augmenter is None else self.augmenter(row))
 
         with nullcontext() if self.augmenter is None else self.augmenter.random_context():
             outputs = self.inputs.each_row(table, process)
-        is_windowed = any(ORIGINS in output for output in outputs)
-        windows = list(map(_windows, outputs))
-        origins = np.repeat(np.arange(len(table)), list(map(len, windows))) if is_windowed else None
-        return Outputs({}, origins, rows=[window for each in windows for window in each])
+        is_windowed = any(ORIGINS in output for each in outputs for output in each)
+        rows = [[window for output in each for window in _windows(output)] for each in outputs]
+        is_regrouped = is_windowed or any(len(each) > 1 for each in rows)
+        origins = np.repeat(np.arange(len(table)), list(map(len, rows))) if is_regrouped else None
+        return Outputs({}, origins, lists_origins=is_windowed, rows=[row for each in rows for row in each])
+
+    def outputs_for(self, row: dict[str, object]) -> list[dict[str, object]]:
+        """The processor's outputs for one row of arguments. Only a conversation may give several."""
+        return [self._process_row(row)]
 
     def _process_row(self, row: dict[str, object]) -> dict[str, object]:
         output = first_output(self.fast_paths.process_row, self.processor, row)

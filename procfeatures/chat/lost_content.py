@@ -1,0 +1,222 @@
+"""Renders a conversation, and refuses it if the template leaves out any of its content."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from procfeatures.chat.messages import REASONING, TEXT_BESIDE_CALLS, Message, is_blocks, text_of, texts_of
+from procfeatures.chat.template import PROMPTED, UNPROMPTED, Conversation, Template, sentinel
+from procfeatures.chat.tool_calls import call_forms, with_function
+from procfeatures.columns.features import plain_name
+from procfeatures.errors import BadInput, cause
+from procfeatures.modalities import size_limits
+from procfeatures.modalities.ignored import or_ignore
+
+_READ_KEYS = {"role", "content", "tool_calls", "reasoning_content", REASONING, "thinking"}
+_READ_BLOCKS = {"text", "image", "audio", "video", "thinking"}
+# A key with such a name holds content. Any other that the template does not read is metadata.
+_CONTENT_KEY = re.compile(
+    r"(\w+_)?(reasoning|think(ing)?|thoughts?|analysis|scratchpad|refusal|(tool|function)_?(calls?|uses?|results?))"
+    r"(_(content|text|details|trace|steps|blocks))?|functions|tools|parts|(image|audio|video|attachment|document)s?"
+)
+_SENTINELS = re.compile(sentinel(r"(\d+)"))
+_WORD = re.compile(r"\w+")
+
+
+class _Piece(NamedTuple):
+    #: The index of its message.
+    message: int
+    description: str
+    #: The name under which `ignore=` removes it.
+    name: str
+
+
+def render_whole(
+    template: Template, conversation: Conversation, answers: Sequence[int] = (), history: int = 0
+) -> Conversation:
+    """The conversation with its text. Raise `BadInput` if the model would not see some part of it.
+
+    Each of `answers` will be trained after its own prompt, so a part may be only in that. The answers before `history`
+    may lose what the template shows only while they are the last.
+    """
+    messages = template.adapt_content(conversation.messages)
+    conversation = replace(conversation, messages=messages)
+    if any(_may_be_dropped(template, message, index) for index, message in enumerate(messages)):
+        conversation = _render_with_calls(template, conversation, answers, history)
+    else:
+        conversation = replace(conversation, text=template.render(messages, conversation.variables))
+    size_limits.check_text(len(conversation.text))
+    _check_texts(conversation)
+    _check_variables(template, conversation)
+    _check_unknown_parts(template, conversation)
+    return conversation
+
+
+def shows(text: str, piece: str) -> bool:
+    """Whether `text` has all of `piece`. A template may trim or escape it, but not leave out a word."""
+    return piece.strip() in text or all(word in text for word in set(_WORD.findall(piece)))
+
+
+def check_reasoning_shown(text: str, reasoning: Mapping[int, str], start: int) -> None:
+    for index, thought in reasoning.items():
+        if index >= start and not shows(text, thought):
+            raise BadInput(
+                f"the chat template leaves out the reasoning of message {index}. To learn each answer with its "
+                f'reasoning, pass labels="assistant", {or_ignore(REASONING)}',
+                blames_option=True,
+            )
+
+
+def _lost(what: str, name: str) -> BadInput:
+    return BadInput(
+        f"the chat template leaves out {what}, so the model would not see it. Use one that takes it, {or_ignore(name)}",
+        blames_option=True,
+    )
+
+
+def _check_texts(conversation: Conversation) -> None:
+    """Check the texts of questions and answers, which a template may cut at a tag or read only the first block of."""
+    position = 0
+    for index, message in enumerate(conversation.messages):
+        if message["role"] not in ("user", "assistant") or "tool_calls" in message:
+            continue
+        for text in texts_of(message):
+            piece = text.rpartition("</think>")[2] if index in conversation.reasoning else text
+            found = conversation.text.find(piece.strip(), position)
+            position = max(position, found)
+            if found < 0 and not shows(conversation.text, piece):
+                raise BadInput(f"the chat template leaves out some of the text of message {index}: {piece!r:.80}")
+
+
+def _check_variables(template: Template, conversation: Conversation) -> None:
+    variables = conversation.variables
+    for name in ("tools", "documents"):
+        is_given = variables.get(name, template.processor.chat_kwargs.get(name))
+        if is_given and template.attempt(conversation.messages, {**variables, name: None}) == conversation.text:
+            raise BadInput(
+                f"the chat template ignores {name}, so the model would not see them. Use a template that takes them, "
+                "or leave them out: name their column in ignore=",
+                blames_option=True,
+            )
+
+
+def _check_unknown_parts(template: Template, conversation: Conversation) -> None:
+    """Check each other kind of block, and each other key that holds content, by rendering without it."""
+    parts: dict[str, str] = {}
+    for index, message in enumerate(conversation.messages):
+        for key in message.keys() - _READ_KEYS:
+            if message[key] and isinstance(message[key], (str, list, dict)) and _CONTENT_KEY.fullmatch(plain_name(key)):
+                parts.setdefault(key, f"{key!r} of message {index}")
+        for kind in {block["type"] for block in _blocks(message)} - _READ_BLOCKS:
+            parts.setdefault(kind, f"a block of type {kind!r} in message {index}")
+    for name, description in sorted(parts.items()):
+        without = [_without(message, name) for message in conversation.messages]
+        if template.attempt(without, conversation.variables) == conversation.text:
+            raise _lost(description, name)
+
+
+def _blocks(message: Message) -> list[dict]:
+    return message["content"] if is_blocks(message.get("content")) else []
+
+
+def _without(message: Message, name: str) -> Message:
+    kept = {key: value for key, value in message.items() if key != name}
+    blocks = _blocks(message)
+    return {**kept, "content": [block for block in blocks if block["type"] != name]} if blocks else kept
+
+
+def _may_be_dropped(template: Template, message: Message, index: int) -> bool:
+    if message["role"] == "system" and index == 0:
+        return not template.renders_system
+    return "tool_calls" in message or message["role"] not in ("user", "assistant")
+
+
+def _render_with_calls(
+    template: Template, conversation: Conversation, answers: Sequence[int], history: int
+) -> Conversation:
+    """Render with the first form of tool calls and results of which the template drops nothing."""
+    failure = None
+    lost = None
+    for messages, structures in call_forms(conversation.messages):
+        try:
+            text = template.render(messages, conversation.variables)
+        except Exception as error:
+            failure = error if failure is None else failure
+            continue
+        formed = replace(conversation, messages=messages, text=text)
+        lost = _first_lost(template, formed, answers, history)
+        has_python_repr = any(isinstance(each, dict) and each and repr(each) in text for each in structures)
+        if lost is None and not has_python_repr:
+            return formed
+    if lost is not None:
+        raise _lost(lost.description, lost.name)
+    reason = "it prints them as Python objects" if failure is None else cause(failure)
+    raise BadInput(f"the chat template fails on these messages: {reason}")
+
+
+def _first_lost(template: Template, conversation: Conversation, answers: Sequence[int], history: int) -> _Piece | None:
+    """The first tool call or message that the template leaves out. None if it renders them all."""
+    tagged, pieces = _with_sentinels(template, conversation.messages)
+    missing = dict(enumerate(pieces))
+
+    def render(messages: list[Message], options: Mapping[str, object]) -> bool:
+        text = template.attempt(messages, {**conversation.variables, **options})
+        for number in _SENTINELS.findall(text or ""):
+            missing.pop(int(number), None)
+        return text is not None
+
+    if not render(tagged, {}):
+        return None
+    for number, piece in reversed(list(missing.items())):
+        later = next((index for index in answers if index > piece.message), None)
+        if number not in missing:
+            continue
+        if tagged[piece.message]["role"] == "assistant" and piece.message < history:
+            render(tagged[: piece.message + 1], UNPROMPTED)
+        elif tagged[piece.message]["role"] != "assistant" and later is not None:
+            render(tagged[:later], PROMPTED)
+        if number in missing:
+            return next((each for each in missing.values() if each.name == piece.name), piece)
+    return None
+
+
+def _with_sentinels(template: Template, messages: list[Message]) -> tuple[list[Message], list[_Piece]]:
+    """The messages with a numbered sentinel in place of each piece that may be dropped, and those pieces."""
+    tagged: list[Message] = []
+    pieces: list[_Piece] = []
+
+    def replaced(value: object, piece: _Piece, as_json: bool = False) -> object:
+        pieces.append(piece)
+        return _in_form_of(value, sentinel(len(pieces) - 1), as_json)
+
+    for index, message in enumerate(messages):
+        message = dict(message)
+        role = message["role"]
+        if "tool_calls" in message:
+            if text_of(message).strip():
+                piece = _Piece(index, f"the text beside the tool call in message {index}", TEXT_BESIDE_CALLS)
+                message["content"] = replaced(message["content"], piece)
+            calls = []
+            for call in message["tool_calls"]:
+                piece = _Piece(index, f"a tool call in message {index}", "tool_calls")
+                arguments = replaced(call.get("function", call).get("arguments"), piece, as_json=True)
+                calls.append(with_function(call, arguments=arguments))
+            message["tool_calls"] = calls
+        elif _may_be_dropped(template, message, index):
+            piece = _Piece(index, f"message {index}, whose role is {role!r}", role)
+            message["content"] = replaced(message["content"], piece)
+        tagged.append(message)
+    return tagged, pieces
+
+
+def _in_form_of(value: object, text: str, as_json: bool) -> object:
+    """A value of the same form as `value` that contains `text`."""
+    if isinstance(value, str):
+        return json.dumps({"a": text}) if as_json else text
+    if isinstance(value, list):
+        return [{"type": "text", "text": text} if is_blocks(value) else {"a": text}]
+    return {"a": text} if as_json or isinstance(value, dict) else text

@@ -1,0 +1,58 @@
+"""The forms in which templates expect tool calls and their results, and made-up samples of them for probing."""
+
+import json
+from collections.abc import Iterator
+from itertools import product
+
+from procfeatures.chat.messages import Message, is_blocks
+
+_CALL_ID = "call00001"
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "b"}}, "required": ["a"]}
+SAMPLE_TOOL = {"type": "function", "function": {"name": "f", "description": "c", "parameters": _PARAMETERS}}
+SAMPLE_RESULT = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": "b"}
+
+
+def sample_call(argument: str) -> Message:
+    return {"type": "function", "id": _CALL_ID, "function": {"name": "f", "arguments": {"a": argument}}}
+
+
+def call_forms(messages: list[Message]) -> Iterator[tuple[list[Message], list[object]]]:
+    """Yield the messages in each form that a template might expect.
+
+    Tool arguments and results are tried as structures and as JSON text. Absent content is tried unchanged, empty and as
+    None. Each form comes with its structures, which must not appear in the text as Python's `repr`.
+    """
+    is_structure = [
+        not isinstance(m.get("content"), (str, type(None))) and not is_blocks(m["content"]) for m in messages
+    ]
+    empties: list[Message] = [{}, {"content": ""}, {"content": None}]
+    for as_text, results_as_text, empty in product((False, True), sorted({False, any(is_structure)}), empties):
+        formed: list[Message] = []
+        structures: list[object] = []
+        for message, is_result in zip(messages, is_structure, strict=True):
+            if "tool_calls" in message:
+                calls = [_with_arguments(call, as_text, structures) for call in message["tool_calls"]]
+                message = {**message, "tool_calls": calls, **({} if message.get("content") else empty)}
+            elif is_result and results_as_text:
+                message = {**message, "content": json.dumps(message["content"], ensure_ascii=False)}
+            elif is_result:
+                structures += message["content"] if isinstance(message["content"], list) else [message["content"]]
+            formed.append(message)
+        yield formed, structures
+
+
+def _with_arguments(call: Message, as_text: bool, reparsed: list[object]) -> Message:
+    arguments = call.get("function", call).get("arguments")
+    if as_text and isinstance(arguments, dict):
+        return with_function(call, arguments=json.dumps(arguments, ensure_ascii=False))
+    if as_text or not isinstance(arguments, str):
+        return call
+    try:
+        reparsed.append(json.loads(arguments) if arguments.strip() else {})
+    except ValueError:
+        return call  # Some tools take plain text, such as code.
+    return with_function(call, arguments=reparsed[-1])
+
+
+def with_function(call: Message, **fields: object) -> Message:
+    return {**call, "function": {**call["function"], **fields}} if "function" in call else {**call, **fields}
