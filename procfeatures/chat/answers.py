@@ -114,14 +114,18 @@ class AnswerSplitter:
         return False
 
     def _turns(self, conversation: Conversation) -> dict[int, Turn]:
-        return {turn.message: turn for turn in self._finder(conversation)}
+        # If a template moves an answer's text away from its calls, the first of the two parts stands for the answer.
+        return {turn.message: turn for turn in reversed(self._finder(conversation))}
 
     def _is_in_place(self, example: Example, index: int, shapes: _Shapes) -> bool:
         """Whether an example has an answer as it will be generated. False if only rendering it again can tell."""
         turn = example.turns.get(index)
         if turn is None or not self._keeps(example.conversation, shapes.of(index)):
             return False
-        return shows(example.text[turn.start : turn.stop], example.conversation.reasoning.get(index, ""))
+        text = example.text[turn.start : turn.stop]
+        return shows(text, example.conversation.reasoning.get(index, "")) and _has_text(
+            text, example.conversation, index
+        )
 
     def _keeps(self, conversation: Conversation, shape: _Shape | None) -> bool:
         """Whether the template writes an answer of this shape as it is generated. Each shape is tried once."""
@@ -166,6 +170,8 @@ class AnswerSplitter:
         prompt = self.template.prompt(messages[:-1], whole.variables) if has_prompt else conversation.text[:start]
         if conversation.text[:start].startswith(prompt):
             prompt = conversation.text[:start]  # The template has no generation prompt, or writes more than it.
+        elif conversation.text.startswith(prompt) and len(prompt) <= stop:
+            start = len(prompt)
         has_calls = "tool_calls" in messages[-1]
         thought = whole.reasoning.get(index, "")
         answer = conversation.text[start:stop]
@@ -177,6 +183,8 @@ class AnswerSplitter:
                 f"that takes it, {or_ignore(REASONING)}",
                 blames_option=True,
             )
+        if not _has_text(answer, whole, index):
+            raise BadInput(f"the chat template puts the text of message {index} outside its turn")
         earlier = {at: turn for at, turn in turns.items() if at < index}
         is_same_history = prompt.startswith(
             conversation.text[: max((turn.stop for turn in earlier.values()), default=0)]
@@ -234,6 +242,10 @@ class _Shapes:
             question_follows=self.last_question > index,
             text_answer_follows=self.last_text_answer > index,
         )
+
+
+def _has_text(turn: str, conversation: Conversation, index: int) -> bool:
+    return all(shows(turn, text) for text in conversation.texts(index))
 
 
 def _answer(has_reasoning: bool, has_text: bool, has_calls: bool) -> Message:

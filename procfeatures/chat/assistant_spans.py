@@ -116,7 +116,9 @@ class _Search:
             for at in dict.fromkeys((start + spaces, start)):  # The template may have trimmed the spaces.
                 if (length := common_length(prefix, self.text, at)) >= needed:
                     return at + length
-        prefix, _, needed = self.probe.prefix(self._context(before), end_sentinel(before))
+        prefix, closing, needed = self.probe.prefix(self._context(before), end_sentinel(before))
+        if message["role"] == "tool" and self.probe.header not in prefix:
+            needed = closing  # The model's turn goes on, and the prompt may only add the start of its reasoning.
         length = common_length(prefix, self.text, start)
         if length < needed:
             raise _cannot_find_turns("the text before an answer is not the template's generation prompt")
@@ -162,8 +164,13 @@ class _Search:
         next_has_no_sentinel = (
             bool(following) and following[0]["role"] != "assistant" and index + 1 not in self.places.starts
         )
-        if own_end is not None and ("tool_calls" not in message or own_end > self.places.ends.get(index + 1, stop)):
+        if own_end is not None and "tool_calls" not in message:
             return self._first_ending(endings, own_end, stop, default=own_end)
+        if own_end is not None and own_end > self.places.ends.get(index + 1, stop):
+            # The text was moved after the tool results, and the next answer may follow it in the same turn.
+            return own_end + max(
+                (len(ending) for ending in endings if self.text.startswith(ending, own_end)), default=0
+            )
         if next_has_no_sentinel:
             if any(_contains(message, ending) for ending in endings):
                 raise _cannot_find_turns(f"it acts on how message {index + 1} starts or ends")

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from procfeatures.chat.messages import REASONING, TEXT_BESIDE_CALLS, Message, is_blocks, text_of, texts_of
+from procfeatures.chat.messages import REASONING, TEXT_BESIDE_CALLS, Message, is_blocks, text_of
 from procfeatures.chat.template import PROMPTED, UNPROMPTED, Conversation, Template, sentinel
 from procfeatures.chat.tool_calls import call_forms, with_function
 from procfeatures.columns.features import plain_name
@@ -84,8 +84,7 @@ def _check_texts(conversation: Conversation) -> None:
     for index, message in enumerate(conversation.messages):
         if message["role"] not in ("user", "assistant") or "tool_calls" in message:
             continue
-        for text in texts_of(message):
-            piece = text.rpartition("</think>")[2] if index in conversation.reasoning else text
+        for piece in conversation.texts(index):
             found = conversation.text.find(piece.strip(), position)
             position = max(position, found)
             if found < 0 and not shows(conversation.text, piece):

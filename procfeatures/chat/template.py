@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from procfeatures.chat.messages import Message, is_blocks
+from procfeatures.chat.messages import Message, is_blocks, texts_of
 from procfeatures.compat import hf_processor
 from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.modalities.ignored import or_ignore
@@ -37,6 +37,11 @@ class Conversation:
     text: str = ""
     #: The reasoning of each answer that has any, by its index in `messages`.
     reasoning: Mapping[int, str] = field(default_factory=dict)
+
+    def texts(self, index: int) -> list[str]:
+        """The texts of a message, without any reasoning at their start."""
+        texts = texts_of(self.messages[index])
+        return [text.rpartition("</think>")[2] for text in texts] if index in self.reasoning else texts
 
 
 class Template:

@@ -320,6 +320,7 @@ def test_unseeded_draws_are_found_again_by_a_new_process(tmp_path, run_python, s
         from procfeatures import map_with_processor
 
         source, processor = datasets.Dataset.from_dict({"row": [0]}), transformers.Wav2Vec2FeatureExtractor()
+        random.seed()  # Importing rich, as some versions of datasets do, draws from it, and it then counts as seeded.
         print(map_with_processor(source, processor, function=lambda *_: {"x": [random.random() + np.random.rand()]})[0])
     """
     assert run_python(script(tmp_path, code)).stdout == run_python(script(tmp_path, code)).stdout
