@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 
 from procfeatures.columns.features import LISTS, innermost, is_string
+from procfeatures.compat.global_state import keep_tokenizer_settings
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.modalities import size_limits
@@ -65,6 +67,11 @@ class TextModality(Modality):
                 f"Column {column!r} holds lists of strings, which a tokenizer would take for pairs. If they are words, "
                 'pass processor_kwargs={"is_split_into_words": True}. Otherwise join or pick them in a function=.'
             )
+        if isinstance(feature, LISTS) and _joins_words(self.processor):
+            raise ProcFeaturesError(
+                f"Column {column!r} holds words, which {self.processor.name} would join without spaces, as in "
+                '"Rainfell". Load the tokenizer with from_pretrained(..., add_prefix_space=True).'
+            )
         if is_string(feature) and self.processor.kwargs["text"].get("is_split_into_words"):
             raise ProcFeaturesError(
                 f"is_split_into_words=True needs lists of words, but column {column!r} holds strings. Remove it."
@@ -87,3 +94,17 @@ def takes_words(processor: Processor) -> bool:
     """Whether a row is a list of words: under `is_split_into_words`, or for a tokenizer that takes a box per word."""
     split = processor.kwargs["text"].get("is_split_into_words")
     return bool(split) or "boxes" in parameters(processor.parts["text"].__call__)
+
+
+def _joins_words(processor: Processor) -> bool:
+    """Whether split words lose the space that the tokenizer keeps in a sentence, as with byte-level BPE."""
+    tokenizer: Any = processor.tokenizer
+    if not processor.kwargs["text"].get("is_split_into_words"):
+        return False
+    with keep_tokenizer_settings(tokenizer):
+        try:
+            words = tokenizer(["Rain", "fell"], is_split_into_words=True, add_special_tokens=False)["input_ids"]
+        except AssertionError:  # Older versions of transformers refuse this themselves.
+            return True
+        sentence = tokenizer("Rain fell", add_special_tokens=False)["input_ids"]
+    return " " in tokenizer.decode(sentence).strip() and " " not in tokenizer.decode(words).strip()

@@ -50,6 +50,16 @@ def text_of(processor, columns, **options):
         {"messages": [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in MESSAGES]},
         {"instruction": "Add.", "input": "1 and 2", "output": "3", "system": "Be brief."},
         {"prompt": MESSAGES[:2], "completion": MESSAGES[2:]},
+        {"prompt": MESSAGES[1]["content"], "completion": MESSAGES},
+        {"Instruction": "Add.", "\ufeffINPUT": "1 and 2", " output ": "3", "System Prompt": "Be brief."},
+        {"input": "Add.\n\n1 and 2", "output": "3", "system": "Be brief."},
+        {"query": "Add.\n\n1 and 2", "response": "3", "system_prompt": "Be brief.", "history": []},
+        {"Messages": [{"Role": each["role"], "Content ": each["content"]} for each in MESSAGES]},
+        {"messages": [{"role": each["role"], "text": each["content"]} for each in MESSAGES]},
+        *(
+            {"messages": [{**each, "content": [{"type": "text", key: each["content"]}]} for each in MESSAGES]}
+            for key in ("value", "content")
+        ),
     ],
 )
 def test_each_form(smollm, columns, labels, assert_same):
@@ -62,23 +72,6 @@ def test_a_text_column_still_wins_unless_turns_are_asked_for(smollm):
     columns = {"instruction": "a", "input": None, "output": "b", "text": "a b"}
     assert text_of(smollm, columns) == "a b"
     assert "user\na<|im_end|>" in text_of(smollm, columns, labels="assistant")
-
-
-@pytest.mark.parametrize("prompt", ["a", MESSAGES[:2]])
-def test_preferences_are_two_texts(smollm, prompt):
-    source = Dataset.from_dict(
-        {"prompt": [prompt], "chosen": [MESSAGES[2:]], "rejected": [[{**MESSAGES[2], "content": "no no"}]]}
-    )
-    with pytest.raises(ProcFeaturesError, match=r"'chosen' and 'rejected'[\s\S]*prefix="):
-        map_with_processor(source, smollm)
-    for side in ("chosen", "rejected"):
-        inputs = {"prompt": "prompt", "completion": side}
-        source = map_with_processor(
-            source, smollm, inputs=inputs, labels="completion", prefix=side + "_", remove_columns=[]
-        )
-    batch = Collator(source, smollm)(list(source))
-    answers = [smollm.decode(labels[labels != -100]) for labels in (batch["chosen_labels"], batch["rejected_labels"])]
-    assert answers == ["3<|im_end|>", "no no<|im_end|>"]
 
 
 def test_a_prefix_lets_a_row_hold_several_texts(bert, assert_same):
@@ -118,12 +111,17 @@ def with_call(call):
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5"])
 def test_tools_and_arguments_as_json(name):
     tokenizer = templates.tokenizer_for(name)
-    expected = tokenizer.apply_chat_template(with_call(CALL), tools=templates.TOOLS, tokenize=False)
+    expected = tokenizer.apply_chat_template(
+        with_call(CALL), tools=templates.TOOLS, tokenize=False, add_generation_prompt=True
+    )
     called = [
         SHAREGPT[0],
         {"from": "function_call", "value": json.dumps(CALL["function"])},
         {"from": "observation", "value": "rain"},
     ]
+    by_role = [MESSAGES[1], {"role": "function_call", "content": called[1]["value"]}, with_call(CALL)[2]]
+    assert text_of(tokenizer, {"messages": by_role, "functions": json.dumps(templates.TOOLS)}) == expected
+    assert text_of(tokenizer, {"chat": by_role, "offered": templates.TOOLS}, inputs="chat") == expected
     for messages in (with_call(CALL), with_call(AS_TEXT), called):
         for tools in (templates.TOOLS, json.dumps(templates.TOOLS), list(map(json.dumps, templates.TOOLS))):
             assert text_of(tokenizer, {"messages": messages, "tools": tools}) == expected
@@ -241,8 +239,9 @@ def test_a_stream_of_json_messages(smollm, tmp_path, assert_same):
 def test_a_result_that_is_a_structure_is_shown_and_not_learnt(name, result):
     messages, tokenizer = copy.deepcopy(templates.WITH_TOOLS["call"]), templates.tokenizer_for(name)
     messages[2]["content"] = result
-    runs = templates.stretches(tokenizer, *templates.process(tokenizer, messages))
-    assert [flag for text, flag in runs if json.dumps(result) in text] == [False]
+    (rows,) = templates.process(tokenizer, [(messages, None)])
+    runs = [run for row in rows for run in templates.stretches(tokenizer, *row)]
+    assert {flag for text, flag in runs if json.dumps(result) in text} == {False}
     assert ["_in" in text and "_out" not in text for text, flag in runs if flag] == [True] * 3
 
 
@@ -262,7 +261,11 @@ def test_openais_older_calls():
     ("message", "error"),
     [
         ({"role": "developer", "content": "a"}, "leaves out message 1, whose role is 'developer'"),
-        ({"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}]}, "a block of type 'thinking'"),
+        ({"role": "assistant", "content": [{"type": "chart", "of": "a"}]}, r"block of type 'chart'.*ignore=\[.chart"),
+        ({"role": "assistant", "content": "a", "function_calls": "f()"}, r"'function_calls' of message 1.*ignore="),
+        ({"role": "assistant", "content": "Tags: <think>a</think> b"}, "leaves out some of the text of message 1"),
+        ({"role": "assistant", "content": "<think>Let me see"}, "never closes it"),
+        ({"role": "assistant", "content": [{"type": "text", "words": "a"}]}, 'expected a string under "text"'),
         ({"role": "assistant", "content": 42}, "expected text or blocks"),
     ],
 )

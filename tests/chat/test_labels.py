@@ -3,30 +3,16 @@
 import json
 
 import pytest
-import torch
 import transformers
 from conformance import templates, tiny
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
+from support.chats import END, chat, learnt
 
 from procfeatures import ProcFeaturesError, infer_features, map_with_processor
 
 pytestmark = pytest.mark.slow
-
-END = "<|im_end|>"
-
-
-def chat(*texts):
-    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
-
-
-def learnt(row, processor):
-    """The stretches of a row that carry loss."""
-    carries = row["labels"] != -100
-    assert torch.equal(row["labels"][carries], row["input_ids"][carries])
-    runs = templates.stretches(processor, row["input_ids"].tolist(), carries.tolist())
-    return [text for text, flag in runs if flag]
 
 
 def one_row(processor, labels="assistant", options=None, **columns):
@@ -77,8 +63,8 @@ def test_no_content_confuses_it(name, header, end):
 )
 def test_templates_of_each_kind(name):
     verdicts, differences = templates.check(name)
-    assert {verdicts[title] for title in ("turns", "reasoning", "inline reasoning", "spaces")} == {"right"}
-    assert set(verdicts.values()) <= {"right", "not taken"}
+    assert {verdicts[title] for title in ("turns", "prompt", "reasoning as inline", "flags", "spaces")} == {"right"}
+    assert set(verdicts.values()) <= {"right", "refused"}
     assert differences is None or differences <= {"white space"}
 
 
@@ -100,11 +86,13 @@ def test_answers_that_come_first_or_follow_each_other_or_are_exempt(smollm):
 
 def test_a_template_without_special_tokens_or_a_generation_prompt(gpt2):
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
-    row = one_row(gpt2, options={"chat_template": template}, messages=chat("a", "yes", "assistant: b", "no"))
-    assert learnt(row, gpt2) == [" yes", " no"]  # The space belongs to the answer's first token.
+    source = Dataset.from_dict({"messages": [chat("a", "yes", "assistant: b", "no")]})
+    rows = map_with_processor(source, gpt2, labels="assistant", processor_kwargs={"chat_template": template})
+    # The space belongs to the answer's first token. Only EOS can stop generation here.
+    assert [learnt(row, gpt2) for row in rows] == [[" yes<|endoftext|>"], [" no<|endoftext|>"]]
 
 
-@pytest.mark.parametrize("make", [tiny.gpt2, tiny.t5, tiny.roberta])
+@pytest.mark.parametrize("make", [tiny.gpt2, tiny.roberta])
 @pytest.mark.parametrize("ending", ["", "{eos}", "{eos}{eos}"])
 def test_plain_texts_end_in_one_eos(make, ending):
     tokenizer = make()
@@ -115,6 +103,16 @@ def test_plain_texts_end_in_one_eos(make, ending):
     split = one_row(tokenizer, "completion", prompt="Say ", completion="yes" + ending.format(eos=eos))
     assert split["input_ids"].tolist() == expected
     assert split["labels"].tolist() == [-100] * (len(expected) - 2) + expected[-2:]
+
+
+@pytest.mark.parametrize("names", [("prompt", "completion"), ("question", "answer")])
+@pytest.mark.parametrize("saved_alone", [False, True])
+def test_an_encoder_decoder_learns_the_completion_as_its_target(t5, names, saved_alone, tmp_path):
+    if saved_alone:
+        t5.save_pretrained(tmp_path / "t5")
+        t5 = transformers.AutoTokenizer.from_pretrained(tmp_path / "t5")
+    row = one_row(t5, "completion", **dict(zip(names, ("Say yes", "yes"), strict=True)))
+    assert {name: value.tolist() for name, value in row.items()} == dict(t5("Say yes", text_target="yes"))
 
 
 def test_a_prompt_and_a_completion_of_messages(smollm):

@@ -1,0 +1,149 @@
+"""Each answer is trained as it will be generated, and prompts end where generation starts."""
+
+import json
+
+import pytest
+from conformance import templates
+from datasets import Dataset
+from support.chats import END, chat, learnt, one, sample_file
+
+from procfeatures import ProcFeaturesError, infer_features, map_with_processor
+
+pytestmark = [pytest.mark.slow, pytest.mark.newest]
+
+THINKING = [
+    *chat("Is 91 prime?"),
+    {"role": "assistant", "content": "No.", "reasoning_content": "7 times 13."},
+    *chat("And 97?"),
+    {"role": "assistant", "content": "Yes.", "reasoning_content": "No divisor."},
+]
+
+
+@pytest.fixture(scope="module")
+def qwen3():
+    return templates.tokenizer_for("qwen3")
+
+
+def texts(rows, tokenizer):
+    return [tokenizer.decode(row["input_ids"]) for row in rows]
+
+
+@pytest.mark.parametrize("how", ["stored", "stream", "processes"])
+def test_a_template_that_rewrites_history_gives_a_row_for_each_answer(qwen3, how):
+    source = sample_file("reasoning.jsonl").add_column("id", ["first", "second"])
+    expected = [source[0]["messages"][:2], source[0]["messages"], source[1]["messages"]]
+    given = source.to_iterable_dataset() if how == "stream" else source
+    rows = list(map_with_processor(given, qwen3, labels="assistant", num_proc=2 if how == "processes" else None))
+    assert texts(rows, qwen3) == qwen3.apply_chat_template(expected, tokenize=False)
+    assert [(row["id"], *learnt(row, qwen3)) for row in rows] == [
+        ("first", f"<think>\n91 is 7 times 13.\n</think>\n\nNo.{END}"),
+        ("first", f"<think>\nNo prime up to 9 divides it.\n</think>\n\nYes.{END}"),
+        ("second", f"<think>\n51 is 3 times 17.\n</think>\n\nNo.{END}"),
+    ]
+    assert list(rows[0]) == ["id", "input_ids", "attention_mask", "labels"]
+
+
+def test_the_plan_counts_rows_and_tokens(qwen3):
+    source = sample_file("reasoning.jsonl")
+    tokens = sum(len(row["input_ids"]) for row in map_with_processor(source, qwen3, labels="assistant"))
+    assert f"about 3 rows and {tokens} tokens" in str(infer_features(source, qwen3, labels="assistant"))
+
+
+def test_the_calls_of_one_turn_share_a_row(qwen3):
+    (rows,) = templates.process(qwen3, [(templates.WITH_TOOLS["reasoning and calls"], templates.TOOLS)])
+    assert [sum(flag for _, flag in templates.stretches(qwen3, *row)) for row in rows] == [3, 1]
+
+
+def test_a_lazy_run_refuses_at_once_wherever_the_long_conversation_is(qwen3):
+    rows = [chat("a", "b")] * 200
+    assert len(map_with_processor(Dataset.from_dict({"messages": rows}), qwen3, labels="assistant", lazy=True)) == 200
+    rows[131] = chat("a", "b", "c", "d")
+    with pytest.raises(ProcFeaturesError, match="Row 131 becomes several rows.*Leave out lazy=True"):
+        map_with_processor(Dataset.from_dict({"messages": rows}), qwen3, labels="assistant", lazy=True)
+
+
+def test_truncation_leaves_out_the_rows_that_it_leaves_without_loss(qwen3):
+    source = Dataset.from_dict({"messages": [chat("a", "b", "c " * 99, "d"), chat("e", "f")], "id": [0, 1]})
+    rows = map_with_processor(source, qwen3, labels="assistant", processor_kwargs={"max_length": 40})
+    assert [(int(row["id"]), learnt(row, qwen3)[0][-len(END) - 1]) for row in rows] == [(0, "b"), (1, "f")]
+
+
+@pytest.mark.parametrize("labels", ["completion", "all"])
+def test_reasoning_that_the_template_deletes_is_learnt_after_the_prompt(labels):
+    tokenizer = templates.tokenizer_for("deepseek_r1_distill")
+    prompt = tokenizer.apply_chat_template(THINKING[:1], tokenize=False, add_generation_prompt=True)
+    answer = "7 times 13.\n</think>\n\nNo.<\uff5cend\u2581of\u2581sentence\uff5c>"
+    (row,) = map_with_processor(one(messages=THINKING[:2]), tokenizer, labels=labels)
+    assert tokenizer.decode(row["input_ids"]) == prompt + answer
+    assert learnt(row, tokenizer) == [answer if labels == "completion" else prompt + answer]
+
+
+def test_glm_learns_to_stop():
+    tokenizer = templates.tokenizer_for("glm4moe")
+    cases = [(chat("a", "b"), None), (templates.WITH_TOOLS["last call"], templates.TOOLS)]
+    stops = [tokenizer.decode(ids[-1:]) for ((ids, flags),) in templates.process(tokenizer, cases) if flags[-1]]
+    assert stops == ["<|user|>", "<|observation|>"]
+
+
+def test_thinking_is_switched_on_for_reasoning():
+    tokenizer = templates.tokenizer_for("qwen3_5_nothink")
+    (row,) = map_with_processor(one(messages=THINKING[:2]), tokenizer, labels="assistant")
+    assert learnt(row, tokenizer) == [f"7 times 13.\n</think>\n\nNo.{END}"]
+    assert "enable_thinking=True" in str(infer_features(one(messages=THINKING), tokenizer, labels="assistant"))
+    with pytest.raises(ProcFeaturesError, match=r"enable_thinking=False.*ignore="):
+        options = {"enable_thinking": False}
+        map_with_processor(one(messages=THINKING), tokenizer, labels="assistant", processor_kwargs=options)
+
+
+@pytest.mark.parametrize("labels", [None, "all"])
+def test_one_text_that_would_lose_reasoning_is_refused(qwen3, labels):
+    with pytest.raises(ProcFeaturesError, match='reasoning of message 1.*labels="assistant"'):
+        map_with_processor(one(messages=THINKING), qwen3, labels=labels)
+
+
+def test_a_column_of_reasoning(qwen3):
+    (row,) = map_with_processor(one(question="Is 91 prime?", thinking="7 times 13.", answer="No."), qwen3)
+    assert qwen3.decode(row["input_ids"]) == qwen3.apply_chat_template(THINKING[:2], tokenize=False)
+
+
+def test_a_processor_gets_each_row_with_its_own_images(smolvlm, make_image):
+    smolvlm.image_processor.do_image_splitting = False
+    # This template has no reasoning in any answer, and opens it in the generation prompt.
+    smolvlm.chat_template = smolvlm.chat_template.replace("Assistant:{%", "Assistant:<think>{%")
+    messages = [*chat("<image>\nWhat?"), THINKING[1], *chat("And? <image>"), THINKING[3]]
+    rows = map_with_processor(one(messages=messages, images=[make_image(40, 60)] * 2), smolvlm, labels="assistant")
+    assert [(len(row["pixel_values"]), *learnt(row, smolvlm)) for row in rows] == [
+        (1, "7 times 13.</think> No.<end_of_utterance>"),
+        (2, "No divisor.</think> Yes.<end_of_utterance>"),
+    ]
+
+
+def test_each_loss_flag(smollm):
+    rows = map_with_processor(sample_file("loss-flags.jsonl"), smollm, labels="assistant")
+    assert [learnt(row, smollm) for row in rows] == [[f"56.{END}"]] * 5
+
+
+@pytest.mark.parametrize("flag", [{"do_train": False}, {"weight": 0.5}, {"lossMask": 0}, {"train_detail": [[0, 1]]}])
+def test_a_flag_that_cannot_be_applied_is_refused(smollm, flag):
+    (name,) = flag
+    source = one(messages=json.dumps([*chat("a"), {"role": "assistant", "content": "b", **flag}]))
+    with pytest.raises(ProcFeaturesError, match=rf"looks like a loss flag.*ignore=\[.{name}"):
+        map_with_processor(source, smollm, labels="assistant")
+    assert learnt(map_with_processor(source, smollm, labels="assistant", ignore=name)[0], smollm) == [f"b{END}"]
+
+
+@pytest.mark.parametrize("name", ["smollm", "smolvlm"])
+def test_a_prompt_ends_with_the_generation_prompt(name, request):
+    processor = request.getfixturevalue(name)
+    source = Dataset.from_dict({"messages": [chat("a " * 60), chat("b"), chat("c", "d")]})
+    whole = texts(map_with_processor(source, processor), processor)
+    ending = f"{END}\n<|im_start|>assistant\n" if name == "smollm" else "<end_of_utterance>\nAssistant:"
+    assert [text.endswith(ending) for text in whole] == [True, True, False]
+    cut = map_with_processor(source, processor, processor_kwargs={"max_length": 50})
+    assert len(cut[0]["input_ids"]) == 50
+    assert texts(cut, processor)[0].endswith(" a" + ending) or texts(cut, processor)[0].endswith(" a " + ending)
+    assert texts(cut, processor)[1:] == whole[1:]
+    bare = map_with_processor(source, processor, processor_kwargs={"add_generation_prompt": False})
+    assert not any(text.endswith(ending) for text in texts(bare, processor))
+    with pytest.raises(ProcFeaturesError, match="leaves no room"):
+        map_with_processor(source, processor, processor_kwargs={"max_length": 4})
