@@ -8,8 +8,8 @@ import re
 
 import pytest
 from conformance import templates, tiny
+from conformance.chats import END, chat, learnt, one, sample_file
 from datasets import Dataset
-from support.chats import END, chat, learnt, one, sample_file
 
 from procfeatures import ProcFeaturesError, infer_features, map_with_processor
 

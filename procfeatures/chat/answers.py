@@ -174,8 +174,7 @@ class AnswerSplitter:
             start = len(prompt)
         has_calls = "tool_calls" in messages[-1]
         thought = whole.reasoning.get(index, "")
-        answer = conversation.text[start:stop]
-        answer = self.form.lead_in(prompt, answer, thought, has_calls) + answer
+        answer = self.form.as_generated(prompt, conversation.text[start:stop], thought, has_calls)
         answer += self._finder.probe(whole).missing_stop(answer, has_calls)
         if not shows(answer, thought):
             raise BadInput(

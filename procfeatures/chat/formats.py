@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from datasets import Features
 
+from procfeatures.chat.columns import ChatColumns
 from procfeatures.chat.media import ChatModality
 from procfeatures.chat.messages import REASONING, Message, parsed, read_messages, text_of
 from procfeatures.chat.template import Template
@@ -16,9 +17,6 @@ from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import BadInput
 from procfeatures.modalities.base import ColumnMapping
 from procfeatures.modalities.registry import MEDIA
-
-if TYPE_CHECKING:
-    from procfeatures.chat.columns import ChatColumns
 
 #: One candidate column mapping: a column for each input.
 Choice = dict[str, str]

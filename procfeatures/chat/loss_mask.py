@@ -22,7 +22,7 @@ _MEDIA_TOKEN = re.compile(r"\w*(image|video|audio|vision|boi|eoi|boa|eoa)\w*_tok
 # The keys that turn an answer's loss on or off, each with the value that means "on".
 _FLAGS = {**dict.fromkeys(("weight", "loss", "loss_weight", "train", "training", "trainable"), True), "masked": False}
 _LIKE_A_FLAG = re.compile(r"(?<![a-z])(loss|weight|train|mask|learn|supervis|ignore|skip|exclude)", re.IGNORECASE)
-_FLAG_VALUES = {0: False, 1: True, "0": False, "1": True, "false": False, "true": True}
+_FLAG_VALUES = {**dict.fromkeys(("0", "0.0", "false"), False), **dict.fromkeys(("1", "1.0", "true"), True)}
 
 
 def is_column_of_flags(name: str, feature: Feature) -> bool:
@@ -56,7 +56,7 @@ def _carries_loss(message: Message, index: int) -> bool:
         for key, value in part.items():
             if not _LIKE_A_FLAG.search(key):
                 continue
-            is_on = _FLAG_VALUES.get(value.lower() if isinstance(value, str) else value) if _is_scalar(value) else None
+            is_on = _FLAG_VALUES.get(str(value).lower())
             means_on = _FLAGS.get(plain_name(key))
             if means_on is None and is_on is None and isinstance(value, str):
                 continue  # Such text is metadata, like the name of a training set.
@@ -68,10 +68,6 @@ def _carries_loss(message: Message, index: int) -> bool:
                 )
             carries &= is_on == means_on
     return carries
-
-
-def _is_scalar(value: object) -> bool:
-    return isinstance(value, (str, int, float))
 
 
 def overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:

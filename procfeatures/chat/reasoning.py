@@ -80,20 +80,22 @@ class ReasoningForm:
         names = [name for name in _SWITCHES if name in self.template.variables]
         return [name for name in names if self._prompt({name: True}) != self._prompt({})]
 
-    def lead_in(self, prompt: str, answer: str, thought: str, has_calls: bool) -> str:
-        """What the model generates between a prompt and the template's text for an answer.
+    def as_generated(self, prompt: str, answer: str, thought: str, has_calls: bool) -> str:
+        """What the model generates after a prompt, given the template's text for the answer.
 
-        That is the reasoning, if the template deletes it, or the end of empty reasoning that the prompt has opened.
+        It has the reasoning even if the template deletes that, and closes any reasoning that the prompt has opened.
         """
         found = self._findings
         if found.tags is None:
-            return ""
-        is_open = prompt.rstrip().endswith(found.tags.open.strip())
-        close = found.tags.close.strip()
+            return answer
+        opening, closing = (tag.strip() for tag in found.tags)
+        is_open = prompt.rstrip().endswith(opening)
+        if is_open and answer.lstrip().startswith(opening):
+            answer = answer.lstrip().removeprefix(opening)
         if thought and not (found.in_calls if has_calls else found.in_text):
             start = "" if is_open else found.tags.open
-            return start + thought + ("" if answer.lstrip().startswith(close) else found.tags.close)
-        return found.tags.close if is_open and close not in answer else ""
+            return start + thought + ("" if answer.lstrip().startswith(closing) else found.tags.close) + answer
+        return found.tags.close + answer if is_open and closing not in answer else answer
 
     def _formed(self, message: Message, index: int, keep: bool) -> tuple[Message, str]:
         found = self._findings

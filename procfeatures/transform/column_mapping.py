@@ -5,6 +5,7 @@ from itertools import permutations
 
 from datasets import Features
 
+from procfeatures.chat import find_columns
 from procfeatures.chat.columns import ChatColumns
 from procfeatures.chat.formats import SIDES, Choice, is_dialogue
 from procfeatures.chat.media import ChatModality
@@ -50,7 +51,7 @@ def find_mapping(search: Search, template: Template) -> ColumnMapping:
         return mapping
     named = set(mapping) if options.inputs is not None else set()
     if is_dialogue(mapping):
-        mapping = _with_media(chat.with_companions(mapping), search)
+        mapping = _with_media(find_columns.with_companions(chat, mapping), search)
     # An argument that `processor_kwargs` sets for all rows does not also come from a column.
     given = set(options.processor_kwargs or ()) - named
     mapping = {argument: columns for argument, columns in mapping.items() if argument not in given}
@@ -76,8 +77,8 @@ def parse_mapping(given: object, processor: Processor, chat: ChatColumns) -> Col
         raise ProcFeaturesError(f"inputs= takes a column name, a list or a dict, not {given!r}.")
     known = processor.arguments() - _SETTINGS
     if "text" in processor.parts:
-        known |= {"word_labels", *(chat.arguments if is_dialogue(mapping) else ["messages"])}
-        chat.check(mapping)
+        known |= {"word_labels", *(find_columns.known_arguments(chat) if is_dialogue(mapping) else ["messages"])}
+        find_columns.check_arguments(chat, mapping)
     if hasattr(processor.tokenizer, "set_prefix_tokens"):
         known.add("language")
     for argument, columns in mapping.items():
@@ -196,9 +197,9 @@ def _find_text(search: Search, found: dict[str, str], chat: ChatColumns) -> Choi
     strings = [name for name, f in features.items() if is_string(innermost(f)) and name not in found.values()]
     usual = [choice for choice in text.USUAL if set(choice.values()) <= set(strings)]
     usual = [a for a in usual if not any(set(a.values()) < set(b.values()) for b in usual)]
-    choices = [*usual, *chat.by_name()]
+    choices = [*usual, *find_columns.choices_by_name(chat)]
     if not choices or chat.labels not in (None, "all"):
-        choices = chat.choices() or choices
+        choices = find_columns.choices(chat) or choices
     has_media = bool(found.keys() & MEDIA)
     if chat.labels not in (None, "all") and len(strings) > 1 and not any(map(is_dialogue, choices)):
         pairs = permutations(_likeliest_texts(strings, search), 2)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 from conformance import templates
+from conformance.chats import END, chat, learnt, one, sample_file
 from datasets import Dataset
-from support.chats import END, chat, learnt, one, sample_file
 
 from procfeatures import ProcFeaturesError, infer_features, map_with_processor
 
@@ -58,7 +58,7 @@ def test_a_lazy_run_refuses_at_once_wherever_the_long_conversation_is(qwen3):
     rows = [chat("a", "b")] * 200
     assert len(map_with_processor(Dataset.from_dict({"messages": rows}), qwen3, labels="assistant", lazy=True)) == 200
     rows[131] = chat("a", "b", "c", "d")
-    with pytest.raises(ProcFeaturesError, match="Row 131 becomes several rows.*Leave out lazy=True"):
+    with pytest.raises(ProcFeaturesError, match=r"Row 131 becomes several rows.*Leave out lazy=True"):
         map_with_processor(Dataset.from_dict({"messages": rows}), qwen3, labels="assistant", lazy=True)
 
 
@@ -97,7 +97,7 @@ def test_thinking_is_switched_on_for_reasoning():
 
 @pytest.mark.parametrize("labels", [None, "all"])
 def test_one_text_that_would_lose_reasoning_is_refused(qwen3, labels):
-    with pytest.raises(ProcFeaturesError, match='reasoning of message 1.*labels="assistant"'):
+    with pytest.raises(ProcFeaturesError, match=r'reasoning of message 1.*labels="assistant"'):
         map_with_processor(one(messages=THINKING), qwen3, labels=labels)
 
 
@@ -108,13 +108,13 @@ def test_a_column_of_reasoning(qwen3):
 
 def test_a_processor_gets_each_row_with_its_own_images(smolvlm, make_image):
     smolvlm.image_processor.do_image_splitting = False
-    # This template has no reasoning in any answer, and opens it in the generation prompt.
-    smolvlm.chat_template = smolvlm.chat_template.replace("Assistant:{%", "Assistant:<think>{%")
+    # The generation prompt opens the reasoning, so no row is the template's own text.
+    smolvlm.chat_template += "{% if add_generation_prompt %}<think>{% endif %}"
     messages = [*chat("<image>\nWhat?"), THINKING[1], *chat("And? <image>"), THINKING[3]]
     rows = map_with_processor(one(messages=messages, images=[make_image(40, 60)] * 2), smolvlm, labels="assistant")
     assert [(len(row["pixel_values"]), *learnt(row, smolvlm)) for row in rows] == [
-        (1, "7 times 13.</think> No.<end_of_utterance>"),
-        (2, "No divisor.</think> Yes.<end_of_utterance>"),
+        (1, "7 times 13.</think>No.<end_of_utterance>"),
+        (2, "No divisor.</think>Yes.<end_of_utterance>"),
     ]
 
 

@@ -5,10 +5,10 @@ import json
 import pytest
 import transformers
 from conformance import templates, tiny
+from conformance.chats import END, chat, learnt
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
-from support.chats import END, chat, learnt
 
 from procfeatures import ProcFeaturesError, infer_features, map_with_processor
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from conformance import templates
-from support.chats import END, chat, learnt, one, sample_file
+from conformance.chats import END, chat, learnt, one, sample_file
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor
 

@@ -262,7 +262,9 @@ def check(name):
         takes_tools = title in WITH_TOOLS and "ignores tools" not in results[title, "tools"]
         tools, rows = (TOOLS, results[title, "tools"]) if takes_tools else (None, results[title, None])
         if isinstance(rows, str):
-            is_the_templates = re.search("leaves out|fails on these|TemplateError|has no place", rows)
+            is_the_templates = re.search(
+                "leaves out|fails on these|TemplateError|has no place|not the template.s generation", rows
+            )
             is_needless = title.startswith("reasoning") and title in PLAIN and _can_reason(tokenizer)
             verdicts[title] = "refused" if is_the_templates and not is_needless else f"NEEDLESSLY REFUSED: {rows}"
             continue

@@ -119,7 +119,8 @@ def test_messages_that_name_their_own_files(vlm, tmp_path, assert_rows, make_ima
     content = [{"type": "image", "path": str(tmp_path / "a.tiff")}, {"type": "text", "text": "Hi"}]
     processed = map_with_processor(Dataset.from_dict({"messages": [[{"role": "user", "content": content}]]}), vlm)
     content[0] = {"type": "image", "image": make_image(30, 30)}
-    expected = vlm.apply_chat_template([[{"role": "user", "content": content}]], tokenize=True, return_dict=True, **PT)
+    options = {"tokenize": True, "return_dict": True, "add_generation_prompt": True, **PT}
+    expected = vlm.apply_chat_template([[{"role": "user", "content": content}]], **options)
     assert_rows(processed, [expected])
 
 

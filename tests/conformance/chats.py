@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import torch
-from conformance import templates
 from datasets import Dataset, load_dataset
+
+from conformance import templates
 
 END = "<|im_end|>"
 
