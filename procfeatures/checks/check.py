@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import torch
 
-from procfeatures.checks.forward_pass import check_forward_pass
+from procfeatures.checks.forward_pass import ForwardPass, check_forward_pass
+from procfeatures.checks.named_classes import numbering_problems, string_problems
 from procfeatures.checks.report import Report
 from procfeatures.checks.scan import chunk_of, scan
 from procfeatures.checks.statistics import Statistics
@@ -14,9 +16,10 @@ from procfeatures.collate import model_info
 from procfeatures.collate.collator import Collator
 from procfeatures.collate.data_sample import DataSample, is_numeric
 from procfeatures.collate.model_info import ModelLimits
+from procfeatures.collate.model_runner import Runner
 from procfeatures.collate.special_tokens import SpecialTokens
-from procfeatures.columns.features import innermost, is_string, leaves
-from procfeatures.columns.roles import LABELS, Role, RoleKind
+from procfeatures.columns.features import leaves
+from procfeatures.columns.roles import DOCUMENT_LENGTHS, LABELS, Role, RoleKind
 from procfeatures.columns.shapes import rank_of
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import HFProcessor
@@ -24,7 +27,7 @@ from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.processor import parts_of
 from procfeatures.read.sample import is_stored, sample_rows
-from procfeatures.sources import Data, Source, features_of, splits_of
+from procfeatures.sources import Data, Source, Split, features_of, splits_of
 
 # How many rows are sampled, with and without images or audio.
 _HEAVY_ROWS = 64
@@ -51,9 +54,9 @@ def check(dataset: Data, processor: HFProcessor | None, model: torch.nn.Module |
         >>> from transformers import AutoTokenizer
         >>> from procfeatures import check, map_with_processor
         >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
-        >>> dataset = Dataset.from_dict({"text": ["Hello world", "Hi"], "label": ["good", "bad"]})
+        >>> dataset = Dataset.from_dict({"text": ["Hello world", "Hi"], "label": [0, None]})
         >>> check(map_with_processor(dataset, tokenizer), tokenizer).problems
-        ["Column 'label' holds text, so batches have no labels. Call class_encode_column('label')."]
+        ["Column 'label' has None in row 1. Fix or remove those rows."]
     """
     splits = splits_of(dataset)
     checker = _Checker(dataset, processor, model)
@@ -61,43 +64,55 @@ def check(dataset: Data, processor: HFProcessor | None, model: torch.nn.Module |
     problems = list(checker.refusals)
     if checker.collator is None:
         return Report([], problems)
+    passes = {}
     for split, source in splits.items():
-        figures, found = checker.check(source)
+        passes[split] = checker.check(source)
+        figures = passes[split].lines
+        found = passes[split].problems
         if split is not None:
             figures = [f"{split}: {figures[0]}", *(f"  {line}" for line in figures[1:])]
             found = [f"Split {split!r}: {problem}" for problem in found]
         lines += figures
         problems += found
+    if checker.runner is not None:
+        lines += filter(None, [checker.runner.note])
+        problems += _without_loss(passes, checker.runner.info.name)
     return Report(lines, problems)
 
 
 class _Checker:
     def __init__(self, dataset: Data, processor: HFProcessor | None, model: torch.nn.Module | None) -> None:
         parts = {} if processor is None else parts_of(processor)
-        self.model = None if model is None else model_info.unwrapped(model)
         self.special_tokens = SpecialTokens(parts.get("text"))
-        self.limits = ModelLimits() if self.model is None else ModelLimits.of(self.model)
-        info = None if self.model is None else model_info.ModelInfo.of(self.model)
-        self.target_settings = model_info.target_settings(info, parts.get("images"), has_pixel_mask=False)
+        self.limits = ModelLimits() if model is None else ModelLimits.of(model_info.unwrapped(model))
+        self.info = None if model is None else model_info.ModelInfo.of(model)
+        self.target_settings = model_info.target_settings(self.info, parts.get("images"), has_pixel_mask=False)
         self.refusals: list[str] = []
         without_model = _collator(dataset, processor, None)
         with_model = without_model if model is None else _collator(dataset, processor, model)
         if isinstance(with_model, str):
             self.refusals.append(with_model)
+        self.runner = None
+        if model is not None and not self.refusals:
+            try:
+                self.runner = Runner.of(model)
+            except ProcFeaturesError as error:
+                self.refusals.append(f"The model could not be tried, because {error}. Check it once it can run.")
         self.collator_without_model = without_model if isinstance(without_model, Collator) else None
         self.collator = with_model if isinstance(with_model, Collator) else self.collator_without_model
 
-    def check(self, source: Source) -> tuple[list[str], list[str]]:
-        """One split's lines of statistics, of which the first says what was read, and its problems."""
+    def check(self, source: Source) -> ForwardPass:
+        """One split's problems and lines of statistics, of which the first says what was read."""
         assert self.collator is not None
         roles = self.collator.roles
-        features = {name: f for name, f in DataSample.of_dataset(source).features.items() if is_numeric(f)}
-        features = {name: feature for name, feature in features.items() if self.collator.takes(name)}
+        columns = DataSample.of_dataset(source).features
+        features = {name: each for name, each in columns.items() if is_numeric(each) and self.collator.takes(name)}
+        named = [name for name in columns if roles[name].kind is RoleKind.CLASS_NAMES]
         paths = [path for path, _ in leaves(features) if path.count(".") <= 1]
         heavy = [path for path in paths if _is_heavy(path, features, roles)]
-        rows = sample_rows(source, _HEAVY_ROWS if heavy or is_stored(source) else _LIGHT_ROWS, features)
+        rows = sample_rows(source, _HEAVY_ROWS if heavy or is_stored(source) else _LIGHT_ROWS, [*features, *named])
         if not rows:
-            return ["no rows"], ["There are no rows."]
+            return ForwardPass(["There are no rows."], ["no rows"])
         stacked = list(filter(self.collator.stacks, features))
         statistics = Statistics(features, roles, self.special_tokens, self.limits, self.target_settings, stacked)
         if is_stored(source):
@@ -116,30 +131,36 @@ class _Checker:
             statistics.add_values(chunk)
             statistics.add_lengths(chunk)
         statistics.add_shapes(rows)
-        problems = statistics.problems() + _unusable_labels(features_of(source), features)
-        lines = [title, *statistics.lines(), *self._left_out(source, rows)]
-        # Rows with known problems are not run: an id outside the vocabulary would leave a GPU unusable.
-        if not problems and not self.refusals:
-            problems = self._try_batch(rows)
-        return lines, problems
-
-    def _left_out(self, source: Source, rows: Mapping[int, Row]) -> list[str]:
-        """A line that lists the columns which batches leave out, if there are any."""
-        assert self.collator is not None
         kept = self.collator.columns_of(list(rows.values())[:_BATCH_ROWS])
-        names = [name for name in DataSample.of_dataset(source).features if name not in kept]
-        return [f"left out of batches: {', '.join(names)}"] if names else []
+        lines = [title, *statistics.lines(), *self._left_out(columns, kept)]
+        problems = statistics.problems() + numbering_problems(features, self.info)
+        for name in filter(kept.__contains__, named):
+            problems += string_problems(name, source, rows, self.info)
+        # Rows with known problems are not run: an id outside the vocabulary would leave a GPU unusable.
+        if problems or self.refusals:
+            return ForwardPass(problems, lines)
+        tried = self._try_batch(rows)
+        no_loss = ["no loss: fit only for inference"] if tried.has_loss is False else []
+        return replace(tried, lines=[*lines, *tried.lines, *no_loss])
 
-    def _try_batch(self, rows: Mapping[int, Row]) -> list[str]:
-        """Collate some rows, run the model on them if there is one, and return the problems."""
+    def _left_out(self, columns: Collection[str], kept: Collection[str]) -> list[str]:
+        """Lines that list the columns which batches leave out, and those which `Trainer` would not pass on."""
+        found = {"left out of batches": [name for name in columns if name not in kept]}
+        if self.runner is not None and self.runner.model.main_input_name in kept:
+            others = [name for name in kept if name not in (*LABELS, DOCUMENT_LENGTHS)]
+            found["not taken by the model"] = [name for name in others if not self.runner.takes(name)]
+        return [f"{title}: {', '.join(names)}" for title, names in found.items() if names]
+
+    def _try_batch(self, rows: Mapping[int, Row]) -> ForwardPass:
+        """Collate some rows, and run the model on them if there is one."""
         assert self.collator is not None
         try:
             self.collator(list(rows.values())[:: max(1, len(rows) // _BATCH_ROWS)])
         except ProcFeaturesError as error:
-            return [str(error)]
-        if self.model is None:
-            return []
-        return check_forward_pass(self.model, rows, self.collator, self.collator_without_model)
+            return ForwardPass([str(error)])
+        if self.runner is None:
+            return ForwardPass()
+        return check_forward_pass(self.runner, rows, self.collator, self.collator_without_model)
 
 
 def _collator(dataset: Data, processor: HFProcessor | None, model: torch.nn.Module | None) -> Collator | str:
@@ -150,12 +171,15 @@ def _collator(dataset: Data, processor: HFProcessor | None, model: torch.nn.Modu
         return str(error)
 
 
-def _unusable_labels(stored: Mapping[str, Feature], taken: Collection[str]) -> list[str]:
-    if any(name in taken for name in LABELS):
+def _without_loss(passes: Mapping[Split, ForwardPass], model: str) -> list[str]:
+    """A split for evaluation may lack labels. It is a problem if the one for training does, or if all do."""
+    if getattr(passes.get("train"), "has_loss", None) is not False and any(
+        each.has_loss is not False for each in passes.values()
+    ):
         return []
-    texts = [name for name in LABELS if is_string(innermost(stored.get(name)))]
     return [
-        f"Column {name!r} holds text, so batches have no labels. Call class_encode_column({name!r})." for name in texts
+        f"{model} gives no loss on these batches, so they are fit only for inference. To train, name the column of "
+        "labels 'labels', or map with labels= for a language model, and load a model with a head for the task."
     ]
 
 

@@ -62,6 +62,13 @@ class Faults:
         ]
 
 
+def single_value(column: str, value: object) -> str:
+    return (
+        f"Column {column!r} has only the label {value!r} in the rows that were read, so there is nothing to tell "
+        "apart. Check how the labels were made. If the rows are sorted by label, shuffle before you split or stream."
+    )
+
+
 def rows_text(first: Sequence[int], count: int) -> str:
     more = f" and {count - len(first):,} more" if count > len(first) else ""
     return f"{'row' if count == 1 else 'rows'} {', '.join(map(str, first))}{more}"

@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 from datasets import ClassLabel
 
-from procfeatures.checks.report import Faults, Tally
+from procfeatures.checks.answers import AnswerEnds
+from procfeatures.checks.report import Faults, Tally, single_value
 from procfeatures.checks.scan import ScanChunk
 from procfeatures.collate.model_info import ModelLimits
 from procfeatures.collate.special_tokens import SpecialTokens
@@ -53,6 +54,10 @@ class Statistics:
         self._unknown: Counter[str] = Counter()
         self._tokens: Counter[str] = Counter()
         self._with_loss: Counter[str] = Counter()
+        self._answers: dict[str, AnswerEnds] = {}
+        #: For the labels that must vary, a few of their values and how many there are in all.
+        self._values: dict[str, set[float]] = defaultdict(set)
+        self._counts: Counter[str] = Counter()
 
     def add_values(self, chunk: ScanChunk) -> None:
         for path, vectors in chunk.vectors.items():
@@ -60,10 +65,10 @@ class Statistics:
             if vectors.values.dtype.kind == "f":
                 broken = vectors.rows_with(~np.isfinite(vectors.values))
                 self.faults.add(path, broken, "values that are NaN, infinite or None", _FIX_ROWS)
-            if role.kind is RoleKind.CLASSES and self.limits.regresses:
-                continue
-            if role.kind is RoleKind.CLASSES:
+            if role.kind is RoleKind.CLASSES and self._has_choices:
                 self._add_choices(path, vectors, chunk)
+                self._add_row_classes(path, vectors, IGNORED)  # The right choice may always come first.
+            elif role.kind is RoleKind.CLASSES:
                 self.add_classes(path, vectors, IGNORED)
             elif path.endswith("class_labels"):  # A row may have no objects.
                 self._count_classes(path, vectors, IGNORED)
@@ -98,6 +103,19 @@ class Statistics:
         self.faults.add(path, rows, what, fix)
 
     def add_classes(self, path: str, labels: Vectors, ignored: int) -> None:
+        self._add_row_classes(path, labels, ignored)
+        self._add_variety(path, labels.values[labels.values != ignored])
+
+    def _add_variety(self, path: str, values: np.ndarray) -> None:
+        self._counts[path] += values.size
+        if values.size and len(self._values[path]) < 2:
+            self._values[path] |= {values.min().item(), values.max().item()}
+
+    @property
+    def _has_choices(self) -> bool:
+        return "input_ids" in self.features and rank_of(self.features["input_ids"]) == 2
+
+    def _add_row_classes(self, path: str, labels: Vectors, ignored: int) -> None:
         self._count_classes(path, labels, ignored)
         without = np.setdiff1d(labels.rows, labels.rows_with(labels.values != ignored))
         self.faults.add(path, without, "no class at all", _FIX_ROWS)
@@ -121,9 +139,19 @@ class Statistics:
         unknown = [
             f"Most tokens in column {name!r} are unknown to the tokenizer. Check the texts' language and case."
             for name, count in self._unknown.items()
-            if count > self._tokens[name] / 2
+            if count > self._tokens[name] / 2 and self.roles[name].kind is RoleKind.IDS
         ]
-        return [*self.faults.sentences(), *self._shapes.unusual().sentences(), *unknown]
+        constant = [
+            single_value(path, self._class_name(path, *values))
+            for path, values in self._values.items()
+            if len(values) == 1 and self._counts[path] > 1 and min(values) >= 0
+        ]
+        unfinished = [problem for answers in self._answers.values() for problem in answers.problems()]
+        return [*self.faults.sentences(), *self._shapes.unusual().sentences(), *unknown, *constant, *unfinished]
+
+    def _class_name(self, path: str, value: float) -> str | float:
+        leaf = innermost(self.features.get(path))
+        return leaf.names[int(value)] if isinstance(leaf, ClassLabel) and value < leaf.num_classes else value
 
     def _at_the_limit(self, tally: Tally) -> str:
         """Truncation leaves many rows at one length, be it the model's limit or one of the user's."""
@@ -180,8 +208,14 @@ class Statistics:
             if real is not None:
                 counted[1:] &= real[:-1]
             positions = chunk.vectors.get(group.column("position_ids"))
+            starts = np.zeros_like(counted)
             if positions is not None and positions.values.size == counted.size:
-                counted &= positions.values != 0
+                starts = positions.values == 0
+            counted &= ~starts
+            self._add_unknown_targets(name, labels, counted)
+            if self.special_tokens.end is not None:
+                answers = self._answers.setdefault(name, AnswerEnds(name, self.special_tokens.controls))
+                answers.add_conversations(labels, counted, np.ones_like(counted) if real is None else real, starts)
         self._add_loss(name, labels, counted, counted.size if real is None else int(real.sum()))
         if labels.values.dtype.kind == "f":
             return
@@ -189,6 +223,7 @@ class Statistics:
             self.limits.outputs is not None and self.limits.classes is None
         )
         if not is_vocabulary:
+            self._add_variety(name, labels.values[counted])
             self._count_classes(
                 name, replace(labels, values=np.where(counted, labels.values, np.int64(IGNORED))), IGNORED
             )
@@ -203,6 +238,9 @@ class Statistics:
             lengths += labels.count(pads) > 0  # The first pad token is the text's EOS.
         self._lengths[name].add(lengths)
         self._add_unknown(name, labels.values, int(lengths.sum()))
+        self._add_unknown_targets(name, labels, counted)
+        if ending := self.special_tokens.affixes[1]:
+            self._answers.setdefault(name, AnswerEnds(name, ending)).add_targets(labels, lengths)
         self.faults.add(name, labels.rows[lengths == 0], "no token that carries loss", _FIX_ROWS)
         self._add_range(name, labels, self.limits.outputs, (IGNORED, self.special_tokens.pad), "ids", _FIX_VOCABULARY)
         if most := self.limits.label_tokens:
@@ -227,6 +265,15 @@ class Statistics:
         if (unknown := self.special_tokens.unknown) is not None:
             self._unknown[name] += int(np.count_nonzero(ids == unknown))
 
+    def _add_unknown_targets(self, name: str, labels: Vectors, counted: np.ndarray) -> None:
+        """A model copes with a few unknown tokens in its input. In a target, it learns to write them."""
+        if (unknown := self.special_tokens.unknown) is not None:
+            fix = (
+                "The model would learn to write the unknown token. Check the case, and replace the characters that "
+                "the tokenizer lacks or add them with tokenizer.add_tokens and resize_token_embeddings."
+            )
+            self.faults.add(name, labels.rows_with(counted & (labels.values == unknown)), "unknown tokens", fix)
+
     def _count_classes(self, path: str, labels: Vectors, ignored: int) -> None:
         self._classes[path].add(labels.values[labels.values != ignored])
         is_the_models = path in LABELS or path.endswith("class_labels")
@@ -234,12 +281,13 @@ class Statistics:
         self._add_range(path, labels, self.limits.classes if is_the_models else None, (ignored,), "classes", fix)
 
     def _add_choices(self, path: str, labels: Vectors, chunk: ScanChunk) -> None:
-        if path in LABELS and "input_ids" in chunk.lengths and rank_of(self.features["input_ids"]) == 2:
+        if path in LABELS and "input_ids" in chunk.lengths:
             choices = dict(zip(chunk.rows.tolist(), chunk.lengths["input_ids"].tolist(), strict=True))
             beyond = labels.values >= np.repeat([choices[row] for row in labels.rows.tolist()], labels.lengths)
             self.faults.add(path, labels.rows_with(beyond), "a class beyond its row's choices", "Number them from 0.")
 
     def _add_scores(self, name: str, scores: Vectors) -> None:
+        self._add_variety(name, scores.values)
         if rank_of(self.features[name]) != 1:
             return
         if np.isin(scores.values, (0, 1)).all():

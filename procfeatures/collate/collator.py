@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from procfeatures.collate import model_info
-from procfeatures.collate.accelerate import Dispatch
+from procfeatures.collate.accelerate import Dispatch, check_not_scattered
 from procfeatures.collate.cells import Cells
+from procfeatures.collate.class_names import numbered
 from procfeatures.collate.data_sample import DataSample
 from procfeatures.collate.decoder_labels import DecoderLabels
 from procfeatures.collate.image_targets import collate_target
@@ -19,6 +20,7 @@ from procfeatures.collate.infer_roles import RoleInference, check_one_label_colu
 from procfeatures.collate.media import Media
 from procfeatures.collate.media_probe import learn_rules
 from procfeatures.collate.model_profile import ModelProfile
+from procfeatures.collate.pack_guard import GUARD_KEY
 from procfeatures.collate.padding_planner import PaddingPlanner, profile_for
 from procfeatures.collate.prompts import Prompts
 from procfeatures.collate.special_tokens import SpecialTokens
@@ -26,7 +28,7 @@ from procfeatures.collate.tokens import Tokens
 from procfeatures.columns.roles import DECODER, IGNORED, LABELS, LOSS_MASKS, MAIN, Group, Role, RoleKind, media_in
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import HFProcessor
-from procfeatures.errors import ProcFeaturesError
+from procfeatures.errors import ProcFeaturesError, cannot_collate
 from procfeatures.options import check_count
 from procfeatures.processor import parts_of, placeholder_ids
 from procfeatures.read.sample import has_transform
@@ -98,10 +100,13 @@ class Collator:
         info = None if model is None else model.info
         images = parts.get("images")
 
-        self._role_inference = RoleInference(
-            parts, special_tokens, frozenset(rules), None if info is None else info.task
-        )
+        self._is_contrastive = model_info.is_contrastive(info, processor)
         self._padding_planner = PaddingPlanner(processor, special_tokens, pad_to_multiple_of, model, padding_free)
+        drops_masks = self._padding_planner.full_length is not None
+        self._role_inference = RoleInference(
+            parts, special_tokens, frozenset(rules), info, self._is_contrastive, drops_masks, sample.targets
+        )
+        self._profile = model
         self._prompts = Prompts.of(processor, info, special_tokens, rules)
         self._padding_free = padding_free
         self._model_info = info
@@ -134,7 +139,8 @@ class Collator:
         return name not in self.roles or self.roles[name].kind is not RoleKind.LEFT_OUT
 
     def _cells(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Cells]:
-        names = [name for name, value in rows[0].items() if self.takes(name) and not isinstance(value, str)]
+        names = [name for name, value in rows[0].items() if name in LABELS or not isinstance(value, str)]
+        names = [name for name in names if name != GUARD_KEY and self.takes(name)]
         return {name: Cells.of([row[name] for row in rows], self._features.get(name)) for name in names}
 
     def _choose_steps(self, columns: Mapping[str, Cells]) -> _Steps:
@@ -162,10 +168,13 @@ class Collator:
         named = {_model_name(name, batch): self._tensor(name, value, columns) for name, value in batch.items()}
         if self._padding_free and "labels" not in named:
             named["labels"] = self._labels_from_ids(named)
+        if self._is_contrastive and "input_ids" in named and media_in(named):
+            named["return_loss"] = True
         dispatch = self._dispatch()
+        check_not_scattered(named, self._model_info, dispatch)
         if dispatch is None:
             return named
-        return dispatch.prepare(named, self._fills(named), self._model_info)
+        return dispatch.prepare(named, self._fills, self._profile)
 
     def __getstate__(self) -> dict[str, object]:
         """Send the dispatcher's settings along, because a spawned worker cannot see the loader that started it."""
@@ -176,7 +185,7 @@ class Collator:
             return self._parent_dispatch
         return Dispatch.active()
 
-    def _fills(self, batch: Mapping[str, object]) -> dict[str, tuple[float, bool]]:
+    def _fills(self) -> dict[str, tuple[float, bool]]:
         """What the columns of tokens and audio are padded with, and whether on the left."""
         fills = {name: (rule.fill, rule.left) for name, rule in self._media.rules.items() if rule.is_audio}
         fills = {name: fill for name, fill in fills.items() if not isinstance(fill[0], np.ndarray)}
@@ -266,6 +275,10 @@ class Collator:
         kind = self.roles[name].kind
         if kind is RoleKind.TARGET:
             return collate_target(target_named(self.roles[name].target), name, columns, self.target_settings)
+        if kind is RoleKind.CLASS_NAMES:
+            return numbered(name, columns[name].rows, self._model_info)
+        if self._model_info is not None and self._model_info.task == "per frame" and name in LABELS:
+            _check_frames(name, columns[name], self._model_info)
         if kind is RoleKind.CLASSES:
             return self._media.stack(name, columns[name], np.dtype(np.int64))
         if kind is RoleKind.SCORES:
@@ -279,6 +292,15 @@ class Collator:
             return torch.from_numpy(value.astype(np.float32, copy=False) if value.dtype.kind == "f" else value)
         tensor = torch.from_numpy(value)
         return tensor.bfloat16() if name in columns and columns[name].bfloat16 else tensor
+
+
+def _check_frames(name: str, cells: Cells, model: model_info.ModelInfo) -> None:
+    if len(set(cells.lengths(name))) > 1:
+        raise cannot_collate(
+            name,
+            f"has another number of frames in each row, and {model.name} cannot leave padded frames out of its loss. "
+            "Cut the audio to one length. For a loss of your own, store one class a frame, which is padded with -100",
+        )
 
 
 def _model_name(name: str, batch: Mapping[str, object]) -> str:

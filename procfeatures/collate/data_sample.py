@@ -9,12 +9,14 @@ import numpy as np
 from datasets import List, Value
 
 from procfeatures.collate.cells import Cells
+from procfeatures.collate.class_names import check_same_classes
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.columns.compact import CompactRow, expanded
 from procfeatures.columns.features import innermost, is_string
 from procfeatures.columns.roles import Group, groups_in
 from procfeatures.columns.shapes import rank_of
 from procfeatures.columns.views import has_numbers, tensor_leaf
+from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
 from procfeatures.read.sample import has_transform, is_stored, rows_at, sample_rows
@@ -30,10 +32,19 @@ class DataSample:
     def __init__(self, features: Mapping[str, Feature], sample: Callable[[], Sequence[Row]]) -> None:
         self.features = features
         self._read_rows = sample
+        #: The columns that mapping made of a target text.
+        self.targets: frozenset[str] = frozenset()
 
     @classmethod
     def of_dataset(cls, dataset: Data) -> DataSample:
+        check_same_classes(splits_of(dataset))
         sources = list(splits_of(dataset).values())
+        sample = cls._of_sources(sources)
+        sample.targets = frozenset(filter(None, map(hf_dataset.target_column, sources)))
+        return sample
+
+    @classmethod
+    def _of_sources(cls, sources: list[Source]) -> DataSample:
         if any(map(has_transform, sources)):  # A transform's rows need not match the dataset's features.
             rows = _read_rows(sources, None)
             names = dict.fromkeys(name for row in rows for name in row)
@@ -89,11 +100,6 @@ class DataSample:
         if mask in self.features and self.rank(mask) == self.rank(group.ids) and self.is_per_token(mask, group.ids):
             return [row != 0 for row in self.token_sequences(name, mask)]
         return [~special_tokens.padded(ids) for ids in self.token_sequences(name, group.ids)]
-
-    def is_padded_left(self, group: Group, special_tokens: SpecialTokens) -> bool:
-        """Whether a sampled row is stored with padding on its left."""
-        rows = self.real_tokens(group.ids, group, special_tokens)
-        return any(np.ndim(real) == 1 and len(real) and not real[0] for real in rows)
 
     def varies(self, ids: str) -> bool:
         """Whether the sampled rows differ in their number of tokens."""

@@ -9,7 +9,7 @@ import numpy as np
 from datasets import ClassLabel
 
 from procfeatures.collate.data_sample import DataSample, has_constant_padding
-from procfeatures.collate.model_info import Task
+from procfeatures.collate.model_info import ModelInfo, Task
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.columns.features import innermost
 from procfeatures.columns.read_dtypes import PADDED, id_of
@@ -41,10 +41,11 @@ class LabelVectors:
         self.values = np.concatenate([np.empty(0, np.int64), *self.rows])
         self.has_one_length = len(set(map(len, self.rows))) <= 1
 
-    def kind(self, task: Task | None) -> RoleKind:
-        """The column's role. `task` is the model's task, if a model was given."""
-        if self.is_main and task not in (None, "other"):
-            return self._for_task(task)
+    def kind(self, model: ModelInfo | None) -> RoleKind:
+        if self.is_main and model is not None and not model.shifts_labels and model.task == "next token":
+            return self._for_unshifted(model)
+        if self.is_main and model is not None and model.task != "other":
+            return self._for_task(model.task)
         if self.group is None:
             return self._without_ids()
         if self.is_per_token and self._copies_ids(0):
@@ -62,7 +63,7 @@ class LabelVectors:
             return self._for_equal_lengths() if self.has_one_length else RoleKind.TOKEN_LABELS
         if self.has_one_length:
             return self._for_fixed_vector()
-        if self.is_main and task is None:
+        if self.is_main and model is None:
             raise self._not_per_token()
         return RoleKind.SEQUENCE
 
@@ -77,7 +78,19 @@ class LabelVectors:
             self._masks = [self._masks[at] for at in good]
             self.is_per_token = True
 
-    def _for_task(self, task: Task | None) -> RoleKind:
+    def _for_unshifted(self, model: ModelInfo) -> RoleKind:
+        """The role for a language model that predicts each label at its own token."""
+        kind = self._for_task("per token")
+        if kind is RoleKind.TOKEN_LABELS and self._copies_ids(0) and "perm_mask" not in self.sample.features:
+            raise ProcFeaturesError(
+                f"Column {self.name!r} is a copy of the ids, and {model.name} does not shift its labels, so it would "
+                "learn to repeat each token. Label each token with the next one, or mask the tokens that have labels."
+            )
+        return kind
+
+    def _for_task(self, task: Task) -> RoleKind:
+        if task == "per frame":
+            return RoleKind.SEQUENCE
         if task == "text":
             return RoleKind.TEXT
         if task == "classes":

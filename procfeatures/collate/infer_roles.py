@@ -10,9 +10,9 @@ import numpy as np
 from procfeatures.collate.data_sample import DataSample, has_constant_padding, is_numeric
 from procfeatures.collate.infer_label_roles import LabelVectors
 from procfeatures.collate.media_rules import is_mask
-from procfeatures.collate.model_info import Task
+from procfeatures.collate.model_info import ModelInfo
 from procfeatures.collate.special_tokens import SpecialTokens
-from procfeatures.columns.features import innermost
+from procfeatures.columns.features import innermost, is_string
 from procfeatures.columns.roles import (
     DECODER,
     DOCUMENT_LENGTHS,
@@ -51,7 +51,12 @@ class RoleInference:
     special_tokens: SpecialTokens
     #: The outputs of the processor's parts for images, audio and video.
     media: frozenset[str]
-    task: Task | None
+    model: ModelInfo | None
+    #: Whether the batches are for a contrastive model, and whether its texts must have no mask.
+    is_contrastive: bool = False
+    drops_masks: bool = False
+    #: The columns that mapping made of a target text.
+    targets: frozenset[str] = frozenset()
 
     def roles(self, sample: DataSample) -> dict[str, Role]:
         numeric = [name for name, feature in sample.features.items() if is_numeric(feature)]
@@ -59,7 +64,13 @@ class RoleInference:
         groups = groups_in(name for name in numeric if sample.rank(name) in (1, 2))
         roles = dict.fromkeys(sample.features, Role(RoleKind.LEFT_OUT))
         roles.update({name: self._role(name, group_of(name, groups), sample) for name in numeric})
+        if not any(map(is_labels, numeric)) and self._needs_classes():
+            texts = [name for name in LABELS if is_string(innermost(sample.features.get(name)))]
+            roles.update(dict.fromkeys(texts[:1], Role(RoleKind.CLASS_NAMES)))
         return roles
+
+    def _needs_classes(self) -> bool:
+        return not self.is_contrastive and (self.model is None or self.model.task in ("classes", "per token"))
 
     def _role(self, name: str, group: Group | None, sample: DataSample) -> Role:
         base = name if group is None else group.base(name)
@@ -76,6 +87,8 @@ class RoleInference:
             return Role(RoleKind.ATTENTION, DECODER)  # It goes with the labels.
         if group is None:
             return Role(RoleKind.OTHER)
+        if base == "attention_mask" and self.drops_masks:
+            return Role(RoleKind.LEFT_OUT)
         if base in _BY_NAME and sample.rank(name):
             return Role(_BY_NAME[base], group)
         if base in TOKEN_INDICES:
@@ -92,7 +105,9 @@ class RoleInference:
             return Role(RoleKind.FRAMES, DECODER)
         is_vector = rank == 1 or (group is not None and rank == sample.rank(group.ids) == 2)
         if is_vector and not floats:
-            kind = LabelVectors(name, group, sample, self.special_tokens).kind(self.task)
+            if name in self.targets and self.model is None:
+                return Role(RoleKind.TEXT, DECODER)
+            kind = LabelVectors(name, group, sample, self.special_tokens).kind(self.model)
             if kind in (RoleKind.TOKEN_LABELS, RoleKind.NEXT_TOKENS):
                 return Role(kind, group)
             return Role(kind, DECODER if kind is RoleKind.TEXT else None)
@@ -105,7 +120,8 @@ class RoleInference:
             return Role(RoleKind.TOKEN_LABELS, group)
         if not is_main or (rank > 1 and name in self.media):
             return Role(RoleKind.OTHER)
-        return Role(RoleKind.SCORES if floats else RoleKind.CLASSES)
+        regresses = self.model is not None and self.model.regresses
+        return Role(RoleKind.SCORES if floats or regresses else RoleKind.CLASSES)
 
     def _token_column_role(self, name: str, group: Group, sample: DataSample) -> Role:
         """The role of a column that may have a value for each token."""

@@ -9,6 +9,7 @@ from datasets import Dataset
 
 from procfeatures.collate.cells import Cells
 from procfeatures.collate.collator import Collator
+from procfeatures.columns.roles import RoleKind
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.read.dataset import ProcessedDataset
@@ -60,11 +61,20 @@ def loader(
     collate = dataloader_kwargs.pop("collate_fn", None)
     if collate is None:
         collate = Collator(dataset, processor)
-    if type(collate) is Collator and isinstance(dataset, ProcessedDataset) and _has_views(dataset):
+    if (
+        type(collate) is Collator
+        and not _reads_strings(collate)
+        and isinstance(dataset, ProcessedDataset)
+        and _has_views(dataset)
+    ):
         rows = _Rows(dataset)
         collate = _Gather(collate)
     size = 1 if batch_size is None else batch_size  # `DataLoader`'s default, which a batch sampler needs
     return torch.utils.data.DataLoader(rows, size, shuffle, collate_fn=collate, **dataloader_kwargs)
+
+
+def _reads_strings(collator: Collator) -> bool:
+    return any(role.kind is RoleKind.CLASS_NAMES for role in collator.roles.values())
 
 
 def _has_views(dataset: ProcessedDataset) -> bool:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = "PreTrainedModel"
 #: What a model's labels are.
-Task = Literal["classes", "per token", "next token", "text", "other"]
+Task = Literal["classes", "per token", "per frame", "next token", "text", "other"]
 
 # By model type, which is also the package that a model's processor lives in.
 BOX_REFERENCES: dict[str, BoxReference] = {
@@ -51,6 +51,16 @@ BOX_REFERENCES: dict[str, BoxReference] = {
 #: The config setting that transducers expect labels to be padded with. They count the other labels, and do not
 #: understand -100.
 TEXT_FILLS = {"parakeet_rnnt": "blank_token_id", "parakeet_tdt": "pad_token_id"}
+#: Language models that compare each token's logits with that token's own label. Most are an encoder-decoder's half.
+UNSHIFTED = (
+    *("xlm", "xlnet", "bart", "bigbird_pegasus", "blenderbot", "blenderbot_small", "marian", "mbart", "mvp"),
+    *("pegasus", "plbart", "trocr"),
+)
+#: Contrastive models that read a text's last column, and were trained without a mask on texts padded to full length.
+FULL_LENGTH = ("siglip", "siglip2")
+#: The families whose processors go with a contrastive model, which gives a loss only for `return_loss=True`.
+CONTRASTIVE = ("align", "altclip", "chinese_clip", "clap", "clip", "vision_text_dual_encoder", "x_clip", *FULL_LENGTH)
+_USUAL_FULL_LENGTH = 64
 #: The settings that name the class which carries no loss in a segmentation map.
 IGNORE_INDICES = ("semantic_loss_ignore_index", "loss_ignore_index")
 _USUAL_IGNORE_INDEX = 255
@@ -60,6 +70,7 @@ _USUAL_FRAME_STEP = 2  # SpeechT5 predicts this many spectrogram frames at a tim
 _TASKS: dict[str, Task] = {
     "ForTokenClassification": "per token",
     "ForMaskedLM": "per token",
+    "ForAudioFrameClassification": "per frame",
     "Classification": "classes",
     "ForMultipleChoice": "classes",
     "ForCTC": "text",
@@ -89,12 +100,25 @@ class ModelInfo:
     cls: type
     config: PretrainedConfig
     generates: bool
+    #: Whether PEFT puts learnt tokens before each row, as prompt tuning and prefix tuning do.
+    has_virtual_tokens: bool = False
+    #: Whether the model is inside `DataParallel`, and whether its layers are spread over several devices.
+    is_data_parallel: bool = False
+    is_spread: bool = False
 
     @classmethod
-    def of(cls, model: Model) -> ModelInfo:
-        # FSDP2 gives a model a subclass of its own, which cannot be pickled.
-        own = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch."))
-        return cls(own, copy.deepcopy(model.config), model.can_generate())
+    def of(cls, given: torch.nn.Module) -> ModelInfo:
+        model = unwrapped(given)
+        adapters = [each for module in given.modules() for each in getattr(module, "peft_config", {}).values()]
+        return cls(
+            # FSDP2 gives a model a subclass of its own, which cannot be pickled.
+            next(each for each in type(model).__mro__ if not each.__module__.startswith("torch.")),
+            copy.deepcopy(model.config),
+            model.can_generate(),
+            has_virtual_tokens=any(each.is_prompt_learning for each in adapters),
+            is_data_parallel=isinstance(given, torch.nn.DataParallel),
+            is_spread=len({weight.device for weight in model.parameters()}) > 1,
+        )
 
     @property
     def name(self) -> str:
@@ -117,6 +141,36 @@ class ModelInfo:
     @property
     def uses_flash_attention(self) -> bool:
         return "flash" in hf_processor.attention_of(self.config)
+
+    @property
+    def class_numbers(self) -> dict[str, int]:
+        """The number of each class, by its name. A configuration may have only one of its two tables filled in."""
+        by_number = {name: int(number) for number, name in (self.config.id2label or {}).items()}
+        return {**by_number, **{name: int(number) for name, number in (self.config.label2id or {}).items()}}
+
+    @property
+    def regresses(self) -> bool:
+        """Whether the model predicts one number for each row."""
+        has_one_output = self.task == "classes" and self.config.num_labels == 1
+        is_choosing = self.name.endswith("ForMultipleChoice")
+        return has_one_output and not is_choosing and self.config.problem_type in (None, "regression")
+
+    @property
+    def finds_end_by_pad(self) -> bool:
+        """Whether the model classifies a row by its last token that is not its configuration's pad token."""
+        forward = inspect.unwrap(self.cls.forward)  # type: ignore[attr-defined]
+        return self.task == "classes" and "pad_token_id" in forward.__code__.co_names
+
+    @property
+    def shifts_labels(self) -> bool:
+        """Whether a language model compares each token's logits with the next token's label."""
+        return self.type not in UNSHIFTED
+
+    @property
+    def balances_experts(self) -> bool:
+        """Whether the loss has a term that spreads tokens over experts. Only a mask keeps padding out of it."""
+        config = self.config.get_text_config()
+        return bool(getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", True))
 
     @property
     def continues_prompts(self) -> bool:
@@ -160,11 +214,30 @@ def target_settings(model: ModelInfo | None, images: SubProcessor | None, has_pi
 def _box_reference(model: ModelInfo | None, images: SubProcessor | None, has_mask: bool) -> BoxReference:
     """`has_mask` decides for a family that is not in the table."""
     families = [] if model is None else [model.type]
-    families += [cls.__module__.split(".")[-2] for cls in type(images).__mro__ if "." in cls.__module__]
+    families += _families(images)
     known = [BOX_REFERENCES[family] for family in families if family in BOX_REFERENCES]
     if known:
         return known[0]
     return "image" if has_mask else "canvas"
+
+
+def _families(processor: object) -> list[str]:
+    """The packages that a processor's class and its bases live in."""
+    return [cls.__module__.split(".")[-2] for cls in type(processor).__mro__ if "." in cls.__module__]
+
+
+def full_length(model: ModelInfo | None, processor: object) -> int | None:
+    """The length that every text must be padded to, without a mask. None for nearly all models."""
+    if model is None:
+        return _USUAL_FULL_LENGTH if set(_families(processor)) & set(FULL_LENGTH) else None
+    is_listed = model.type.removesuffix("_text_model") in FULL_LENGTH
+    return model.config.get_text_config().max_position_embeddings if is_listed else None
+
+
+def is_contrastive(model: ModelInfo | None, processor: object) -> bool:
+    if model is None:
+        return bool(set(_families(processor)) & set(CONTRASTIVE))
+    return model.takes("return_loss") and not model.takes("labels")
 
 
 def _ignore_index(model: ModelInfo | None, images: SubProcessor | None) -> int:
@@ -208,7 +281,8 @@ class ModelLimits:
     @classmethod
     def of(cls, model: Model) -> ModelLimits:
         config = model.config
-        task = ModelInfo.of(model).task
+        info = ModelInfo.of(model)
+        task = info.task
         encoder_config = getattr(config, "encoder", None) if config.is_encoder_decoder else None
         encoder_config = config.get_text_config() if encoder_config is None else encoder_config
         decoder_config = getattr(config, "decoder", None) if config.is_encoder_decoder else None
@@ -225,7 +299,7 @@ class ModelLimits:
             placeholders=tuple(id for name in names if (id := _first_positive(config, name))),
             outputs=_first_positive(decoder_config, "decoder_vocab_size", "tgt_vocab_size", "vocab_size"),
             classes=None if type(model).__name__.endswith("ForMultipleChoice") else _classes(model),
-            regresses=task == "classes" and config.num_labels == 1,
+            regresses=info.regresses,
             own_ids=tuple(name for name in inspect.signature(model.forward).parameters if name.endswith("_input_ids")),
             tokens=_max_positions(model, encoder_config),
             label_tokens=_first_positive(decoder_config, *label_limits),
@@ -250,8 +324,7 @@ def _vocab_size(model: Model, config: object) -> int | None:
 def _classes(model: Model) -> int | None:
     """The number of classes. None for a model without a classification head, or one that regresses a single number."""
     has_head = type(model).__name__.endswith(("Classification", "Segmentation", "Detection"))
-    is_regression = model.config.num_labels == 1 and ModelInfo.of(model).task == "classes"
-    if not has_head or is_regression or "grounding" in model.config.model_type:
+    if not has_head or ModelInfo.of(model).regresses or "grounding" in model.config.model_type:
         return None
     is_binary_map = model.config.num_labels == 1 and type(model).__name__.endswith("SemanticSegmentation")
     return 2 if is_binary_map else model.config.num_labels

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from procfeatures.collate import model_probe
 from procfeatures.collate.model_info import ModelInfo, unwrapped
-from procfeatures.collate.model_probe import LeftPadding
+from procfeatures.collate.model_probe import DocumentsTrial, PaddingTrial, try_documents, try_left_padding
+from procfeatures.collate.model_runner import Runner
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.compat.hf_processor import HFProcessor
+from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.processor import parts_of
 
 
@@ -20,8 +21,8 @@ class ModelProfile:
 
     info: ModelInfo
     #: The results of the trials. None for one that was not run.
-    left_padding_needs: LeftPadding | None = None
-    mixes_documents: bool | None = None
+    padding: PaddingTrial | None = None
+    documents: DocumentsTrial | None = None
 
     @classmethod
     def of(
@@ -34,10 +35,19 @@ class ModelProfile:
         may_pad_left: bool = True,
     ) -> ModelProfile:
         """Run the trials that batches of this kind need."""
-        inner = unwrapped(model)
+        info = ModelInfo.of(model)
         special_tokens = SpecialTokens(None if processor is None else parts_of(processor).get("text"))
-        needs = None
-        if may_pad_left and special_tokens.tokenizer is not None and inner.main_input_name == "input_ids":
-            needs = model_probe.left_padding_needs(inner, special_tokens)
-        mixes = model_probe.mixes_documents(inner, special_tokens) if padding_free or has_packs else None
-        return cls(ModelInfo.of(inner), needs, mixes)
+        has_documents = padding_free or has_packs
+        may_pad_left &= special_tokens.tokenizer is not None and unwrapped(model).main_input_name == "input_ids"
+        if not (may_pad_left or has_documents):
+            return cls(info)
+        try:
+            runner = Runner.of(model)
+        except ProcFeaturesError as error:
+            return cls(info, PaddingTrial("the right side"), DocumentsTrial(f"could not be tried, because {error}"))
+        padding = try_left_padding(runner, special_tokens) if may_pad_left else None
+        one_row = padding_free or info.balances_experts
+        documents = try_documents(runner, special_tokens, one_row) if has_documents else None
+        if documents is not None and documents.note and not documents.fault:
+            logger.warning("%s It keeps the documents of a pack apart.", documents.note)
+        return cls(info, padding, documents)

@@ -6,6 +6,8 @@ from procfeatures.collate.model_info import ModelInfo
 
 #: The arguments that tell flash attention where documents start, and how long the longest is.
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+#: The argument that numbers each token's document within its row. Convolution kernels start again where it changes.
+DOCUMENT_INDEX = "seq_idx"
 
 
 def restarts(positions: np.ndarray, real: np.ndarray) -> np.ndarray:
@@ -32,4 +34,5 @@ def as_documents(positions: np.ndarray, model: ModelInfo | None) -> dict[str, ob
         bounds = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
         longest = int(np.diff(bounds).max(initial=0))
         arguments.update(zip(BOUNDS, (bounds, bounds.copy(), longest, longest), strict=True))
+        arguments[DOCUMENT_INDEX] = starts.cumsum(-1, np.int32) - 1
     return arguments

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import torch
 
-from procfeatures.collate.data_sample import DataSample, is_numeric
-from procfeatures.collate.model_info import unwrapped
+from procfeatures.collate.data_sample import DataSample
+from procfeatures.collate.model_info import full_length, unwrapped
 from procfeatures.collate.model_probe import LeftPadding
 from procfeatures.collate.model_profile import ModelProfile
 from procfeatures.collate.packed_attention import restarts
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.collate.tokens import Tokens
-from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, MAIN, Group, Role, RoleKind, groups_in, is_labels
+from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, MAIN, Group, Role, RoleKind, is_labels
 from procfeatures.compat import hf_model
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
@@ -30,13 +30,12 @@ def profile_for(
     """Run the model only where this data raises a question about it."""
     has_positions = "position_ids" in sample.features and sample.rank("position_ids") == 1
     are_prompts = unwrapped(model).can_generate() and not any(map(is_labels, sample.features))
-    groups = groups_in(name for name in sample.features if is_numeric(sample.features[name]) and sample.rank(name))
     return ModelProfile.of(
         model,
         processor,
         padding_free=padding_free,
         has_packs=has_positions or DOCUMENT_LENGTHS in sample.features,
-        may_pad_left=special.pads_left or are_prompts or any(sample.is_padded_left(each, special) for each in groups),
+        may_pad_left=special.pads_left or are_prompts,
     )
 
 
@@ -54,8 +53,10 @@ class PaddingPlanner:
         self.special_tokens = special_tokens
         self.multiple = multiple
         self.model_info = None if profile is None else profile.info
-        self._left_padding_needs = None if profile is None else profile.left_padding_needs
-        self._mixes_documents = None if profile is None else profile.mixes_documents
+        self._padding_trial = None if profile is None else profile.padding
+        self._documents_trial = None if profile is None else profile.documents
+        self._left_padding_needs = None if self._padding_trial is None else self._padding_trial.needs
+        self.full_length = full_length(self.model_info, processor)
 
     def for_prompts(self, tokens: Tokens) -> Tokens:
         """A decoder generates after the last column of a batch, so its prompts are padded on the left."""
@@ -65,7 +66,12 @@ class PaddingPlanner:
         # `generate` counts positions itself. They are added so that a plain forward pass is right too.
         adds_positions = self._left_padding_needs == "positions" and self.processor is self.special_tokens.tokenizer
         adds_positions = adds_positions and info is not None and hf_model.continues_positions(info.cls)
-        return replace(tokens, left=True, moves_padding=True, adds_positions=adds_positions, are_prompts=True)
+        error = None
+        if info is not None and self._padding_trial is not None and self._padding_trial.reads_padding:
+            error = f"{info.name} reads the padding that its mask hides. Generate from one prompt at a time."
+        return replace(
+            tokens, left=True, moves_padding=True, adds_positions=adds_positions, are_prompts=True, padding_error=error
+        )
 
     def tokens(self, group: Group, roles: Mapping[str, Role], sample: DataSample) -> Tokens:
         # InstructBLIP's qformer_input_ids come from its qformer_tokenizer.
@@ -80,22 +86,50 @@ class PaddingPlanner:
         may_pad_left = group != DECODER and not has_documents
         if may_pad_left and special_tokens.pads_left:
             needs = self._left_padding_for(group, roles)
-        is_left_wrong = self._left_padding_needs not in (None, "nothing") and needs == "the right side"
         takes_mask = self._takes_mask(group, special_tokens)
         has_mask = group.column("attention_mask") in sample.features
-        return Tokens(
+        tokens = Tokens(
             group,
             special_tokens,
             self.multiple,
             self.model_info,
             left=needs != "the right side",
-            moves_padding=may_pad_left and is_left_wrong,
+            moves_padding=may_pad_left and self.model_info is not None and needs == "the right side",
             adds_positions=needs == "positions",
             takes_mask=takes_mask,
             always_masks=takes_mask and (has_mask or sample.varies(group.ids)),
             has_documents=has_documents,
             documents_error=error,
-            padding_free=self.padding_free,
+            padding_free=self.padding_free or (has_documents and self._keeps_padding_from_experts()),
+        )
+        if self.full_length is not None:
+            return replace(tokens, multiple=self.full_length, left=False, moves_padding=True, takes_mask=False)
+        if not (tokens.left or has_documents or group == DECODER):
+            return replace(tokens, padding_error=self._pad_token_error())
+        return tokens
+
+    def _keeps_padding_from_experts(self) -> bool:
+        """Whether packs must be joined into one row. They have no mask, so their padding would count as tokens."""
+        if self.model_info is None or not self.model_info.balances_experts:
+            return False
+        if self.multiple is not None:
+            raise ProcFeaturesError(
+                f"The padding of packs would enter the loss that balances {self.model_info.name}'s experts. Remove "
+                "pad_to_multiple_of."
+            )
+        return True
+
+    def _pad_token_error(self) -> str | None:
+        info = self.model_info
+        pad = self.special_tokens.pad
+        if info is None or pad is None or not info.finds_end_by_pad:
+            return None
+        own = getattr(info.config.get_text_config(), "pad_token_id", None)
+        if own == pad:
+            return None
+        return (
+            f"{info.name} finds the end of a row by its pad_token_id, which is {own}, and the tokenizer pads with "
+            f"{pad}. Set model.config.get_text_config().pad_token_id = {pad} before the Collator is made."
         )
 
     def _left_padding_for(self, group: Group, roles: Mapping[str, Role]) -> LeftPadding:
@@ -123,9 +157,13 @@ class PaddingPlanner:
         if self.padding_free:
             found = "padding_free=True puts several documents into one row."
             fix = "Remove it."
-        if self.model_info is not None and self._mixes_documents:
-            return f"{found} {self.model_info.name} was tried on such a row, and does not keep them apart. {fix}"
-        if self._mixes_documents is None and self.special_tokens.is_for_encoders:
+        trial = self._documents_trial
+        if self.model_info is not None and trial is not None and trial.fault:
+            said = f"{found} {self.model_info.name} {trial.fault}."
+            if trial.note:
+                return f"{said} {trial.note} {fix} Or make the Collator once the model can run."
+            return f"{said} {fix}"
+        if trial is None and self.special_tokens.is_for_encoders:
             return f"{found} Many encoders let them see each other. {fix} Or pass model= to try yours."
         return None
 

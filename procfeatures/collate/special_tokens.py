@@ -59,6 +59,11 @@ class SpecialTokens:
         return frozenset(() if self.tokenizer is None else self.tokenizer.all_special_ids)
 
     @cached_property
+    def controls(self) -> frozenset[int]:
+        """The special tokens, and all others that were added to the vocabulary, as a chat template's tags are."""
+        return self.specials | frozenset(() if self.tokenizer is None else self.tokenizer.get_added_vocab().values())
+
+    @cached_property
     def affixes(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before and after every text."""
         return ([], []) if self.tokenizer is None else special_token_affixes(self.tokenizer)

@@ -9,7 +9,7 @@ import numpy as np
 
 from procfeatures.collate.cells import Cells
 from procfeatures.collate.model_info import ModelInfo
-from procfeatures.collate.packed_attention import as_documents, restarts
+from procfeatures.collate.packed_attention import DOCUMENT_INDEX, as_documents, restarts
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.columns.padding import Padding, check_arrays, pad_and_join
 from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, IGNORED, MAIN, Group, Role, RoleKind
@@ -42,6 +42,8 @@ class Tokens:
     #: Whether all rows are joined into one.
     padding_free: bool
     are_prompts: bool = False
+    #: The error to raise for a batch that has padding, if the model would misread it.
+    padding_error: str | None = None
 
     def collate(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, object]:
         ids = columns[self.group.ids]
@@ -54,6 +56,8 @@ class Tokens:
             columns = self._as_one_row(columns, roles)
         padding = Padding(columns[self.group.ids].lengths(self.group.ids), self.multiple, self.left)
         batch = {name: self._pad(name, cells, roles[name], padding) for name, cells in columns.items()}
+        if self.padding_error and not self._real_tokens(batch, padding).all():
+            raise ProcFeaturesError(self.padding_error)
         if self.moves_padding:
             self._move_padding(batch, roles, padding)
         labels = [name for name in columns if roles[name].kind in _LABELS]
@@ -78,7 +82,7 @@ class Tokens:
         own = {name: role for name, role in roles.items() if role.group == self.group}
         fills: dict[str, object] = {name: role.fill for name, role in own.items() if role.kind is RoleKind.PER_TOKEN}
         fills |= {name: IGNORED for name, role in own.items() if role.kind in _LABELS}
-        fills |= {self.group.ids: self.special_tokens.pad, self._mask: 0, self._positions: 0}
+        fills |= {self.group.ids: self.special_tokens.pad, self._mask: 0, self._positions: 0, DOCUMENT_INDEX: 0}
         if self.padding_free:
             fills.setdefault("labels", IGNORED)
         if self.left and any(role.kind is RoleKind.TOKEN_INDEX for role in own.values()):

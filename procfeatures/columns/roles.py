@@ -57,6 +57,8 @@ class RoleKind(Enum):
     # Labels that are never padded.
     #: One class, or one for each of several heads.
     CLASSES = auto()
+    #: The name of a class, or of each of several. The model's `label2id` numbers them.
+    CLASS_NAMES = auto()
     #: Numbers to regress, or a 0 or 1 for each class.
     SCORES = auto()
 

@@ -9,10 +9,11 @@ from typing import IO, Any, TypeVar
 import multiprocess
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, DownloadConfig, Features, config
+from datasets import Dataset, DownloadConfig, Features, IterableDataset, config
 from datasets.features.features import FeatureType as Feature
 from datasets.formatting import Formatter, get_format_type_from_alias, get_formatter
 from datasets.formatting.formatting import LazyDict
+from datasets.info import SupervisedKeysData
 from datasets.table import ConcatenationTable, InMemoryTable, Table
 from datasets.utils import tqdm as progress_bar
 from datasets.utils.file_utils import xopen
@@ -20,6 +21,8 @@ from datasets.utils.file_utils import xopen
 __all__ = ["Feature", "Table", "progress_bar"]
 
 D = TypeVar("D", bound=Dataset)
+
+_TARGET_INPUT = "input_ids"
 
 
 def format_name(type: str | None) -> str | None:
@@ -115,3 +118,16 @@ def open_remote(path: str, storage_options: Mapping[str, Any], tokens: Mapping[s
     return xopen(
         path, "rb", download_config=DownloadConfig(token=token, storage_options=copy.deepcopy(dict(storage_options)))
     )
+
+
+def note_target_column(dataset: Dataset | IterableDataset, column: str) -> None:
+    """Record that a column holds the tokens of a target text.
+
+    This goes into the dataset's info and not its features, which must stay equal for datasets to be concatenated.
+    """
+    dataset.info.supervised_keys = SupervisedKeysData(_TARGET_INPUT, column)
+
+
+def target_column(dataset: Dataset | IterableDataset) -> str | None:
+    keys = dataset.info.supervised_keys
+    return keys.output if keys is not None and keys.input == _TARGET_INPUT else None

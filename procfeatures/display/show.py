@@ -25,7 +25,7 @@ from procfeatures.stream_restarts import check_starts_over
 
 _FIRST_ROWS = range(4)
 _TOKEN_LABELS = (RoleKind.NEXT_TOKENS, RoleKind.TOKEN_LABELS)
-_SHOWN_AS_VALUES = (RoleKind.CLASSES, RoleKind.SCORES, RoleKind.TOKEN_INDEX)
+_SHOWN_AS_VALUES = (RoleKind.CLASS_NAMES, RoleKind.CLASSES, RoleKind.SCORES, RoleKind.TOKEN_INDEX)
 
 
 def show(dataset: Data, processor: HFProcessor, rows: int | Iterable[int] = _FIRST_ROWS) -> Page:
@@ -97,7 +97,8 @@ class _Viewer:
             elif name.endswith(("input_values", "input_features")):
                 yield self.figures.audio(name, row)
         kinds = {name: role.kind for name, role in self.roles.items() if name in row}
-        batch = self.collator([row])  # Collating changes labels: it removes the loss from padding, for example.
+        # Collating changes labels: it removes the loss from padding, for example. Only a model can number class names.
+        batch = self.collator([{name: row[name] for name in row if kinds.get(name) is not RoleKind.CLASS_NAMES}])
         for name, kind in kinds.items():
             if kind is RoleKind.IDS and self.tokenizer is not None:
                 yield from self._texts(name, batch)

@@ -19,6 +19,7 @@ from procfeatures.cache.manifest import Manifest, describe_source
 from procfeatures.cache.packs import cached_packs
 from procfeatures.cache.source_hash import fingerprint
 from procfeatures.collate.data_sample import is_numeric
+from procfeatures.collate.pack_guard import GUARD_KEY, Guard
 from procfeatures.columns.arrays import list_lengths
 from procfeatures.columns.features import innermost
 from procfeatures.columns.read_dtypes import with_read_dtypes
@@ -26,7 +27,7 @@ from procfeatures.columns.roles import DOCUMENT_LENGTHS, LABELS, TOKEN_INDICES, 
 from procfeatures.columns.shapes import loosen, rank_of
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat import hf_dataset
-from procfeatures.compat.hf_stream import TableFunction
+from procfeatures.compat.hf_stream import Row, TableFunction
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.read.base import Format
 from procfeatures.read.dataset import ProcessedDataset
@@ -50,6 +51,13 @@ _STREAM_STEP = 50
 _LEAST_ROW_TOKENS = 8
 # These columns describe a row's padding and documents, so they are not copied into the packs.
 _REMADE = ("attention_mask", "position_ids", DOCUMENT_LENGTHS)
+
+
+class PackedDataset(CachedDataset):
+    """Packs, which a `DataLoader` can batch only with a collator that keeps their documents apart."""
+
+    def __getitems__(self, keys: list[int]) -> list[Row]:
+        return [{**row, GUARD_KEY: Guard()} for row in super().__getitems__(keys)]
 
 
 @dataclass(frozen=True)
@@ -125,7 +133,7 @@ def pack_split(source: Source, split: Split, max_length: int, overlong: Overlong
     manifest = Manifest(f"pack({max_length})", describe_source(source), source_hash, len(source))
     windows = starmap(packer, _windows(source, read, max_length))
     path, lease = cached_packs(windows, packer.features, manifest, overlong, root)
-    return CachedDataset.of([path], packer.features, source, lease)
+    return PackedDataset.of([path], packer.features, source, lease)
 
 
 def _same(packer: _Packer) -> TableFunction:

@@ -18,7 +18,7 @@ from procfeatures.sources import Split
 REMEMBERS = (
     "The function remembers earlier batches: given the same rows in another order, it returned something else. Batches "
     "are probed, resumed and spread over workers in any order, so the result would be wrong. Do that part, such as "
-    "numbering rows or classes or removing duplicates, with Dataset.map, filter or class_encode_column first."
+    "numbering rows or classes or removing duplicates, with Dataset.map, filter or a cast to ClassLabel first."
 )
 
 _BATCHES_PER_HOLDER = 3

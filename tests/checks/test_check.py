@@ -14,7 +14,7 @@ from procfeatures import check, map_with_processor, with_format
 
 pytestmark = pytest.mark.slow
 
-ONE_OF_EACH_KIND = {case.kind: name for name, case in reversed(cases.CASES.items())}
+ONE_OF_EACH_KIND = {case.kind: name for name, case in reversed(cases.CASES.items()) if not case.refusal}
 
 
 def assert_problem(report, pattern):
@@ -66,7 +66,7 @@ def test_every_row_is_read_and_named_by_its_place_in_the_dataset(gpt2):
 @pytest.mark.parametrize("lazy", [False, True])
 def test_values_that_are_not_finite(wav2vec2, lazy):
     def function(batch, _):
-        return {"input_values": [np.full(400, np.inf if batch["row"] == [1] else 0.0)], "label": [0]}
+        return {"input_values": [np.full(400, np.inf if batch["row"] == [1] else 0.0)], "label": batch["row"]}
 
     data = map_with_processor(Dataset.from_dict({"row": range(3)}), wav2vec2, function=function, lazy=lazy)
     assert_problem(check(data, wav2vec2), "'input_values' has values that are NaN, infinite or None in row 1")
@@ -86,7 +86,7 @@ def test_boxes_outside_the_image():
 def test_transcripts_in_the_wrong_case(wav2vec2, speech_dataset):
     data = map_with_processor(speech_dataset([0.5]), wav2vec2)
     data = data.map(lambda row: {"labels": [wav2vec2.tokenizer.unk_token_id] * 4})
-    assert_problem(check(data, wav2vec2), "Most tokens in column 'labels' are unknown")
+    assert_problem(check(data, wav2vec2), "'labels' has unknown tokens in row 0.*Check the case")
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_class_names_stay_text_in_html(bert):
 @pytest.mark.parametrize(
     ("columns", "problem"),
     [
-        ({"label": ["no", "yes", "no"]}, "'label' holds text, so batches have no labels"),
+        ({"label": ["no", "yes", "no"]}, "'label' holds the names of classes"),
         ({"label": [0, -100, 1]}, "'label' has no class at all in row 1"),
         ({"labels": [[1.0, 0, 1], [1, 0], [0, 0, 1]]}, "'labels' has 2 values in row 1"),
         ({"year": [None, None, 2020]}, "'year' has None in rows 0, 1"),

@@ -99,25 +99,37 @@ def test_dpo_trainer_gets_lists(smollm, tmp_path):
     assert torch.equal(*batches)
 
 
-def test_a_stream_whose_batches_trainer_would_cut(tmp_path):
-    case = cases.CASES["Qwen2VL"]
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", ["Qwen2VL", "DetrForObjectDetection", "LlamaForCausalLM on documents"])
+def test_a_stream_in_one_process_reaches_the_model_whole(name, workers, tmp_path, assert_same):
+    case = cases.CASES[name]
     processor = case.processor()
-    model, stream = case.model(processor), case.data(processor, {}).to_iterable_dataset()
+    data = case.data(processor, {})
+    stream = data.to_iterable_dataset()
+    collator = Collator(stream, processor)
+    arguments = tf.TrainingArguments(tmp_path, **STEPS, dataloader_num_workers=workers)
+    (batch,) = tf.Trainer(case.model(processor), arguments, collator, stream).get_train_dataloader()
+    assert_same(batch, collator(list(data)))
 
-    def train(**options):
-        arguments = tf.TrainingArguments(tmp_path, **STEPS, **options)
-        return tf.Trainer(model, arguments, Collator(stream, processor), stream).train()
 
-    with pytest.raises(ProcFeaturesError, match=r"'pixel_values'.*dispatch_batches"):
-        train()
-    assert train(accelerator_config={"dispatch_batches": False}).training_loss > 0
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("pads", [False, True])
+def test_packs_without_our_collator_are_an_error(smollm, tmp_path, size, pads):
+    packs = pack(Dataset.from_dict({name: [[5, 6], [7, 8]] * 2 for name in ("input_ids", "labels")}), 4).shuffle(seed=0)
+    arguments = tf.TrainingArguments(tmp_path, **STEPS, per_device_train_batch_size=size)
+    model = tiny.model("LlamaForCausalLM", smollm)
+    with pytest.raises((ProcFeaturesError, ValueError), match=r"packs need procfeatures\.Collator"):
+        tf.Trainer(model, arguments, train_dataset=packs, processing_class=smollm if pads else None).train()
+    with pytest.raises(ProcFeaturesError, match="collate_fn"):
+        next(iter(torch.utils.data.DataLoader(packs, size)))
+    assert tf.Trainer(model, arguments, Collator(packs, smollm), packs).train().training_loss > 0
 
 
 JOB = """
-    import json, torch, transformers as tf
-    from conformance import tiny
+    import json, pytest, torch, transformers as tf
+    from conformance import cases, tiny
     from datasets import load_from_disk
-    from procfeatures import Collator, map_with_processor, pack
+    from procfeatures import Collator, ProcFeaturesError, map_with_processor, pack
 
     tokenizer, found = tiny.smollm(), {}
     stream = map_with_processor(load_from_disk("chats").to_iterable_dataset(), tokenizer, labels="assistant")
@@ -137,6 +149,31 @@ JOB = """
             trainer.train()
             found.setdefault(name, []).append([entry["loss"] for entry in trainer.state.log_history[:2]])
     assert arguments.world_size == 2
+
+    # Fifteen rows do not fill the last batch of either process, and it has another width than the first.
+    tokenizer.padding_side = "right"
+    odd = stream.take(15)
+    collator = Collator(odd, tokenizer)
+    for size, options in [(2, {}), (4, {}), (4, {"split_batches": True}), (2, {"dispatch_batches": False})]:
+        arguments = tf.TrainingArguments(
+            "out", max_steps=5, per_device_train_batch_size=size, per_device_eval_batch_size=size, save_strategy="no",
+            use_cpu=True, ddp_backend="gloo", accelerator_config=options,
+        )
+        trainer = tf.Trainer(tiny.model("LlamaForCausalLM", tokenizer), arguments, collator, odd)
+        trainer.preprocess_logits_for_metrics = lambda logits, labels: logits.argmax(-1)
+        trainer.train()
+        predicted = [row[row != -100].tolist() for row in trainer.predict(odd).label_ids]
+        predicted = predicted[:15] if "dispatch_batches" in options else predicted  # accelerate then repeats rows.
+        assert predicted == [row["labels"][row["labels"] != -100].tolist() for row in odd], (size, options)
+
+    case = cases.CASES["Qwen2VL"]
+    processor = case.processor()
+    images = case.data(processor, {}).to_iterable_dataset()
+    arguments = tf.TrainingArguments("out", max_steps=1, use_cpu=True, ddp_backend="gloo")
+    batches = tf.Trainer(case.model(processor), arguments, Collator(images, processor), images).get_train_dataloader()
+    if arguments.process_index == 0:  # Only this process collates, and it raises before it sends anything.
+        with pytest.raises(ProcFeaturesError, match="'pixel_values'.*dispatch_batches"):
+            next(iter(batches))
     if arguments.process_index == 0:
         open("found.json", "w").write(json.dumps(found))
 """

@@ -71,6 +71,7 @@ def calls():
 
 
 def as_json(row):
+    row = {name: value for name, value in row.items() if name != "seq_idx"}  # It follows from `position_ids`.
     return {name: [str(v.dtype), v.tolist()] if hasattr(v, "dtype") else v for name, v in row.items()}
 
 

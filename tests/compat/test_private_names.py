@@ -3,6 +3,7 @@
 import inspect
 import pickle
 
+import accelerate
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -10,7 +11,7 @@ import torch
 import transformers
 from datasets import Array2D, Dataset, Features, IterableDataset, List, Value, concatenate_datasets, load_from_disk
 
-from procfeatures.compat import hf_dataset, hf_processor, hf_stream
+from procfeatures.compat import hf_dataset, hf_model, hf_processor, hf_stream
 from procfeatures.compat.tensors import as_tensor
 
 
@@ -132,3 +133,17 @@ def test_the_frames_that_a_video_processor_samples():
         transformers.VideoMAEVideoProcessor(), {"total_num_frames": 8}, {"num_frames": 2}
     )
     assert found.tolist() == [0, 4]
+
+
+def test_wrappers_and_settings_of_models():
+    model = torch.nn.Linear(2, 2)
+    assert (
+        hf_model.wrapped_module(torch.compile(model)) is hf_model.wrapped_module(torch.nn.DataParallel(model)) is model
+    )
+    assert hf_model.wrapped_module(model) is None
+    assert not hf_model.is_offloaded(model)
+    assert hf_model.is_offloaded(accelerate.cpu_offload(model, torch.device("cpu")))
+    config = transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1)
+    hf_model.set_attention(config, "eager")
+    assert hf_processor.attention_of(transformers.GPT2LMHeadModel(config).config) == "eager"
+    assert hf_model.continues_positions(transformers.GPT2LMHeadModel) == (int(transformers.__version__[0]) > 4)

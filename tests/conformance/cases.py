@@ -1,7 +1,7 @@
 """What the model half of the conformance suite runs: for each model, its processor and its data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -35,6 +35,8 @@ class Case:
     padding: dict | None = None
     #: Whether only `Collator(model=)` can know what this model needs: "left" for left padding alone, or "always".
     needs_model: str | None = None
+    #: If `Collator(model=)` must refuse this data, words of its message.
+    refusal: str | None = None
 
 
 def _plain(columns, **fixed):
@@ -127,6 +129,21 @@ def _text_cases():
         yield name, _text("causal", name, tokenizer, copied, "next_tokens")
     for name in ("GPT2LMHeadModel", "LlamaForCausalLM", "Qwen3ForCausalLM"):
         yield f"{name} on documents", _text("documents", name, causal[name], packs, "documents")
+    padded = _text("causal", "LlamaForCausalLM", tiny.smollm, copied, "next_tokens")
+    packed = _text("documents", "LlamaForCausalLM", tiny.smollm, packs, "documents")
+    for family in tiny.MIXING:
+        model = partial(tiny.language_model, family)
+        if family != "Bloom":
+            yield f"{family}ForCausalLM", replace(padded, kind="hybrid", model=model, needs_model="left")
+        yield (
+            f"{family}ForCausalLM on documents",
+            replace(packed, kind="mixing", model=model, refusal="keep them apart"),
+        )
+    for method in tiny.ADAPTERS:
+        model = partial(lambda method, tokenizer: tiny.adapted(padded.model(tokenizer), method), method)
+        yield f"Llama with {method}", replace(padded, kind="PEFT", model=model, judge="losses", needs_model="left")
+        on_documents = {} if method == "Lora" else {"kind": "mixing", "refusal": "keep them apart"}
+        yield f"Llama with {method} on documents", replace(packed, model=model, **on_documents)
     for name, tokenizer in {"BertForMaskedLM": tiny.bert, "RobertaForMaskedLM": tiny.roberta}.items():
         yield name, _text("masked", name, tokenizer, copied, "tokens", "left")
     pairs = _plain({"text": TEXTS, "text_target": TARGETS})
@@ -337,6 +354,27 @@ def _vision_language_cases():
         yield name, Case("vision-language", processor, model, _described(token, (1, 2, 1)), "next_tokens", padding)
 
 
+def _contrastive_cases():
+    def model(family, processor, **settings):
+        text = tiny.config(f"{family}TextConfig", processor.tokenizer, **settings)
+        vision = tiny.config(f"{family}VisionConfig", image_size=32, patch_size=16)
+        configuration = getattr(tf, f"{family}Config")(text_config=text.to_dict(), vision_config=vision.to_dict())
+        return tiny.built(f"{family}Model", configuration)
+
+    data = _plain(lambda: {"image": _images(), "text": TEXTS})
+    padding = {"padding": "max_length", "max_length": 64}
+    yield "CLIPModel", Case("contrastive", tiny.clip, partial(model, "CLIP"), data, "pairs", padding, "left")
+    siglip = partial(model, "Siglip", projection_size=32)
+    yield "SiglipModel", Case("contrastive", tiny.siglip, siglip, data, "pairs", padding)
+
+
 CASES = dict(
-    [*_text_cases(), *_layout_cases(), *_image_cases(), *_speech_cases(), *_vision_language_cases()],
+    [
+        *_text_cases(),
+        *_layout_cases(),
+        *_image_cases(),
+        *_speech_cases(),
+        *_vision_language_cases(),
+        *_contrastive_cases(),
+    ],
 )

@@ -3,16 +3,20 @@
 The rows go to the model by themselves, with a batch axis and nothing of `Collator`'s.
 """
 
+from contextvars import ContextVar
+
 import torch
 from torch.nn.functional import cross_entropy, interpolate
 
 _WHISPER_START = 50258
+#: The relative error that rounding may cause in the model's dtype.
+TOLERANCE = ContextVar("tolerance", default=2e-4)
 
 
 def _close(found, expected, what):
     assert found.shape == expected.shape, f"{what}: {tuple(found.shape)} in the batch, {tuple(expected.shape)} alone"
-    error = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-6))
-    assert error < 2e-4, f"{what}: off by {error:.2g} of their size"
+    error = float((found.float() - expected.float()).abs().max() / expected.abs().max().clamp(min=1e-6))
+    assert error < TOLERANCE.get(), f"{what}: off by {error:.2g} of their size"
 
 
 def _alone(row):
@@ -77,6 +81,30 @@ def documents(model, batch, rows):
     _close(outputs.loss * count, total, "summed losses")
 
 
+def losses(model, batch, rows):
+    """For a model whose logits do not line up with the batch, such as one with virtual tokens."""
+    counts = [_counted(row["labels"][1:]) for row in rows]
+    alone = []
+    for row in map(_alone, rows):
+        row["labels"] = row["labels"].index_fill(1, torch.tensor(0), -100)
+        alone.append(model(**row).loss)
+    batch = {**batch, "labels": batch["labels"].index_fill(1, torch.tensor(0), -100)}
+    total = sum(loss * count for loss, count in zip(alone, counts, strict=True))
+    _close(model(**batch).loss * sum(counts), total, "summed losses")
+
+
+def pairs(model, batch, rows):
+    """Each text's embedding is the one that it has alone, in the form that the model was trained on."""
+    outputs = model(**batch)
+    assert outputs.loss.isfinite()
+    for number, row in enumerate(rows):
+        ids = row["input_ids"]
+        if model.config.model_type == "siglip":
+            ids = torch.nn.functional.pad(ids, (0, 64 - len(ids)), value=1)
+        alone = model(input_ids=ids[None], pixel_values=row["pixel_values"][None])
+        _close(outputs.text_embeds[number], alone.text_embeds[0], f"the embedding of text {number}")
+
+
 def rows(model, batch, rows):
     def prepare(row):
         row = _alone(row)
@@ -107,7 +135,7 @@ def ctc(model, batch, rows):
 def transcripts(model, batch, rows):
     """For a model that hears the padding: the loss is that of its logits on the rows' own labels."""
     outputs, labels = model(**batch), [row["labels"] for row in rows]
-    scores = outputs.logits.log_softmax(-1).transpose(0, 1)
+    scores = outputs.logits.float().log_softmax(-1).transpose(0, 1)
     lengths = [len(scores)] * len(rows), list(map(len, labels))
     _close(outputs.loss, torch.nn.functional.ctc_loss(scores, torch.cat(labels), *lengths, reduction="sum"), "losses")
 

@@ -39,6 +39,47 @@ def built(name, configuration):
     return getattr(tf, name)(configuration).eval()
 
 
+_WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_MAMBA = {"mamba_n_heads": 2, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+# What these families need, besides the usual sizes, to be tiny and to have each of their kinds of layer.
+_SETTINGS = {
+    "Lfm2": {"layer_types": ["conv", "full_attention"]},
+    "Jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False},
+    "FalconH1": {**_MAMBA, "mamba_d_ssm": 64},
+    "RecurrentGemma": {"block_types": ["recurrent", "attention"], "lru_width": 32},
+    "Qwen3Next": {
+        **_EXPERTS,
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "shared_expert_intermediate_size"), 8),
+        "layer_types": ["linear_attention", "full_attention"],
+    },
+    "Qwen3Moe": _EXPERTS,
+    "Olmoe": _EXPERTS,
+    "GptOss": {**_WINDOW, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "Gemma2": _WINDOW,
+    "Gemma3": _WINDOW,
+    "Cohere2": _WINDOW,
+    "Mistral": {"sliding_window": 4},
+    "Starcoder2": {"sliding_window": 4},
+}
+#: Families in which a document sees the one before it in a pack. All but Bloom have recurrent or convolutional layers.
+MIXING = ("Lfm2", "Jamba", "FalconH1", "RecurrentGemma", "Qwen3Next", "Bloom")
+ADAPTERS = ("Lora", "PromptTuning", "PrefixTuning")
+
+
+def language_model(family, tokenizer=None, **settings):
+    name = "GPT2LMHeadModel" if family == "GPT2" else f"{family}ForCausalLM"
+    return model(name, tokenizer, **{**_SETTINGS.get(family, {}), **settings})
+
+
+def adapted(base, method):
+    import peft
+
+    settings = {"init_lora_weights": False} if method == "Lora" else {"num_virtual_tokens": 3}
+    return peft.get_peft_model(base, getattr(peft, f"{method}Config")(task_type="CAUSAL_LM", **settings)).eval()
+
+
 def resnet(stages=(1, 2, 3, 4)):
     names = [f"stage{stage}" for stage in stages]
     return tf.ResNetConfig(embedding_size=8, hidden_sizes=[32] * 4, depths=[1] * 4, out_features=names)
@@ -98,6 +139,16 @@ def trocr():
 
 def speecht5():
     return tf.SpeechT5Processor(tf.SpeechT5FeatureExtractor(), t5())
+
+
+def siglip():
+    processor = load("google/siglip-base-patch16-224")
+    processor.image_processor = tf.SiglipImageProcessor(size={"height": 32, "width": 32})
+    return processor
+
+
+def clip():
+    return tf.CLIPProcessor(tf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32), roberta())
 
 
 def llava():

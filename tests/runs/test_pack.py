@@ -149,7 +149,7 @@ def test_padding_free_is_what_transformers_flattens(gpt2, options, assert_same, 
     gpt2.pad_token, gpt2.padding_side = "!", "left"
     source = Dataset.from_dict({"text": texts(3)})
     data = map_with_processor(source, gpt2, processor_kwargs=options)
-    flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
     expected = flatten([{"input_ids": gpt2(text).input_ids} for text in source["text"]])
     assert_same(Collator(data, gpt2, padding_free=True)(list(data)), {**expected, "use_cache": False})
 

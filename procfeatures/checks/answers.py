@@ -1,0 +1,60 @@
+"""Finds answers that lack their end token, from which a model would learn never to stop."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+
+from procfeatures.checks.report import Faults
+from procfeatures.columns.vectors import Vectors
+
+_WHAT = "an answer without its end token"
+_FIX = "Truncation may have cut it off, and the model would learn not to stop. Raise max_length, or remove those rows."
+
+
+class AnswerEnds:
+    """Accumulates one column of labels. An answer is open if its last token carries loss and is no special token."""
+
+    def __init__(self, column: str, end_tokens: Collection[int]) -> None:
+        self.column = column
+        self.end_tokens = np.array(sorted(end_tokens), np.int64)
+        self._open = Faults()
+        self._has_closed = False
+        # The length of the longest open answer's text, and how many are that long.
+        self._longest = 0
+        self._at_longest = 0
+
+    def add_conversations(self, labels: Vectors, counted: np.ndarray, real: np.ndarray, starts: np.ndarray) -> None:
+        """Add texts in which answers follow prompts. `starts` flags the first token of each document of a pack."""
+        starts = starts.copy()
+        starts[labels.starts[labels.lengths > 0]] = True
+        documents = np.cumsum(starts)[real]
+        if not documents.size:
+            return
+        lasts = np.flatnonzero(np.diff(documents, append=documents[-1] + 1))
+        lengths = np.diff(lasts, prepend=-1)
+        counted = counted[real]
+        with_loss = np.add.reduceat(counted, lasts - lengths + 1, dtype=np.int64)
+        is_answer = (with_loss > 0) & (with_loss < lengths - 1)  # Plain text has loss on all but its first token.
+        is_open = counted[lasts] & ~np.isin(labels.values[real][lasts], self.end_tokens)
+        rows = np.repeat(labels.rows, labels.lengths)[real][lasts]
+        self._add(rows[is_answer], lengths[is_answer], is_open[is_answer])
+
+    def add_targets(self, labels: Vectors, lengths: np.ndarray) -> None:
+        """Add target texts, of a tokenizer that ends every text with one of the end tokens."""
+        is_open = labels.count(np.isin(labels.values, self.end_tokens)) == 0
+        self._add(labels.rows[lengths > 0], lengths[lengths > 0], is_open[lengths > 0])
+
+    def problems(self) -> list[str]:
+        """If no answer has an end token, the data may be meant so. Several that share the longest length were cut."""
+        return self._open.sentences() if self._has_closed or self._at_longest > 1 else []
+
+    def _add(self, rows: np.ndarray, lengths: np.ndarray, is_open: np.ndarray) -> None:
+        self._has_closed |= not is_open.all()
+        self._open.add(self.column, rows[is_open], _WHAT, _FIX)
+        longest = int(lengths[is_open].max(initial=0))
+        if longest > self._longest:
+            self._longest = longest
+            self._at_longest = 0
+        self._at_longest += int(np.count_nonzero(lengths[is_open] == self._longest))
