@@ -7,6 +7,7 @@ from procfeatures.errors import ProcFeaturesError
 
 __all__ = [
     "Collator",
+    "Preprocessor",
     "ProcFeaturesError",
     "check",
     "infer_features",
@@ -20,6 +21,7 @@ __all__ = [
 # Each name is imported from its module on first use, so that the command line does not wait for torch.
 _MODULES = {
     "Collator": "collate.collator",
+    "Preprocessor": "runs.preprocessor",
     "check": "checks.check",
     "infer_features": "api",
     "loader": "collate.loader",
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from procfeatures.collate.loader import loader
     from procfeatures.display.show import show
     from procfeatures.read.with_format import with_format
+    from procfeatures.runs.preprocessor import Preprocessor
 else:
 
     def __getattr__(name: str) -> object:

@@ -34,6 +34,7 @@ def imported_by(path):
 def test_the_public_names():
     names = [
         "Collator",
+        "Preprocessor",
         "ProcFeaturesError",
         "check",
         "infer_features",

@@ -71,7 +71,11 @@ class ImageModality(Modality):
             array = self._channels_last(value)
             self._check_size(array.shape[1::-1])
             return self._from_array(array)
-        image = image_files.open_image(self.files.read(value))
+        if isinstance(value, PIL.Image.Image):
+            is_rotated = value.getexif().get(PIL.ExifTags.Base.Orientation, 1) != 1
+            image = PIL.ImageOps.exif_transpose(value) if is_rotated else value
+        else:
+            image = image_files.open_image(self.files.read(value))
         self._check_size(image.size)
         if len(image.getbands()) == self._bands == 4:
             return self._from_array(np.asarray(image))
@@ -89,7 +93,7 @@ class ImageModality(Modality):
 
     def load_quickly(self, value: object, feature: Feature) -> PreparedImage | torch.Tensor:
         """Ordinary files are decoded straight to tensors."""
-        is_ordinary = not isinstance(value, (np.ndarray, list)) and not getattr(feature, "mode", None)
+        is_ordinary = not isinstance(value, (np.ndarray, list, PIL.Image.Image)) and not getattr(feature, "mode", None)
         if not self.takes_tensors or not is_ordinary or self._bands > 3:
             return self.load(value, feature)
         data = self.files.read(value)

@@ -28,6 +28,6 @@ class UnusableModality(Modality):
         return False
 
     def load(self, value: object, feature: Feature | None) -> list:
-        if value in ([], "[]"):
+        if isinstance(value, (list, str)) and value in ([], "[]", ""):
             return []
         raise BadInput(f"it cannot be used: {self.advice}, {or_ignore(self.column)}", blames_option=True)

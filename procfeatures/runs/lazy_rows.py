@@ -4,31 +4,21 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_right
-from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
-import torch
 
-from procfeatures.columns.read_dtypes import read_dtype
-from procfeatures.columns.schema import has_batch_axis, row_spec
-from procfeatures.columns.shapes import unwrap
-from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_stream import Row
-from procfeatures.fastpath.tokenizer_base import Columns
 from procfeatures.read.base import Format
 from procfeatures.read.table import TableReader
+from procfeatures.runs.direct_outputs import DirectOutputs
 from procfeatures.sources import arrow_rows
-from procfeatures.transform.base import Transform, length_of
+from procfeatures.transform.base import Transform
 from procfeatures.transform.pipeline import Pipeline
-
-# A column of tokens in `DirectRows._expected`, and the types that it may be made in.
-_TOKENS = torch.int64, 1, True
-_INTEGER_LISTS = frozenset(map(pa.list_, (pa.int8(), pa.int32(), pa.int64())))
 
 
 class DirectRows:
@@ -44,20 +34,11 @@ class DirectRows:
         kept = [name for name in schema.features if name not in schema.outputs]
         #: Reads the columns that are passed through.
         self.kept = TableReader(source.data.table, schema.features, Format("torch", kept), self._order)
-        #: For each output: the dtype that it is read in, its rank, and whether it comes with a batch axis.
-        self._expected = {}
-        for name, spec in schema.outputs.items():
-            leaf = tensor_leaf(schema.features[name])
-            dtype = None if leaf is None else getattr(torch, read_dtype(leaf))
-            self._expected[name.removeprefix(schema.prefix)] = (
-                dtype,
-                len(unwrap(row_spec(spec))[0]),
-                has_batch_axis(spec),
-            )
+        self._direct = DirectOutputs(schema, pipeline.transform.row_wise)
         self._thread = threading.local()
         self._step = pipeline.transform.batch_size
-        #: Whether this shortcut applies. It becomes False once a row's outputs do not match `_expected`.
-        self.works = not schema.dtypes and all(dtype for dtype, _, _ in self._expected.values())
+        #: Whether this shortcut applies. It becomes False once a row's outputs need the full conversion.
+        self.works = self._direct.is_possible
 
     def outputs(self, positions: list[int]) -> list[Row]:
         """The rows' outputs, under the pipeline's names. The list stops before a row that needs the full conversion."""
@@ -84,51 +65,7 @@ class DirectRows:
     def _made(self, table: pa.Table, positions: list[int]) -> list[Row] | None:
         if not hasattr(self._thread, "pipeline"):
             self._thread.pipeline = for_this_thread(self.pipeline)
-        outputs = self._thread.pipeline.outputs(table, np.array(positions))
-        if outputs.origins is not None or (outputs.columns and outputs.rows):
-            return None
-        rows = self._vectors(outputs.columns) if outputs.columns else list(map(self._tensors, outputs.rows))
-        return [row for row in rows if row] if len(rows) == len(positions) and all(rows) else None
-
-    def _vectors(self, columns: Columns) -> list[Row | None]:
-        """The rows of a batch of tokens. The list is empty if a column holds anything else."""
-        if columns.keys() != self._expected.keys():
-            return []
-        made = {}
-        for name, (array, _) in columns.items():
-            if self._expected[name] != _TOKENS or array.type not in _INTEGER_LISTS or array.null_count:
-                return []
-            items = array.values
-            if items.null_count:
-                return []
-            values = items.to_numpy()
-            bounds = pairwise(array.offsets.to_numpy().tolist())
-            made[self.pipeline.schema.prefix + name] = [
-                torch.from_numpy(values[start:stop].astype(np.int64)) for start, stop in bounds
-            ]
-        if len(set(map(len, made.values()))) > 1:
-            return []
-        return [dict(zip(made, row, strict=True)) for row in zip(*made.values(), strict=True)]
-
-    def _tensors(self, output: Mapping[str, object]) -> Row | None:
-        if output.keys() != self._expected.keys():
-            return None
-        row = {}
-        for name, (dtype, rank, is_batch) in self._expected.items():
-            value = output[name]
-            if is_batch:
-                value = value[0] if length_of(value) == 1 else None  # type: ignore[index]
-            if type(value) is list and set(map(type, value)) == {int}:
-                value = np.array(value)
-            if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-                value = torch.from_numpy(value.copy())
-            if type(value) is not torch.Tensor or value.dtype != dtype or value.ndim != rank or not value.is_cpu:
-                return None
-            value = value.detach()
-            if not self.pipeline.transform.row_wise:  # A user's function may keep a reference to what it returns.
-                value = value.clone(memory_format=torch.contiguous_format)
-            row[self.pipeline.schema.prefix + name] = value
-        return row
+        return self._direct.rows(self._thread.pipeline.outputs(table, np.array(positions)), len(positions))
 
 
 class _ThreadCopies(threading.local):

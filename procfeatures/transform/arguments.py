@@ -23,6 +23,7 @@ from procfeatures.modalities.unusable import UnusableModality
 from procfeatures.modalities.video import VideoModality
 from procfeatures.processor import TEXT_ARGUMENTS, Processor
 from procfeatures.targets.registry import targets_in
+from procfeatures.transform.examples import Examples
 
 R = TypeVar("R")
 
@@ -121,12 +122,17 @@ class Inputs:
 
         return for_each_row(one, zip(*(self._cells(table, column) for column in loaders), strict=True))
 
-    def _cells(self, table: pa.Table, column: str) -> list:
+    def _cells(self, table: pa.Table | Examples, column: str) -> list:
         feature = self.features[column]
         modality = self.modalities.get(column)
         try:
-            cells = decoded(table[column], feature) if modality is None else modality.cells(table[column], feature)
-            return without_fields(list(cells), self.reading.ignored.inside(column))
+            if isinstance(table, Examples):
+                cells = table.cells(column, is_media=not isinstance(modality, (type(None), TextModality, ChatModality)))
+            elif modality is None:
+                cells = decoded(table[column], feature)
+            else:
+                cells = list(modality.cells(table[column], feature))
+            return without_fields(cells, self.reading.ignored.inside(column))
         except Exception as error:
             if not is_row_fault(error):
                 raise

@@ -218,7 +218,7 @@ class Pipeline:
         if isinstance(outputs, Exception):
             return outputs
         try:
-            chunk = self._fit(outputs.encoded(), table, positions, schema)
+            chunk = self.fit(outputs.encoded(), table, positions, schema)
         except SchemaError as error:
             return error
         return replace(chunk, has_drawn=True) if self._has_drawn(positions) else chunk
@@ -304,7 +304,8 @@ class Pipeline:
             return ProcFeaturesError(f"{self.where(positions)}: {str(error).rstrip('.')}.")
         return self.refusal(positions, self._reason(error), is_rows_fault=not blames_option(error))
 
-    def _fit(self, outputs: Outputs, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk:
+    def fit(self, outputs: Outputs, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk:
+        """Join the encoded outputs to the columns of `table` that are passed through."""
         columns = {schema.prefix + name: column for name, column in outputs.columns.items()}
         origins = outputs.origins
         dropped = self.dropped(outputs)

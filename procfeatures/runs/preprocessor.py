@@ -1,0 +1,153 @@
+"""`Preprocessor`: prepares single requests with the code that prepares a dataset."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from datasets import Dataset
+
+from procfeatures.collate.collator import Collator
+from procfeatures.collate.data_sample import DataSample
+from procfeatures.collate.model_profile import ModelProfile
+from procfeatures.compat.global_state import one_torch_thread
+from procfeatures.compat.hf_processor import HFProcessor
+from procfeatures.compat.hf_stream import Row
+from procfeatures.compat.tokenizer_copies import exact_copy
+from procfeatures.errors import ProcFeaturesError
+from procfeatures.options import Options, PlanKeywords, takes_options
+from procfeatures.processor import parts_of
+from procfeatures.read.base import Format
+from procfeatures.read.table import TableReader
+from procfeatures.runs.direct_outputs import DirectOutputs
+from procfeatures.runs.lazy_rows import for_this_thread
+from procfeatures.transform.base import Portable
+from procfeatures.transform.build import make_pipelines
+from procfeatures.transform.examples import Examples, kind_of
+from procfeatures.transform.pipeline import Chunk, Pipeline
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# Held while a new layout is set up, which calls the processor. A lock of its own could not be pickled.
+_SETTING_UP = threading.Lock()
+_MOST_LAYOUTS = 64
+
+
+class Preprocessor(Portable):
+    """Turns one example, or a list of them, into the batch that `map_with_processor` and `Collator` would give.
+
+    It needs no dataset and writes nothing. It can be pickled, and called from several threads at once.
+
+    Args:
+        processor: A transformers tokenizer, image or video processor, feature extractor or multimodal processor.
+        model: The model that the batches are for, as for `Collator`. It is not kept.
+        **keywords: The options of `infer_features`, except `augment`. A bad example always raises.
+
+    Example:
+        >>> from transformers import AutoTokenizer
+        >>> from procfeatures import Preprocessor
+        >>> prepare = Preprocessor(AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"))
+        >>> prepare({"text": "Hello world"})["input_ids"]
+        tensor([[ 101, 7592, 2088,  102]])
+    """
+
+    @takes_options(PlanKeywords)
+    def __init__(
+        self, processor: HFProcessor, *, model: torch.nn.Module | None = None, **keywords: Unpack[PlanKeywords]
+    ) -> None:
+        options = Options(**keywords)
+        if options.augment is not None:
+            raise ProcFeaturesError("augment= is for training, and would make every request random. Remove it.")
+        parts = parts_of(processor)
+        self._options = replace(options, on_error="raise", compact=False)
+        self._processor = exact_copy(processor, processor)
+        self._profile = None if model is None else ModelProfile.of(model, self._processor)
+        self._bos: str | None = getattr(parts.get("text"), "bos_token", None)
+        self._layouts: dict[Hashable, _Layout] = {}
+
+    def __call__(self, examples: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        rows = [examples] if isinstance(examples, Mapping) else examples
+        if not isinstance(rows, Sequence) or not rows or not all(isinstance(row, Mapping) for row in rows):
+            raise ProcFeaturesError(
+                'Expected an example such as {"text": "Hello"} or {"messages": [...]}, or a list of one or more of '
+                f"them, found {examples!r:.80}."
+            )
+        key = frozenset((name, kind_of(value, self._bos)) for row in rows for name, value in row.items())
+        given = Examples(rows)  # type: ignore[arg-type]
+        if (layout := self._layouts.get(key)) is not None:
+            return layout.collator(layout.rows(given))
+        with _SETTING_UP:
+            layout = _Layout(given, self._processor, self._profile, self._options)
+            # A new dict, since another thread may be reading the old one.
+            self._layouts = {**dict(list(self._layouts.items())[1 - _MOST_LAYOUTS :]), key: layout}
+        return layout.collator(layout.rows(given))
+
+    def __getstate__(self) -> bytes:
+        fresh = self.__copy__()
+        vars(fresh)["_layouts"] = {}
+        with _SETTING_UP:
+            return Portable.__getstate__(fresh)
+
+
+class _Layout:
+    """What mapping and `Collator` have inferred for examples with one set of columns and kinds of value."""
+
+    def __init__(self, first: Examples, processor: HFProcessor, profile: ModelProfile | None, options: Options) -> None:
+        self._columns = list(dict.fromkeys(name for row in first.rows for name in row))
+        self._has_structs = options.box_format is not None or "text" not in parts_of(processor)
+        source = Dataset(first.table(self._columns, self._has_structs), fingerprint="examples")
+        (pipeline,) = make_pipelines({None: source}, processor, options).values()
+        self._pipeline = replace(pipeline, source=source.select([]), can_skip=False)
+        self._thread = threading.local()
+        self._is_function = options.function is not None
+
+        chunks = self._chunks(first)
+        schema = chunks[-1].schema
+        rows = _rows_of(chunks)
+        self.collator = Collator(DataSample(schema.features, lambda: rows), processor, model=profile)
+        self._kept = [name for name in schema.features if name not in schema.outputs and self.collator.takes(name)]
+        self._direct = DirectOutputs(schema, row_wise=True)
+        self._is_direct = self._direct.is_possible and not (schema.casts or self._is_function)
+
+    def rows(self, examples: Examples) -> list[Row]:
+        if self._is_direct:
+            pipeline = self._own_pipeline()
+            with nullcontext() if pipeline.transform.vectorised else one_torch_thread():
+                outputs = pipeline.outputs(examples, np.arange(len(examples)))
+            if (made := self._direct.rows(outputs, len(examples))) is not None:
+                kept = ({name: example.get(name) for name in self._kept} for example in examples.rows)
+                return [{**own, **row} for own, row in zip(kept, made, strict=True)] if self._kept else made
+        return _rows_of(self._chunks(examples))
+
+    def _chunks(self, examples: Examples) -> list[Chunk]:
+        """The rows by way of Arrow, which applies every option."""
+        pipeline = self._own_pipeline()
+        positions = np.arange(len(examples))
+        if self._is_function:
+            return list(
+                pipeline.run_all(self._table(examples, self._columns), positions, pipeline.schema, pipeline.batch_size)
+            )
+        with one_torch_thread():
+            outputs = pipeline.outputs(examples, positions)
+        kept = [name for name in self._columns if name not in outputs.read]
+        return [pipeline.fit(outputs.encoded(), self._table(examples, kept), positions, pipeline.schema)]
+
+    def _table(self, examples: Examples, columns: list[str]) -> pa.Table:
+        return examples.table(columns, self._has_structs)
+
+    def _own_pipeline(self) -> Pipeline:
+        if not hasattr(self._thread, "pipeline"):
+            self._thread.pipeline = for_this_thread(self._pipeline)
+        return self._thread.pipeline
+
+
+def _rows_of(chunks: list[Chunk]) -> list[Row]:
+    tables = [(chunk.table, chunk.schema.features) for chunk in chunks if chunk.table]
+    return [row for table, features in tables for row in TableReader(table, features, Format()).rows(range(len(table)))]
