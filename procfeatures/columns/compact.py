@@ -68,13 +68,13 @@ class CodedRow(NamedTuple):
 CompactRow = CodedRow | TrimmedRow
 
 
-def could_compact(spec: Spec) -> bool:
+def could_code(spec: Spec) -> bool:
     """Whether a column looks like images: floats with up to four channels before the last two axes."""
     shape, dtype, holes = unwrap(spec)
     return dtype in ("float16", "float32") and len(shape) >= 3 and shape[-3] in (1, 2, 3, 4) and not holes
 
 
-def compact_feature(spec: Spec, read_as: str) -> dict[str, Feature]:
+def coded_feature(spec: Spec, read_as: str) -> dict[str, Feature]:
     shape, dtype, _ = unwrap(spec)
     return {
         "codes": feature_of(tensor_spec(shape, "uint8")),
@@ -102,7 +102,7 @@ def compact_row(fields: Mapping[str, Any]) -> CompactRow:
 
 def compacted(row: np.ndarray, compact: dict, formula: np.ndarray | None = None) -> CompactRow | None:
     """A row for a column with the feature `compact`. None if it does not fit."""
-    return to_compact(row, formula) if is_coded(compact) else to_trimmed(row)
+    return to_coded(row, formula) if is_coded(compact) else to_trimmed(row)
 
 
 def expanded(features: Features) -> Features:
@@ -120,7 +120,7 @@ def expanded_feature(feature: Feature) -> Feature:
     return map_leaves(feature_of(tensor_spec(shape, table.dtype)), lambda _, leaf: replace(leaf, id=table.id))
 
 
-def to_compact(row: np.ndarray, formula: np.ndarray | None) -> CodedRow | None:
+def to_coded(row: np.ndarray, formula: np.ndarray | None) -> CodedRow | None:
     """`row` as codes that give it back bit for bit, or None if a channel has more than 256 values."""
     channels = row.shape[-3]
     with np.errstate(all="ignore"):

@@ -3,7 +3,7 @@
 Both follow the user's `dtypes=`, `casts=` and `compact=`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,12 +14,13 @@ from datasets import ClassLabel, Features, List
 
 from procfeatures.columns import shapes
 from procfeatures.columns.arrays import Column, add_axis, arrow_type, convert, to_arrow
-from procfeatures.columns.compact import compact_feature, could_compact, is_compact, to_compact
+from procfeatures.columns.compact import coded_feature, compacted, could_code, is_compact
 from procfeatures.columns.dtypes import NUMBERS, always_fits, held_as
-from procfeatures.columns.features import Leaf, leaves, map_leaves
+from procfeatures.columns.features import Leaf, innermost, leaves, map_leaves
 from procfeatures.columns.read_dtypes import PADDED, read_dtype, with_read_dtypes
 from procfeatures.columns.roles import dtypes_of
 from procfeatures.columns.shapes import Axis, Spec, describe, feature_of, loosen, spec_of
+from procfeatures.columns.trimmed import could_trim, padding_bytes, trimmed_feature
 from procfeatures.columns.views import viewer
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import ProcFeaturesError, SchemaError
@@ -34,7 +35,7 @@ class Schema:
     dtypes: Mapping[str, str] = field(default_factory=dict)
     casts: Mapping[str, str | None] = field(default_factory=dict)
     compact: bool = False
-    #: A guess at the processor's normalisation, for `to_compact`.
+    #: A guess at the processor's normalisation, for `to_coded`.
     formula: np.ndarray | None = None
     #: Whether an output called `labels` is text that the tokenizer padded.
     pads_labels: bool = False
@@ -53,10 +54,12 @@ class Schema:
     whole: frozenset[str] = frozenset()
     #: Maps and masks that compact storage narrows, and the dtype that each was made in.
     narrowed: Mapping[str, str] = field(default_factory=dict)
+    #: Outputs of floats that compact storage trims, because a row of them is padded.
+    padded: frozenset[str] = frozenset()
 
     def blank(self) -> "Schema":
         """This schema before it saw any rows."""
-        return replace(self, outputs={}, kept=frozenset(), dropped=frozenset(), whole=frozenset(), narrowed={})
+        return self.from_json([{}, [], [], [], {}, []])
 
     def widened(self, other: "Schema") -> "Schema":
         """A schema that also fits the rows that `other` has seen. Returns `self` if it already fits them."""
@@ -69,20 +72,28 @@ class Schema:
         narrowed = dict(self.narrowed)
         for name, dtype in other.narrowed.items():
             narrowed[name] = str(shapes.join(dtype, self.narrowed.get(name)))
-        before = (self.outputs, self.kept, self.dropped, self.whole, self.narrowed)
-        if (outputs, kept, dropped, whole, narrowed) == before:
+        padded = self.padded | other.padded
+        before = (self.outputs, self.kept, self.dropped, self.whole, self.narrowed, self.padded)
+        if (outputs, kept, dropped, whole, narrowed, padded) == before:
             return self
-        return replace(self, outputs=outputs, kept=kept, dropped=dropped, whole=whole, narrowed=narrowed)
+        return replace(self, outputs=outputs, kept=kept, dropped=dropped, whole=whole, narrowed=narrowed, padded=padded)
+
+    def with_padding_of(self, arrays: Mapping[str, Column]) -> "Schema":
+        """This schema, which describes `arrays`, with the outputs among them that have a padded row."""
+        padded = {name for name, spec in self.outputs.items() if padding_in(name, arrays[name], spec)}
+        return replace(self, padded=frozenset(padded - self.narrowed.keys()))
 
     def to_json(self) -> list[object]:
         """What has been learned from the rows, in a form that `json.dumps` takes."""
-        return [dict(self.outputs), sorted(self.kept), sorted(self.dropped), sorted(self.whole), dict(self.narrowed)]
+        names = map(sorted, (self.kept, self.dropped, self.whole))
+        return [dict(self.outputs), *names, dict(self.narrowed), sorted(self.padded)]
 
     def from_json(self, data: list[Any]) -> "Schema":
         """A schema with this one's settings, and with what `to_json` recorded in place of what this one learned."""
         outputs = {name: shapes.from_json(spec) for name, spec in data[0].items()}
         kept, dropped, whole = map(frozenset, data[1:4])
-        return replace(self, outputs=outputs, kept=kept, dropped=dropped, whole=whole, narrowed=data[4])
+        padded = frozenset(data[5])
+        return replace(self, outputs=outputs, kept=kept, dropped=dropped, whole=whole, narrowed=data[4], padded=padded)
 
     def unprefixed(self, path: str) -> str:
         """An output's name as the processor gave it."""
@@ -116,9 +127,10 @@ class Schema:
         casts = {**(by_role if self.prefix or self.sides else {}), **as_made, **self.casts}
         features = with_read_dtypes(Features({**features, **made}), casts)
         for name, spec in specs.items():
-            if self.compact and name not in self.whole and could_compact(spec):
-                ((_, leaf),) = leaves(features[name])
-                features[name] = compact_feature(spec, read_dtype(leaf))
+            if self.compact and name not in self.whole and could_code(spec):
+                features[name] = coded_feature(spec, read_dtype(innermost(features[name])))
+            elif name in self.padded and could_trim(spec):
+                features[name] = trimmed_feature(spec, read_dtype(innermost(features[name])))
         return features
 
     @cached_property
@@ -170,23 +182,24 @@ def fit(arrays: Mapping[str, Column], own: Schema, rows: int, schema: Schema) ->
 def _column(name: str, array: Column, own: Schema, schema: Schema) -> Column:
     feature = schema.features[name]
     if name in schema.outputs and not pa.types.is_null(array.type):
-        array = _output(name, array, own.outputs.get(name), schema)
+        array = _output(name, array, own, schema)
     array = convert(array, schema.arrow.field(name).type, name)
     if any(path.partition(".")[0] == name for path in schema.casts) and not is_compact(feature):
         convert(array, arrow_type(map_leaves(feature, _as_read)), name)  # so that reading cannot fail later
     return array
 
 
-def _output(name: str, array: Column, spec: Spec, schema: Schema) -> pa.Array:
+def _output(name: str, array: Column, own: Schema, schema: Schema) -> pa.Array:
     """An output with the axes that the schema gives it, and compact if the schema says so."""
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
+    spec = own.outputs.get(name)
     lacks_axis = has_batch_axis(spec) and not has_batch_axis(schema.outputs[name])
     wants_compact = is_compact(schema.features[name])
-    if pa.types.is_struct(array.type) and could_compact(row_spec(spec)):  # read back from a compact shard
-        if wants_compact and not lacks_axis:
+    if pa.types.is_struct(array.type) and could_trim(row_spec(spec)):  # read back from a compact shard
+        if wants_compact and not lacks_axis and own.features[name].keys() == schema.features[name].keys():
             return array
-        view = viewer(array, compact_feature(row_spec(spec), "float32"))
+        view = viewer(array, own.features[name])
         array = to_arrow([None if row is None else row.expand() for row in map(view, range(len(array)))])[0]
     if lacks_axis:
         array = add_axis(array)
@@ -194,17 +207,29 @@ def _output(name: str, array: Column, spec: Spec, schema: Schema) -> pa.Array:
 
 
 def _compacted(name: str, array: pa.Array, schema: Schema) -> pa.Array:
-    floats = feature_of(row_spec(schema.outputs[name]))
-    view = viewer(convert(array, arrow_type(loosen(floats)), name), floats)
     rows: list[dict | None] = []
-    for row in map(view, range(len(array))):
+    for row in _rows(name, array, schema.outputs[name]):
         if row is None:
             rows.append(None)
-        elif compact := to_compact(row, schema.formula):
+        elif compact := compacted(row, schema.features[name], schema.formula):
             rows.append(compact._asdict())
         else:
             raise _TooManyValues(name)
     return to_arrow(rows)[0]
+
+
+def padding_in(name: str, array: Column, spec: Spec) -> int:
+    """How many bytes trimming would save in the padded rows of an output."""
+    if not could_trim(row_spec(spec)):
+        return 0
+    chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
+    return sum(padding_bytes(row) for chunk in chunks for row in _rows(name, chunk, spec))
+
+
+def _rows(name: str, array: pa.Array, spec: Spec) -> Iterator[Any]:
+    """A view of each row of an output of floats, in the dtype of `spec`."""
+    floats = feature_of(row_spec(spec))
+    return map(viewer(convert(array, arrow_type(loosen(floats)), name), floats), range(len(array)))
 
 
 def _as_read(_: str, leaf: Leaf) -> Feature:

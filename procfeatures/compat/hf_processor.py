@@ -186,8 +186,8 @@ def sampled_frames(part: Any, metadata: Mapping[str, Any], kwargs: Mapping[str, 
 
 def direct_call(
     part: Any, image: object, kwargs: Mapping[str, object], normaliser: Callable[[Callable], Callable]
-) -> Callable[[torch.Tensor], dict[str, object]]:
-    """A function that calls the torchvision backend's `_preprocess` directly on one image tensor.
+) -> Callable[[list[torch.Tensor]], list[dict[str, object]]]:
+    """A function that calls the torchvision backend's `_preprocess` directly, on image tensors of one size.
 
     It uses the settings that the reference call on `image` passes to `_preprocess`. `normaliser` is given the
     processor's `rescale_and_normalize`, and returns a replacement for it.
@@ -204,8 +204,10 @@ def direct_call(
     ((args, settings),) = calls
     copied.rescale_and_normalize = normaliser(part.rescale_and_normalize)
 
-    def call(tensor: torch.Tensor) -> dict[str, object]:
-        output = type(part)._preprocess(copied, [tensor], *args, **{**settings, "return_tensors": None})
-        return {name: value[None] for name, (value,) in output.items()}  # `torch.stack` would make a copy.
+    def call(tensors: list[torch.Tensor]) -> list[dict[str, object]]:
+        # Grouping stacks the images, and so does `return_tensors`. That is a needless copy for a single image.
+        changes = {"return_tensors": None, "disable_grouping": len(tensors) == 1}
+        output = type(part)._preprocess(copied, tensors, *args, **{**settings, **changes})
+        return [{name: values[row][None] for name, values in output.items()} for row in range(len(tensors))]
 
     return call

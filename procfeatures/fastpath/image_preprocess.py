@@ -24,7 +24,7 @@ from procfeatures.fastpath.image_normalize import Normaliser
 from procfeatures.hashing.equality import same_bits
 from procfeatures.processor import Processor
 
-Call = Callable[[torch.Tensor], dict[str, object]]
+Call = Callable[[list[torch.Tensor]], list[dict[str, object]]]
 
 # Smaller and larger than most processors resize to, with both orientations.
 _SIZES = (97, 131), (401, 333)
@@ -47,7 +47,7 @@ class ImagePreprocessPath(FastPath[Mapping[str, object], dict[str, object], Call
             with _IntegerResizing():
                 call = hf_processor.direct_call(processor.original, images[0], processor.kwargs["images"], Normaliser)
                 for image in images:
-                    if not same_bits(call(as_tensor(image)), self.reference(processor, {"images": image})):
+                    if not same_bits(call([as_tensor(image)])[0], self.reference(processor, {"images": image})):
                         return None
         except Exception:
             return None
@@ -55,7 +55,7 @@ class ImagePreprocessPath(FastPath[Mapping[str, object], dict[str, object], Call
 
     def run(self, call: Call, processor: Processor, value: Mapping[str, object]) -> dict[str, object] | None:
         try:
-            return call(as_tensor(value["images"]))
+            return call([as_tensor(value["images"])])[0]
         except Exception:
             return None  # The reference call will report the error.
 

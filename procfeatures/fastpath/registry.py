@@ -7,6 +7,7 @@ from procfeatures.fastpath.image_decode import ImageDecodePath
 from procfeatures.fastpath.image_preprocess import ImagePreprocessPath
 from procfeatures.fastpath.log_mel import LogMelPath
 from procfeatures.fastpath.rust_tokenizer import RustTokenizerPath
+from procfeatures.fastpath.small_images import SmallImagesPath
 
 
 class FastPaths:
@@ -23,7 +24,9 @@ class FastPaths:
         self.decode_image: list[FastPath] = [ImageDecodePath()]
         #: From one row's arguments to the processor's outputs.
         self.process_row: list[FastPath] = [ImagePreprocessPath(), LogMelPath()]
+        #: From the arguments of several rows to the processor's outputs for each.
+        self.process_rows = SmallImagesPath()
 
     def turn_off(self) -> None:
-        for path in (*self.tokenize, *self.decode_image, *self.process_row):
+        for path in (*self.tokenize, *self.decode_image, *self.process_row, self.process_rows):
             path.is_on = False

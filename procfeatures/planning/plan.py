@@ -15,7 +15,7 @@ from procfeatures.columns.read_dtypes import casts_in
 from procfeatures.columns.roles import ORIGINS
 from procfeatures.compat import hf_dataset
 from procfeatures.engines import machine
-from procfeatures.errors import ProcFeaturesError
+from procfeatures.errors import ProcFeaturesError, size_text
 from procfeatures.planning import plan_table
 from procfeatures.sources import encode_rows
 from procfeatures.transform.pipeline import Pipeline, concatenated
@@ -44,8 +44,8 @@ class Plan:
     #: Whether the global random generators were used, and whether the same rows gave different outputs in two runs.
     draws: bool
     random: bool
-    #: Columns that `compact=True` would shrink.
-    compactable: frozenset[str]
+    #: The bytes that `compact=True` would save.
+    savable_bytes: float
     #: How many source rows are augmented, so that their outputs are never stored, and the plan's notes about them.
     unstored_rows: int = 0
     more_notes: tuple[str, ...] = ()
@@ -123,7 +123,7 @@ class Plan:
 
     def _notes(self, sizes: Mapping[str, float]) -> list[str]:
         schema = self.pipeline.schema
-        total = plan_table.size_text(sum(sizes.values()))
+        total = size_text(sum(sizes.values()))
         count = self.source_rows
         if count is None:
             notes = [f"About {total} a row, judged from the first {self.rows:,}."]
@@ -136,11 +136,10 @@ class Plan:
             notes.append(f"Dropped: {', '.join(dropped)}.")
         if self.unused:
             notes.append(f"Unused: {', '.join(self.unused)}.")
-        saved = 0.74 * sum(sizes[name] for name in self.compactable)
-        if count is not None and saved > _WORTH_COMPACTING:
-            notes.append(f"compact=True would store the same values in about {plan_table.size_text(saved)} less.")
+        if count is not None and (saved := count * self.savable_bytes) > _WORTH_COMPACTING:
+            notes.append(f"compact=True would store the same values in about {size_text(saved)} less.")
         if schema.compact and not any(map(is_compact, schema.features.values())) and not schema.narrowed:
-            notes.append("compact=True saves nothing here: no column is images with at most 256 values a channel.")
+            notes.append("compact=True saves nothing here: it found no padded floats, masks or 8-bit images.")
         if count is not None and self.pipeline.transform.code.function is not None:
             notes += _num_proc_notes(count * self.seconds)
         if count is not None and self.random:

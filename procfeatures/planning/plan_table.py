@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from datasets import ClassLabel
 
-from procfeatures.columns.compact import could_compact, expanded, is_compact
+from procfeatures.columns.compact import could_code, expanded, is_coded, is_compact
 from procfeatures.columns.features import innermost
 from procfeatures.columns.read_dtypes import read_dtype
 from procfeatures.columns.roles import dtypes_of
@@ -14,6 +14,7 @@ from procfeatures.columns.schema import Schema, has_batch_axis, row_spec
 from procfeatures.columns.shapes import Spec, shape_text, spec_of, unwrap
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat.hf_dataset import Feature
+from procfeatures.errors import size_text
 
 _HEADER = ("column", "shape", "stored as", "read as", "why", "size")
 
@@ -22,14 +23,6 @@ class Report(NamedTuple):
     title: str
     rows: list[tuple[str, ...]]
     notes: list[str]
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if size < 999.5 or unit == "TB":
-            break
-        size /= 1000
-    return f"{size:.1f} {unit}" if size < 10 and unit != "B" else f"{size:,.0f} {unit}"
 
 
 def time_text(seconds: float) -> str:
@@ -67,11 +60,13 @@ def _describe(path: str, feature: Feature, spec: Spec, schema: Schema) -> Iterat
         "casts=": path in schema.casts,
         role or "cast on read": read != stored and path not in (*schema.casts, *schema.narrowed),
         "compact, lossless": compact or path in schema.narrowed,
-        "whole: over 256 values a channel": schema.compact and not compact and could_compact(spec),
+        "whole: over 256 values a channel": schema.compact and not compact and could_code(spec),
         "first axis is not the batch": not has_batch_axis(schema.outputs.get(path)),
     }
     why = ", ".join(reason for reason, holds in reasons.items() if holds)
-    yield path, shape_text(shape), "uint8 codes" if compact else stored, read, why or "as produced"
+    if compact:
+        stored = "uint8 codes" if is_coded(schema.features[path]) else f"{stored}, trimmed"
+    yield path, shape_text(shape), stored, read, why or "as produced"
 
 
 def _dtypes(feature: Feature, item: Spec) -> tuple[str, str]:

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
-from procfeatures.columns.compact import could_compact, to_compact
-from procfeatures.columns.schema import Schema, row_spec
+from procfeatures.columns.compact import could_code, to_coded
+from procfeatures.columns.schema import Schema, padding_in, row_spec
 from procfeatures.columns.views import viewer
 from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import drops_merges
@@ -30,6 +30,7 @@ _MANY_FAILURES = 3
 # Where we may choose the batch size, a batch is limited to about this time, and to `CHUNK_BYTES` of output.
 _BATCH_SECONDS = 1.0
 _WORTH_TIMING_AGAIN = 0.1  # seconds
+_SAVED_BY_CODES = 0.74  # the share of float32 pixels
 _OTHER_SEEDS = 1 << 40, (1 << 41) + 12345
 
 #: Source rows, and their indices in the source.
@@ -55,7 +56,9 @@ class _Trial:
     draws: bool
     #: The schema after this batch and all before it.
     schema: Schema
-    compactable: frozenset[str]
+    #: The columns that `compact=True` would store as codes, and the bytes of padding that it would trim in others.
+    coded: frozenset[str]
+    padding: int
     #: A hash of the output tables, if this is among the first batches that changed the function's state.
     digest: str | None
 
@@ -141,6 +144,7 @@ def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tup
     tables = [(chunk.table, chunk.consumed) for chunk in chunks if chunk.table is not None]
     changes = pipeline.transform.code.effects.changes.get(pipeline.split, {})
     changed_state = any(positions[0] in rows for rows in changes.values())
+    coded = previous.coded if previous and previous.made else _coded(chunks)
     trial = _Trial(
         batch,
         [({name: made[name].nbytes for name in made.column_names}, consumed) for made, consumed in tables],
@@ -149,7 +153,8 @@ def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tup
         seconds_a_row=seconds / len(table),
         draws=any(chunk.has_drawn for chunk in chunks),
         schema=chunks[-1].schema,
-        compactable=previous.compactable if previous and previous.made else _compactable(chunks),
+        coded=coded,
+        padding=sum(_padding(chunk, coded) for chunk in chunks),
         digest=_digest(_tables(chunks)) if changed_state else None,
     )
     return trial, chunks
@@ -165,6 +170,7 @@ def _plan(pipeline: Pipeline, trials: list[_Trial], random: bool) -> Plan:
     ascending = sorted(sum(sizes.values()) / consumed for sizes, consumed in tables)
     seconds = float(np.median([trial.seconds_a_row for trial in trials]))
     draws = any(trial.draws for trial in trials)
+    savable = _SAVED_BY_CODES * sum(totals[name] for name in trials[-1].coded) + sum(trial.padding for trial in trials)
     return Plan(
         replace(pipeline, schema=trials[-1].schema, batch_size=_batch_size(pipeline, draws, row_bytes, seconds)),
         source_rows=len(pipeline.source) if isinstance(pipeline.source, Dataset) else None,
@@ -175,7 +181,7 @@ def _plan(pipeline: Pipeline, trials: list[_Trial], random: bool) -> Plan:
         seconds=seconds,
         draws=draws,
         random=random,
-        compactable=trials[-1].compactable,
+        savable_bytes=savable / rows,
     )
 
 
@@ -188,14 +194,21 @@ def _batch_size(pipeline: Pipeline, draws: bool, row_bytes: float, seconds: floa
     return max(1, min(pipeline.batch_size, int(most)))
 
 
-def _compactable(chunks: list[Chunk]) -> frozenset[str]:
-    """The columns that `compact=True` would shrink, judged by one row."""
+def _coded(chunks: list[Chunk]) -> frozenset[str]:
+    """The columns that `compact=True` would store as codes, judged by one row."""
     for chunk in chunks:
         if chunk.table and not chunk.schema.compact:
-            images = [name for name, spec in chunk.schema.outputs.items() if could_compact(row_spec(spec))]
+            images = [name for name, spec in chunk.schema.outputs.items() if could_code(row_spec(spec))]
             rows = {name: viewer(chunk.table[name].chunk(0), chunk.schema.features[name])(0) for name in images}
-            return frozenset(name for name, row in rows.items() if row is not None and to_compact(row, None))
+            return frozenset(name for name, row in rows.items() if row is not None and to_coded(row, None))
     return frozenset()
+
+
+def _padding(chunk: Chunk, coded: frozenset[str]) -> int:
+    if chunk.table is None or chunk.schema.compact:
+        return 0
+    outputs = chunk.schema.outputs
+    return sum(padding_in(name, chunk.table[name], outputs[name]) for name in outputs.keys() - coded)
 
 
 def _check_few_rows_fail(pipeline: Pipeline, error: BadRowError) -> None:

@@ -73,7 +73,7 @@ def plan_together(pipelines: Mapping[Split, Pipeline]) -> Plan:
         seconds=mean(plan.seconds for plan in plans),
         draws=any(plan.draws for plan in plans),
         random=any(plan.random for plan in plans),
-        compactable=frozenset.intersection(*(plan.compactable for plan in plans)),
+        savable_bytes=mean(plan.savable_bytes for plan in plans),
         more_notes=_token_notes(plans) if is_dialogue(pipeline.transform.inputs.mapping) else (),
         unused=list(dict.fromkeys(name for split in by_split for name in unused_parts(ready[split]))),
     )

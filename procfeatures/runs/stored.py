@@ -19,10 +19,9 @@ from procfeatures.compat.global_state import keep_random_state, one_torch_thread
 from procfeatures.engines.base import Engine, rows_in
 from procfeatures.engines.local import LocalEngine, refuse_while_spawning
 from procfeatures.engines.ray import RayEngine
-from procfeatures.errors import ProcFeaturesError, logger
+from procfeatures.errors import ProcFeaturesError, logger, size_text
 from procfeatures.options import Options
 from procfeatures.planning.plan import RANDOM, Plan
-from procfeatures.planning.plan_table import size_text
 from procfeatures.planning.splits import common_schemas, plan_splits
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.runs.cached_dataset import CachedDataset
@@ -56,7 +55,8 @@ def run_stored(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Sp
             _complete(entry, plans.get(split), reusable.get(split, NOTHING), engine, _label(options, split))
         schemas = common_schemas(pipelines, _finished_schemas(entries))
         results = {split: _open(entry, schemas[split], pipelines[split]) for split, entry in entries.items()}
-    if plans and (whole := sorted(next(iter(schemas.values())).whole)):
+    schema = next(iter(schemas.values()))
+    if plans and (whole := sorted(schema.whole - schema.padded)):
         logger.warning("%s is stored whole and not compact: a row has over 256 values in a channel.", ", ".join(whole))
     _warn_of_skips(results, entries)
     return results
@@ -162,8 +162,8 @@ def _check_before_the_work(
         needed = sum(rows[split] * plan.row_bytes for split, plan in plans.items())
         raise ProcFeaturesError(
             f"The result needs about {size_text(needed)}, and {folder.parent} has {size_text(free)} free. Pass a "
-            'cache_dir with more room, compact=True (a quarter of the size, for images), dtypes={"column": '
-            '"float16"} (half), or lazy=True (nothing is stored).'
+            "cache_dir with more room, compact=True (a quarter of the size for images, less for short audio), "
+            'dtypes={"column": "float16"} (half), or lazy=True (nothing is stored).'
         )
     if any(plan.random for plan in plans.values()):
         logger.warning(RANDOM)

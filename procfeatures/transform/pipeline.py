@@ -336,6 +336,8 @@ class Pipeline:
         own = replace(
             schema, outputs=specs, kept=frozenset(kept), dropped=frozenset(dropped - set(columns)), narrowed=narrowed
         )
+        if schema.compact and not self.fixed:
+            own = own.with_padding_of(arrays)
         result, widened = fit(arrays, own, rows, schema)
         if self.fixed and widened is not schema and widened.features != schema.features:
             raise unplanned(schema, widened, specs)

@@ -13,8 +13,9 @@ from datasets import Features
 
 from procfeatures.columns.roles import ORIGINS
 from procfeatures.columns.shapes import Axis
+from procfeatures.compat.hf_stream import Row
 from procfeatures.compat.tokenizer_copies import exact_copy
-from procfeatures.errors import BadInput, cause
+from procfeatures.errors import BadInput, cause, for_each_row
 from procfeatures.fastpath.base import first_output
 from procfeatures.fastpath.tokenizer_base import Columns, TextBatch, Tokenized, call_tokenizer
 from procfeatures.hashing.equality import same_bits
@@ -136,16 +137,25 @@ class ProcessorCall(Portable):
         return call_tokenizer(processor, batch) if output is None else output
 
     def _process_each_row(self, table: pa.Table) -> Outputs:
-        def process(row: dict[str, object]) -> list[dict[str, object]]:
-            return self.outputs_for(row if self.augmenter is None else self.augmenter(row))
+        def process(row: Row) -> Row | list[Row]:
+            row = row if self.augmenter is None else self.augmenter(row)
+            return row if len(table) > 1 and self.fast_paths.process_rows.takes([row]) else self.outputs_for(row)
 
         with nullcontext() if self.augmenter is None else self.augmenter.random_context():
-            outputs = self.inputs.each_row(table, process)
+            outputs = self._finish_together(self.inputs.each_row(table, process))
         is_windowed = any(ORIGINS in output for each in outputs for output in each)
         rows = [[window for output in each for window in _windows(output)] for each in outputs]
         is_regrouped = is_windowed or any(len(each) > 1 for each in rows)
         origins = np.repeat(np.arange(len(table)), list(map(len, rows))) if is_regrouped else None
         return Outputs({}, origins, lists_origins=is_windowed, rows=[row for each in rows for row in each])
+
+    def _finish_together(self, items: list[Row | list[Row]]) -> list[list[Row]]:
+        """Each row's outputs. An item is either those already, or the row's arguments if it waits for one call."""
+        waiting = {number: item for number, item in enumerate(items) if isinstance(item, dict)}
+        numbers = list(waiting)
+        for at, output in self.fast_paths.process_rows.each(self.processor, list(waiting.values())).items():
+            items[numbers[at]] = [output]
+        return for_each_row(lambda item: self.outputs_for(item) if isinstance(item, dict) else item, items)
 
     def outputs_for(self, row: dict[str, object]) -> list[dict[str, object]]:
         """The processor's outputs for one row of arguments. Only a conversation may give several."""

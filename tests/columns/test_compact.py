@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from procfeatures import Collator, infer_features, loader, map_with_processor, with_format
-from procfeatures.columns.compact import is_compact, to_compact
+from procfeatures import Collator, check, infer_features, loader, map_with_processor, with_format
+from procfeatures.columns.compact import is_compact, to_coded
+from procfeatures.columns.trimmed import is_trimmed, to_trimmed
 
 
 @given(
@@ -23,7 +24,7 @@ from procfeatures.columns.compact import is_compact, to_compact
 )
 def test_any_floats_come_back_bit_for_bit(assert_same, row, guess):
     formula = np.full((row.shape[1], 2), 127.5, "f4") if guess else None
-    assert_same(to_compact(row, formula).expand(), row)
+    assert_same(to_coded(row, formula).expand(), row)
 
 
 @pytest.mark.parametrize(
@@ -89,3 +90,69 @@ def test_the_plan_says_what_is_stored_whole(bert, assert_same):
     processed = map_with_processor(splits, bert, function=function, compact=True)
     assert processed["a"].features == processed["b"].features
     assert_same(processed["a"].with_format("numpy")[0]["x"], noise[0].round(1))
+
+
+@given(
+    arrays.arrays(
+        st.sampled_from(["f2", "f4", "f8"]),
+        arrays.array_shapes(min_side=0),
+        elements=st.sampled_from([0.0, -0.0, 1.5, np.nan]),
+    )
+)
+def test_trimming_keeps_every_bit(assert_same, row):
+    assert_same(to_trimmed(row).expand(), row)
+    assert_same(to_trimmed(row).with_axis().expand(), row[None])
+
+
+def clips(clip, *seconds):
+    return Dataset.from_dict({"audio": [{"array": clip(each), "sampling_rate": 16000} for each in seconds]})
+
+
+@pytest.mark.parametrize("options", [{}, {"dtypes": {"input_features": "float16"}}])
+def test_whispers_short_clips_take_a_fifth(options, whisper, clip, tmp_path, assert_same):
+    source = clips(clip, 2, 5, 3.3).add_column("text", ["a", "b c", "d"])
+    whole, compact = (map_with_processor(source, whisper, compact=each, **options) for each in (False, True))
+    assert compact.data.nbytes < whole.data.nbytes / 5
+    compact.to_parquet(tmp_path / "saved.parquet")
+    loaded = Dataset.from_parquet(str(tmp_path / "saved.parquet"))
+    for read in (list, lambda d: d[[2, 0]], lambda d: list(d.to_iterable_dataset())):
+        assert_same(read(with_format(loaded)), read(whole))
+    expected = Collator(whole, whisper)(list(whole))
+    assert_same(next(iter(loader(compact, whisper, batch_size=3))), expected)
+    assert_same(Collator(loaded, whisper)(list(loaded)), expected)
+    assert with_format(loaded, casts={"input_features": "bfloat16"})[0]["input_features"].dtype == torch.bfloat16
+    doubled = compact.map(lambda row: {"input_features": 2 * row["input_features"]})
+    assert is_trimmed(doubled.features["input_features"]) or options  # float16 is read, and so mapped, as float32
+    assert_same(doubled[1]["input_features"], 2 * whole[1]["input_features"])
+    assert str(check(compact, whisper)) == str(check(whole, whisper))
+
+
+def test_padding_along_the_first_axis_and_of_a_waveform(clip, assert_same):
+    padded = {"processor_kwargs": {"padding": "max_length", "max_length": 64000}}
+    for extractor, options in (
+        (transformers.ASTFeatureExtractor(), {}),
+        (transformers.Wav2Vec2FeatureExtractor(), padded),
+    ):
+        source = clips(clip, 0.5, 1)
+        whole, compact = (map_with_processor(source, extractor, compact=each, **options) for each in (False, True))
+        assert compact.data.nbytes < whole.data.nbytes / 4
+        assert_same(list(compact), list(whole))
+        assert_same(next(iter(loader(compact, extractor, batch_size=2))), Collator(whole, extractor)(list(whole)))
+
+
+@pytest.mark.parametrize("shape", [(40, 50), (2, 40, 50)])
+def test_one_late_padded_row_trims_the_column(shape, bert, assert_same, by_function, late):
+    noise = np.random.default_rng(0).random(shape, np.float32)
+    padded = np.where(np.arange(50) < 10, noise, np.float32(-1))
+    assert not is_compact(by_function(bert, [noise] * 3, compact=True).features["x"])
+    for rows in (late(noise, padded), late(noise.round(1), padded)):
+        processed = by_function(bert, rows, compact=True, batch_size=1)
+        assert is_trimmed(processed.features["x"])
+        assert_same(processed.with_format("numpy")[:]["x"], np.stack(rows))
+
+
+def test_the_plan_says_what_trimming_would_save(clip):
+    source = clips(clip, 3).select([0] * 2000)
+    extractor = transformers.WhisperFeatureExtractor()
+    assert "compact=True would store the same values in about 1.7 GB less" in str(infer_features(source, extractor))
+    assert "float32, trimmed" in str(infer_features(source, extractor, compact=True))

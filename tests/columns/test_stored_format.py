@@ -43,6 +43,20 @@ def test_compact_columns(tmp_path):
     assert saved(tmp_path, {"x": rows}, {"x": feature})[:]["x"].tolist() == [[[[-0.5, 1.0]]], [[[0.0, 9.0]]]]
 
 
+def test_trimmed_columns(tmp_path):
+    feature = {
+        "values": List(List(Value("float32"))),
+        "fill": Value("float32", id="procfeatures-compact-2"),
+        "full_shape": List(Value("int32")),
+    }
+    rows = [
+        {"values": [[1, 2]], "fill": -1, "full_shape": [2, 3]},
+        {"values": [[3], [4]], "fill": 0, "full_shape": [2, 3]},
+    ]
+    expected = [[[1, 2, -1], [-1, -1, -1]], [[3, 0, 0], [4, 0, 0]]]
+    assert saved(tmp_path, {"x": rows}, {"x": feature})[:]["x"].tolist() == expected
+
+
 @pytest.mark.slow
 @pytest.mark.newest
 def test_data_of_format_1_reads_and_collates_as_it_did_and_joins_new_data():

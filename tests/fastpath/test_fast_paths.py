@@ -108,7 +108,9 @@ def test_a_later_mismatch_discards_the_images_of_a_fast_path(monkeypatch, caplog
         return pixels.flip(-1) if pixels.shape[-1] == 40 else pixels
 
     if faulty == "call":
-        monkeypatch.setattr(hf_processor, "direct_call", lambda *args: lambda pixels: direct(*args)(spoilt(pixels)))
+        monkeypatch.setattr(
+            hf_processor, "direct_call", lambda *args: lambda rows: direct(*args)(list(map(spoilt, rows)))
+        )
     else:
         monkeypatch.setattr(image_decode, "decoder", lambda: lambda data: spoilt(decode(data)))
     monkeypatch.setattr(base, "_THEN_ONE_IN", 7)
@@ -126,7 +128,7 @@ def test_files_of_every_kind_take_the_quick_call(vit, monkeypatch, assert_rows, 
     expected = [vit(row["image"].convert("RGB"), return_tensors="pt") for row in source]
     monkeypatch.setattr(type(vit).__base__, "__call__", lambda *args, **kw: calls.append(1) or call(*args, **kw))
     assert_rows(map_with_processor(source, vit), expected)
-    assert len(calls) < 10
+    assert len(calls) < 15
 
 
 @pytest.mark.newest
@@ -372,3 +374,21 @@ def test_an_orientation_with_a_count_of_zero_is_ignored_as_pillow_ignores_it(ass
     source = Dataset.from_dict({"image": files}).cast_column("image", Image())
     processor = transformers.ViTImageProcessor(size={"height": 8, "width": 8})
     assert_rows(map_with_processor(source, processor), [processor(row["image"], return_tensors="pt") for row in source])
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("resample", [0, 2, 3])
+@pytest.mark.parametrize("options", [{}, {"do_center_crop": False, "do_pad": True}, {"do_resize": False}])
+def test_small_images_of_one_size_share_a_call(resample, options, monkeypatch, assert_rows, image_dataset):
+    counts = []
+    direct = hf_processor.direct_call
+
+    def counted(*args):
+        call = direct(*args)
+        return lambda images: counts.append(len(images)) or call(images)
+
+    monkeypatch.setattr(hf_processor, "direct_call", counted)
+    processor = transformers.CLIPImageProcessor(size={"shortest_edge": 27}, crop_size=24, resample=resample, **options)
+    source = image_dataset([(32, 32), (20, 45), (32, 32), (150, 160)] * 10)
+    assert_rows(map_with_processor(source, processor), [processor(row["image"], return_tensors="pt") for row in source])
+    assert max(counts) == 20
