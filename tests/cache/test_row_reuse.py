@@ -16,7 +16,7 @@ import transformers
 from datasets import ClassLabel, Dataset, DatasetDict, Value
 
 from procfeatures import ProcFeaturesError, cli, map_with_processor, with_format
-from procfeatures.cache import row_reuse, shards
+from procfeatures.cache import paths, row_reuse, shards
 from procfeatures.transform.pipeline import Pipeline
 
 pytestmark = pytest.mark.slow
@@ -184,9 +184,9 @@ def test_a_call_costs_the_same_however_many_entries_there_are(monkeypatch, image
     before = len(os.listdir("/proc/self/fd"))
     splits = map_with_processor(DatasetDict({f"s{n}": source.select([n, n + 1]) for n in range(40)}), UNRESIZED)
     assert len(splits) == 40 and len(os.listdir("/proc/self/fd")) < before + 5
-    reads, checksums = mock.Mock(wraps=shards.Shard.read), mock.Mock(wraps=shards.checksum)
+    reads, checksums = mock.Mock(wraps=shards.Shard.read), mock.Mock(wraps=paths.checksum)
     monkeypatch.setattr(shards.Shard, "read", reads)
-    monkeypatch.setattr(shards, "checksum", checksums)
+    monkeypatch.setattr(paths, "checksum", checksums)
     assert linked(map_with_processor(source.select([3, 4, 43]), UNRESIZED)) == [True, False]
     assert files(map_with_processor(source.select([3, 4]), UNRESIZED)) == files(splits["s3"])
     assert reads.call_count < 12 and checksums.call_count == 0
