@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -177,6 +177,7 @@ def _from_tensors(present: list[object], missing: list[bool]) -> tuple[pa.Array,
     return array, tensor_spec(shape, "bfloat16" if is_bfloat16 else values.dtype.name)
 
 
+@lru_cache(maxsize=64)
 def _scalar_spec(kind: pa.DataType) -> Spec:
     feature = Features.from_arrow_schema(pa.schema({"_": kind}))["_"]
     if not isinstance(feature, Value) or Value(held_as(feature.dtype))() != kind:

@@ -23,6 +23,10 @@ Columns = dict[str, tuple[pa.Array, Spec]]
 #: In `Tokenized.word_starts`, a token that does not start a word.
 NO_WORD = -1
 
+# The outputs of a Rust tokenizer that are an integer for each token.
+_VECTORS = ("input_ids", "token_type_ids", "attention_mask")
+_VECTOR = pa.list_(pa.int64())
+
 
 class TextBatch(NamedTuple):
     #: A list of values for each argument of the tokenizer.
@@ -66,7 +70,16 @@ class TokenizerPath(FastPath[TextBatch, Tokenized, State]):
 def call_tokenizer(processor: Processor, batch: TextBatch) -> Tokenized:
     """The reference call."""
     encoded: Any = processor(batch.arguments, tensors=None)
-    return with_positions({name: to_arrow(values) for name, values in encoded.items()}, encoded.encodings, batch)
+    columns = {name: _column(name, rows, encoded.encodings is not None) for name, rows in encoded.items()}
+    return with_positions(columns, encoded.encodings, batch)
+
+
+def _column(name: str, rows: list, is_from_rust: bool) -> tuple[pa.Array, Spec]:
+    """Knowing an output's type saves most of the time for one short text."""
+    if not (is_from_rust and name in _VECTORS and any(rows) and all(type(row) is list for row in rows)):
+        return to_arrow(rows)
+    lengths = set(map(len, rows))
+    return pa.array(rows, _VECTOR), Axis(min(lengths) if len(lengths) == 1 else None, "int64")
 
 
 def with_positions(columns: Columns, encodings: Sequence[Encoding] | None, batch: TextBatch) -> Tokenized:

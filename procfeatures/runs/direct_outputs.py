@@ -12,9 +12,8 @@ import torch
 from procfeatures.columns.read_dtypes import read_dtype
 from procfeatures.columns.schema import Schema, has_batch_axis, row_spec
 from procfeatures.columns.shapes import unwrap
-from procfeatures.columns.views import tensor_leaf
+from procfeatures.columns.views import Joined, tensor_leaf
 from procfeatures.compat.hf_stream import Row
-from procfeatures.fastpath.tokenizer_base import Columns
 from procfeatures.transform.base import Outputs, length_of
 
 # A column of tokens in `DirectOutputs._expected`, and the types that it may be made in.
@@ -44,28 +43,31 @@ class DirectOutputs:
         """One row for each of `count` source rows, or None if the outputs need the full conversion."""
         if outputs.origins is not None or (outputs.columns and outputs.rows):
             return None
-        rows = self._vectors(outputs.columns) if outputs.columns else list(map(self._tensors, outputs.rows))
+        rows = self._vectors(outputs) if outputs.columns else list(map(self._tensors, outputs.rows))
         return [row for row in rows if row] if len(rows) == count and all(rows) else None
 
-    def _vectors(self, columns: Columns) -> list[Row | None]:
-        """The rows of a batch of tokens. The list is empty if a column holds anything else."""
-        if columns.keys() != self._expected.keys():
-            return []
-        made = {}
-        for name, (array, _) in columns.items():
+    def token_arrays(self, outputs: Outputs) -> dict[str, Joined] | None:
+        """The columns of a batch of tokens, or None if the outputs hold anything else."""
+        if outputs.origins is not None or outputs.rows or outputs.columns.keys() != self._expected.keys():
+            return None
+        arrays = {}
+        for name, (array, _) in outputs.columns.items():
             if self._expected[name] != _TOKENS or array.type not in _INTEGER_LISTS or array.null_count:
-                return []
+                return None
             items = array.values
             if items.null_count:
-                return []
-            values = items.to_numpy()
-            bounds = pairwise(array.offsets.to_numpy().tolist())
-            made[self._prefix + name] = [
-                torch.from_numpy(values[start:stop].astype(np.int64)) for start, stop in bounds
-            ]
-        if len(set(map(len, made.values()))) > 1:
+                return None
+            bounds = array.offsets.to_pylist()
+            lengths = [stop - start for start, stop in pairwise(bounds)]
+            arrays[self._prefix + name] = Joined(items.to_numpy()[bounds[0] : bounds[-1]], lengths)
+        return arrays
+
+    def _vectors(self, outputs: Outputs) -> list[Row | None]:
+        arrays = self.token_arrays(outputs)
+        if arrays is None or len(set(map(len, arrays.values()))) > 1:
             return []
-        return [dict(zip(made, row, strict=True)) for row in zip(*made.values(), strict=True)]
+        columns = [[torch.from_numpy(row.astype(np.int64)) for row in rows] for rows in arrays.values()]
+        return [dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def _tensors(self, output: Mapping[str, object]) -> Row | None:
         if output.keys() != self._expected.keys():

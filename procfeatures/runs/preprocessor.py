@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from datasets import Dataset
 
+from procfeatures.collate.cells import Cells
 from procfeatures.collate.collator import Collator
 from procfeatures.collate.data_sample import DataSample
 from procfeatures.collate.model_profile import ModelProfile
@@ -27,7 +27,7 @@ from procfeatures.read.base import Format
 from procfeatures.read.table import TableReader
 from procfeatures.runs.direct_outputs import DirectOutputs
 from procfeatures.runs.lazy_rows import for_this_thread
-from procfeatures.transform.base import Portable
+from procfeatures.transform.base import Outputs, Portable
 from procfeatures.transform.build import make_pipelines
 from procfeatures.transform.examples import Examples, kind_of
 from procfeatures.transform.pipeline import Chunk, Pipeline
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 # Held while a new layout is set up, which calls the processor. A lock of its own could not be pickled.
 _SETTING_UP = threading.Lock()
 _MOST_LAYOUTS = 64
+_INT64 = np.dtype(np.int64)
 
 
 class Preprocessor(Portable):
@@ -81,13 +82,13 @@ class Preprocessor(Portable):
             )
         key = frozenset((name, kind_of(value, self._bos)) for row in rows for name, value in row.items())
         given = Examples(rows)  # type: ignore[arg-type]
-        if (layout := self._layouts.get(key)) is not None:
-            return layout.collator(layout.rows(given))
-        with _SETTING_UP:
-            layout = _Layout(given, self._processor, self._profile, self._options)
-            # A new dict, since another thread may be reading the old one.
-            self._layouts = {**dict(list(self._layouts.items())[1 - _MOST_LAYOUTS :]), key: layout}
-        return layout.collator(layout.rows(given))
+        layout = self._layouts.get(key)
+        if layout is None:
+            with _SETTING_UP:
+                layout = _Layout(given, self._processor, self._profile, self._options)
+                # A new dict, since another thread may be reading the old one.
+                self._layouts = {**dict(list(self._layouts.items())[1 - _MOST_LAYOUTS :]), key: layout}
+        return layout.batch(given)
 
     def __getstate__(self) -> bytes:
         fresh = self.__copy__()
@@ -111,36 +112,38 @@ class _Layout:
         chunks = self._chunks(first)
         schema = chunks[-1].schema
         rows = _rows_of(chunks)
-        self.collator = Collator(DataSample(schema.features, lambda: rows), processor, model=profile)
-        self._kept = [name for name in schema.features if name not in schema.outputs and self.collator.takes(name)]
+        self._collator = Collator(DataSample(schema.features, lambda: rows), processor, model=profile)
+        self._kept = [name for name in schema.features if name not in schema.outputs and self._collator.takes(name)]
         self._direct = DirectOutputs(schema, row_wise=True)
         self._is_direct = self._direct.is_possible and not (schema.casts or self._is_function)
 
-    def rows(self, examples: Examples) -> list[Row]:
-        if self._is_direct:
-            pipeline = self._own_pipeline()
-            with nullcontext() if pipeline.transform.vectorised else one_torch_thread():
-                outputs = pipeline.outputs(examples, np.arange(len(examples)))
-            if (made := self._direct.rows(outputs, len(examples))) is not None:
-                kept = ({name: example.get(name) for name in self._kept} for example in examples.rows)
-                return [{**own, **row} for own, row in zip(kept, made, strict=True)] if self._kept else made
-        return _rows_of(self._chunks(examples))
+    def batch(self, examples: Examples) -> dict[str, Any]:
+        if not self._is_direct:
+            return self._collator(_rows_of(self._chunks(examples)))
+        pipeline = self._own_pipeline()
+        with nullcontext() if pipeline.transform.vectorised else one_torch_thread():
+            outputs = pipeline.outputs(examples, np.arange(len(examples)))
+        if not self._kept and (arrays := self._direct.token_arrays(outputs)):
+            return self._collator.collate({name: Cells(rows, _INT64) for name, rows in arrays.items()})
+        made = self._direct.rows(outputs, len(examples))
+        if made is None:
+            return self._collator(_rows_of([self._fitted(examples, outputs)]))
+        pairs = zip(examples.rows, made, strict=True)
+        return self._collator([{**{name: given.get(name) for name in self._kept}, **row} for given, row in pairs])
 
     def _chunks(self, examples: Examples) -> list[Chunk]:
         """The rows by way of Arrow, which applies every option."""
         pipeline = self._own_pipeline()
         positions = np.arange(len(examples))
         if self._is_function:
-            return list(
-                pipeline.run_all(self._table(examples, self._columns), positions, pipeline.schema, pipeline.batch_size)
-            )
+            table = examples.table(self._columns, self._has_structs)
+            return list(pipeline.run_all(table, positions, pipeline.schema, pipeline.batch_size))
         with one_torch_thread():
-            outputs = pipeline.outputs(examples, positions)
-        kept = [name for name in self._columns if name not in outputs.read]
-        return [pipeline.fit(outputs.encoded(), self._table(examples, kept), positions, pipeline.schema)]
+            return [self._fitted(examples, pipeline.outputs(examples, positions))]
 
-    def _table(self, examples: Examples, columns: list[str]) -> pa.Table:
-        return examples.table(columns, self._has_structs)
+    def _fitted(self, examples: Examples, outputs: Outputs) -> Chunk:
+        kept = examples.table([name for name in self._columns if name not in outputs.read], self._has_structs)
+        return self._pipeline.fit(outputs.encoded(), kept, np.arange(len(examples)), self._pipeline.schema)
 
     def _own_pipeline(self) -> Pipeline:
         if not hasattr(self._thread, "pipeline"):

@@ -133,7 +133,7 @@ class LanguageCall(ProcessorCall):
             if len(kept) < len(origins):
                 columns = {name: (array.take(kept), own) for name, (array, own) in columns.items()}
                 origins = origins[kept]
-        elif self.renderer.is_chat and not is_windowed and may_be_cut(processor, int(list_lengths(ids).max())):
+        elif self.renderer.is_chat and not is_windowed and may_be_cut(processor, len(ids.values)):
             tokens = TokenRows.of_columns(columns)
             restored = with_generation_prompts(self.renderer, tokens, texts)
             columns["input_ids"] = nest(pa.array(restored), tokens.lengths), spec
