@@ -1,5 +1,6 @@
 """Fine-tune a chat model on conversations, with or without images, under its own chat template."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +12,14 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from procfeatures import Collator, ProcFeaturesError, check, infer_features, map_with_processor, pack
 
-USUAL = ("messages", "conversations", "prompt", "instruction", "text")
+USUAL = ("messages", "conversations", "prompt", "instruction", "question", "query", "input", "text")
 
 
 @dataclass(kw_only=True)
 class Arguments(common.TextArguments):
     labels: Literal["assistant", "completion", "all"] = common.flag("assistant", "Which tokens carry loss.")
     messages_column_name: str | None = common.flag(None, "Read only this column of conversations.")
+    ignore: str = common.flag("", "Columns or message keys to go without, separated by commas.")
     chat_template_file: str | None = common.flag(None, "A Jinja file to use, and save, as the chat template.")
     max_length: int = common.flag(2048, "Cut each conversation to this many tokens.")
     packing: bool = common.flag(False, "Put conversations together into rows of up to --max_length tokens.")
@@ -29,6 +31,7 @@ class Arguments(common.TextArguments):
 def process(raw: Any, processor: Any, args: Arguments) -> Any:
     options: dict[str, Any] = {
         "labels": args.labels,
+        "ignore": [name for name in args.ignore.split(",") if name],
         "processor_kwargs": {"truncation": True, "max_length": args.max_length},
         "on_error": "skip" if args.skip_bad_rows else "raise",
     }
@@ -38,7 +41,10 @@ def process(raw: Any, processor: Any, args: Arguments) -> Any:
         print(infer_features(raw, processor, **options))
         data = map_with_processor(raw, processor, **options, **({} if args.streaming else args.storing))
     except ProcFeaturesError as error:
-        raise common.UsageError(str(error).replace('on_error="skip"', "--skip_bad_rows")) from error
+        message = re.sub(r'ignore=\["(.*?)"\]', r"--ignore \1", str(error))
+        raise common.UsageError(message.replace('on_error="skip"', "--skip_bad_rows")) from error
+    if "chosen_input_ids" in next(iter(data.values())).features:
+        raise common.UsageError("These are preference pairs. To learn one side, pass --messages_column_name chosen.")
     # Drop the source columns, such as a score, which only describe a row and are not model inputs.
     for split, rows in data.items():
         data[split] = rows.remove_columns([name for name in common.columns_of(raw[split]) if name in rows.features])

@@ -43,7 +43,7 @@ def _read(path: str, delimiter: str | None, names: Collection[str], streaming: b
         if builder == "csv":
             usual = "\t,;|" if suffix == ".tsv" else ",;\t|"
             options = _csv_options(path, [delimiter] if delimiter else list(usual), names)
-            _check_quotes(path, options, _LINES_OF_A_STREAM if streaming else None)
+            options["quoting"] = _quoting(path, options, _LINES_OF_A_STREAM if streaming else None)
         load = partial(load_dataset, builder, data_files=path, split="train", encoding="utf-8-sig", **options)
         next(iter(load(streaming=True)))  # so that a stream, too, fails here if the file is empty or of another form
         rows = load(streaming=streaming)
@@ -88,11 +88,11 @@ def _opened(path: str) -> Any:
     return fsspec.open(path, "rt", compression="infer", encoding="utf-8-sig", newline="")
 
 
-def _check_quotes(path: str, options: dict[str, Any], most: int | None) -> None:
-    """Refuse a stray opening quote. pandas reads it as the start of a quoted cell, which may swallow many rows."""
+def _quoting(path: str, options: dict[str, Any], most: int | None) -> int:
+    """Whether quotes enclose cells or are text. Refuse a stray opening quote, which would swallow many rows."""
     delimiter, line = options["sep"], options["skiprows"] + 1
     if len(delimiter) > 1:
-        return
+        return csv.QUOTE_MINIMAL
     advice = 'If it is part of the text, write it as "" inside a quoted cell, or use JSON Lines.'
     csv.field_size_limit(2**31 - 1)
     with _opened(path) as file:
@@ -106,7 +106,15 @@ def _check_quotes(path: str, options: dict[str, Any], most: int | None) -> None:
                     )
                 line = options["skiprows"] + rows.line_num + 1
         except csv.Error as error:
+            if delimiter == "\t" and _has_a_row_on_each_line(path, options["skiprows"], most):
+                return csv.QUOTE_NONE  # GLUE's files are written so.
             raise UsageError(f"A quote in line {line} of {path} does not enclose a whole cell. {advice}") from error
+    return csv.QUOTE_MINIMAL
+
+
+def _has_a_row_on_each_line(path: str, above: int, most: int | None) -> bool:
+    with _opened(path) as file:
+        return len({line.count("\t") for line in islice(file, above, most) if line.strip()}) == 1
 
 
 def _check_spellings(path: str, columns: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import importlib
 import io
 import json
 import math
@@ -10,6 +11,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -167,6 +169,18 @@ def test_an_ambiguous_sample_is_explained(glue, clm, name, message, usage_error)
     for train in (glue, clm):
         with pytest.raises(usage_error, match=message):
             train(train_file=FILES / name)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_quotes_in_an_unquoted_table_are_text(streaming, monkeypatch):
+    monkeypatch.syspath_prepend(FILES.parents[2] / "scripts")
+    args = SimpleNamespace(train_file=str(FILES / "unquoted.tsv"), validation_file=None, delimiter=None)
+    rows = importlib.import_module("text_files").load(args, ["sentence1"], streaming)["train"]
+    assert [row["sentence1"] for row in rows] == [
+        '" We are ready , " she said .',
+        '" It rained all day .',
+        "Prices rose .",
+    ]
 
 
 @pytest.mark.parametrize("streaming", [False, True])
