@@ -62,14 +62,14 @@ class Prompts:
 
     def could_be(self, roles: Mapping[str, Role]) -> bool:
         """Whether a batch with these columns may be one of prompts."""
+        if self.model is not None and not self.model.generates:
+            return False
         if any(role.kind in _TRAINING_KINDS or name in LOSS_MASKS for name, role in roles.items()):
             return False
         texts = [name for name, role in roles.items() if role.kind is RoleKind.IDS and name != DECODER.ids]
         if not all(map(self.takes, texts)):
             return False  # The user's own code reads rows with several texts.
-        if self.model is None:
-            return bool(self.endings) and MAIN.ids in texts
-        return self.model.generates
+        return self.model is not None or (bool(self.endings) and MAIN.ids in texts)
 
     def are(self, columns: Mapping[str, Cells]) -> bool:
         """Whether a batch for which `could_be` holds is one of prompts."""
