@@ -18,35 +18,39 @@ from torchvision.transforms import v2
 
 from procfeatures import map_with_processor
 
-STOCK, STORED, LAZY = "stock `with_transform`", "`augment=`", "`augment=`, `lazy=True`"
-FUNCTION, STOCK_FUNCTION = "`function=`, `lazy=True`", "the same function in `with_transform`"
+PLAIN = "plain `with_transform`"
+STORED = "`augment=`"
+LAZY = "`augment=`, `lazy=True`"
+FUNCTION = "`function=`, `lazy=True`"
+PLAIN_FUNCTION = "the same function in `with_transform`"
 SPDL = "SPDL, whose FFmpeg filters give other values"
 BATCH = 32
 
 
 def epoch(bench: Bench) -> None:
     rows = bench.size(640, 32)
-    source, vit = samples.photos(bench.folder, rows), samples.vit()
+    source = samples.photos(bench.folder, rows)
+    vit = samples.vit()
     torch.set_num_threads(1)  # as in a worker of a DataLoader
     moves = v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()])
     on_pil = transforms.Compose([transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()])
     whole = transforms.Compose([on_pil, transforms.ToTensor(), transforms.Normalize(vit.image_mean, vit.image_std)])
     function = partial(_through_the_processor, moves=on_pil)
     datasets = {
-        STOCK: source.with_transform(partial(_without_the_processor, steps=whole)),
+        PLAIN: source.with_transform(partial(_without_the_processor, steps=whole)),
         STORED: map_with_processor(source, vit, augment=moves),
         LAZY: map_with_processor(source, vit, augment=moves, lazy=True),
         FUNCTION: map_with_processor(source, vit, function=function, lazy=True),
-        STOCK_FUNCTION: source.with_transform(partial(function, processor=vit)),
+        PLAIN_FUNCTION: source.with_transform(partial(function, processor=vit)),
     }
     ways: dict[str, Iterable] = {name: DataLoader(data, BATCH, shuffle=True) for name, data in datasets.items()}
     ways[SPDL] = _Spdl(source, vit)
     seconds = bench.interleave(ways, lambda name: _cpu_seconds(ways[name]), rounds=15)
     work = "An augmented epoch"
     goals = [
-        Goal(STOCK, STORED, at_least=2.5, headline=(work, "with_transform")),
-        Goal(STOCK, LAZY, at_least=1.4),
-        Goal(STOCK_FUNCTION, FUNCTION, at_least=1),
+        Goal(PLAIN, STORED, at_least=2.5, headline=(work, "with_transform")),
+        Goal(PLAIN, LAZY, at_least=1.4),
+        Goal(PLAIN_FUNCTION, FUNCTION, at_least=1),
     ]
     bench.report(f"{work} of {rows:,} JPEGs, in CPU time", seconds, goals, rows)
 
@@ -70,9 +74,12 @@ class _Spdl:
 
     def _decode(self, row: dict[str, Any]) -> tuple[Any, int]:
         packets = spdl.io.demux_image(row["image"]["bytes"])
-        area, ratio = packets.width * packets.height * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
-        width, height = min(int((area * ratio) ** 0.5), packets.width), min(int((area / ratio) ** 0.5), packets.height)
-        left, top = random.randint(0, packets.width - width), random.randint(0, packets.height - height)
+        area = packets.width * packets.height * random.uniform(0.08, 1)
+        ratio = (4 / 3) ** random.uniform(-1, 1)
+        width = min(int((area * ratio) ** 0.5), packets.width)
+        height = min(int((area / ratio) ** 0.5), packets.height)
+        left = random.randint(0, packets.width - width)
+        top = random.randint(0, packets.height - height)
         filters = f"crop={width}:{height}:{left}:{top},scale=224:224:flags=bilinear,{'hflip,' * random.getrandbits(1)}"
         return spdl.io.decode_packets(packets, filter_desc=f"{filters}format=pix_fmts=rgb24"), row["label"]
 

@@ -11,14 +11,19 @@ from harness import Bench, Goal, number, timed
 
 from procfeatures import map_with_processor
 
-FIRST, HIT = "a first run", "a hit"
-APPENDED, SPREAD, SHUFFLED = "with 10% appended", "with 10% new throughout", "shuffled"
-CLEAN, HALF_BAD = "clean", "half of them None"
+FIRST = "a first run"
+HIT = "a hit"
+APPENDED = "with 10% appended"
+SPREAD = "with 10% new throughout"
+SHUFFLED = "shuffled"
+CLEAN = "clean"
+HALF_BAD = "half of them None"
 
 
 def new_rows(bench: Bench) -> None:
     rows = bench.size(2_000, 40)
-    whole, vit = samples.photos(bench.folder, rows), samples.vit()
+    whole = samples.photos(bench.folder, rows)
+    vit = samples.vit()
     earlier = {
         APPENDED: whole.take(rows * 9 // 10),
         SPREAD: whole.select([row for row in range(rows) if row % 10 != 3]),
@@ -45,7 +50,8 @@ def new_rows(bench: Bench) -> None:
 
 def bad_rows(bench: Bench) -> None:
     rows = bench.size(20_000, 100)
-    texts, bert = samples.paragraphs(bench.folder, rows)["text"][:], samples.bert()
+    texts = samples.paragraphs(bench.folder, rows)["text"][:]
+    bert = samples.bert()
     columns = {CLEAN: texts, HALF_BAD: [text if row % 2 else None for row, text in enumerate(texts)]}
     warnings.simplefilter("ignore")
 

@@ -7,7 +7,9 @@ from statistics import median
 import matplotlib
 from matplotlib.figure import Figure
 
-FASTER, SLOWER, INK = "#2a6fb0", "#c8702a", "#333333"
+FASTER = "#2a6fb0"
+SLOWER = "#c8702a"
+INK = "#333333"
 
 
 def draw(headlines: Sequence[tuple[str, str, list[float]]], path: Path) -> None:
@@ -21,7 +23,9 @@ def draw(headlines: Sequence[tuple[str, str, list[float]]], path: Path) -> None:
     axes = figure.subplots()
     for y, (_, speedups) in enumerate(lines):
         if speedups:
-            middle, low, high = median(speedups), min(speedups), max(speedups)
+            middle = median(speedups)
+            low = min(speedups)
+            high = max(speedups)
             axes.barh(y, middle - 1, left=1, height=0.7, color=FASTER if middle >= 1 else SLOWER)
             axes.plot([low, high], [y, y], color=INK, linewidth=1)
             label = f"{middle:.0f}" if middle >= 10 else f"{middle:#.2g}"

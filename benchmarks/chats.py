@@ -9,20 +9,21 @@ import samples
 from accelerate import PartialState
 from datasets import Dataset
 from harness import OURS, Bench, Goal, check_equal, timed
-from jobs import STOCK, sampled_values, stock_text
+from jobs import PLAIN, plain_text, sampled_values
 from trl import SFTConfig, SFTTrainer
 
 from procfeatures import map_with_processor
 
-TRL, ONE_CORE = "TRL's `SFTTrainer`", f"{OURS}, `num_proc=1`"
+TRL = "TRL's `SFTTrainer`"
+ONE_CORE = f"{OURS}, `num_proc=1`"
 
 
 def text(bench: Bench) -> None:
     source = samples.documents(bench.folder, bench.size(20_000, 200))
-    ways = {OURS: _ours(), STOCK: stock_text}
+    ways = {OURS: _ours(), PLAIN: plain_text}
     work = f"Map {source.data.nbytes / 1e6:.0f} MB of text for GPT-2"
     seconds = _race(bench, ways, source, samples.gpt2, sampled_values)
-    bench.report(work, seconds, [Goal(STOCK, OURS, at_least=10, headline=(work, "stock map"))])
+    bench.report(work, seconds, [Goal(PLAIN, OURS, at_least=10, headline=(work, "plain map"))])
 
 
 def conversations(bench: Bench) -> None:
@@ -55,14 +56,19 @@ def _ours(**options: Any) -> Callable[[Dataset, Any, Path], Dataset]:
 
 
 def _trl(source: Dataset, tokenizer: Any, folder: Path) -> Dataset:
-    """What the trainer does to its dataset, with `assistant_only_loss` and a template that marks the answers."""
-    PartialState()
+    """TRL, with a template that marks the answers."""
     tokenizer.chat_template = tokenizer.chat_template.replace(
         "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}",
         "{{'<|im_start|>' + message['role'] + '\n'}}{% if message['role'] == 'assistant' %}{% generation %}"
         "{{message['content'] + '<|im_end|>'}}{% endgeneration %}{% else %}{{message['content'] + '<|im_end|>'}}"
         "{% endif %}{{'\n'}}",
     )
+    return prepare_with_trl(source, tokenizer, folder)
+
+
+def prepare_with_trl(source: Dataset, tokenizer: Any, folder: Path) -> Dataset:
+    """What `SFTTrainer` does to its dataset, with `assistant_only_loss`."""
+    PartialState()
     config = SFTConfig(str(folder), assistant_only_loss=True, max_length=None, use_cpu=True, bf16=False)
     trainer: Any = SimpleNamespace(_tokenizer=tokenizer, chat_template=None, completion_only_loss=False)
     source.cleanup_cache_files()  # It stores its results beside the source.

@@ -10,7 +10,8 @@ from stores import BATCH, STORES, open_ours, our_loader
 
 from procfeatures import map_with_processor
 
-WHOLE, COMPACT = "float32", "`compact=True`"
+WHOLE = "float32"
+COMPACT = "`compact=True`"
 HALF_THE_SPEED = [Goal(COMPACT, WHOLE, at_most=2)]
 
 
@@ -18,9 +19,9 @@ def images(bench: Bench) -> None:
     count = bench.size(1000, 70)
     with bench.scratch() as root:
         folders = {name: root / f"saved-{n}" for n, name in enumerate((WHOLE, COMPACT))}
-        twins = {name: root / f"twin-{n}" for n, name in enumerate(folders)}
+        warm_ups = {name: root / f"warm-up-{n}" for n, name in enumerate(folders)}
         for name in folders:
-            _save(bench, name, 8, twins[name])
+            _save(bench, name, 8, warm_ups[name])
             _save(bench, name, count, folders[name])
 
         seconds = bench.interleave(folders, lambda name: _save(bench, name, count), rounds=3)
@@ -30,7 +31,9 @@ def images(bench: Bench) -> None:
         judge("Ratio of sizes", sizes, [Goal(WHOLE, COMPACT, at_least=3.8)])
 
         batches = STORES[OURS].batches
-        seconds, columns = fresh.cold_epochs(bench, {name: (batches, folders[name], twins[name]) for name in folders})
+        seconds, columns = fresh.cold_epochs(
+            bench, {name: (batches, folders[name], warm_ups[name]) for name in folders}
+        )
         bench.report("Open and read a shuffled epoch, cold page cache", seconds, rows=count, columns=columns)
 
         _warm(bench, {name: open_ours(folder) for name, folder in folders.items()}, count)
@@ -49,7 +52,8 @@ def _save(bench: Bench, name: str, count: int, destination: Path | None = None) 
 
 def _warm(bench: Bench, opened: dict[str, Any], count: int) -> None:
     check_equal({name: sampled_values(dataset) for name, dataset in opened.items()})
-    order, loaders = random_order(count), {name: our_loader(dataset) for name, dataset in opened.items()}
+    order = random_order(count)
+    loaders = {name: our_loader(dataset) for name, dataset in opened.items()}
     for batches in loaders.values():
         drain(batches)
     seconds = bench.interleave(opened, lambda name: timed(read_rows, opened[name], order)[0], rounds=9)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import datasets
 from harness import OURS, check_equal, number, random_order, read_rows, timed
-from jobs import IMAGES, STOCK, TEXT, Job, sampled_values
+from jobs import IMAGES, PLAIN, TEXT, Job, sampled_values
 
 from procfeatures import infer_features, with_format
 
@@ -16,8 +16,9 @@ def show(job: Job, rows: int, folder: Path) -> None:
     print(infer_features(source, processor))
     print("\n>>> map_with_processor(dataset, processor)")
     print(f"{'':14}{'map':>10}{'read a row':>14}   stored as -> read as")
-    order, values = random_order(rows)[:20], {}
-    for name in (OURS, STOCK):
+    order = random_order(rows)[:20]
+    values = {}
+    for name in (OURS, PLAIN):
         seconds, result = timed(job.ways[name], source, processor, folder)
         tensors = result if name == OURS else result.with_format("torch")
         read_rows(tensors, order)  # a first pass maps the pages
@@ -37,10 +38,11 @@ def show_dtypes() -> None:
         {name: [[1, 2]] for name in features},
         datasets.Features({name: datasets.List(datasets.Value(dtype)) for name, dtype in features.items()}),
     )
-    ours, stock = with_format(dataset)[0], dataset.with_format("torch")[0]
-    print(f"\n=== Dtypes on read ===\n\n{'column':12}{'stored':10}{'with_format(dataset)':24}stock torch format")
+    ours = with_format(dataset)[0]
+    plain = dataset.with_format("torch")[0]
+    print(f"\n=== Dtypes on read ===\n\n{'column':12}{'stored':10}{'with_format(dataset)':24}plain torch format")
     for name, dtype in features.items():
-        print(f"{name:12}{dtype:10}{ours[name].dtype!s:24}{stock[name].dtype}")
+        print(f"{name:12}{dtype:10}{ours[name].dtype!s:24}{plain[name].dtype}")
 
 
 def _kind(feature: object) -> str:

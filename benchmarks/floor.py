@@ -20,7 +20,8 @@ from torchvision.transforms.v2 import functional
 from procfeatures import map_with_processor
 from procfeatures.transform.processor_call import ProcessorCall
 
-FLOOR, PLAIN = "decode, resize, normalise and write", "the processor's own call, and write"
+FLOOR = "decode, resize, normalise and write"
+PLAIN = "the processor's own call, and write"
 UNHASHED = "ours, without recording rows for later runs"
 KINDS: dict[str, dict[str, Any]] = {
     "PNG": {"format": "PNG", "compress_level": 1},
@@ -31,7 +32,8 @@ Way = Callable[[Dataset, Any, Path], object]
 
 
 def images(bench: Bench) -> None:
-    rows, vit = bench.size(1000, 20), samples.vit()
+    rows = bench.size(1000, 20)
+    vit = samples.vit()
     source = samples.photos(bench.folder, rows)
     torch.set_num_threads(1)
     seconds = _race(bench, {OURS: _ours, UNHASHED: _unhashed, FLOOR: _floor, PLAIN: _plain}, source, vit, 24)
@@ -88,14 +90,16 @@ def _plain(source: Dataset, vit: Any, folder: Path) -> None:
 
 def _held(bench: Bench, source: Dataset, vit: Any) -> float:
     """The seconds for which a job holds or hands over the GIL, measured as the time that a busy thread cannot run."""
-    done, spun = threading.Event(), []
+    done = threading.Event()
+    spun = []
 
     def spin() -> None:
         while not done.is_set():
             pass
         spun.append(time.thread_time())
 
-    spinner, interval = threading.Thread(target=spin), sys.getswitchinterval()
+    spinner = threading.Thread(target=spin)
+    interval = sys.getswitchinterval()
     sys.setswitchinterval(2e-4)
     with bench.scratch() as folder:
         began = time.perf_counter()

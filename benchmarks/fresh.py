@@ -88,12 +88,12 @@ def cold_epochs(
     return seconds, {"MB read from disk": read}
 
 
-def _cold_epoch(batches: Callable[[Path], Any], folder: Path, twin: Path) -> tuple[float, float]:
+def _cold_epoch(batches: Callable[[Path], Any], folder: Path, warm_up: Path) -> tuple[float, float]:
     """The seconds to open `folder` and read it through, and the megabytes that came from the disk.
 
-    `twin` holds other files of the same kind. Reading it first keeps the costs of a first call out of the time.
+    `warm_up` holds other files of the same kind. Reading it first keeps the costs of a first call out of the time.
     """
-    drain(batches(twin))
+    drain(batches(warm_up))
     for process in psutil.Process().parents()[:2]:
         if f"{folder.resolve()}/" in Path(f"/proc/{process.pid}/maps").read_text():
             raise AssertionError(f"{folder} is still mapped, so its pages cannot be evicted.")

@@ -35,15 +35,18 @@ class Goal:
     def row(self, samples: Samples) -> list[str]:
         found = ratios(samples[self.top], samples[self.bottom])
         if self.at_least is not None:
-            bound, met = f"at least {self.at_least:g}", median(found) >= self.at_least
+            bound = f"at least {self.at_least:g}"
+            met = median(found) >= self.at_least
         else:
             assert self.at_most is not None
-            bound, met = f"at most {self.at_most:g}", median(found) <= self.at_most
+            bound = f"at most {self.at_most:g}"
+            met = median(found) <= self.at_most
         return [f"{self.top} / {self.bottom}", spread(found), bound, "yes" if met else "**no**"]
 
     def speedups(self, samples: Samples) -> list[float]:
-        rival, ours = (self.top, self.bottom) if self.at_most is None else (self.bottom, self.top)
-        return ratios(samples[rival], samples[ours])
+        if self.at_most is None:
+            return ratios(samples[self.top], samples[self.bottom])
+        return ratios(samples[self.bottom], samples[self.top])
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,8 @@ class Bench:
     def interleave(self, names: Iterable[str], trial: Callable[[str], T], rounds: int) -> dict[str, list[T]]:
         """`trial(name)` for every contender in every round. The order varies, since a trial can slow down the next."""
         results: dict[str, list[T]] = {name: [] for name in names}
-        order, shuffle = list(results), random.Random(0).shuffle
+        order = list(results)
+        shuffle = random.Random(0).shuffle
         os.sync()  # Otherwise the data that was just generated would be written to disk during the first trials.
         for _ in range(self.fixed_rounds or (1 if self.quick else rounds)):
             for name in order:
@@ -83,8 +87,10 @@ class Bench:
         columns: Mapping[str, Mapping[str, str]] | None = None,
     ) -> None:
         """Print the times, per row if `rows` is given, with their ratio to the first contender's. Then the goals."""
-        first, columns = next(iter(seconds)), columns or {}
-        unit, scale = ("µs a row", 1e6 / rows) if rows else ("Seconds", 1.0)
+        first = next(iter(seconds))
+        columns = columns or {}
+        unit = "µs a row" if rows else "Seconds"
+        scale = 1e6 / rows if rows else 1.0
         print(f"### {title}\n")
         table(
             ["", unit, "Relative time", *columns],
@@ -99,8 +105,13 @@ class Bench:
             ),
         )
         judge("Ratio of times", seconds, goals)
+        for goal in goals:
+            if goal.headline:
+                self.add_headline(*goal.headline, goal.speedups(seconds))
+
+    def add_headline(self, work: str, rival: str, speedups: list[float]) -> None:
         with open(self.folder / "headlines.jsonl", "a") as file:
-            file.writelines(json.dumps([*t.headline, t.speedups(seconds)]) + "\n" for t in goals if t.headline)
+            file.write(json.dumps([work, rival, speedups]) + "\n")
 
     def headlines(self) -> list[tuple[str, str, list[float]]]:
         """The work, the rival and our speed relative to it as `ratios` gives it, from every suite so far."""

@@ -13,7 +13,8 @@ from harness import CORES, OURS
 
 from procfeatures import map_with_processor
 
-STOCK, TUNED = "stock `map`", "hand-tuned `map`"
+PLAIN = "plain `map`"
+TUNED = "hand-tuned `map`"
 Way = Callable[[Dataset, Any, Path], Dataset]
 
 
@@ -49,7 +50,7 @@ def _tuned_map(source: Dataset, function: Callable[[Any], Any], folder: Path, **
     return _map(source, in_worker, folder, features=features, batch_size=32, num_proc=max(CORES, 2))
 
 
-def stock_images(source: Dataset, processor: Any, folder: Path) -> Dataset:
+def plain_images(source: Dataset, processor: Any, folder: Path) -> Dataset:
     return _map(source, lambda batch: processor(batch["image"]), folder)
 
 
@@ -58,11 +59,11 @@ def tuned_images(source: Dataset, processor: Any, folder: Path) -> Dataset:
     return _tuned_map(source, lambda b: processor(b["image"], return_tensors="np"), folder, pixel_values=feature)
 
 
-def stock_text(source: Dataset, tokenizer: Any, folder: Path) -> Dataset:
+def plain_text(source: Dataset, tokenizer: Any, folder: Path) -> Dataset:
     return _map(source, lambda batch: tokenizer(batch["text"]), folder)
 
 
-def stock_audio(source: Dataset, extractor: Any, folder: Path) -> Dataset:
+def plain_audio(source: Dataset, extractor: Any, folder: Path) -> Dataset:
     return _map(_resampled(source), lambda batch: extractor(_waves(batch), sampling_rate=16000), folder)
 
 
@@ -88,6 +89,6 @@ def sampled_values(result: Dataset) -> list[Any]:
     return [len(result), *(np.array(row[name]) for row in rows for name in sorted(row))]
 
 
-IMAGES = Job("JPEGs for ViT", samples.photos, samples.vit, {OURS: ours, TUNED: tuned_images, STOCK: stock_images})
-TEXT = Job("paragraphs for BERT", samples.paragraphs, samples.bert, {OURS: ours, STOCK: stock_text})
-AUDIO = Job("clips for Whisper", samples.clips, samples.whisper, {OURS: ours, TUNED: tuned_audio, STOCK: stock_audio})
+IMAGES = Job("JPEGs for ViT", samples.photos, samples.vit, {OURS: ours, TUNED: tuned_images, PLAIN: plain_images})
+TEXT = Job("paragraphs for BERT", samples.paragraphs, samples.bert, {OURS: ours, PLAIN: plain_text})
+AUDIO = Job("clips for Whisper", samples.clips, samples.whisper, {OURS: ours, TUNED: tuned_audio, PLAIN: plain_audio})

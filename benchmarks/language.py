@@ -13,19 +13,23 @@ from trl import pack_dataset
 
 from procfeatures import pack
 
-TRL, MAX_LENGTH = "TRL `pack_dataset`", 2048
+TRL = "TRL `pack_dataset`"
+MAX_LENGTH = 2048
 
 
 def packing(bench: Bench) -> None:
     rows = bench.size(100_000, 500)
-    source, fills, values = _tokens(bench.folder, rows, 300), {}, {}
+    source = _tokens(bench.folder, rows, 300)
+    fills = {}
+    values = {}
 
     def trial(name: str) -> float:
         with bench.scratch() as folder:
             seconds, packs = timed(_WAYS[name], source, folder)
             ids = packs.data.column("input_ids")
             tokens = np.concatenate([chunk.flatten().to_numpy() for chunk in ids.chunks])
-            fills[name], values[name] = f"{len(tokens) / len(packs) / MAX_LENGTH:.2%}", [np.bincount(tokens)]
+            fills[name] = f"{len(tokens) / len(packs) / MAX_LENGTH:.2%}"
+            values[name] = [np.bincount(tokens)]
         return seconds
 
     seconds = bench.interleave(_WAYS, trial, rounds=7)

@@ -6,7 +6,7 @@ from typing import Any
 
 import fresh
 from harness import OURS, Bench, Goal, check_equal, number, timed
-from jobs import AUDIO, IMAGES, STOCK, TEXT, TUNED, Job, Way, sampled_values
+from jobs import AUDIO, IMAGES, PLAIN, TEXT, TUNED, Job, Way, sampled_values
 
 
 def images(bench: Bench) -> None:
@@ -15,7 +15,7 @@ def images(bench: Bench) -> None:
     seconds = _race(bench, IMAGES, rows, rounds=15)
     memory = {name: _extra_memory(bench, IMAGES, way, rows) for name, way in IMAGES.ways.items()}
     goals = [
-        Goal(STOCK, OURS, at_least=1, headline=(work, "stock map")),
+        Goal(PLAIN, OURS, at_least=1, headline=(work, "plain map")),
         Goal(TUNED, OURS, at_least=1.5, headline=(work, "hand-tuned map")),
     ]
     column = {name: number(megabytes) for name, megabytes in memory.items()}
@@ -26,7 +26,7 @@ def images(bench: Bench) -> None:
 def text(bench: Bench) -> None:
     rows = bench.size(100_000, 500)
     work = f"Map {rows:,} {TEXT.noun}"
-    bench.report(work, _race(bench, TEXT, rows), [Goal(STOCK, OURS, at_least=1.5, headline=(work, "stock map"))])
+    bench.report(work, _race(bench, TEXT, rows), [Goal(PLAIN, OURS, at_least=1.5, headline=(work, "plain map"))])
 
 
 def audio(bench: Bench) -> None:
@@ -39,12 +39,13 @@ def audio(bench: Bench) -> None:
 def small_jobs(bench: Bench) -> None:
     rows = bench.size(100, 10)
     for job in (IMAGES, TEXT, AUDIO):
-        seconds = _race(bench, job, rows, names=(OURS, STOCK), rounds=11)
-        bench.report(f"Map {rows} {job.noun}", seconds, [Goal(STOCK, OURS, at_least=1)])
+        seconds = _race(bench, job, rows, names=(OURS, PLAIN), rounds=11)
+        bench.report(f"Map {rows} {job.noun}", seconds, [Goal(PLAIN, OURS, at_least=1)])
 
 
 def _race(bench: Bench, job: Job, rows: int, names: tuple[str, ...] = (), rounds: int = 7) -> dict[str, list[float]]:
-    source, names = job.source(bench.folder, rows), names or tuple(job.ways)
+    source = job.source(bench.folder, rows)
+    names = names or tuple(job.ways)
     for name in names:  # a first call imports modules
         with bench.scratch() as folder:
             job.ways[name](*job.load(bench.folder, 8), folder)

@@ -23,7 +23,9 @@ from PIL import Image
 from procfeatures import map_with_processor
 from procfeatures.engines import ray as ray_engine
 
-LOCAL, RAY, RAY_DATA = "the local engine", '`engine="ray"`', "Ray Data `map_batches`, `write_numpy`"
+LOCAL = "the local engine"
+RAY = '`engine="ray"`'
+RAY_DATA = "Ray Data `map_batches`, `write_numpy`"
 
 
 def images(bench: Bench) -> None:
@@ -41,14 +43,16 @@ def images(bench: Bench) -> None:
 
 
 def _race(bench: Bench, rows: int) -> None:
-    few, processor = 32 * CORES, IMAGES.processor()
+    few = 32 * CORES
+    processor = IMAGES.processor()
     sources = {count: IMAGES.source(bench.folder, count) for count in (few, rows)}
     ways = {
         LOCAL: lambda count, folder: ours(sources[count], processor, folder),
         RAY: lambda count, folder: map_with_processor(sources[count], processor, engine="ray", cache_dir=folder),
         RAY_DATA: lambda count, folder: _ray_data(sources[count], processor, folder),
     }
-    values, sizes = {}, {}
+    values = {}
+    sizes = {}
     for way in ways.values():  # Ray's workers start and import their libraries now, and not beside the first trial.
         with bench.scratch() as folder:
             way(few, folder)
@@ -57,7 +61,8 @@ def _race(bench: Bench, rows: int) -> None:
         with bench.scratch() as folder:
             seconds, result = timed(ways[name], rows, folder)
             if name not in values:
-                values[name], sizes[name] = [_digests(result, folder)], folder_bytes(folder)
+                values[name] = [_digests(result, folder)]
+                sizes[name] = folder_bytes(folder)
         return seconds
 
     seconds = bench.interleave(ways, trial, rounds=2)

@@ -12,14 +12,16 @@ from stores import ARRAY3D, BATCH, PEERS, RAM, STORES, TENSORDICT, pair
 
 from procfeatures import with_format
 
-LOADER, PLAIN = f"{OURS} `loader`", f"{OURS}, plain `DataLoader`"
+LOADER = f"{OURS} `loader`"
+PLAIN = f"{OURS}, plain `DataLoader`"
 VIEWS = f"{OURS}, `copy=False`"
-SHUFFLED, SELECTED = f"{OURS} after `shuffle`", f"{OURS} after `select`"
+SHUFFLED = f"{OURS} after `shuffle`"
+SELECTED = f"{OURS} after `select`"
 
 
 def rows(bench: Bench) -> None:
     work = "Read one uint8 image"
-    rivals = {"LitData": "LitData", ARRAY3D: "stock Array3D"}
+    rivals = {"LitData": "LitData", ARRAY3D: "plain Array3D"}
     goals = [
         Goal(VIEWS, RAM, at_most=1.5, headline=(f"{work} as a view", "TensorDataset in RAM")),
         Goal(TENSORDICT, VIEWS, at_least=1),
@@ -36,7 +38,7 @@ def epochs(bench: Bench) -> None:
     goals = [
         Goal(LOADER, RAM, at_most=1, headline=(work, "TensorDataset in RAM")),
         Goal(PLAIN, RAM, at_most=1.8),
-        Goal(ARRAY3D, LOADER, at_least=1, headline=(work, "stock Array3D")),
+        Goal(ARRAY3D, LOADER, at_least=1, headline=(work, "plain Array3D")),
     ]
     _epochs(bench, "uint8", goals)
 
@@ -84,7 +86,8 @@ def _rows(bench: Bench, dtype: str, goals: list[Goal], rounds: int = 15) -> None
         SELECTED: ours.select(range(count - 1, -1, -1)),
         **opened,
     }
-    pixels, order = stores.images(count, dtype), random_order(count)
+    pixels = stores.images(count, dtype)
+    order = random_order(count)
     for name, dataset in opened.items():
         _check_epoch(name, (dataset[index] for index in order), pixels)
     seconds = bench.interleave(opened, lambda name: timed(read_rows, opened[name], order)[0], rounds)

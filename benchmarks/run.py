@@ -8,13 +8,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 import loopback
 from harness import CORES, Bench
 
 SUITES = {
+    "short": "short.features",
+    "short-jobs": "short_jobs.jobs",
+    "whisper-disk": "short_jobs.whisper_disk",
     "map-images": "mapping.images",
     "floor": "floor.images",
     "map-text": "mapping.text",
@@ -114,7 +117,7 @@ def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+    packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES if any(distributions(name=name)))
     return f"{CORES} cores of {model}, {memory:.0f} GiB of memory. Python {platform.python_version()}, {packages}."
 
 

@@ -19,35 +19,39 @@ from transformers import AutoFeatureExtractor, AutoImageProcessor, AutoTokenizer
 
 
 def vit() -> Any:
-    return _load(AutoImageProcessor, "google/vit-base-patch16-224")
+    return load(AutoImageProcessor, "google/vit-base-patch16-224")
 
 
 def bert() -> Any:
-    return _load(AutoTokenizer, "google-bert/bert-base-uncased")
+    return load(AutoTokenizer, "google-bert/bert-base-uncased")
 
 
 def gpt2() -> Any:
-    return _load(AutoTokenizer, "openai-community/gpt2")
+    return load(AutoTokenizer, "openai-community/gpt2")
 
 
 def smollm() -> Any:
-    return _load(AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    return load(AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def whisper() -> Any:
-    return _load(AutoFeatureExtractor, "openai/whisper-tiny")
+    return load(AutoFeatureExtractor, "openai/whisper-tiny")
 
 
-def _load(kind: Any, name: str) -> Any:
+def load(kind: Any, name: str, **options: Any) -> Any:
     try:
-        return kind.from_pretrained(name, local_files_only=True)
+        return kind.from_pretrained(name, local_files_only=True, **options)
     except (OSError, ValueError):
-        return kind.from_pretrained(name)
+        return kind.from_pretrained(name, **options)
 
 
 def photos(folder: Path, rows: int) -> Dataset:
     """JPEGs of about 450x350, cropped from scikit-learn's two photos."""
     return _stored(folder, "image", ImageFeature(), _jpegs, rows)
+
+
+def jpegs(rows: int) -> list[dict[str, Any]]:
+    return list(islice(_jpegs(np.random.default_rng(0)), rows))
 
 
 def paragraphs(folder: Path, rows: int) -> Dataset:
@@ -86,8 +90,10 @@ def _jpegs(random: np.random.Generator) -> Iterator[dict[str, Any]]:
     originals = load_sample_images().images
     while True:
         for photo in originals:
-            height, width = random.integers(300, 401), random.integers(400, 501)
-            top, left = random.integers(photo.shape[0] - height), random.integers(photo.shape[1] - width)
+            height = random.integers(300, 401)
+            width = random.integers(400, 501)
+            top = random.integers(photo.shape[0] - height)
+            left = random.integers(photo.shape[1] - width)
             file = io.BytesIO()
             Image.fromarray(photo[top : top + height, left : left + width]).save(file, "JPEG", quality=90)
             yield {"bytes": file.getvalue(), "path": None}

@@ -19,7 +19,8 @@ from procfeatures import loader, with_format
 SHAPE = (3, 224, 224)
 BATCH = 64
 TENSORDICT = "tensordict memmap"
-RAM, ARRAY3D = "`TensorDataset` in RAM", "stock `Array3D`"
+RAM = "`TensorDataset` in RAM"
+ARRAY3D = "plain `Array3D`"
 
 
 def images(rows: int, dtype: str) -> np.ndarray:
@@ -75,7 +76,7 @@ def our_loader(dataset: Any, **options: Any) -> Any:
     return loader(dataset, batch_size=BATCH, shuffle=True, **options)
 
 
-def _open_stock(folder: Path) -> Any:
+def _open_plain(folder: Path) -> Any:
     return load_from_disk(folder).with_format("torch")
 
 
@@ -171,6 +172,6 @@ PEERS = {
     "LitData": Store(_write_litdata, _open_litdata, _litdata_loader),
     TENSORDICT: Store(_write_tensordict, _open_tensordict, _tensordict_loader),
     "Lance": Store(_write_lance, _LanceRows, _lance_loader),
-    ARRAY3D: Store(_write_arrow, _open_stock),
+    ARRAY3D: Store(_write_arrow, _open_plain),
 }
 STORES = {OURS: Store(_write_arrow, open_ours, our_loader), RAM: Store(_write_tensors, _open_tensors), **PEERS}

@@ -122,7 +122,7 @@ def test_installed_elsewhere_it_runs_the_first_example(way, tmp_path, examples, 
     assert (tmp_path / "site/procfeatures/py.typed").exists()
 
 
-@pytest.mark.parametrize("path", SOURCES, ids=module_name)
+@pytest.mark.parametrize("path", [*SOURCES, *sorted((ROOT / "benchmarks").glob("*.py"))], ids=module_name)
 def test_statements_are_plain(path):
     """One assignment a line, and no conditional expression inside another."""
     doubles = [n for n in nodes(path, ast.Assign) if {type(n.targets[0]), type(n.value)} == {ast.Tuple}]
