@@ -72,7 +72,7 @@ def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack
         labels: Make a language model's labels, with loss on the "assistant" turns, the "completion" or "all" tokens.
         prefix: Prepended to the name of every output, so that a row can hold several texts.
         augment: A random transform of the prepared input, applied on every read. With splits, only "train" gets it.
-        box_format: Read the boxes of an `objects` column, which are "xywh", "xyxy" or "cxcywh" in pixels.
+        box_format: Read the boxes of an `objects` column, which are "xywh", "xyxy" or "cxcywh" in pixels, or "yolo".
         storage_options: For files at URLs, as `datasets.load_dataset` takes them.
         remove_columns: None drops the columns that were consumed. A list means what it means in `Dataset.map`.
         dtypes: The dtype on disk, by column.

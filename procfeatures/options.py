@@ -19,7 +19,7 @@ InputColumns = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 Function = Callable[[Any, Any], Mapping[str, object]]
 #: A transform of an image, a video, a waveform, or a dict of an image and its labels.
 Augment = Callable[[Any], Any]
-BoxFormat = Literal["xywh", "xyxy", "cxcywh"]
+BoxFormat = Literal["xywh", "xyxy", "cxcywh", "yolo"]
 Labels = Literal["assistant", "completion", "all"]
 OnError = Literal["raise", "skip"]
 EngineName = Literal["local", "ray"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field
 from typing import Any
 
-from datasets import Audio, ClassLabel, DatasetDict, IterableDatasetDict, load_dataset
+from datasets import ClassLabel, DatasetDict, IterableDatasetDict, load_dataset
 from transformers import HfArgumentParser, Trainer, TrainingArguments, set_seed
 
 from procfeatures import ProcFeaturesError
@@ -45,14 +45,6 @@ class TextArguments(Arguments):
     train_file: str | None = flag(None, "A CSV, TSV, JSON Lines or text file.")
     validation_file: str | None = flag(None, "A CSV, TSV, JSON Lines or text file.")
     delimiter: str | None = flag(None, "What separates a CSV file's cells. Default: detected from its header.")
-
-
-@dataclass(kw_only=True)
-class SpeechArguments(Arguments):
-    audio_column_name: str = flag("audio", "The column of audio.")
-    text_column_name: str = flag("text", "The column of transcripts.")
-    min_duration_in_seconds: float = flag(0.0, "Leave out shorter audio clips.")
-    max_duration_in_seconds: float = flag(20.0, "Leave out longer audio clips.")
 
 
 def launch(main: Callable[[], Any]) -> None:
@@ -105,7 +97,7 @@ def plain_name(column: str) -> str:
     return column.strip().lower()
 
 
-def select_columns(splits: Any, wanted: dict[str, tuple[str, str]]) -> Any:
+def select_columns(splits: Any, wanted: dict[str, tuple[str, str]], keep_others: bool = False) -> Any:
     """Keep and rename columns. `wanted` maps each new name to (name in the data, the flag that sets it)."""
     selected = {}
     for split, rows in splits.items():
@@ -118,32 +110,11 @@ def select_columns(splits: Any, wanted: dict[str, tuple[str, str]]) -> Any:
                     f"with {flag}. In a CSV file, the first line must hold the names."
                 )
             names[matches[0]] = new
-        selected[split] = rows.select_columns(list(names)).rename_columns({o: n for o, n in names.items() if o != n})
-    return type(splits)(selected)
-
-
-def load_speech(args: SpeechArguments, training: TrainingArguments) -> DatasetDict:
-    """The columns "audio" and "text" of the audio clips whose duration is within bounds."""
-    wanted = {
-        "audio": (args.audio_column_name, "--audio_column_name"),
-        "text": (args.text_column_name, "--text_column_name"),
-    }
-    splits = limit(needed_splits(select_columns(load_named(args), wanted), args, training), args)
-    shortest, longest = args.min_duration_in_seconds, args.max_duration_in_seconds
-    for split, rows in splits.items():
-        if None in (texts := rows["text"][:]):
-            raise UsageError(f"Row {texts.index(None)} of the {split} data has no transcript.")
-        splits[split] = rows.cast_column("audio", Audio()).filter(
-            lambda clip: shortest <= clip.get_all_samples().duration_seconds <= longest,
-            input_columns="audio",
-            num_proc=args.preprocessing_num_workers,
-            load_from_cache_file=not args.overwrite_cache,
+        others = [name for name in columns if keep_others and name not in (*names, *wanted)]
+        selected[split] = rows.select_columns([*names, *others]).rename_columns(
+            {o: n for o, n in names.items() if o != n}
         )
-        report = f"{len(splits[split])} of {len(rows)} {split} clips last from {shortest} to {longest} seconds."
-        if not len(splits[split]):
-            raise UsageError(f"{report} Change --min_duration_in_seconds or --max_duration_in_seconds.")
-        print(report)
-    return splits
+    return type(splits)(selected)
 
 
 def needed_splits(splits: Any, args: Arguments, training: TrainingArguments, shuffle: bool = True) -> Any:

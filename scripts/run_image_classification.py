@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import common
+import PIL.Image
 from datasets import DatasetDict, load_dataset
 from sklearn.metrics import accuracy_score
 from torchvision.transforms import v2
@@ -37,8 +38,8 @@ def load(args: Arguments) -> DatasetDict:
 
 
 def input_size(processor: Any) -> list[int]:
-    size = processor.size
-    return [size["height"], size["width"]] if size.get("height") else [size["shortest_edge"]] * 2
+    """The size that the model gets, after the processor's resize and crop. It leaves a crop of this size as it is."""
+    return list(processor(PIL.Image.new("RGB", (256, 256)), return_tensors="pt")["pixel_values"].shape[-2:])
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -23,7 +23,7 @@ from procfeatures import Collator, check, infer_features, map_with_processor
 class Arguments(common.Arguments):
     image_column_name: str = common.flag("image", "The column of images.")
     objects_column_name: str = common.flag("objects", 'The column of {"bbox": [...], "category": [...]}.')
-    box_format: Literal["xywh", "xyxy", "cxcywh"] = common.flag("xywh", "What the four numbers of a box are.")
+    box_format: Literal["xywh", "xyxy", "cxcywh", "yolo"] = common.flag("xywh", "What the four numbers of a box are.")
     image_square_size: int = common.flag(600, "Resize each image to fit a square of this side.")
 
 

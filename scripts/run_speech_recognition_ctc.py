@@ -1,6 +1,7 @@
 """Fine-tune a CTC speech recogniser, such as Wav2Vec2, on audio of any sampling rate."""
 
 import json
+import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 import common
 import jiwer
 import numpy as np
+import speech_files
 from transformers import (
     AutoConfig,
     AutoFeatureExtractor,
@@ -23,11 +25,13 @@ from transformers import (
     Wav2Vec2Processor,
 )
 
-from procfeatures import Collator, check, infer_features, map_with_processor
+from procfeatures import Collator, check
+
+TAG = re.compile(r"\[.*?\]|<\S*?>|\{.*?\}")  # such as [noise], which is left out of the labels
 
 
 @dataclass(kw_only=True)
-class Arguments(common.SpeechArguments):
+class Arguments(speech_files.Arguments):
     chars_to_ignore: list[str] | None = field(default=None, metadata={"help": "Characters to remove from transcripts."})
     new_vocabulary: bool = common.flag(False, "Take the alphabet from the data, even if the model has one.")
     freeze_feature_encoder: bool = common.flag(True, "Do not train the convolutions that read the waveform.")
@@ -55,19 +59,18 @@ def metrics(result: EvalPrediction, tokenizer: Any) -> dict[str, float]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args, training = common.parse(Arguments, argv)
-    raw = common.load_speech(args, training)
+    raw = speech_files.load(args, training)
     ignored = dict.fromkeys(map(ord, "".join(args.chars_to_ignore or ())))
     raw = raw.map(lambda text: {"text": " ".join(text.translate(ignored).split())}, input_columns="text")
 
     config = AutoConfig.from_pretrained(args.model_name_or_path, ctc_loss_reduction="mean", ctc_zero_infinity=True)
     if args.new_vocabulary or not any(name.endswith("ForCTC") for name in config.architectures or ()):
-        alphabet = {letter for rows in raw.values() for text in rows["text"][:] for letter in text.lower()}
+        alphabet = {letter for rows in raw.values() for text in rows["text"][:] for letter in TAG.sub("", text).lower()}
         processor = new_processor(args.model_name_or_path, alphabet)
         config.update({"vocab_size": len(processor.tokenizer), "pad_token_id": processor.tokenizer.pad_token_id})
     else:
         processor = AutoProcessor.from_pretrained(args.model_name_or_path)
-    print(infer_features(raw, processor))
-    data = map_with_processor(raw, processor, **args.storing)
+    data = speech_files.process(raw, processor, args)
 
     model = AutoModelForCTC.from_pretrained(args.model_name_or_path, config=config, ignore_mismatched_sizes=True)
     if args.freeze_feature_encoder and hasattr(model, "freeze_feature_encoder"):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import common
 import jiwer
 import numpy as np
+import speech_files
 from transformers import (
     AutoModelForSpeechSeq2Seq,
     AutoProcessor,
@@ -16,11 +17,11 @@ from transformers import (
     Seq2SeqTrainingArguments,
 )
 
-from procfeatures import Collator, check, infer_features, map_with_processor
+from procfeatures import Collator, check
 
 
 @dataclass(kw_only=True)
-class Arguments(common.SpeechArguments):
+class Arguments(speech_files.Arguments):
     language: str | None = common.flag(None, 'The language spoken, such as "hindi" or "hi".')
     task: Literal["transcribe", "translate"] = common.flag("transcribe", "Translation is into English.")
 
@@ -50,13 +51,12 @@ def metrics(result: EvalPrediction, tokenizer: Any) -> dict[str, float]:
 def main(argv: Sequence[str] | None = None) -> None:
     args, training = common.parse(Arguments, argv, Seq2SeqTrainingArguments)
     training.predict_with_generate = True  # the word error rate needs transcripts
-    raw = common.load_speech(args, training)
+    raw = speech_files.load(args, training)
 
     processor = AutoProcessor.from_pretrained(args.model_name_or_path)
     model = AutoModelForSpeechSeq2Seq.from_pretrained(args.model_name_or_path)
     set_prompt(model.generation_config, processor.tokenizer, args)
-    print(infer_features(raw, processor))
-    data = map_with_processor(raw, processor, **args.storing)
+    data = speech_files.process(raw, processor, args)
 
     print(check(data, processor, model))
     trainer = Seq2SeqTrainer(

@@ -26,12 +26,12 @@ def cache(tmp_path, monkeypatch):
 
 
 @functools.cache
-def _load(loader, name):
-    return getattr(transformers, loader).from_pretrained(name)
+def _load(loader, name, **options):
+    return getattr(transformers, loader).from_pretrained(name, **options)
 
 
-def _fixture(loader, name):
-    return pytest.fixture(lambda: exact_copy(_load(loader, name), _load(loader, name)))
+def _fixture(loader, name, **options):
+    return pytest.fixture(lambda: exact_copy(_load(loader, name, **options), _load(loader, name, **options)))
 
 
 bert = _fixture("AutoTokenizer", "google-bert/bert-base-uncased")
@@ -40,9 +40,15 @@ t5 = _fixture("AutoTokenizer", "google-t5/t5-small")
 smollm = _fixture("AutoTokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct")
 vit = _fixture("AutoImageProcessor", "google/vit-base-patch16-224")
 resnet = _fixture("AutoImageProcessor", "microsoft/resnet-50")
-whisper = _fixture("AutoProcessor", "openai/whisper-tiny")
+whisper = _fixture("AutoProcessor", "openai/whisper-tiny", language="en", task="transcribe")
 wav2vec2 = _fixture("AutoProcessor", "facebook/wav2vec2-base-960h")
 smolvlm = _fixture("AutoProcessor", "HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.fixture
+def albumentations(monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # Importing it would ask PyPI for a newer version.
+    return pytest.importorskip("albumentations")
 
 
 def _shared(value):

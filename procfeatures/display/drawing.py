@@ -1,4 +1,4 @@
-"""Draws boxes, masks, waveforms and spectrograms."""
+"""Draws boxes, keypoints, masks, depth maps, waveforms and spectrograms."""
 
 import colorsys
 
@@ -42,6 +42,20 @@ def boxed(image: PIL.Image.Image, boxes: list[tuple[int, np.ndarray]]) -> PIL.Im
         draw.rectangle((left, top, left + draw.textlength(str(number), font) + 6, top + 16), colour_of(number))
         draw.text((left + 3, top), str(number), "black", font)
     return image
+
+
+def dotted(image: PIL.Image.Image, points: list[np.ndarray]) -> PIL.Image.Image:
+    """Draw points on a copy of the image. Each is x and y, as fractions of the image."""
+    image = image.copy()
+    draw = PIL.ImageDraw.Draw(image)
+    for x, y in (point * image.size for point in points):
+        draw.ellipse((x - 3, y - 3, x + 3, y + 3), "white", "black")
+    return image
+
+
+def depth_map(depth: np.ndarray) -> PIL.Image.Image:
+    """Draw larger values lighter, and unknown ones black."""
+    return PIL.Image.fromarray((np.abs(depth) / max(np.abs(depth).max(), 1e-9) * 255).astype(np.uint8)).convert("RGB")
 
 
 def waveform(samples: np.ndarray) -> PIL.Image.Image:

@@ -55,10 +55,15 @@ class MediaFigures:
             caption += f"; class {number} in {tuple((corners * (size * 2)).round().astype(int).tolist())}"
         for number, mask in regions:
             caption += f"; class {number} on {mask.mean():.0%}"
+        if overlay.points:
+            caption += f"; visible keypoints: {len(overlay.points)}"
         resized = drawing.fitted(images[0], _SIDE)
-        drawn = [drawing.boxed(resized, boxes)]
+        drawn = [drawing.dotted(drawing.boxed(resized, boxes), overlay.points)]
         if regions:
             drawn.append(drawing.tinted(resized, regions))
+        if overlay.depth is not None and (known := overlay.depth[overlay.depth != 0]).size:
+            caption += f"; depths from {known.min():.4g} to {known.max():.4g}"
+            drawn.append(drawing.fitted(drawing.depth_map(overlay.depth), _SIDE))
         return Figure(caption, drawn)
 
     def audio(self, name: str, row: Row) -> Figure:
@@ -86,4 +91,6 @@ class MediaFigures:
                 own = target_named(role.target).overlay(name, row, size, self._target_settings)
                 whole.boxes += own.boxes
                 whole.regions += own.regions
+                whole.points += own.points
+                whole.depth = whole.depth if own.depth is None else own.depth
         return whole

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import Audio
 
 from procfeatures.columns.views import tensor_leaf
@@ -13,10 +14,12 @@ from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.modalities import size_limits
 from procfeatures.modalities.audio_truncation import TruncationProbe, noise
 from procfeatures.modalities.base import Modality, ReadOptions
+from procfeatures.modalities.segments import Segment
 from procfeatures.processor import Processor
 
 _MOST_CHANNELS = 8
 _WORTH_REFUSING_EARLY = 60  # seconds
+_LEAD_IN = 0.25  # seconds
 _MAX_AMPLITUDE = 32  # Floats may exceed 1 when audio clips are mixed. Even a quiet recording in int16 exceeds this.
 
 
@@ -50,15 +53,15 @@ class AudioModality(Modality):
             )
 
     def load(self, value: object, feature: Feature | None) -> np.ndarray:
+        segment = Segment.of(value)
         if isinstance(value, dict) and value.get("array") is not None:
-            clip = self._from_array(value["array"], value.get("sampling_rate", self.processor.stated_rate))
+            clip = self._from_array(value["array"], value.get("sampling_rate", self.processor.stated_rate), segment)
         elif isinstance(value, (np.ndarray, list)):
-            clip = self._from_array(value, self.processor.stated_rate)
+            clip = self._from_array(value, self.processor.stated_rate, segment)
         else:
-            file = self.files.local(value)
-            clip = self._decode(
-                {"bytes": None, "path": None, "path" if isinstance(file, str) else "bytes": file}, feature
-            )
+            file = self.files.recording(value)
+            encoded = {"bytes": None, "path": None, "path" if isinstance(file, str) else "bytes": file}
+            clip = self._decode(encoded, feature, segment)
         if not clip.size or not np.isfinite(clip).all():
             raise BadInput(
                 "expected an audio clip, found " + ("NaN or infinite samples" if clip.size else "no samples")
@@ -79,6 +82,13 @@ class AudioModality(Modality):
             option = '{"audio_kwargs": {"truncation": True}}' if self.processor.multimodal else '{"truncation": True}'
             self._truncation.check(samples, self._process, f"processor_kwargs={option}")
 
+    def is_cut(self, samples: int) -> bool:
+        try:
+            self.check_is_not_cut(samples)
+        except BadInput:
+            return True
+        return False
+
     def samples(self) -> list[np.ndarray]:
         rate = self.rate or 16000
         return [self._with_channels(noise(round(rate * seconds))) for seconds in (0.61, 1.37)]
@@ -86,20 +96,28 @@ class AudioModality(Modality):
     def _with_channels(self, clip: np.ndarray) -> np.ndarray:
         return np.vstack([clip, clip]) if self.is_stereo else clip
 
-    def _decode(self, encoded: dict[str, object], feature: Feature | None = None) -> np.ndarray:
+    def _decode(self, encoded: dict[str, Any], feature: Feature | None, segment: Segment) -> np.ndarray:
         """Decode with the feature's own settings except its rate, because resampling twice would lose quality."""
         own = feature if isinstance(feature, Audio) else Audio()
-        decoder = replace(own, sampling_rate=self.rate or None, decode=True).decode_example(encoded)
-        seconds = decoder.metadata.duration_seconds_from_header
-        if seconds and seconds > _WORTH_REFUSING_EARLY:
-            size_limits.check_audio(seconds)
+        channels = {} if segment.channel is None or not getattr(own, "num_channels", None) else {"num_channels": None}
+        decoder = replace(own, sampling_rate=self.rate or None, decode=True, **channels).decode_example(encoded)
+        found = decoder.metadata
+        if (
+            self.is_stereo
+            and found.num_channels > 2
+            and segment.channel is None
+            and not getattr(own, "num_channels", None)
+        ):
+            return self._decode(encoded, replace(own, num_channels=2), segment)
+        span = segment.span(found.duration_seconds_from_header)
+        start, end = span or (0, found.duration_seconds_from_header)
+        if end is not None and end - start > _WORTH_REFUSING_EARLY:
+            size_limits.check_audio(end - start)
             if self.is_passed_directly:
-                self._refuse_early(seconds)
-        if not self.is_stereo:
-            return decoder["array"]
-        if decoder.metadata.num_channels > 2 and not getattr(own, "num_channels", None):
-            return self._decode(encoded, replace(own, num_channels=2))
-        return decoder.get_all_samples().data.numpy()
+                self._refuse_early(end - start)
+        samples = decoder.get_all_samples().data if span is None else _samples_between(decoder, start, end, self.rate)
+        clip = segment.pick_channel(samples.numpy())
+        return clip if self.is_stereo else clip.mean(axis=0)
 
     def _refuse_early(self, seconds: float) -> None:
         """Refuse long audio before decoding it. The header's duration may be an estimate, so half must be too long."""
@@ -108,15 +126,19 @@ class AudioModality(Modality):
         except BadInput:
             self.check_is_not_cut(round(seconds * self.rate))
 
-    def _from_array(self, array: np.ndarray | list, rate: Any) -> np.ndarray:
+    def _from_array(self, array: np.ndarray | list, rate: Any, segment: Segment) -> np.ndarray:
         if isinstance(array, list) or array.ndim > 2:
             raise BadInput("expected samples or (channels, samples), found lists that do not form such an array")
         if array.dtype.kind != "f":
             raise BadInput(f"expected float samples from -1 to 1, found {array.dtype}. Divide by the largest value")
         if array.ndim == 2 and array.shape[1] <= _MOST_CHANNELS < array.shape[0]:
             array = array.T
-        if self.rate and not rate:
+        if (self.rate or segment.has_times) and not rate:
             raise BadInput(f"expected a sampling rate, found {rate}")
+        if segment.has_times and (span := segment.span(array.shape[-1] / rate)):
+            array = array[..., round(span[0] * rate) : round(span[1] * rate)]
+        if (picked := segment.pick_channel(array)) is not array:
+            array = picked[0]
         size_limits.check_audio(array.shape[-1] / rate if rate else 0)
         array = np.array(array, np.float32, order="C")
         has_right_channels = array.ndim <= 1 or (self.is_stereo and array.shape[:-1] == (2,))
@@ -125,7 +147,8 @@ class AudioModality(Modality):
             return array
         # datasets' `Audio` feature encodes an array as a 16-bit WAV file, which would clip samples beyond 1.
         headroom = np.float32(2 ** np.ceil(np.log2(max(np.abs(array).max(), 1))))
-        return self._decode(Audio().encode_example({"array": array / headroom, "sampling_rate": int(rate)})) * headroom
+        encoded = Audio().encode_example({"array": array / headroom, "sampling_rate": int(rate)})
+        return self._decode(encoded, None, Segment()) * headroom
 
     def _process(self, clip: np.ndarray) -> Mapping[str, object]:
         processor = self.processor
@@ -135,3 +158,12 @@ class AudioModality(Modality):
             return processor({"audio": clips, **({"text": [str(token)]} if token else {})})
         except Exception:  # The processor needs text too, so test its feature extractor alone.
             return processor.parts["audio"](clips, **processor.kwargs["audio"], return_tensors="pt")
+
+
+def _samples_between(decoder: Any, start: float, end: float | None, rate: int) -> torch.Tensor:
+    """Start a little early, because an MP3 frame cannot be decoded without those before it."""
+    rate = rate or decoder.metadata.sample_rate
+    early = int(min(start, _LEAD_IN) * rate)
+    first = decoder.metadata.begin_stream_seconds_from_header or 0  # The encoder's delay comes before the first sample.
+    found = decoder.get_samples_played_in_range(first + start - early / rate, None if end is None else first + end)
+    return found.data[:, early:]

@@ -29,6 +29,8 @@ class ReadOptions:
     #: Whether values go to `function=` or `augment=` before the processor. A function gets its texts unchecked.
     for_function: bool = False
     for_augment: bool = False
+    #: Whether the dataset's segmentation maps hold only 0 and 255.
+    has_binary_masks: bool = False
     fast_paths: FastPaths = field(default_factory=FastPaths)
 
 

@@ -36,12 +36,12 @@ def encode(values: Sequence, argument: str, many: bool) -> tuple[pa.Array, Spec]
     descriptions = []
     for value in values:
         extras: dict[str, object] = {}
-        if argument == "images":
-            value = as_tensor(value).permute(1, 2, 0)
-            extras = {"is_image": True}
-        elif isinstance(value, VideoFrames):
+        if isinstance(value, VideoFrames):
             extras = {"video": value.metadata}
             value = value.pixels
+        elif argument == "images":
+            value = as_tensor(value).permute(1, 2, 0)
+            extras = {"is_image": True}
         array = np.ascontiguousarray(value)
         arrays.append(array.reshape(-1).view(np.uint8))
         descriptions.append(json.dumps({"shape": array.shape, "dtype": array.dtype.str, **extras}))

@@ -6,6 +6,16 @@ from dataclasses import dataclass, field
 
 from procfeatures.compat import hf_dataset
 from procfeatures.errors import BadInput, is_row_fault, without_secrets
+from procfeatures.modalities.segments import Segment
+
+
+class _LastDownload:
+    """A URL and its bytes. A copy starts empty."""
+
+    file: tuple[str, bytes] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return _LastDownload, ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -15,6 +25,7 @@ class FileReader:
     storage_options: Mapping[str, object] = field(default_factory=dict)
     #: The Hub's token for each repository that a stream was loaded from.
     tokens: Mapping[str, str | bool | None] = field(default_factory=dict)
+    _downloaded: _LastDownload = field(default_factory=_LastDownload, compare=False)
 
     def read(self, value: object) -> bytes:
         """Read the whole file, because a server may neither report its length nor allow seeking."""
@@ -41,6 +52,16 @@ class FileReader:
         """For a decoder that reads only what it needs: the path of a file on disk, or else its bytes."""
         source = file_of(value)
         return source if isinstance(source, str) and os.path.isfile(source) else self.read(source)
+
+    def recording(self, value: object) -> bytes | str:
+        """Like `local`, but consecutive rows that are segments of one remote file download it once."""
+        source = file_of(value)
+        if isinstance(source, bytes) or "://" not in source or not Segment.of(value).has_times:
+            return self.local(source)
+        file = self._downloaded.file
+        if file is None or file[0] != source:
+            file = self._downloaded.file = source, self.read(source)
+        return file[1]
 
 
 def file_of(value: object) -> bytes | str:

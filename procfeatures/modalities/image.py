@@ -18,6 +18,7 @@ from procfeatures.fastpath.base import first_output
 from procfeatures.fastpath.image_decode import ImageFile
 from procfeatures.modalities import image_files, size_limits
 from procfeatures.modalities.base import Modality, ReadOptions
+from procfeatures.modalities.files import FileReader
 from procfeatures.processor import Processor
 
 _GREY_MODES = ("1", "L", "LA", "La")
@@ -71,11 +72,7 @@ class ImageModality(Modality):
             array = self._channels_last(value)
             self._check_size(array.shape[1::-1])
             return self._from_array(array)
-        if isinstance(value, PIL.Image.Image):
-            is_rotated = value.getexif().get(PIL.ExifTags.Base.Orientation, 1) != 1
-            image = PIL.ImageOps.exif_transpose(value) if is_rotated else value
-        else:
-            image = image_files.open_image(self.files.read(value))
+        image = upright_image(value, self.files)
         self._check_size(image.size)
         if len(image.getbands()) == self._bands == 4:
             return self._from_array(np.asarray(image))
@@ -194,6 +191,14 @@ class ImageModality(Modality):
     @property
     def _divides_by_255(self) -> bool:
         return bool(self._setting("do_rescale")) and self._setting("rescale_factor") == 1 / 255
+
+
+def upright_image(value: object, files: FileReader) -> PIL.Image.Image:
+    """A file or a PIL image, turned by its EXIF orientation."""
+    if not isinstance(value, PIL.Image.Image):
+        return image_files.open_image(files.read(value))
+    is_rotated = value.getexif().get(PIL.ExifTags.Base.Orientation, 1) != 1
+    return PIL.ImageOps.exif_transpose(value) if is_rotated else value
 
 
 def has_bands(image: object) -> bool:

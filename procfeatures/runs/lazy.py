@@ -126,6 +126,11 @@ class LazyDataset(ProcessedDataset):
         return result
 
     def train_test_split(self, *args: object, stratify_by_column: str | None = None, **kwargs: object) -> DatasetDict:
+        if self._pipeline.transform.inputs.reading.for_augment:
+            raise ProcFeaturesError(
+                "train_test_split would augment the test rows too. Split the source first: map_with_processor then "
+                'augments only "train".'
+            )
         if stratify_by_column is not None:
             _refuse("train_test_split with stratify_by_column")
         return super().train_test_split(*args, **kwargs)

@@ -15,11 +15,11 @@ from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import SubProcessor
 from procfeatures.compat.hf_stream import Row
 from procfeatures.modalities.base import ColumnMapping, Modality, ReadOptions
+from procfeatures.modalities.files import FileReader
+from procfeatures.modalities.image_geometry import ImageGeometry, Size
 from procfeatures.options import Options
 from procfeatures.processor import Processor
 
-#: Height and width.
-Size = tuple[int, ...]
 #: What a model's boxes are fractions of: the image itself, or the padded canvas that it lies on.
 BoxReference = Literal["image", "canvas"]
 
@@ -33,6 +33,10 @@ class Search:
     options: Options
     #: Gives some columns of a few rows of the split, undecoded.
     sample: Callable[[list[str]], list[Row]]
+
+    @property
+    def files(self) -> FileReader:
+        return FileReader(self.options.storage_options or {})
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,9 @@ class Overlay:
     boxes: list[tuple[int, np.ndarray]] = field(default_factory=list)
     #: A class, and a boolean mask that covers the whole image at any resolution.
     regions: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    #: Points, each as x and y in fractions of the image.
+    points: list[np.ndarray] = field(default_factory=list)
+    depth: np.ndarray | None = None
 
 
 class Findings(Protocol):
@@ -95,12 +102,18 @@ class Target:
     is_found_per_split: ClassVar[bool] = False
     #: Whether it moves with its image under `augment=`.
     lies_on_image: ClassVar[bool] = True
+    #: False if no processor takes `arguments`. They are then keys of `inputs=` all the same, and go to `add_outputs`.
+    goes_to_processor: ClassVar[bool] = True
 
     # Mapping. A `row` has one prepared value for each of the processor's arguments.
 
     def detect(self, mapping: ColumnMapping, search: Search) -> ColumnMapping:
         """`mapping` with this target's column added, if the dataset has one."""
         return mapping
+
+    def is_used(self, mapping: ColumnMapping, features: Features, processor: Processor, reading: ReadOptions) -> bool:
+        """Whether the rows of a split have this target."""
+        return not mapping.keys().isdisjoint(self.arguments)
 
     def loader(self, processor: Processor, reading: ReadOptions) -> Modality | None:
         """The `Modality` that converts the column's values for the processor. None passes them on unchanged."""
@@ -113,18 +126,32 @@ class Target:
     def validate(self, row: Row, extras: Row, mapping: ColumnMapping, reading: ReadOptions) -> None:
         """Raise `BadInput` if the target does not fit the rest of its row. It may complete the row from `extras`."""
 
+    def image_options(self, row: Row) -> dict[str, object]:
+        """Options that the image processor needs for this row."""
+        return {}
+
+    def add_outputs(self, outputs: Row, row: Row, geometry: ImageGeometry) -> None:
+        """Add to the processor's outputs for one row, or correct them."""
+
     def notes(self, mapping: ColumnMapping, features: Features, processor: Processor) -> list[str]:
         """Lines about this target for the printed plan."""
         return []
 
     # Augmenting.
 
-    def to_tv_tensors(self, row: Row, size: Size) -> dict[str, torch.Tensor]:
+    def augment_options(self, processor: Processor) -> dict[str, object]:
+        """Options that the image processor needs for what `from_tv_tensors` returns."""
+        return {}
+
+    def to_tv_tensors(self, row: Row, size: Size, processor: Processor) -> dict[str, torch.Tensor]:
         """The tensors that the `augment=` transform gets along with an image of this size."""
         raise NotImplementedError
 
     def from_tv_tensors(self, result: Mapping[str, Any], row: Row, size: Size) -> Row:
-        """The processor's arguments for this target, from the transform's result, whose image has this size."""
+        """The processor's arguments for this target, from the transform's result, whose image has this size.
+
+        `row` already has what the targets before this one in `TARGETS` have returned.
+        """
         raise NotImplementedError
 
     # Batches, `check` and `show`. Here `name` is a column of the processor's outputs.

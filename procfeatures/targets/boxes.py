@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from datasets import Features, Value
 
-from procfeatures.columns.features import LISTS, innermost, is_leaf
 from procfeatures.columns.vectors import Vectors
 from procfeatures.compat import hf_processor
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
 from procfeatures.compat.tensors import to_numpy
-from procfeatures.errors import BadInput, ProcFeaturesError, SchemaError, cannot_collate
+from procfeatures.errors import ProcFeaturesError, SchemaError, cannot_collate
 from procfeatures.modalities.base import ColumnMapping, Modality, ReadOptions
-from procfeatures.modalities.image import ROTATED, size_of
+from procfeatures.modalities.image import size_of
 from procfeatures.processor import Processor
 from procfeatures.targets.base import BatchImages, Findings, Overlay, Search, Size, Target, TargetSettings
+from procfeatures.targets.keypoints import visible_points
 from procfeatures.targets.masks import instance_regions, pad_masks
-
-_CLASSES = ("category", "category_id", "categories", "label")
-_SLACK = 0.01  # Labelling tools round, and let a box run a little over the edge.
+from procfeatures.targets.objects import ObjectsLoader, check_stated_size, fit_to_image, image_number, objects_in
 
 
 class Boxes(Target):
@@ -50,23 +47,26 @@ class Boxes(Target):
         return {**mapping, "annotations": (found[0],)}
 
     def loader(self, processor: Processor, reading: ReadOptions) -> Modality | None:
-        return _ObjectsLoader(processor, reading) if reading.box_format else None
+        return ObjectsLoader(processor, reading) if reading.box_format else None
 
     def extra_columns(self, features: Features) -> list[str]:
         """The id, width and height of the image that the boxes were drawn on."""
         dtypes = {name: feature.dtype for name, feature in features.items() if isinstance(feature, Value)}
-        ids = ["image_id"] if "int" in dtypes.get("image_id", "") else []
         sides = [name for name in ("width", "height") if dtypes.get(name, "").startswith(("int", "uint", "float"))]
-        return ids + sides
+        return ["image_id", *sides] if "image_id" in dtypes else sides
 
     def validate(self, row: Row, extras: Row, mapping: ColumnMapping, reading: ReadOptions) -> None:
         if "images" not in row or isinstance(row["images"], list):
             return
         (column,) = mapping["annotations"]
-        _check_stated_size(row["images"], extras, column)
+        size = size_of(row["images"])
+        annotations = row["annotations"]
+        check_stated_size(size, extras, reading.box_format, column)
         if reading.box_format:
-            _check_boxes(row["annotations"], size_of(row["images"]), reading.box_format, column)
-            row["annotations"]["image_id"] = extras.get("image_id") or 0
+            fit_to_image(annotations["annotations"], size, reading.box_format, column)
+            annotations["image_id"] = extras.get("image_id")
+        if isinstance(annotations, dict) and "image_id" in annotations:
+            annotations["image_id"] = image_number(annotations["image_id"])
 
     def notes(self, mapping: ColumnMapping, features: Features, processor: Processor) -> list[str]:
         if "annotations" in mapping or "images" not in mapping:
@@ -74,36 +74,42 @@ class Boxes(Target):
         fix = "Pass box_format= to use them." if "annotations" in processor.arguments() else "It is no detector."
         return [f"The boxes in {name!r} are unused by this call. {fix}" for name in _columns_with_boxes(features)]
 
-    def to_tv_tensors(self, row: Row, size: Size) -> dict[str, torch.Tensor]:
+    def to_tv_tensors(self, row: Row, size: Size, processor: Processor) -> dict[str, torch.Tensor]:
         from torchvision import tv_tensors
 
-        objects = _without_crowds(row)
+        objects = objects_in(row)
         boxes = torch.tensor([each["bbox"] for each in objects], dtype=torch.float32).reshape(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
+        labels = range(len(objects)) if _are_numbered(objects) else [each["category_id"] for each in objects]
         return {
             "boxes": tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size),
-            "labels": torch.tensor([each["category_id"] for each in objects], dtype=torch.int64),
+            "labels": torch.tensor(labels, dtype=torch.int64),
         }
 
     def from_tv_tensors(self, result: Mapping[str, Any], row: Row, size: Size) -> Row:
         from torchvision.ops import box_convert
 
         boxes = result["boxes"]
-        labels = result["labels"]
+        labels = result["labels"].tolist()
         if len(boxes) != len(labels):
             raise SchemaError(f"augment= returned {len(boxes)} boxes and {len(labels)} labels")
         if tuple(getattr(boxes, "canvas_size", size)) != size:
             raise SchemaError(
                 "augment= changed the image's size and not its boxes. Use transforms of torchvision.transforms.v2"
             )
+        objects = objects_in(row)
+        if _are_numbered(objects):
+            if not set(labels) <= set(range(len(objects))):
+                raise SchemaError("augment= changed the labels, which number the objects of a row with keypoints")
+            objects = [objects[number] for number in labels]
+            labels = [each["category_id"] for each in objects]
         box_format = boxes.format.value.lower() if hasattr(boxes, "format") else "xyxy"
         moved = box_convert(torch.as_tensor(boxes).as_subclass(torch.Tensor), box_format, "xywh").tolist()
         found = [
             {"bbox": box, "category_id": label, "area": box[2] * box[3]}
-            for box, label in zip(moved, labels.tolist(), strict=True)
+            for box, label in zip(moved, labels, strict=True)
         ]
         # An object's area may be less than its box's. Keep that ratio if the boxes can still be matched one to one.
-        objects = _without_crowds(row)
         if len(found) == len(objects):
             for each, before in zip(found, objects, strict=True):
                 box_area = before["bbox"][2] * before["bbox"][3]
@@ -151,114 +157,23 @@ class Boxes(Target):
             else:
                 corners = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
             overlay.boxes += zip(to_numpy(objects["class_labels"]).tolist(), corners, strict=True)
+        if objects.get("keypoints") is not None:
+            overlay.points += visible_points(objects["keypoints"], size)
         if objects.get("masks") is not None:
             overlay.regions += instance_regions(objects.get("class_labels"), objects["masks"])
         return overlay
 
 
-class _ObjectsLoader(Modality):
-    """Loads a column of {"bbox": [...], "category": [...]}, or of lists with one such dict for each object."""
-
-    reads_files = False
-
-    @classmethod
-    def holds(cls, feature: Feature) -> bool:
-        fields = innermost(feature)
-        return isinstance(fields, dict) and "bbox" in fields and not fields.keys().isdisjoint(_CLASSES)
-
-    def check(self, column: str, feature: Feature) -> None:
-        if not self.holds(feature):
-            raise ProcFeaturesError(f'Column {column!r} should hold {{"bbox", "category"}}, but holds {feature}.')
-        fields: Any = innermost(feature)
-        classes = innermost(fields[next(name for name in _CLASSES if name in fields)])
-        if getattr(classes, "dtype", None) != "null" and not (is_leaf(classes) and "int" in classes.dtype):
-            raise ProcFeaturesError(
-                f"Column {column!r} should number its categories, but they are {classes}. Cast them to "
-                "ClassLabel(names=...)."
-            )
-
-    def is_many(self, feature: Feature) -> bool:
-        return False
-
-    def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:
-        return iter(column.to_pylist())
-
-    def load(self, value: Any, feature: Feature | None) -> dict[str, Any]:
-        if not isinstance(feature, LISTS):
-            fields = {name: items for name, items in value.items() if isinstance(items, list)}
-            if len(set(map(len, fields.values()))) > 1:
-                raise BadInput(f"expected as many of each field, found { {n: len(v) for n, v in fields.items()} }")
-            value = [dict(zip(fields, each, strict=True)) for each in zip(*fields.values(), strict=True)]
-        return {"image_id": 0, "annotations": [self._annotation(each) for each in value]}
-
-    def _annotation(self, found: dict[str, Any] | None) -> dict[str, object]:
-        found = {name: value for name, value in (found or {}).items() if value is not None}
-        category = next((found[name] for name in _CLASSES if name in found), None)
-        box = np.array(found.get("bbox", ()), np.float64)
-        if category is None or category < 0 or box.shape != (4,) or not np.isfinite(box).all():
-            raise BadInput(f"expected four numbers and a class for each object, found {found!r:.120}")
-        corner = box[:2]
-        size = box[2:]
-        if self.reading.box_format == "xyxy":
-            size = size - corner
-        elif self.reading.box_format == "cxcywh":
-            corner = corner - size / 2
-        if (size < 0).any():
-            raise BadInput(
-                f"the box {box.tolist()} cannot be {self.reading.box_format}: its size is negative. Check box_format=",
-                blames_option=True,
-            )
-        given: dict[str, object] = {name: found[name] for name in ("area", "id", "iscrowd") if name in found}
-        return {
-            "bbox": [*corner.tolist(), *size.tolist()],
-            "category_id": category,
-            "area": float(size.prod()),
-            **given,
-        }
-
-
 def _columns_with_boxes(features: Features) -> list[str]:
-    return [name for name, feature in features.items() if _ObjectsLoader.holds(feature)]
+    return [name for name, feature in features.items() if ObjectsLoader.holds(feature)]
 
 
-def _check_boxes(annotation: dict[str, Any], size: tuple[int, int], box_format: str, column: str) -> None:
-    """Refuse boxes that are fractions or lie outside the image. `size` is the image's width and height."""
-    boxes = np.reshape([each["bbox"] for each in annotation["annotations"]], (-1, 4))
-    corners = boxes[:, :2]
-    ends = boxes[:, :2] + boxes[:, 2:]
-    if len(boxes) and 0 < ends.max() <= 1.5 < min(size) / 4:
-        raise BadInput(
-            "expected boxes in pixels, found only fractions. Multiply them by the image's size",
-            column,
-            blames_option=True,
-        )
-    slack = np.maximum(_SLACK * np.array(size), 2)
-    outside = ((corners < -slack) | (ends > size + slack) | (corners >= size) | (ends <= 0)).any(axis=1)
-    if outside.any():
-        corner = corners[outside][0].tolist()
-        end = ends[outside][0].tolist()
-        raise BadInput(
-            f"read as {box_format}, a box runs from {tuple(corner)} to {tuple(end)}, outside its image of "
-            f"{size[0]}x{size[1]}. Check box_format=, and whether the image was rotated or resized after labelling",
-            column,
-            blames_option=True,
-        )
+def _are_numbered(objects: list[Row]) -> bool:
+    """Whether the transform gets each object's index as its label.
 
-
-def _check_stated_size(image: object, row: Mapping[str, Any], column: str) -> None:
-    """Check the image against the columns `width` and `height`, which give its size when the boxes were drawn."""
-    size = size_of(image)
-    stated = (row.get("width"), row.get("height"))
-    if None not in stated and stated != size:
-        fix = ROTATED if stated == size[::-1] else "Scale the boxes to the image, and correct those columns"
-        raise BadInput(
-            f"the columns width and height say {stated[0]}x{stated[1]}, and the image is {size[0]}x{size[1]}. {fix}",
-            column,
-        )
-
-
-def _without_crowds(row: Row) -> list[dict]:
-    return [each for each in row["annotations"]["annotations"] if not each.get("iscrowd")]
+    torchvision removes an object's box, label and mask together, but not its keypoints. The index finds those again.
+    """
+    return any("keypoints" in each for each in objects)
 
 
 def _keeps_boxes_in_pixels(settings: TargetSettings) -> bool:

@@ -22,10 +22,11 @@ from procfeatures.compat.hf_stream import Row
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import BadInput, ProcFeaturesError, SchemaError
 from procfeatures.modalities.base import ColumnMapping, Modality, ReadOptions
-from procfeatures.modalities.image import ROTATED, PreparedImage, size_of
-from procfeatures.modalities.image_files import open_image
+from procfeatures.modalities.image import ROTATED, PreparedImage, size_of, upright_image
 from procfeatures.processor import Processor
 from procfeatures.targets.base import BatchImages, Findings, Overlay, Search, Size, Target, TargetSettings, largest
+
+_USUAL_IGNORE_INDEX = 255
 
 
 class SegmentationMaps(Target):
@@ -45,20 +46,29 @@ class SegmentationMaps(Target):
         return {"images": mapping["images"], "segmentation_maps": (found[0],), **mapping}
 
     def loader(self, processor: Processor, reading: ReadOptions) -> Modality:
-        return _MapLoader(processor, reading)
+        return MapLoader(processor, reading)
 
     def validate(self, row: Row, extras: Row, mapping: ColumnMapping, reading: ReadOptions) -> None:
         if "images" not in row or isinstance(row["images"], list):
             return
         for argument in self.arguments:
             if argument in row and not isinstance(row[argument], list):
-                _check_size(row["images"], row[argument], mapping[argument][0])
+                check_size(row["images"], row[argument], mapping[argument][0])
 
-    def to_tv_tensors(self, row: Row, size: Size) -> dict[str, torch.Tensor]:
-        from torchvision import tv_tensors
+    def augment_options(self, processor: Processor) -> dict[str, object]:
+        """Without an ignore index, Mask2Former's processor would make an object of the corners of a rotation."""
+        lacks_one = (
+            "ignore_index" in processor.accepted("images") and processor.setting("images", "ignore_index") is None
+        )
+        return {"ignore_index": _USUAL_IGNORE_INDEX} if lacks_one else {}
+
+    def to_tv_tensors(self, row: Row, size: Size, processor: Processor) -> dict[str, torch.Tensor]:
+        from procfeatures.targets.tv_types import class_map_type
 
         mask = np.array(row[self._argument_in(row)])
-        return {"mask": tv_tensors.Mask(mask.astype(np.uint8 if mask.dtype in (bool, np.uint8) else np.int32))}
+        fill = no_class(processor) if "segmentation_maps" in row else 0
+        fits_a_byte = mask.dtype in (bool, np.uint8) and 0 <= fill <= 255
+        return {"mask": class_map_type(fill)(mask.astype(np.uint8 if fits_a_byte else np.int32))}
 
     def from_tv_tensors(self, result: Mapping[str, Any], row: Row, size: Size) -> Row:
         if result["mask"].shape != size:
@@ -117,6 +127,14 @@ class InstanceMasks(Target):
         return Overlay(regions=instance_regions(row.get("class_labels"), row[name]))
 
 
+def no_class(processor: Processor) -> int:
+    """The value that marks a pixel of a source map as having no class."""
+    if processor.setting("images", "do_reduce_labels"):
+        return 0
+    own = processor.setting("images", "ignore_index")
+    return _USUAL_IGNORE_INDEX if own is None else own
+
+
 def instance_regions(classes: object, masks: Any) -> list[tuple[int, np.ndarray]]:
     """Each object's class and mask. Without classes, the objects are numbered."""
     numbers = range(len(masks)) if classes is None else to_numpy(classes).tolist()
@@ -129,7 +147,7 @@ def pad_masks(stacks: Sequence[np.ndarray], size: Size, fill: int, dtype: DTypeL
     return pad_and_join(stacks, 0, fill, False, dtype, {1: size[0], 2: size[1]})
 
 
-class _MapLoader(Modality):
+class MapLoader(Modality):
     """Loads a segmentation map. It is rotated upright, and its values are not changed."""
 
     feature_type = Image
@@ -137,22 +155,35 @@ class _MapLoader(Modality):
     def load(self, value: object, feature: Feature | None) -> PreparedImage:
         if isinstance(value, list):
             raise BadInput("expected a map, found lists of unequal length or with None in them")
-        image = value.copy() if isinstance(value, np.ndarray) else open_image(self.files.read(value))
+        image = value.copy() if isinstance(value, np.ndarray) else upright_image(value, self.files)
         if isinstance(image, PIL.Image.Image) and (mode := getattr(feature, "mode", None)):
             image = image.convert(mode)
         array = np.asarray(image)
         if array.dtype.kind == "f" and (array != np.round(array)).any():
             raise BadInput(
                 f"expected a class for each pixel, found fractions such as {array[array != np.round(array)][0]:.4g}, "
-                "which the processor would round. For a depth map, leave this column out of inputs="
+                'which the processor would round. Name a depth map as in inputs={"images": ..., "depth_maps": ...}'
             )
         # torch has no arithmetic on these dtypes.
         if array.dtype.kind == "b" or (array.dtype.kind == "u" and array.itemsize > 1):
             image = array = array.astype(np.uint8 if array.dtype.kind == "b" else np.int32)
-        return image if array.ndim == 2 else _one_channel(array)
+        classes = image if array.ndim == 2 else one_channel(array)
+        return _as_two_classes(np.asarray(classes)) if self.reading.has_binary_masks else classes
 
 
-def _one_channel(array: np.ndarray) -> np.ndarray:
+def _as_two_classes(mask: np.ndarray) -> np.ndarray:
+    """Make class 1 of the 255s, in a dataset whose masks were found to hold only 0 and 255."""
+    is_object = mask == 255
+    others = mask[(mask != 0) & ~is_object]
+    if others.size and (is_object.any() or (others != 1).any()):
+        raise SchemaError(
+            f"the sampled masks hold only 0 and 255, which were taken for two classes, but this one has {others[0]}. "
+            'If 255 is the object, cast the column to Image(mode="1"). If it is the ignore index, put this row first'
+        )
+    return (mask != 0).astype(np.uint8)
+
+
+def one_channel(array: np.ndarray) -> np.ndarray:
     """A grey map may have been saved in colour, or with an opaque alpha channel."""
     if array.ndim == 3 and array.shape[0] == 1:
         return array[0]
@@ -170,7 +201,7 @@ def _one_channel(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array[..., 0])
 
 
-def _check_size(image: object, mask: object, column: str) -> None:
+def check_size(image: object, mask: object, column: str) -> None:
     size = size_of(image)
     own = size_of(mask)
     if own != size:
@@ -181,7 +212,7 @@ def _check_size(image: object, mask: object, column: str) -> None:
 def _may_be_a_map(name: str, feature: Feature | None) -> bool:
     """Strings under a name such as "label" are more likely classes than paths."""
     is_path = is_string(feature) and not name.startswith(("label", "annotation"))
-    return _MapLoader.holds(feature) or is_path
+    return MapLoader.holds(feature) or is_path
 
 
 def _padded_size(name: str, rows: Sequence[np.ndarray], sizes: list[Size] | None) -> Size:

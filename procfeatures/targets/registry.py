@@ -1,16 +1,23 @@
 """Every kind of target."""
 
-from procfeatures.modalities.base import ColumnMapping
 from procfeatures.targets.base import Target
 from procfeatures.targets.boxes import Boxes
+from procfeatures.targets.depth import DepthMaps
+from procfeatures.targets.instance_classes import InstanceClasses
+from procfeatures.targets.keypoints import Keypoints, ObjectKeypoints
 from procfeatures.targets.masks import InstanceMasks, SegmentationMaps
+from procfeatures.targets.object_masks import ObjectMasks
 from procfeatures.targets.word_labels import WordLabels
 
-TARGETS: tuple[Target, ...] = (Boxes(), SegmentationMaps(), InstanceMasks(), WordLabels())
+#: A target that adds to another comes after it.
+TARGETS: tuple[Target, ...] = (
+    *(Boxes(), ObjectMasks(), ObjectKeypoints()),
+    *(SegmentationMaps(), InstanceClasses(), InstanceMasks()),
+    *(DepthMaps(), Keypoints(), WordLabels()),
+)
 
-
-def targets_in(mapping: ColumnMapping) -> list[Target]:
-    return [target for target in TARGETS if not mapping.keys().isdisjoint(target.arguments)]
+#: The keys of `inputs=` that go to a target and not to the processor.
+OWN_ARGUMENTS = tuple(argument for target in TARGETS if not target.goes_to_processor for argument in target.arguments)
 
 
 def target_named(name: str) -> Target:

@@ -11,8 +11,11 @@ from procfeatures.chat import formats
 from procfeatures.chat.loss_mask import LOSS_FLAGS
 from procfeatures.chat.media import ChatModality, without_nulls
 from procfeatures.chat.template import Template
+from procfeatures.columns.features import is_string
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput, BadRows, ProcFeaturesError, cause, for_each_row, is_row_fault
+from procfeatures.modalities import segments
+from procfeatures.modalities.audio import AudioModality
 from procfeatures.modalities.base import ColumnMapping, Modality, ReadOptions, decoded
 from procfeatures.modalities.ctc_text import CTCTextModality, is_ctc_tokenizer
 from procfeatures.modalities.decoded import DecodedModality, is_decoded
@@ -20,9 +23,9 @@ from procfeatures.modalities.ignored import without_fields
 from procfeatures.modalities.registry import MEDIA
 from procfeatures.modalities.text import TextModality
 from procfeatures.modalities.unusable import UnusableModality
-from procfeatures.modalities.video import VideoModality
+from procfeatures.modalities.video import VideoModality, holds_video
 from procfeatures.processor import TEXT_ARGUMENTS, Processor
-from procfeatures.targets.registry import targets_in
+from procfeatures.targets.registry import TARGETS
 from procfeatures.transform.examples import Examples
 
 R = TypeVar("R")
@@ -37,11 +40,15 @@ class Inputs:
     def __init__(self, features: Features, processor: Processor, mapping: ColumnMapping, reading: ReadOptions) -> None:
         self.features = features
         self.processor = processor
-        self.mapping = mapping
+        #: The columns that say which part of a recording a row means. The processor does not get them.
+        self.segment_columns = {name: mapping[name][0] for name in segments.ARGUMENTS if name in mapping}
+        if mapping.keys().isdisjoint(["audio", "videos"]) and not processor.takes_frames:
+            self.segment_columns = {}  # They are variables of a chat template.
+        self.mapping = {name: columns for name, columns in mapping.items() if name not in self.segment_columns}
         self.reading = reading
         self.template = Template(processor)
         self.media = {kind: MEDIA[kind](processor, reading) for kind in MEDIA if kind in processor.parts}
-        self.targets = targets_in(mapping)
+        self.targets = [target for target in TARGETS if target.is_used(mapping, features, processor, reading)]
         #: Whether a row may have no media. If the text has a placeholder for each image, audio clip or video, the
         #: processor itself notices a missing one.
         self.may_lack_media = (
@@ -59,7 +66,8 @@ class Inputs:
                 if (modality := self._modality(argument, column)) is not None:
                     modality.check(column, features[column])
                     self.modalities[column] = modality
-        self._extras = [name for target in self.targets for name in target.extra_columns(features)]
+        extras = [name for target in self.targets for name in target.extra_columns(features)]
+        self._extras = [name for name in extras if name not in reading.ignored.columns]
 
     def _modality(self, argument: str, column: str) -> Modality | None:
         feature = self.features[column]
@@ -75,6 +83,8 @@ class Inputs:
         for target in self.targets:
             if argument in target.arguments:
                 return target.loader(self.processor, self.reading)
+        if argument == "images" and holds_video(feature, self.processor) and not self.reading.for_function:
+            return VideoModality(self.processor, self.reading, "images")
         return self.media.get(argument.removesuffix("_target"))
 
     def _why_unusable(self, argument: str) -> str | None:
@@ -96,12 +106,25 @@ class Inputs:
 
     @property
     def consumed(self) -> set[str]:
-        return set(self.used if self.reading.box_format else self.columns)
+        """A string id stays, because the outputs hold only a number made of it."""
+        numbers = [name for name in self._extras if self.reading.box_format and not is_string(self.features[name])]
+        return {*self.columns, *numbers}
 
     @property
     def used(self) -> list[str]:
         """Each column that the arguments are made of."""
-        return list(dict.fromkeys([*self.columns, *self._extras]))
+        return list(dict.fromkeys([*self.columns, *self._extras, *self.segment_columns.values()]))
+
+    @property
+    def recordings(self) -> list[str]:
+        """The columns of audio and videos."""
+        return [name for name, each in self.modalities.items() if isinstance(each, (AudioModality, VideoModality))]
+
+    @property
+    def draws_clips(self) -> bool:
+        """Whether each read takes a random clip of a video."""
+        videos = [each for each in self.modalities.values() if isinstance(each, VideoModality)]
+        return self.reading.for_augment and any(each.sampler.takes_clips for each in videos)
 
     def read(self, table: pa.Table, column: str, quickly: bool = False) -> list:
         """Read one column, and convert it if it is an input. A row of several images or audio clips is a list."""
@@ -132,7 +155,11 @@ class Inputs:
                 cells = decoded(table[column], feature)
             else:
                 cells = list(modality.cells(table[column], feature))
-            return without_fields(cells, self.reading.ignored.inside(column))
+            cells = without_fields(cells, self.reading.ignored.inside(column))
+            if self.segment_columns and column in self.recordings:
+                given = {name: self._cells(table, name) for name in self.segment_columns.values()}
+                return segments.with_segments(cells, self.segment_columns, given)
+            return cells
         except Exception as error:
             if not is_row_fault(error):
                 raise

@@ -2,186 +2,174 @@
 
 from __future__ import annotations
 
-import copy
-import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import PIL.Image
 import torch
 
-from procfeatures.compat.global_state import keep_random_state, seed_all
+from procfeatures.compat.hf_stream import Row
 from procfeatures.compat.tensors import as_tensor
-from procfeatures.errors import ProcFeaturesError, SchemaError, cause, is_row_fault
+from procfeatures.errors import BadInput, ProcFeaturesError, SchemaError, logger
 from procfeatures.modalities.audio import AudioModality
 from procfeatures.modalities.image import ImageModality
 from procfeatures.modalities.registry import MEDIA
 from procfeatures.modalities.video import VideoFrames
-from procfeatures.processor import parameters
+from procfeatures.processor import Processor
 from procfeatures.transform.arguments import Inputs
-from procfeatures.transform.user_code import UserCode
+from procfeatures.transform.random_transform import RandomTransform, Sample, described, image_of, to_pil
+from procfeatures.transform.remaining_steps import Done, RemainingSteps
 
-_NORMALISES = "The processor rescales and normalises, and would do so again. End the transform with uint8 pixels"
+_TRIALS = 16
+# How often an audio clip is drawn before it counts as too long. Reads try far more often than mapping does, so that a
+# clip which passed then does not fail later.
+DRAWS_WHEN_MAPPING = 16
+_DRAWS_WHEN_READING = 1000
 
 
 class Augmenter:
     def __init__(self, transform: Callable[[Any], Any], inputs: Inputs) -> None:
-        self.transform = transform
+        self.transform = RandomTransform(transform)
         self.inputs = inputs
-        self._code = UserCode(transform)
         mapping = inputs.mapping
-        name = inputs.processor.name
         kinds = [kind for kind in MEDIA if kind in mapping]
         if len(kinds) != 1:
             raise ProcFeaturesError(
                 f"augment= transforms one kind of input, which may be a column of images, audio or videos, and "
-                f"{name} would read {list(mapping)}."
+                f"{inputs.processor.name} would read {list(mapping)}."
             )
+        if "boxes" in mapping:
+            raise ProcFeaturesError("augment= cannot move the boxes of words with their image.")
         (self.kind,) = kinds
+        self.remaining = RemainingSteps(inputs.processor, self.kind)
         self._targets = [target for target in inputs.targets if target.lies_on_image]
-        # Some image processors take the images of a row for the frames of one video.
-        self._takes_frames = self.kind == "images" and "videos" in parameters(
-            inputs.processor.parts["images"].preprocess
-        )
-        if "boxes" in mapping or inputs.processor.kwargs[self.kind].get("return_segmentation_masks"):
-            raise ProcFeaturesError("augment= cannot move the boxes of words, or polygons, with their image.")
-        if self.kind != "audio" and _normalises(transform) and self._setting("do_normalize"):
-            raise ProcFeaturesError(f"augment= has a Normalize step. {_NORMALISES}.")
+        self._has_warned = False
 
-    def __deepcopy__(self, memo: dict) -> Augmenter:
-        """Copy the inputs, but share the user's transform."""
-        copied = object.__new__(Augmenter)
-        vars(copied).update(vars(self), inputs=copy.deepcopy(self.inputs, memo))
-        return copied
-
-    def random_context(self) -> AbstractContextManager[None]:
-        """A context in which this `DataLoader` worker and distributed rank get their own random numbers."""
-        self._code.follow_worker()
-        return _seeded_per_rank(self._code)
-
-    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Augment one row. Call this inside `random_context`."""
+    def __call__(self, row: Row) -> tuple[Row, Done]:
+        """Augment one row, and say which of the processor's steps that has done. Call this in `seeded_per_rank`."""
         value = row[self.kind]
-        if self._targets:
-            return self._with_targets(row)
-        if self._takes_frames and isinstance(value, list):
-            video = self._video(VideoFrames(torch.stack(list(map(as_tensor, value))).numpy(), None))
-            return {**row, "images": [self._for_the_processor(torch.from_numpy(each)) for each in video.pixels]}
-        by_kind: dict[str, Callable] = {"images": self._image, "audio": self._audio, "videos": self._video}
-        augment = by_kind[self.kind]
-        return {**row, self.kind: list(map(augment, value)) if isinstance(value, list) else augment(value)}
+        items = value if isinstance(value, list) else [value]
+        targets: Row = {}
+        done = Done()
+        if not items:
+            return row, done
+        if self.kind == "audio":
+            made: list = self.audio(items, _DRAWS_WHEN_READING)
+        elif isinstance(items[0], VideoFrames):
+            made, done = self._videos(items)
+        elif isinstance(value, list) and self.inputs.processor.takes_frames:
+            (video,), done = self._videos([VideoFrames(torch.stack(list(map(as_tensor, items))).numpy(), None)])
+            made = [self._for_the_processor(frame) for frame in torch.from_numpy(video.pixels)]
+        else:
+            made, targets, done = self._images(items, row)
+        return {**row, **targets, self.kind: made if isinstance(value, list) else made[0]}, done
 
-    def _apply(self, value: object) -> Any:
-        try:
-            return self.transform(value)
-        except Exception as error:
-            if not is_row_fault(error):
-                raise
-            raise SchemaError(f"augment= failed on {_described(value)}: {cause(error)}") from error
+    def processor_for(self, processor: Processor, done: Done) -> Processor:
+        """The processor for a row that this has returned. It is `processor` itself if nothing needs to change."""
+        for target in self._targets:
+            if options := target.augment_options(processor):
+                processor = processor.with_options("images", **options)
+        return processor if done == Done() else self.remaining.processor_for(processor, done)
 
-    def _image(self, image: object) -> object:
+    def audio(self, clips: Sequence[np.ndarray], draws: int) -> list[np.ndarray]:
+        """Draw until the processor would cut no clip. Raise `BadInput` if every draw, and the audio itself, is long."""
+        modality = self.inputs.media["audio"]
+        assert isinstance(modality, AudioModality)
+        fits_as_it_is = not any(modality.is_cut(clip.shape[-1]) for clip in clips)
+        for _ in range(DRAWS_WHEN_MAPPING if fits_as_it_is else draws):
+            results = self.transform([torch.from_numpy(clip.copy()) for clip in clips])
+            made = list(map(_checked_waveform, results, clips))
+            if not any(modality.is_cut(clip.shape[-1]) for clip in made):
+                return made
+        if not fits_as_it_is:
+            try:
+                modality.check_is_not_cut(max(clip.shape[-1] for clip in made))
+            except BadInput as error:
+                raise BadInput(f"after augment=, {error}", self.inputs.mapping["audio"][0]) from None
+        if not self._has_warned:
+            logger.warning("augment= makes some audio too long for the processor in every draw. It is used as it is.")
+            self._has_warned = True
+        return list(clips)
+
+    def _images(self, images: Sequence[object], row: Row) -> tuple[list, Row, Done]:
+        """The transformed images, and the targets that moved with them."""
         from torchvision import tv_tensors
 
-        given = as_tensor(image)
-        return self._for_the_processor(self._checked_pixels(self._apply(tv_tensors.Image(given)), given, 3))
+        given = [tv_tensors.Image(as_tensor(image)) for image in images]
+        if self._targets and len({image.shape[1:] for image in given}) > 1:
+            raise BadInput("expected images of one size, on which the row's targets lie, found several sizes")
+        samples = [self._with_targets(image, row) for image in given]
+        results = self.transform(samples)
+        if isinstance(samples[0], dict) and not (isinstance(results[0], dict) and samples[0].keys() <= {*results[0]}):
+            raise SchemaError(
+                f"augment= must return a dict with the keys {list(samples[0])}, and returned {described(results[0])}"
+            )
+        pixels, done = self._finished(list(map(image_of, results)), given, partial(self._image_trials, row))
+        moved: Row = {}
+        for target in self._targets:
+            moved |= target.from_tv_tensors(results[0], {**row, **moved}, tuple(pixels[0].shape[1:]))
+        return list(map(self._for_the_processor, pixels)), moved, done
 
-    def _video(self, video: VideoFrames) -> VideoFrames:
+    def _with_targets(self, image: torch.Tensor, row: Row) -> Sample:
+        sample = {"image": image}
+        for target in self._targets:
+            sample |= target.to_tv_tensors(row, tuple(image.shape[1:]), self.inputs.processor)
+        return sample if self._targets else image
+
+    def _image_trials(self, row: Row, image: torch.Tensor) -> list[torch.Tensor]:
         from torchvision import tv_tensors
 
-        given = torch.from_numpy(video.pixels)
-        pixels = self._checked_pixels(self._apply(tv_tensors.Video(given)), given, 4)
-        if len(pixels) != len(given) and video.metadata is not None and self.inputs.processor.multimodal:
+        return list(map(image_of, self.transform.trials(self._with_targets(tv_tensors.Image(image), row), _TRIALS)))
+
+    def _videos(self, videos: Sequence[VideoFrames]) -> tuple[list[VideoFrames], Done]:
+        given = [torch.from_numpy(video.pixels) for video in videos]
+        results = self.transform.on_videos(given)
+        pixels, done = self._finished(results, given, partial(self.transform.video_trials, len(given[0]), _TRIALS))
+        are_timed = self.inputs.processor.multimodal and videos[0].metadata is not None
+        if are_timed and list(map(len, pixels)) != list(map(len, given)):
             raise SchemaError(
                 "augment= changed the number of frames, whose times the model is told. Pass num_frames instead"
             )
-        return replace(video, pixels=pixels.numpy())
+        return [replace(video, pixels=each.numpy()) for video, each in zip(videos, pixels, strict=True)], done
 
-    def _audio(self, clip: np.ndarray) -> np.ndarray:
-        result = self._apply(torch.from_numpy(clip.copy()))
-        if (
-            not isinstance(result, (torch.Tensor, np.ndarray))
-            or result.ndim != clip.ndim
-            or "float" not in str(result.dtype)
-        ):
-            raise SchemaError(f"augment= must return a waveform like the one it got, and returned {_described(result)}")
-        clip = np.ascontiguousarray(result, np.float32)
-        audio = self.inputs.media["audio"]
-        if not clip.size or not np.isfinite(clip).all():
-            raise SchemaError("augment= returned an audio clip with no samples, or with NaN or infinite ones")
-        assert isinstance(audio, AudioModality)
-        audio.check_is_not_cut(clip.shape[-1])
-        return clip
-
-    def _with_targets(self, row: dict[str, Any]) -> dict[str, Any]:
-        from torchvision import tv_tensors
-
-        if isinstance(row["images"], list):
-            raise SchemaError("augment= moves masks and boxes with one image, and this row has several")
-        given = as_tensor(row["images"])
-        sample: dict[str, torch.Tensor] = {"image": tv_tensors.Image(given)}
-        for target in self._targets:
-            sample |= target.to_tv_tensors(row, tuple(given.shape[1:]))
-        result = self._apply(dict(sample))
-        if not isinstance(result, dict) or not sample.keys() <= result.keys():
-            raise SchemaError(
-                f"augment= must return a dict with the keys {list(sample)}, and returned {_described(result)}"
-            )
-        pixels = self._checked_pixels(result["image"], given, 3)
-        moved: dict[str, object] = {"images": self._for_the_processor(pixels)}
-        for target in self._targets:
-            moved |= target.from_tv_tensors(result, row, tuple(pixels.shape[1:]))
-        return {**row, **moved}
-
-    def _checked_pixels(self, result: object, given: torch.Tensor, rank: int) -> torch.Tensor:
-        pixels = as_tensor(result) if isinstance(result, PIL.Image.Image) else result
-        if not isinstance(pixels, torch.Tensor) or pixels.ndim != rank or pixels.shape[-3] not in (1, 3):
-            raise SchemaError(f"augment= must return pixels like those it got, and returned {_described(result)}")
-        if pixels.dtype != given.dtype and self._setting("do_rescale"):
-            raise SchemaError(f"augment= returned {_described(result)}. {_NORMALISES}")
-        pixels = pixels.as_subclass(torch.Tensor)
-        return pixels.repeat_interleave(3, dim=-3) if pixels.shape[-3] < given.shape[-3] else pixels
+    def _finished(
+        self, results: Sequence[object], given: Sequence[torch.Tensor], trials: Callable
+    ) -> tuple[list[torch.Tensor], Done]:
+        """The pixels for the processor. It skips a step only if all of the row's images have had it."""
+        pairs = zip(results, given, strict=True)
+        finished = [self.remaining.finish(_checked_pixels(result, each), each, trials) for result, each in pairs]
+        have_final_size = all(done.has_final_size for _, done in finished)
+        return [pixels for pixels, _ in finished], Done(have_final_size, finished[0][1].scale)
 
     def _for_the_processor(self, pixels: torch.Tensor) -> object:
         images = self.inputs.media["images"]
         assert isinstance(images, ImageModality)
-        if pixels.dtype != torch.uint8:
+        if pixels.dtype != torch.uint8 or len(pixels) not in (1, 3):
             return pixels.numpy()
         # With a shorter side, the processor could mistake that axis for the channels.
-        if images.takes_tensors and min(pixels.shape[1:]) > 4:
-            return pixels
-        return PIL.Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
-
-    def _setting(self, name: str) -> object:
-        return self.inputs.processor.setting(self.kind, name, True)
+        return pixels if images.takes_tensors and min(pixels.shape[1:]) > 4 else to_pil(pixels)
 
 
-@contextmanager
-def _seeded_per_rank(code: UserCode) -> Iterator[None]:
-    """Give each rank different random numbers, although `set_seed` seeds all processes alike.
-
-    Rank 0 keeps its generators. The others derive a new seed from theirs and from their rank.
-    """
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    rank = torch.distributed.get_rank() if is_distributed else int(os.environ.get("RANK", 0))
-    if not rank:
-        yield
-        return
-    seed = hash((int(torch.randint(2**62, ())), rank)) % 2**63
-    with keep_random_state():
-        seed_all(seed)
-        code.seed(seed)
-        yield
+def _checked_pixels(result: object, given: torch.Tensor) -> torch.Tensor:
+    channels = given.shape[-3]
+    if not isinstance(result, torch.Tensor) or result.ndim != given.ndim or result.shape[-3] not in (1, 3, channels):
+        raise SchemaError(f"augment= must return pixels like those it got, and returned {described(result)}")
+    if result.dtype not in (given.dtype, torch.uint8) and not result.is_floating_point():
+        raise SchemaError(f"augment= must return uint8 or float pixels, and returned {described(result)}")
+    pixels = result.as_subclass(torch.Tensor)
+    return pixels.repeat_interleave(channels, dim=-3) if pixels.shape[-3] == 1 < channels else pixels
 
 
-def _normalises(transform: object) -> bool:
-    steps = getattr(transform, "transforms", transform if isinstance(transform, torch.nn.Sequential) else ())
-    return type(transform).__name__ == "Normalize" or any(map(_normalises, steps))
-
-
-def _described(value: object) -> str:
-    if isinstance(value, (torch.Tensor, np.ndarray)):
-        return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
-    return f"a dict with {list(value)}" if isinstance(value, dict) else type(value).__name__
+def _checked_waveform(result: object, given: np.ndarray) -> np.ndarray:
+    if (
+        not isinstance(result, (torch.Tensor, np.ndarray))
+        or result.ndim != given.ndim
+        or "float" not in str(result.dtype)
+    ):
+        raise SchemaError(f"augment= must return a waveform like the one it got, and returned {described(result)}")
+    clip = np.ascontiguousarray(result, np.float32)
+    if not clip.size or not np.isfinite(clip).all():
+        raise SchemaError("augment= returned an audio clip with no samples, or with NaN or infinite ones")
+    return clip

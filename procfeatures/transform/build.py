@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -28,6 +28,9 @@ from procfeatures.options import Options
 from procfeatures.processor import TEXT_ARGUMENTS, Processor, parts_of, special_token_affixes
 from procfeatures.sources import RowSample, Source, Split, features_of, sampled_table
 from procfeatures.targets.base import Search
+from procfeatures.targets.binary_masks import are_binary
+from procfeatures.targets.instance_classes import INSTANCE_CLASSES
+from procfeatures.targets.masks import MapLoader
 from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.base import Transform
 from procfeatures.transform.column_mapping import (
@@ -40,12 +43,14 @@ from procfeatures.transform.column_mapping import (
 from procfeatures.transform.encoder_decoder import as_target_text, is_encoder_decoder
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.language_model import LanguageCall
+from procfeatures.transform.left_behind import check_nothing_is_left_behind
 from procfeatures.transform.pipeline import Pipeline
 from procfeatures.transform.plain_names import by_plain_names
 from procfeatures.transform.preference_call import PreferenceCall
 from procfeatures.transform.processor_call import ProcessorCall
+from procfeatures.transform.segment_columns import check_recordings_are_not_shared
 from procfeatures.transform.user_code import UserCode
-from procfeatures.transform.whisper_language import MultilingualCall
+from procfeatures.transform.whisper_language import WhisperCall, needs_prefix
 
 # The processor_kwargs that affect how inputs are prepared. With `function=`, no others have any effect.
 _PREPARING = {"sampling_rate", "truncation", "do_rescale", "do_convert_rgb"}
@@ -62,7 +67,7 @@ def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, option
     # Work on a copy: calls change a processor's settings, which the user's other threads would see.
     private = exact_copy(original, original)
     try:
-        make_transform = choose_transform(private, splits[first], features[first], options)
+        make_transform = choose_transform(private, [(splits[name], features[name]) for name in splits], options)
     except Ambiguous as error:
         raise _ambiguity(error.choices, private, splits[first], features[first], options.for_split(first)) from None
     pipelines = {}
@@ -100,7 +105,7 @@ def _ambiguity(
     def working(choice: Choice) -> list[Choice]:
         given = replace(options, inputs=choice, on_error="skip")
         try:
-            transform = choose_transform(original, source, features, given)(source, features, given)
+            transform = choose_transform(original, [(source, features)], given)(source, features, given)
             pipeline = _pipeline(source, None, transform, given)
             chunks = list(pipeline.run_all(table, np.arange(len(table)), pipeline.schema, 1))
         except Ambiguous as error:
@@ -166,9 +171,10 @@ def _source_features(source: Source, options: Options) -> Features:
 
 
 def choose_transform(
-    original: HFProcessor, source: Source, features: Features, options: Options
+    original: HFProcessor, splits: Sequence[tuple[Source, Features]], options: Options
 ) -> Callable[[Source, Features, Options], Transform]:
     """Choose the kind of transform from the first split. Return a function that builds it for any split."""
+    source, features = splits[0]
     given = {} if options.processor_kwargs is None else options.processor_kwargs
     bare = Processor(original)
     if "chat_template" in given and bare.tokenizer is not None:
@@ -188,7 +194,11 @@ def choose_transform(
         _check_one_text(processor, mapping, features)
     if options.labels in ("assistant", "completion") and is_dialogue(mapping) and is_encoder_decoder(processor):
         mapping = as_target_text(processor, mapping, features)
-    return partial(_default_call, processor, mapping)
+    has_binary_masks = False
+    if "segmentation_maps" in mapping and INSTANCE_CLASSES not in mapping:
+        loader = MapLoader(processor, _read_options(source, features, options))
+        has_binary_masks = are_binary(splits, mapping["segmentation_maps"][0], loader)
+    return partial(_default_call, processor, mapping, has_binary_masks)
 
 
 def _function_call(
@@ -198,18 +208,28 @@ def _function_call(
 
 
 def _default_call(
-    processor: Processor, mapping: ColumnMapping, source: Source, features: Features, options: Options
+    processor: Processor,
+    mapping: ColumnMapping,
+    has_binary_masks: bool,
+    source: Source,
+    features: Features,
+    options: Options,
 ) -> Transform:
-    reading = _read_options(source, features, options)
+    reading = replace(_read_options(source, features, options), has_binary_masks=has_binary_masks)
+    sample = RowSample(source, features)
     is_rendered = _is_rendered(processor, mapping, source, features)
-    if (options.labels and "text_target" not in mapping) or is_rendered or is_dialogue(mapping):
-        call = PreferenceCall if "chosen" in mapping else LanguageCall
-        return call(Inputs(features, processor, mapping, reading), options, is_rendered)
-    search = Search(features, processor, options, RowSample(source, features))
-    mapping = by_plain_names(search, columns_in(mapping), partial(detect_targets, mapping, per_split=True))
+    is_for_language_model = (options.labels and "text_target" not in mapping) or is_rendered or is_dialogue(mapping)
+    if not is_for_language_model:
+        search = Search(features, processor, options, sample)
+        mapping = by_plain_names(search, columns_in(mapping), partial(detect_targets, mapping, per_split=True))
     inputs = Inputs(features, processor, mapping, reading)
-    is_multilingual = "language" in mapping and hasattr(processor.tokenizer, "set_prefix_tokens")
-    return MultilingualCall(inputs, options) if is_multilingual else ProcessorCall(inputs, options)
+    check_recordings_are_not_shared(inputs, source)
+    if reading.for_augment:
+        check_nothing_is_left_behind(inputs, sample, options.removed or ())
+    if is_for_language_model:
+        call = PreferenceCall if "chosen" in mapping else LanguageCall
+        return call(inputs, options, is_rendered)
+    return WhisperCall(inputs, options) if needs_prefix(processor, mapping) else ProcessorCall(inputs, options)
 
 
 def _read_options(source: Source, features: Features, options: Options) -> ReadOptions:

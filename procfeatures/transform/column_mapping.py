@@ -13,19 +13,21 @@ from procfeatures.chat.template import Template
 from procfeatures.columns.features import innermost, is_leaf, is_string, plain_name
 from procfeatures.columns.roles import is_labels
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.modalities import text
-from procfeatures.modalities.base import ColumnMapping, Modality
+from procfeatures.modalities import segments, text
+from procfeatures.modalities.base import ColumnMapping
 from procfeatures.modalities.registry import MEDIA
 from procfeatures.processor import TEXT_ARGUMENTS, Processor
 from procfeatures.targets.base import Search
-from procfeatures.targets.registry import TARGETS
+from procfeatures.targets.registry import OWN_ARGUMENTS, TARGETS
+from procfeatures.transform import find_media
+from procfeatures.transform.segment_columns import with_segment_columns
 
 # Arguments that are data and not settings. A column of one of these names goes to it, if the processor takes it.
 _TARGET_ARGUMENTS = tuple(argument for target in TARGETS for argument in target.arguments)
 _COMPANIONS = (*TEXT_ARGUMENTS[1:], *_TARGET_ARGUMENTS, "boxes", "suffix", "video_metadata")
 # Settings that hold for a whole call, and so cannot come from a column.
 _SETTINGS = {"padding", "truncation", "max_length", "stride", "size", "sampling_rate", "return_tensors"}
-_FILE_NAMES = ("path", "file", "file_name", "filename", "file_path", "filepath", "bytes")
+_LANGUAGE_NAMES = ("language", "locale", "lang")
 
 
 class Ambiguous(ProcFeaturesError):
@@ -55,7 +57,7 @@ def find_mapping(search: Search, template: Template) -> ColumnMapping:
     # An argument that `processor_kwargs` sets for all rows does not also come from a column.
     given = set(options.processor_kwargs or ()) - named
     mapping = {argument: columns for argument, columns in mapping.items() if argument not in given}
-    return with_language(mapping, search.features, processor)
+    return with_language(with_segment_columns(mapping, search), search.features, processor)
 
 
 def columns_in(inputs: object) -> set[str]:
@@ -75,7 +77,13 @@ def parse_mapping(given: object, processor: Processor, chat: ChatColumns) -> Col
         mapping = _by_position((given,) if isinstance(given, str) else tuple(given), processor, chat)
     else:
         raise ProcFeaturesError(f"inputs= takes a column name, a list or a dict, not {given!r}.")
+    if processor.takes_frames:
+        mapping = {"images" if argument == "videos" else argument: columns for argument, columns in mapping.items()}
     known = processor.arguments() - _SETTINGS
+    if "images" in mapping:
+        known |= set(OWN_ARGUMENTS)
+    if "audio" in mapping or "videos" in mapping or processor.takes_frames:
+        known |= set(segments.ARGUMENTS)
     if "text" in processor.parts:
         known |= {"word_labels", *(find_columns.known_arguments(chat) if is_dialogue(mapping) else ["messages"])}
         find_columns.check_arguments(chat, mapping)
@@ -94,7 +102,7 @@ def infer_mapping(search: Search, chat: ChatColumns) -> ColumnMapping:
     """Infer all of the processor's inputs from the columns' names and features."""
     features = search.features
     processor = search.processor
-    found = _find_media(features, processor, () if processor.multimodal else _FILE_NAMES)
+    found = _find_media(search)
     found.update({name: name for name in _COMPANIONS if name in features and name in processor.arguments()})
     with_targets = detect_targets({argument: (column,) for argument, column in found.items()}, search)
     found = {argument: column for argument, (column,) in with_targets.items()}
@@ -106,12 +114,17 @@ def infer_mapping(search: Search, chat: ChatColumns) -> ColumnMapping:
             f"Found no {' or '.join(processor.parts)} column for {processor.name} among {dict(features)}. "
             f"Name it, as in inputs={ {kind: next(iter(features), '...')} }."
         )
+    if "text" in found and found.keys().isdisjoint(MEDIA) and (lacking := find_media.transcribed_kind(processor)):
+        raise ProcFeaturesError(
+            f"Found no {lacking} column for {processor.name} among {dict(features)}. Name it, as in "
+            f"inputs={ {lacking: '...', **found} }. To process only the text, pass inputs={found}."
+        )
     return parse_mapping(found, processor, chat)
 
 
 def infer_media(search: Search) -> ColumnMapping:
     """Infer only the image, audio and video inputs, with their targets. The result may be empty."""
-    found = _find_media(search.features, search.processor, ())
+    found = _find_media(search)
     return detect_targets({argument: (column,) for argument, column in found.items()}, search)
 
 
@@ -148,14 +161,10 @@ def _by_position(columns: tuple[str, ...], processor: Processor, chat: ChatColum
     raise ProcFeaturesError(f"Say which argument of {processor.name} each column goes to, as in inputs={example}.")
 
 
-def _find_media(features: Features, processor: Processor, other_names: Sequence[str]) -> dict[str, str]:
+def _find_media(search: Search) -> dict[str, str]:
     found: dict[str, str] = {}
-    taken = [target for target in TARGETS if not processor.arguments().isdisjoint(target.arguments[:1])]
-    target_names = {name for target in taken for name in target.names}
-    for kind, modality in MEDIA.items():
-        candidates = _candidates(features, modality, other_names) if kind in processor.parts else []
-        if set(candidates) - target_names:
-            candidates = [name for name in candidates if name not in target_names]
+    for kind in MEDIA:
+        candidates = find_media.candidates(search, kind) if kind in search.processor.parts else []
         if len(candidates) > 1:
             raise Ambiguous([{**found, kind: name} for name in candidates])
         if candidates:
@@ -168,7 +177,7 @@ def _with_media(mapping: ColumnMapping, search: Search) -> ColumnMapping:
     taken = {name for columns in mapping.values() for name in columns}
     free = Features({name: feature for name, feature in search.features.items() if name not in taken})
     for kind, modality in MEDIA.items():
-        columns = [name for name in _candidates(free, modality, ()) if not is_leaf(free[name])]
+        columns = [name for name in find_media.by_feature_or_name(free, modality) if not is_leaf(free[name])]
         if kind not in mapping and len(columns) > 1 and kind in search.processor.parts:
             chosen = {argument: names[0] for argument, names in mapping.items()}
             raise Ambiguous([{**chosen, kind: name} for name in columns])
@@ -178,18 +187,10 @@ def _with_media(mapping: ColumnMapping, search: Search) -> ColumnMapping:
 
 
 def with_language(mapping: ColumnMapping, features: Features, processor: Processor) -> ColumnMapping:
-    """Add the "language" column for Whisper. Otherwise all transcripts would start with the same language token."""
-    is_wanted = hasattr(processor.tokenizer, "set_prefix_tokens") and "text" in mapping and "language" in features
-    return {**mapping, "language": mapping.get("language", ("language",))} if is_wanted else mapping
-
-
-def _candidates(features: Features, modality: type[Modality], other_names: Sequence[str]) -> list[str]:
-    """The columns that most likely hold one kind of input. A matching feature outranks a matching name."""
-    typed = [name for name, feature in features.items() if modality.holds(feature)]
-    named = [name for name in features if name.lower() in modality.names]
-    both = [name for name in typed if name in named]
-    others = [name for name in features if name.lower() in other_names]
-    return next((names for names in (both, typed, named) if names), others)
+    """Add the column of languages for Whisper. Otherwise all transcripts would start with the same language token."""
+    found = [name for name in _LANGUAGE_NAMES if name in features]
+    is_wanted = hasattr(processor.tokenizer, "set_prefix_tokens") and "text" in mapping and found
+    return {**mapping, "language": mapping.get("language", (found[0],))} if is_wanted else mapping
 
 
 def _find_text(search: Search, found: dict[str, str], chat: ChatColumns) -> Choice:

@@ -102,7 +102,7 @@ class FunctionCall(Portable):
         if captured.fault is not None:
             raise Unhashable(captured.fault)
         call = [captured.digest, captured.draws, self.batch_size, self.inputs.reading.ignored.fields]
-        return [self.processor.cache_key(), self.inputs.mapping, call]
+        return [self.processor.cache_key(), self.inputs.mapping, self.inputs.segment_columns, call]
 
     def notes(self) -> list[str]:
         return []

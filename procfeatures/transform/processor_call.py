@@ -15,21 +15,24 @@ from procfeatures.columns.roles import ORIGINS
 from procfeatures.columns.shapes import Axis
 from procfeatures.compat.hf_stream import Row
 from procfeatures.compat.tokenizer_copies import exact_copy
-from procfeatures.errors import BadInput, cause, for_each_row
+from procfeatures.errors import cause, for_each_row
 from procfeatures.fastpath.base import first_output
+from procfeatures.fastpath.registry import FastPaths
 from procfeatures.fastpath.tokenizer_base import Columns, TextBatch, Tokenized, call_tokenizer
 from procfeatures.hashing.equality import same_bits
 from procfeatures.modalities.ctc_text import CTCTextModality
-from procfeatures.modalities.registry import MEDIA
-from procfeatures.modalities.video import VideoFrames
+from procfeatures.modalities.image_geometry import ImageGeometry
 from procfeatures.options import Options
 from procfeatures.processor import Processor
-from procfeatures.targets.registry import TARGETS
+from procfeatures.targets.instance_classes import INSTANCE_CLASSES
+from procfeatures.targets.registry import OWN_ARGUMENTS, TARGETS
 from procfeatures.targets.word_labels import WORD_LABELS, with_word_labels
 from procfeatures.transform.arguments import OPTIONAL, Inputs
 from procfeatures.transform.augment import Augmenter
 from procfeatures.transform.base import TEXT_BATCH, Outputs, Portable, length_of
 from procfeatures.transform.media_truncation import call_with_whole_media
+from procfeatures.transform.remaining_steps import Done
+from procfeatures.transform.row_batch import as_batch
 from procfeatures.transform.user_code import UserCode
 
 _MOST_THREADS = 8  # Beyond this they mostly wait for the GIL, and each holds a chunk in memory.
@@ -52,6 +55,9 @@ class ProcessorCall(Portable):
         self.augmenter = Augmenter(options.augment, inputs) if callable(options.augment) else None
         self.code = UserCode(None)
         self.fast_paths = inputs.reading.fast_paths
+        self._geometry = ImageGeometry(self.processor)
+        #: What `_without` has made.
+        self._variants: dict[Done, dict[str, object]] = {}
         self._aligns_labels = WORD_LABELS in inputs.mapping and WORD_LABELS not in self.processor.arguments()
 
     def for_features(self, features: Features) -> ProcessorCall:
@@ -70,6 +76,7 @@ class ProcessorCall(Portable):
 
     def title(self) -> str:
         inputs = [f"{argument}={' + '.join(map(repr, columns))}" for argument, columns in self.inputs.mapping.items()]
+        inputs += [f"{argument}={column!r}" for argument, column in self.inputs.segment_columns.items()]
         return f"{self.processor.name}({', '.join(inputs)})"
 
     def explain(self, error: Exception) -> str:
@@ -78,7 +85,8 @@ class ProcessorCall(Portable):
     def cache_key(self) -> list[object]:
         reading = self.inputs.reading
         ignored = [sorted(reading.ignored.inside(column)) for column in self.inputs.used]
-        return [self.processor.cache_key(), self.inputs.mapping, reading.box_format, ignored]
+        columns = [self.inputs.mapping, self.inputs.segment_columns]
+        return [self.processor.cache_key(), columns, reading.box_format, reading.has_binary_masks, ignored]
 
     def notes(self) -> list[str]:
         notes = [each.note for each in self.inputs.modalities.values() if isinstance(each, CTCTextModality)][:1]
@@ -122,7 +130,9 @@ class ProcessorCall(Portable):
                 return error  # An exception equals no other outcome.
 
         whole = outcome(None)
-        return {name for name in mapping if name not in OPTIONAL and same_bits(outcome(name), whole)}
+        # Instances may happen to be numbered by their classes.
+        tested = [name for name in mapping if name not in (*OPTIONAL, INSTANCE_CLASSES)]
+        return {name for name in tested if same_bits(outcome(name), whole)}
 
     def process_batch(self, arguments: dict[str, list]) -> Outputs:
         """A tokenizer's outputs for a batch. Nothing pads to the longest row, so no row depends on another."""
@@ -138,10 +148,13 @@ class ProcessorCall(Portable):
 
     def _process_each_row(self, table: pa.Table) -> Outputs:
         def process(row: Row) -> Row | list[Row]:
-            row = row if self.augmenter is None else self.augmenter(row)
+            if self.augmenter is not None:
+                row, done = self.augmenter(row)
+                if (call := self._without(done, self.augmenter)) is not self:
+                    return call.outputs_for(row)
             return row if len(table) > 1 and self.fast_paths.process_rows.takes([row]) else self.outputs_for(row)
 
-        with nullcontext() if self.augmenter is None else self.augmenter.random_context():
+        with nullcontext() if self.augmenter is None else self.augmenter.transform.seeded_per_rank():
             outputs = self._finish_together(self.inputs.each_row(table, process))
         is_windowed = any(ORIGINS in output for each in outputs for output in each)
         rows = [[window for output in each for window in _windows(output)] for each in outputs]
@@ -157,6 +170,18 @@ class ProcessorCall(Portable):
             items[numbers[at]] = [output]
         return for_each_row(lambda item: self.outputs_for(item) if isinstance(item, dict) else item, items)
 
+    def _without(self, done: Done, augmenter: Augmenter) -> ProcessorCall:
+        """This call, with a processor that skips the steps that `augment=` has done."""
+        if done not in self._variants:
+            processor = augmenter.processor_for(self.processor, done)
+            own = {"processor": processor, "fast_paths": FastPaths(), "_geometry": ImageGeometry(processor)}
+            self._variants[done] = {} if processor is self.processor else own
+        if not self._variants[done]:
+            return self
+        call = copy.copy(self)
+        vars(call).update(self._variants[done])
+        return call
+
     def outputs_for(self, row: dict[str, object]) -> list[dict[str, object]]:
         """The processor's outputs for one row of arguments. Only a conversation may give several."""
         return [self._process_row(row)]
@@ -166,22 +191,14 @@ class ProcessorCall(Portable):
         return self.call_on_row(self.processor, row) if output is None else output
 
     def call_on_row(self, processor: Processor, row: dict[str, object]) -> dict[str, object]:
-        absent = [n for n, v in row.items() if v is None or (n in MEDIA and isinstance(v, list) and not v)]
-        if len(absent) == len(row):
-            raise BadInput("expected an input, found an empty list")
-        # Audio clips and videos go as one flat list. Images are nested, which tells the processor they are one row's.
-        batch = {
-            name: value if name in ("audio", "videos") and isinstance(value, list) else [value]
-            for name, value in row.items()
-            if name not in absent
-        }
-        videos: list = batch.get("videos", [])
-        if videos and isinstance(videos[0], VideoFrames):
-            batch["videos"] = [video.pixels for video in videos]
-            if videos[0].metadata is not None:  # They are sampled already.
-                batch["video_metadata"] = [dict(video.metadata) for video in videos]
-                processor = processor.with_options("videos", do_sample_frames=False)
-        return call_with_whole_media(processor, batch)
+        for target in self.inputs.targets:
+            if options := target.image_options(row):
+                processor = processor.with_options("images", **options)
+        arguments = {name: value for name, value in row.items() if name not in OWN_ARGUMENTS}
+        outputs = call_with_whole_media(*as_batch(processor, arguments))
+        for target in self.inputs.targets:
+            target.add_outputs(outputs, row, self._geometry)
+        return outputs
 
 
 def outputs_of(columns: Columns) -> Outputs:

@@ -111,7 +111,7 @@ def test_roberta_takes_two_tokens_fewer_than_its_positions():
 
 def test_whispers_limits(whisper, speech_dataset):
     model = cases.CASES["Whisper"].model(whisper)
-    source = speech_dataset([0.1, 0.1]).remove_columns("sentence").add_column("text", [" a" * 446, " a" * 447])
+    source = speech_dataset([0.1, 0.1]).remove_columns("sentence").add_column("text", [" a" * 444, " a" * 445])
     data = map_with_processor(source, whisper)
     assert [len(row) for row in data["labels"]] == [449, 450]  # The model adds the first.
     assert_problem(check(data, whisper, model), "'labels' has more tokens than the model's 448 in row 1")

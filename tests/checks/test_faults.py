@@ -165,7 +165,7 @@ FAULTS = {
     "images without a deviation": (images, {"processor_kwargs": {"image_std": [1e-45] * 3}}, "NaN, infinite"),
     "labels that the model ignores": (images, {"model": "ViTModel"}, "gives no loss"),
     "masks of one class": (masks, {"values": (0, 0)}, "only the label 0"),
-    "masks of 0 and 255": (masks, {"values": (0, 255)}, "only the label 0"),
+    "masks of one class beside 255": (masks, {"values": (1, 255)}, "only the label 1"),
     "masks with too many classes": (masks, {"values": (1, 9)}, "outside the model's 0 to 7"),
     "masks of another size": (masks, {"shape": (64, 40)}, "size"),
     "an object's class beyond the head": (boxes, {"category": 5}, "outside the model's 0 to 2"),

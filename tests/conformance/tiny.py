@@ -130,7 +130,9 @@ def wav2vec2(masks=False):
 
 
 def whisper():
-    return load("openai/whisper-tiny")
+    processor = load("openai/whisper-tiny")
+    processor.tokenizer.set_prefix_tokens(language="en", task="transcribe")
+    return processor
 
 
 def trocr():

@@ -118,8 +118,7 @@ def test_bad_rows_are_found_when_mapping(small, largest, monkeypatch, assert_sam
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"augment": v2.Compose([v2.ToDtype(torch.float32, True), v2.Normalize([0.5] * 3, [0.5] * 3)])}, "Normalize"),
-        ({"augment": lambda image: image / 255}, "would do so again"),
+        ({"augment": lambda image: image.long()}, "must return uint8 or float pixels"),
         ({"augment": lambda image: None}, "must return pixels"),
         ({"augment": lambda image: image.nothing}, "augment= failed on uint8 of shape"),
         ({"augment": [FIXED]}, "must be a transform"),

@@ -137,3 +137,28 @@ def test_flags_that_cannot_work_are_explained(
     model = recogniser if kind == "ctc" else transcriber
     with pytest.raises(usage_error, match=message):
         run(f"run_speech_recognition_{kind}", model, tmp_path, dataset_name=clips, **{**BOUNDS, **options})
+
+
+@pytest.mark.parametrize("kind", ["ctc", "seq2seq"])
+def test_a_manifest_of_segments_trains_as_the_cut_files_do(recogniser, transcriber, tmp_path, kind, run, write_lines):
+    samples = np.random.default_rng(0).integers(-9000, 9000, 40 * 16000, np.int16)
+    segments, files = [], []
+    for name, offset, duration in [("meeting", 0, 40), *((n, 4 * n, 0.5 + n / 8) for n in range(8))]:
+        with wave.open(str(tmp_path / f"{name}.wav"), "wb") as file:
+            file.setparams((1, 2, 16000, 0, "NONE", ""))
+            file.writeframes(samples[offset * 16000 : int((offset + duration) * 16000)].tobytes())
+        text = "Hello " + "all " * (offset % 3)
+        segments.append({"audio_filepath": "meeting.wav", "offset": offset, "duration": duration, "text": text})
+        files.append({"audio_filepath": f"{name}.wav", "duration": duration, "text": text})
+    model, options = (recogniser, {}) if kind == "ctc" else (transcriber, {"language": "en"})
+    found, expected = (
+        run(
+            f"run_speech_recognition_{kind}",
+            model,
+            tmp_path / name,
+            train_file=write_lines(tmp_path / f"{name}.json", rows),
+            **options,
+        )
+        for name, rows in (("segments", segments), ("files", files))
+    )
+    assert len(set(found.losses)) == 3 and found[1:] == expected[1:]

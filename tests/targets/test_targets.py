@@ -6,9 +6,20 @@ import numpy as np
 import PIL.Image
 import pytest
 import transformers
-from datasets import Audio, Dataset, Features, Image, Video, concatenate_datasets, load_from_disk
+from datasets import (
+    Audio,
+    Dataset,
+    DatasetDict,
+    Features,
+    Image,
+    IterableDatasetDict,
+    Video,
+    concatenate_datasets,
+    load_from_disk,
+)
 
 from procfeatures import ProcFeaturesError, infer_features, map_with_processor, with_format
+from procfeatures.targets import binary_masks
 
 
 @pytest.fixture
@@ -38,7 +49,13 @@ def turned(encoded, photo):
 
 
 @pytest.mark.parametrize(
-    ("box_format", "box"), [("xywh", [4, 6, 20, 30]), ("xyxy", [4, 6, 24, 36]), ("cxcywh", [14, 21, 20, 30])]
+    ("box_format", "box"),
+    [
+        ("xywh", [4, 6, 20, 30]),
+        ("xyxy", [4, 6, 24, 36]),
+        ("cxcywh", [14, 21, 20, 30]),
+        ("yolo", [14 / 64, 21 / 48, 20 / 64, 30 / 48]),
+    ],
 )
 def test_boxes_need_no_function(box_format, box, assert_same, photo, scenes, small_detr):
     detr = small_detr()
@@ -50,6 +67,20 @@ def test_boxes_need_no_function(box_format, box, assert_same, photo, scenes, sma
         assert_same(row, {name: dict(v[0]) if name == "labels" else v[0] for name, v in expected.items()})
 
 
+def test_a_box_a_little_over_the_edge_is_clipped(assert_same, scenes, small_detr):
+    over, clipped = ([[-4, 10, 30, 43], [50, -3, 20, 20]], [[0, 10, 26, 38], [50, 0, 14, 17]])
+    assert_same(*(map_with_processor(scenes(boxes), small_detr(), box_format="xywh")[0] for boxes in (over, clipped)))
+
+
+def test_a_string_image_id_stays_and_gets_a_number_of_its_own(scenes, small_detr):
+    names = ["cat_01.jpg", "cat_02.jpg", "000123", "cat_01.jpg"]
+    source = concatenate_datasets([scenes([[1, 1, 5, 5]], image_id=name) for name in names])
+    processed = map_with_processor(source, small_detr(), box_format="xywh")
+    numbers = [int(row["labels"]["image_id"]) for row in processed]
+    assert processed["image_id"][:] == names
+    assert numbers[2:] == [123, numbers[0]] and len(set(numbers)) == 3
+
+
 def test_the_plan_says_that_boxes_are_unused(scenes, small_detr):
     assert "boxes in 'objects' are unused" in str(infer_features(scenes([[1, 1, 5, 5]]), small_detr()))
 
@@ -59,7 +90,9 @@ def test_the_plan_says_that_boxes_are_unused(scenes, small_detr):
     [
         ([30, 30, 10, 10], False, "xyxy", "cannot be xyxy"),
         ([30, 20, 60, 40], False, "xywh", "outside its image of 64x48"),
-        ([0.1, 0.1, 0.5, 0.5], False, "xywh", "only fractions"),
+        ([60, 20, 12, 10], False, "xywh", "outside its image of 64x48"),
+        ([0.1, 0.1, 0.5, 0.5], False, "xywh", 'only fractions.*box_format="yolo"'),
+        ([14, 21, 20, 30], False, "yolo", "found pixels"),
         ([1, 1, 5], False, "xywh", "four numbers"),
         ([1, 1, 5, 5], True, "xywh", "labelled unrotated"),
     ],
@@ -114,6 +147,57 @@ def test_masks_of_any_depth_can_be_reduced(dtype, masked):
     assert found.tolist() == np.where(mask == 0, 255, mask.astype(int) - 1).tolist()
 
 
+BINARY = np.where(CLASSES > 100, 255, 0).astype(np.uint8)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_masks_of_only_0_and_255_are_two_classes(stream, masked):
+    def labels(**splits):
+        sources = {name: concatenate_datasets(list(map(masked, masks))) for name, masks in splits.items()}
+        streams = IterableDatasetDict({name: each.to_iterable_dataset() for name, each in sources.items()})
+        data = map_with_processor(streams if stream else DatasetDict(sources), segformer)
+        return [row["labels"].tolist() for row in data["test"]]
+
+    segformer = transformers.SegformerImageProcessor(do_resize=False)
+    assert labels(test=[BINARY * 0, BINARY]) == [(BINARY * 0).tolist(), (BINARY // 255).tolist()]
+    assert labels(test=[BINARY, BINARY * 0 + 1])[0] == labels(test=[BINARY], train=[CLASSES])[0] == BINARY.tolist()
+
+
+def test_a_class_that_the_sample_of_binary_masks_missed_stops_the_call(masked, monkeypatch):
+    monkeypatch.setattr(binary_masks, "_ROWS", 2)
+    source = concatenate_datasets(list(map(masked, [BINARY, CLASSES, BINARY])))
+    with pytest.raises(ProcFeaturesError, match=r"Row 1: the sampled masks hold only 0 and 255.*If 255 is the object"):
+        map_with_processor(source, transformers.SegformerImageProcessor(), on_error="skip")
+
+
+@pytest.mark.parametrize(
+    ("column", "table"),
+    [
+        ("instance_id_to_semantic_id", {"1": 12, "2": 12, "3": 7, "4": None}),
+        ("instance_id_to_semantic_id", '{"1": 12, "2": 12, "3": 7}'),
+        ("instance_id_to_semantic_id", [[1, 12], [2, 12], [3, 7]]),
+        ("instance_id_to_semantic_id", [0, 12, 12, 7]),
+        ("segments_info", [{"id": n, "category_id": c, "area": 5} for n, c in ((1, 12), (2, 12), (3, 7))]),
+    ],
+)
+def test_instances_get_their_classes(column, table, masked, photo, assert_rows):
+    processor = transformers.Mask2FormerImageProcessor(do_resize=False, ignore_index=0)
+    source = masked(CLASSES % 4).add_column(column, [table])
+    expected = processor([photo], [PIL.Image.fromarray(CLASSES % 4)], [{1: 12, 2: 12, 3: 7}], return_tensors="pt")
+    assert expected["class_labels"][0].tolist() == [12, 12, 7]
+    for options in ({}, {"inputs": {"images": "image", "segmentation_maps": "mask"}}, {"augment": lambda row: row}):
+        assert_rows(map_with_processor(source, processor, **options), [expected])
+
+
+def test_instances_without_a_class_are_refused(masked):
+    source = masked(CLASSES % 4).add_column("instance_id_to_semantic_id", [{"1": 1, "2": 2, "3": 3}])
+    assert len(map_with_processor(source, transformers.Mask2FormerImageProcessor(do_resize=False, ignore_index=0))) == 1
+    with pytest.raises(ProcFeaturesError, match=r"found none for \[0\]. If 0 is the background"):
+        map_with_processor(source, transformers.Mask2FormerImageProcessor(do_resize=False))
+    with pytest.raises(ProcFeaturesError, match=r"would take those numbers for classes.*ignore="):
+        map_with_processor(source, transformers.SegformerImageProcessor())
+
+
 def test_compact_narrows_maps_as_far_as_every_row_allows(tmp_path, assert_same, masked):
     segformer = transformers.SegformerImageProcessor(do_resize=False)
     small, wide = masked(CLASSES), CLASSES.astype(np.int32) * 100
@@ -160,11 +244,31 @@ def test_the_letters_of_a_tag_are_not_learnt(wav2vec2, spoken):
     assert found == wav2vec2.tokenizer(["HELLO", "SO WELL", "HA [LAUGH] <unk>", ""]).input_ids
 
 
-def test_whisper_reads_each_rows_language(whisper, spoken):
-    source = spoken("Hallo", "Hello", "Olá", language=["German", "en", "pt-BR"])
+def test_multilingual_whisper_needs_a_language_and_gets_a_task(whisper, spoken):
+    whisper.tokenizer.language = whisper.tokenizer.task = None
+    with pytest.raises(ProcFeaturesError, match=r'is multilingual.*language="en"'):
+        map_with_processor(spoken("Hallo"), whisper)
+    whisper.tokenizer.language = "german"
+    start = whisper.tokenizer.convert_ids_to_tokens(map_with_processor(spoken("Hallo"), whisper)[0]["labels"][1:4])
+    assert start == ["<|de|>", "<|transcribe|>", "<|notimestamps|>"]
+
+
+def test_a_transcript_with_timestamps_does_not_say_that_it_has_none(whisper, spoken):
+    source = spoken("Hi", "<|0.00|>Hi<|0.20|>", "Hi")
+    found = [
+        whisper.tokenizer.convert_ids_to_tokens(row["labels"][3:-1]) for row in map_with_processor(source, whisper)
+    ]
+    assert found == [["<|notimestamps|>", "Hi"], ["<|0.00|>", "Hi", "<|0.20|>"], ["<|notimestamps|>", "Hi"]]
+    with pytest.raises(ProcFeaturesError, match=r"Row 0, column 'sentence'.*found <\|0.13\|>"):
+        map_with_processor(spoken("<|0.13|>Hi"), whisper)
+
+
+@pytest.mark.parametrize("column", ["language", "locale"])
+def test_whisper_reads_each_rows_language(column, whisper, spoken):
+    source = spoken("Hallo", "Hello", "Olá", **{column: ["German", "en", "pt-BR"]})
     starts = [whisper.tokenizer.decode(row["labels"][:3]) for row in map_with_processor(source, whisper)]
     assert starts == [f"<|startoftranscript|><|{code}|><|transcribe|>" for code in ("de", "en", "pt")]
-    assert whisper.tokenizer.language is None
+    assert whisper.tokenizer.language == "en"
     named = map_with_processor(source, whisper, inputs={"audio": "audio", "text": "sentence"})
     assert whisper.tokenizer.decode(named[0]["labels"][:3]) == starts[0]
     with pytest.raises(ProcFeaturesError, match=r"Row 0, column 'language'.*found 'Klingon'"):

@@ -1,0 +1,144 @@
+"""Segments of recordings: the names of their times, and which part of a file a row means."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from procfeatures.columns.features import plain_name
+from procfeatures.errors import BadInput
+
+#: The keys of `inputs=` that describe a segment. "offset" and "start" mean the same.
+ARGUMENTS = ("offset", "start", "duration", "end", "channel")
+
+_AROUND = r"((segment|seg|clip|utterance|utt|audio|video|time)_)?({})(_?time)?(_(s|secs?|seconds|ms))?"
+_NAMES = {
+    "offset": re.compile(_AROUND.format("offset")),
+    "start": re.compile(_AROUND.format("start|begin")),
+    "duration": re.compile(_AROUND.format("duration|dur")),
+    "end": re.compile(_AROUND.format("end|stop")),
+    "channel": re.compile("channel"),
+}
+_FROM_COLUMNS = "segment from columns"  # the key under which `with_segments` adds to a cell
+_KEYS = {"str": "path", "bytes": "bytes"}  # for a cell of each type
+_CHANNEL_NAMES = {"a": 0, "left": 0, "b": 1, "right": 1}
+_CLOCK = re.compile(r"(\d+:){0,2}\d+([.,]\d*)?")
+# How far, in seconds, a file's length may be from what its times say. Encoders pad, and videos are cut at key frames.
+_TOLERANCE = 0.5
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Times are in seconds. An `end` of None is the end of the file."""
+
+    start: float = 0
+    end: float | None = None
+    channel: int | None = None
+
+    @classmethod
+    def of(cls, value: object) -> Segment:
+        """The segment that the fields of a dict describe. For any other value, the whole file."""
+        if not isinstance(value, dict):
+            return cls()
+        found = {argument: (name, value[name]) for argument, name in find(value).items()} | value.get(_FROM_COLUMNS, {})
+        times = {argument: _seconds(*given) for argument, given in found.items() if argument != "channel"}
+        start = times.get("offset") or times.get("start") or 0
+        end = times.get("end")
+        if end is None and (duration := times.get("duration")) is not None:
+            end = start + duration
+        if start < 0 or (end is not None and end <= start):
+            raise BadInput(f"expected a segment that ends after it starts, found one from {start:g} s to {end} s")
+        return cls(start, end, channel_number(found["channel"][1]) if "channel" in found else None)
+
+    @property
+    def has_times(self) -> bool:
+        return self.start > 0 or self.end is not None
+
+    def span(self, length: float | None) -> tuple[float, float | None] | None:
+        """The start and end to read from a file of this length. None for all of it, as when it is cut already."""
+        if not self.has_times:
+            return None
+        if length is None:
+            return self.start, self.end
+        end = length if self.end is None else self.end
+        # The file is either the whole recording, or only the segment. Take the reading that its length fits better.
+        overrun = end - length
+        mismatch = abs(end - self.start - length)
+        if self.start < length and overrun <= _TOLERANCE and overrun < mismatch:
+            return self.start, min(end, length)
+        if mismatch <= _TOLERANCE:
+            return None
+        raise BadInput(
+            f"the segment from {self.start:g} s to {end:g} s is neither inside the file of {length:.2f} s, nor as long "
+            "as it. Times are in seconds. If these are not the times of a segment, name them in ignore="
+        )
+
+    def pick_channel(self, samples: np.ndarray) -> np.ndarray:
+        """One channel of (channels, samples). Mono audio is that channel already."""
+        if self.channel is None or samples.ndim == 1 or len(samples) == 1:
+            return samples
+        if not 0 <= self.channel < len(samples):
+            raise BadInput(
+                f"expected a channel from 0 to {len(samples) - 1}, found {self.channel}. To mix all channels, name the "
+                "column in ignore="
+            )
+        return samples[self.channel : self.channel + 1]
+
+
+def find(names: Iterable[str]) -> dict[str, str]:
+    """For each of `ARGUMENTS`, the column or field that gives it. A start or a length alone describes no segment."""
+    plain = {plain_name(name): name for name in names}
+    found = {
+        argument: name for key, name in plain.items() for argument, pattern in _NAMES.items() if pattern.fullmatch(key)
+    }
+    # Beside "start" or "onset", an offset is something else, such as the end of a sound event.
+    if "start" in found or "onset" in plain:
+        found.pop("offset", None)
+    if "end" in found:
+        found.pop("duration", None)
+    has_times = not found.keys().isdisjoint(["offset", "start"]) and not found.keys().isdisjoint(["duration", "end"])
+    return found if has_times else {argument: name for argument, name in found.items() if argument == "channel"}
+
+
+def with_segments(cells: list, columns: Mapping[str, str], values: Mapping[str, list]) -> list:
+    """Audio or video cells as dicts that also hold their segments. `columns` has a key of `values` by argument."""
+    joined = []
+    for row, cell in enumerate(cells):
+        if cell is not None:
+            fields = cell if isinstance(cell, dict) else {_KEYS.get(type(cell).__name__, "array"): cell}
+            cell = {**fields, _FROM_COLUMNS: {key: (name, values[name][row]) for key, name in columns.items()}}
+        joined.append(cell)
+    return joined
+
+
+def is_known_name(name: str) -> bool:
+    return any(pattern.fullmatch(plain_name(name)) for pattern in _NAMES.values())
+
+
+def is_time(value: object) -> bool:
+    return _CLOCK.fullmatch(value.strip()) is not None if isinstance(value, str) else type(value) in (int, float)
+
+
+def channel_number(value: Any) -> int | None:
+    """None for a value that names no one channel of audio, such as the name of a broadcaster."""
+    if isinstance(value, (list, np.ndarray)):
+        return channel_number(value[0]) if len(value) == 1 else None
+    text = str(value).strip().lower().removesuffix(".0")
+    return int(text) if text.isdecimal() else _CHANNEL_NAMES.get(text)
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, str):
+        if not is_time(value):
+            raise BadInput(f'expected a time in {name!r}, such as 62.5 or "01:02.5", found {value!r:.80}')
+        parts = reversed(value.replace(",", ".").split(":"))
+        value = sum(float(part) * 60**place for place, part in enumerate(parts))
+    if np.isnan(value):
+        return None
+    return float(value) / 1000 if plain_name(name).endswith("_ms") else float(value)
