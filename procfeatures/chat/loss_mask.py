@@ -119,12 +119,17 @@ def transfer_mask(
         else:
             if not may_be_cut:
                 raise BadInput("the processor's tokens are not those of the rendered text, so no loss can be placed")
-            run = _as_text(text_ids[inner[0] : last])
-            rest = haystack[cursor:]
-            kept = next((size for size in range(min(len(run), len(rest)), 0, -1) if rest.endswith(run[:size])), 0)
-            result[len(ids) - kept :] = flags[inner[0] : inner[0] + kept]
+            for start in (first, inner[0]):
+                if kept := _overlap(haystack[cursor:], _as_text(text_ids[start:last])):
+                    result[len(ids) - kept :] = flags[start : start + kept]
+                    break
             break
     return result
+
+
+def _overlap(text: str, run: str) -> int:
+    """The length of the longest start of `run` that `text` ends with."""
+    return next((size for size in range(min(len(run), len(text)), 0, -1) if text.endswith(run[:size])), 0)
 
 
 def _as_text(ids: np.ndarray) -> str:

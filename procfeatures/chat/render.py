@@ -11,6 +11,7 @@ from datasets import Features
 
 from procfeatures.chat import preferences
 from procfeatures.chat.answers import AnswerSplitter
+from procfeatures.chat.control_tokens import ControlTokens
 from procfeatures.chat.formats import COMPANIONS, OPTIONAL, Dialogue, format_of, is_dialogue, uses_template
 from procfeatures.chat.loss_mask import LOSS_FLAGS, Span, answers_with_loss
 from procfeatures.chat.lost_content import check_reasoning_shown, render_whole
@@ -36,6 +37,8 @@ class RenderedText:
     #: here, and the row's other inputs in `others`.
     conversation: Conversation | None = None
     others: dict[str, object] = field(default_factory=dict)
+    #: The control tokens that `sanitize_control_tokens` encodes as text.
+    sanitized: list[Span] = field(default_factory=list)
 
 
 class Renderer:
@@ -59,6 +62,7 @@ class Renderer:
         self._ignored = ignored
         (self._system,) = mapping.get("system", ("system",))
         self.splitter = AnswerSplitter(template)
+        self._control_tokens = ControlTokens(template)
         tokenizer: Any = processor.tokenizer
         before, after = special_token_affixes(tokenizer)
         self._affixes = [("".join(tokenizer.convert_ids_to_tokens(ids))) for ids in (before, after)]
@@ -141,6 +145,7 @@ class Renderer:
         messages, reasoning = self.splitter.form.apply(messages, keep=REASONING not in self._ignored)
         messages = self.template.adapt_content(messages)
         place_media(messages, row)
+        self._control_tokens.check(messages)
         variables = self._variables(row)
         start = None if dialogue.completion_length is None else len(messages) - dialogue.completion_length
         is_answered = messages[-1]["role"] == "assistant"
@@ -159,7 +164,11 @@ class Renderer:
         conversation = render_whole(self.template, Conversation(messages, variables, "", reasoning), answers, history)
         if self.labels in ("assistant", "completion"):
             examples = self.splitter.split(conversation, answers)
-            return [RenderedText(each.text, each.spans, each.conversation) for each in examples]
+            spans = self._control_tokens.sanitized_spans
+            return [
+                RenderedText(each.text, each.spans, each.conversation, {}, spans(each.conversation))
+                for each in examples
+            ]
         text = self.splitter.ending_as_generated(conversation) if answers else conversation.text
         check_reasoning_shown(text, reasoning, history)
         return [RenderedText(text, None, conversation)]

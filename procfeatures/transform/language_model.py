@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from procfeatures.chat.control_tokens import sanitizes
 from procfeatures.chat.formats import REQUIRED, is_dialogue
 from procfeatures.chat.messages import REASONING, TEXT_BESIDE_CALLS
 from procfeatures.chat.render import RenderedText, Renderer
@@ -206,7 +207,7 @@ class LanguageCall(ProcessorCall):
         """Variables with which the processor takes the media from the messages, and this text for the template's."""
         assert text.conversation is not None
         tokenizer: Any = self.processor.tokenizer
-        if _sanitizes(self.processor):
+        if sanitizes(self.processor):
             stored = json.dumps(
                 [text.conversation.messages, text.conversation.variables], default=id, ensure_ascii=False
             )
@@ -248,12 +249,7 @@ def _has_own_chat_call(processor: Processor) -> bool:
         type(processor.original).apply_chat_template.__module__ == "transformers.tokenization_utils_base"
     )
     wants_masks = {**processor.chat_kwargs, **processor.kwargs["text"]}.get("return_assistant_tokens_mask")
-    return _sanitizes(processor) or bool(wants_masks) or not is_default_method
-
-
-def _sanitizes(processor: Processor) -> bool:
-    options = {**processor.chat_kwargs, **processor.kwargs["text"]}
-    return bool(options.get("sanitize_control_tokens", getattr(processor.tokenizer, "sanitize_control_tokens", False)))
+    return sanitizes(processor) or bool(wants_masks) or not is_default_method
 
 
 def rows_of(arguments: Mapping[str, list]) -> Iterator[dict[str, object]]:

@@ -43,13 +43,22 @@ def mask_after_expansion(processor: Processor, tokens: TokenRows, text: Rendered
         return mask
     offsets = np.array(text_only.encodings[0].offsets).reshape(-1, 2)
     inside = loss_mask.overlapping(offsets, text.spans)
-    gaps = loss_mask.overlapping(offsets, loss_mask.placeholder_spans(text.text, placeholders))
+    gaps = loss_mask.overlapping(offsets, sorted(loss_mask.placeholder_spans(text.text, placeholders) + text.sanitized))
     # A text that was cut on the left is matched from its end.
     order = slice(None, None, -1 if tokenizer.truncation_side == "left" else 1)
     ids = tokens.ids[tokens.real]
     is_cut = may_be_cut(processor, len(ids))
     transferred = loss_mask.transfer_mask(inside[order], text_ids[order], gaps[order], ids[order], is_cut)
-    mask[tokens.real] &= transferred[order]
+    transferred = transferred[order]
+    if text.sanitized:
+        # A control token that became text is in the same message as the first unchanged token after it.
+        everything = np.ones_like(inside)
+        known = np.flatnonzero(
+            loss_mask.transfer_mask(everything, text_ids[order], gaps[order], ids[order], is_cut)[order]
+        )
+        following = np.searchsorted(known, np.arange(len(ids))).clip(max=len(known) - 1)
+        transferred = transferred[known[following]]
+    mask[tokens.real] &= transferred
     return mask
 
 

@@ -45,11 +45,13 @@ def test_each_choice(smollm, how, assert_same):
     ],
 )
 def test_no_content_confuses_it(name, header, end):
-    """Contents are made of the template's own markers, of each other, and of nothing."""
+    """Answers are made of the template's own markers, of each other, and of nothing. Questions have no markers."""
     tokenizer = templates.tokenizer_for(name)
     content = st.lists(st.sampled_from([header.strip(), end, "same", "é🦊", "<b>"]), max_size=3).map(" ".join)
 
-    @given(st.lists(st.tuples(content, content), min_size=1, max_size=3))
+    question = st.lists(st.sampled_from(["assistant", "same", "é🦊", "<b>"]), max_size=3).map(" ".join)
+
+    @given(st.lists(st.tuples(question, content), min_size=1, max_size=3))
     def holds(turns):
         row = one_row(tokenizer, messages=chat(*(text for turn in turns for text in turn)))
         assert learnt(row, tokenizer) == [answer + end for _, answer in turns]
