@@ -12,7 +12,7 @@ from procfeatures.errors import is_row_fault
 from procfeatures.modalities.base import Modality, ReadOptions
 from procfeatures.modalities.file_kinds import may_exist, names_files
 from procfeatures.modalities.registry import MEDIA
-from procfeatures.processor import Processor
+from procfeatures.processor import Processor, parts_of
 from procfeatures.targets.base import Search
 from procfeatures.targets.registry import TARGETS
 
@@ -42,7 +42,8 @@ def by_feature_or_name(features: Features, modality: type[Modality]) -> list[str
 
 def transcribed_kind(processor: Processor) -> str | None:
     """ "audio" for a speech processor and "images" for OCR. Their text is what the model is to write, as `labels`."""
-    kinds = [kind for kind in processor.parts if kind in MEDIA]
+    # An old processor may also offer its image processor under the name of a feature extractor.
+    kinds = [kind for kind, part in processor.parts.items() if kind in MEDIA and kind in parts_of(part)]
     if not processor.multimodal or len(kinds) != 1 or getattr(processor.original, "chat_template", None):
         return None
     (kind,) = kinds

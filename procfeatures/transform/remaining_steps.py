@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from procfeatures.compat import timm_processor
-from procfeatures.errors import logger
+from procfeatures.compat import hf_processor, timm_processor
+from procfeatures.errors import SchemaError, logger
 from procfeatures.modalities.image_geometry import ImageGeometry, Size
 from procfeatures.processor import Processor
 
@@ -66,9 +66,15 @@ class RemainingSteps:
         has_final_size = size == self._geometry.final_size and self._changes_final_size
         if not pixels.is_floating_point():
             return pixels, Done(has_final_size)
+        has_final_size |= size == self._geometry.final_size and self._resizes_with_pillow
         if self._scale is None:
             self._scale = self._find_scale(given, trials)
         if self._scale is Scale.NORMALISED:
+            if self._resizes_with_pillow and not has_final_size:
+                raise SchemaError(
+                    f"augment= normalises images of {_text(size)}, and {self.processor.name} would resize them with "
+                    "Pillow, which takes no such values. End the transform at the final size, or leave out normalising"
+                )
             return pixels.float(), Done(has_final_size, Scale.NORMALISED)
         if given.is_floating_point():  # The processor's options already suit such values.
             return pixels, Done(has_final_size)
@@ -116,6 +122,12 @@ class RemainingSteps:
         if usual is None or skipped is None:
             return False
         return usual.shape == skipped.shape and not np.array_equal(usual, skipped)
+
+    @property
+    def _resizes_with_pillow(self) -> bool:
+        """Such a processor rounds floats to bytes even if the size stays the same."""
+        is_pillow = hf_processor.image_backend(self.processor.parts[self.kind]) == "pil"
+        return is_pillow and self.kind == "images" and bool(self.processor.setting(self.kind, "do_resize"))
 
     @property
     def _rescales_to_unit(self) -> bool:

@@ -112,6 +112,15 @@ def test_normalised_floats_of_another_size_are_still_resized(processor, photos):
     assert (found - expected).abs().mean() < 0.02
 
 
+def test_pillow_takes_normalised_floats_only_at_the_final_size(make_image):
+    vivit = transformers.VivitImageProcessor(size={"shortest_edge": 40}, crop_size={"height": 32, "width": 32})
+    source = Dataset.from_dict({"images": [[make_image(48, 64)] * 2]})
+    found = map_with_processor(source, vivit, augment=v2.Compose([v2.CenterCrop(32), normalised]))[0]["pixel_values"]
+    assert torch.equal(found[1], normalised(v2.CenterCrop(32)(tensor(make_image(48, 64)))))
+    with pytest.raises(ProcFeaturesError, match=r"normalises images of 64x48.*End the transform at the final size"):
+        map_with_processor(source, vivit, augment=normalised)
+
+
 def test_another_mean_than_the_processors_is_reported(photos, caplog):
     half = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
     recipe = v2.Compose([CROP, v2.ColorJitter(0.4, 0.4, 0.4), normalised])

@@ -178,7 +178,12 @@ def test_every_form_of_mask_gives_what_the_processor_makes_of_polygons(form, aug
     annotations = [
         {"bbox": p, "category_id": n, "area": p[2] * p[3], "segmentation": polygon(*p)} for n, p in enumerate(PATCHES)
     ]
-    expected = detr(source[0]["image"], {"image_id": 0, "annotations": annotations}, True, return_tensors="pt")
+    expected = detr(
+        source[0]["image"],
+        annotations={"image_id": 0, "annotations": annotations},
+        return_segmentation_masks=True,
+        return_tensors="pt",
+    )
     assert_same(
         map_with_processor(source, detr, **WITH_MASKS, augment=augment)[0]["labels"], dict(expected["labels"][0])
     )

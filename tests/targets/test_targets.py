@@ -183,7 +183,12 @@ def test_a_class_that_the_sample_of_binary_masks_missed_stops_the_call(masked, m
 def test_instances_get_their_classes(column, table, masked, photo, assert_rows):
     processor = transformers.Mask2FormerImageProcessor(do_resize=False, ignore_index=0)
     source = masked(CLASSES % 4).add_column(column, [table])
-    expected = processor([photo], [PIL.Image.fromarray(CLASSES % 4)], [{1: 12, 2: 12, 3: 7}], return_tensors="pt")
+    expected = processor(
+        [photo],
+        [PIL.Image.fromarray(CLASSES % 4)],
+        instance_id_to_semantic_id=[{1: 12, 2: 12, 3: 7}],
+        return_tensors="pt",
+    )
     assert expected["class_labels"][0].tolist() == [12, 12, 7]
     for options in ({}, {"inputs": {"images": "image", "segmentation_maps": "mask"}}, {"augment": lambda row: row}):
         assert_rows(map_with_processor(source, processor, **options), [expected])
