@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from itertools import pairwise
+from contextlib import suppress
+from itertools import chain, pairwise
 from typing import NamedTuple
 
+from procfeatures.chat.content_search import search_places
 from procfeatures.chat.messages import Message
-from procfeatures.chat.sentinels import end_sentinel, places, with_sentinels
+from procfeatures.chat.sentinels import Places, end_sentinel, places, with_sentinels
 from procfeatures.chat.template import Conversation, Template
 from procfeatures.chat.template_probe import TemplateProbe, common_length
 from procfeatures.errors import BadInput
@@ -32,7 +34,11 @@ class TurnFinder:
             raise BadInput(
                 'a message holds "tool_responses", which would carry loss. Make them messages of role "tool"'
             )
-        return _Search(self.template, self.probe(conversation), conversation).turns()
+        probe = self.probe(conversation)
+        if (found := search_places(conversation)) is not None:
+            with suppress(BadInput):  # Sentinels decide whether the row is bad.
+                return _Search(self.template, probe, conversation, found).turns()
+        return _Search(self.template, probe, conversation, places(self.template, conversation)).turns()
 
     def probe(self, conversation: Conversation) -> TemplateProbe:
         # Tools and documents are rendered before the first turn, and would need a new probe for nearly every row.
@@ -54,13 +60,13 @@ class _Search:
     header.
     """
 
-    def __init__(self, template: Template, probe: TemplateProbe, conversation: Conversation) -> None:
+    def __init__(self, template: Template, probe: TemplateProbe, conversation: Conversation, found: Places) -> None:
         self.template = template
         self.probe = probe
         self.conversation = conversation
         self.messages = conversation.messages
         self.text = conversation.text
-        self.places = places(template, conversation)
+        self.places = found
 
     def turns(self) -> list[Turn]:
         starts = self.places.starts
@@ -73,7 +79,7 @@ class _Search:
             reached = max(reached, before)
             # A template may move a system prompt into a later message, or an answer's text after its tool results.
             answers = [index for index in range(reached + 1, after) if self.messages[index]["role"] == "assistant"]
-            if self.messages[after:] and self.messages[after]["role"] == "system" and after < reached:
+            if after < len(self.messages) and self.messages[after]["role"] == "system" and after < reached:
                 answers = self._answers_after(reached)
                 reached = answers[-1] if answers else reached
             if before >= 0 and self.messages[before]["role"] == "tool":
@@ -116,11 +122,17 @@ class _Search:
             for at in dict.fromkeys((start + spaces, start)):  # The template may have trimmed the spaces.
                 if (length := common_length(prefix, self.text, at)) >= needed:
                     return at + length
-        prefix, closing, needed = self.probe.prefix(self._context(before), end_sentinel(before))
-        if message["role"] == "tool" and self.probe.header not in prefix:
-            needed = closing  # The model's turn goes on, and the prompt may only add the start of its reasoning.
-        length = common_length(prefix, self.text, start)
-        if length < needed:
+        # What follows one tool result usually follows the next, unless the template writes the call's id there.
+        last = self.probe.last_prefixes.get(message["role"])
+        if last is not None and last.needed and (length := common_length(last.text, self.text, start)) >= last.needed:
+            return start + length
+        found = self.probe.prefix(self._context(before), end_sentinel(before))
+        if message["role"] == "tool" and self.probe.header not in found.text:
+            # The model's turn goes on, and the prompt may only add the start of its reasoning.
+            found = found._replace(needed=found.closing)
+        self.probe.last_prefixes[message["role"]] = found
+        length = common_length(found.text, self.text, start)
+        if length < found.needed:
             raise _cannot_find_turns("the text before an answer is not the template's generation prompt")
         return start + length
 
@@ -196,7 +208,7 @@ class _Search:
         own = {turn.message: turn for turn in turns}
         for index in answers & self.places.ends.keys():
             end = self.places.ends[index]
-            if not any(turn.start <= end <= turn.stop for turn in (own[index], *turns)):
+            if not any(turn.start <= end <= turn.stop for turn in chain([own[index]], turns)):
                 raise _cannot_find_turns(f"it puts the text of message {index} outside its turn")
 
 

@@ -6,8 +6,9 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from procfeatures.chat.content_search import search_places
 from procfeatures.chat.messages import REASONING, TEXT_BESIDE_CALLS, Message, is_blocks, text_of
 from procfeatures.chat.template import PROMPTED, UNPROMPTED, Conversation, Template, sentinel
 from procfeatures.chat.tool_calls import call_forms, with_function
@@ -16,7 +17,7 @@ from procfeatures.errors import BadInput, cause
 from procfeatures.modalities import size_limits
 from procfeatures.modalities.ignored import or_ignore
 
-_READ_KEYS = {"role", "content", "tool_calls", "reasoning_content", REASONING, "thinking"}
+_READ_KEYS = {"role", "content", "tool_calls", "name", "reasoning_content", REASONING, "thinking"}
 _READ_BLOCKS = {"text", "image", "audio", "video", "thinking"}
 # A key with such a name holds content. Any other that the template does not read is metadata.
 _CONTENT_KEY = re.compile(
@@ -24,7 +25,10 @@ _CONTENT_KEY = re.compile(
     r"(_(content|text|details|trace|steps|blocks))?|functions|tools|parts|(image|audio|video|attachment|document)s?"
 )
 _SENTINELS = re.compile(sentinel(r"(\d+)"))
+_MOST_OUTLINES = 4096
 _WORD = re.compile(r"\w+")
+# A template may parse a tool's JSON, and print its escaped characters as they are.
+_ESCAPES = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
 
 
 class _Piece(NamedTuple):
@@ -58,7 +62,7 @@ def render_whole(
 
 def shows(text: str, piece: str) -> bool:
     """Whether `text` has all of `piece`. A template may trim or escape it, but not leave out a word."""
-    return piece.strip() in text or all(word in text for word in set(_WORD.findall(piece)))
+    return piece.strip() in text or all(word in text for word in set(_WORD.findall(_ESCAPES.sub(" ", piece))))
 
 
 def check_reasoning_shown(text: str, reasoning: Mapping[int, str], start: int) -> None:
@@ -79,10 +83,10 @@ def _lost(what: str, name: str) -> BadInput:
 
 
 def _check_texts(conversation: Conversation) -> None:
-    """Check the texts of questions and answers, which a template may cut at a tag or read only the first block of."""
+    """Check the texts themselves, which a template may cut at a tag, or read only the first block of."""
     position = 0
     for index, message in enumerate(conversation.messages):
-        if message["role"] not in ("user", "assistant") or "tool_calls" in message:
+        if message["role"] not in ("user", "assistant", "tool") or "tool_calls" in message:
             continue
         for piece in conversation.texts(index):
             found = conversation.text.find(piece.strip(), position)
@@ -94,13 +98,24 @@ def _check_texts(conversation: Conversation) -> None:
 def _check_variables(template: Template, conversation: Conversation) -> None:
     variables = conversation.variables
     for name in ("tools", "documents"):
-        is_given = variables.get(name, template.processor.chat_kwargs.get(name))
-        if is_given and template.attempt(conversation.messages, {**variables, name: None}) == conversation.text:
+        given: Any = variables.get(name, template.processor.chat_kwargs.get(name))
+        if not given:
+            continue
+        outline = name, conversation.messages[0]["role"]
+        if outline in template.whole_outlines and all(_names_tool(conversation.text, each) for each in given):
+            continue
+        if template.attempt(conversation.messages, {**variables, name: None}) == conversation.text:
             raise BadInput(
                 f"the chat template ignores {name}, so the model would not see them. Use a template that takes them, "
                 "or leave them out: name their column in ignore=",
                 blames_option=True,
             )
+        template.whole_outlines.add(outline)
+
+
+def _names_tool(text: str, tool: object) -> bool:
+    name = tool.get("function", tool).get("name") if isinstance(tool, dict) else None
+    return isinstance(name, str) and name in text
 
 
 def _check_unknown_parts(template: Template, conversation: Conversation) -> None:
@@ -159,6 +174,10 @@ def _render_with_calls(
 
 def _first_lost(template: Template, conversation: Conversation, answers: Sequence[int], history: int) -> _Piece | None:
     """The first tool call or message that the template leaves out. None if it renders them all."""
+    # Neither test is enough alone: a template may act on more than the outline, and a text may be found by chance.
+    outline = _outline(conversation)
+    if outline in template.whole_outlines and search_places(conversation) is not None:
+        return None
     tagged, pieces = _with_sentinels(template, conversation.messages)
     missing = dict(enumerate(pieces))
 
@@ -170,6 +189,8 @@ def _first_lost(template: Template, conversation: Conversation, answers: Sequenc
 
     if not render(tagged, {}):
         return None
+    if not missing and len(template.whole_outlines) < _MOST_OUTLINES:
+        template.whole_outlines.add(outline)
     for number, piece in reversed(list(missing.items())):
         later = next((index for index in answers if index > piece.message), None)
         if number not in missing:
@@ -181,6 +202,24 @@ def _first_lost(template: Template, conversation: Conversation, answers: Sequenc
         if number in missing:
             return next((each for each in missing.values() if each.name == piece.name), piece)
     return None
+
+
+def _outline(conversation: Conversation) -> tuple:
+    """The kinds of message in a conversation, each with the kind that follows it and whether a question comes later."""
+    steps: set[tuple] = set()
+    following: tuple = ()
+    question_follows = False
+    answer_follows = False
+    for message in reversed(conversation.messages):
+        calls = [type(call.get("function", call).get("arguments")) for call in message.get("tool_calls", ())]
+        content = message.get("content")
+        kind = message["role"], *message, type(content), bool(content), *calls
+        steps.add((kind, following, question_follows, answer_follows))
+        following = kind
+        question_follows |= message["role"] == "user"
+        answer_follows |= message["role"] == "assistant" and not calls
+    settings = [(name, value if isinstance(value, bool) else None) for name, value in conversation.variables.items()]
+    return frozenset(steps), *settings
 
 
 def _with_sentinels(template: Template, messages: list[Message]) -> tuple[list[Message], list[_Piece]]:

@@ -80,9 +80,11 @@ class ChatModality(Modality):
 
 def place_media(messages: list[Message], row: dict[str, Any]) -> None:
     """Move a row's images, audio and videos into the empty blocks of its messages, in order."""
-    for message in messages:
-        if is_blocks(message.get("content")):  # The two sides of a preference pair share their blocks.
-            message["content"] = list(map(dict, message["content"]))
+    with_blocks = [message for message in messages if is_blocks(message.get("content"))]
+    if not with_blocks and row.keys().isdisjoint(_BLOCKS.values()):
+        return
+    for message in with_blocks:  # The two sides of a preference pair share their blocks.
+        message["content"] = list(map(dict, message["content"]))
     for type, kind in _BLOCKS.items():
         items = row.pop(kind, [])
         items = items if isinstance(items, list) else [items]
@@ -104,7 +106,8 @@ def without_nulls(value: Any, feature: Feature | None) -> Any:
     a `Json` feature is the user's own, and stays.
     """
     if isinstance(feature, dict) and value is not None:
-        return {key: without_nulls(item, feature[key]) for key, item in value.items() if item is not None}
+        present = ((key, item) for key, item in value.items() if item is not None)
+        return {key: item if type(item) is str else without_nulls(item, feature[key]) for key, item in present}
     if isinstance(feature, LISTS) and value is not None:
         return [without_nulls(item, feature.feature) for item in value]
     return value

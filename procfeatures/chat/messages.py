@@ -33,6 +33,7 @@ _TEXT_KEYS = ("content", "value", "text")
 _TEXT_BLOCKS = ("text", "input_text", "output_text")
 # These keys are read in any case, and with spaces around them. Others stay as they are, for templates that read them.
 _KNOWN_KEYS = {"role", "from", "tool_calls", "function_call", *_TEXT_KEYS, *_REASONING_NAMES}
+_USUAL_KEYS = {"role", "content"}
 
 
 def holds_messages(feature: Feature) -> bool:
@@ -140,18 +141,21 @@ def _from_dict(value: dict) -> list[Message]:
 
 def _read_message(stored: object, ignored: Collection[str]) -> tuple[Message, str]:
     """The message in its usual form, and its role as it was stored."""
+    if type(stored) is dict and stored.keys() == _USUAL_KEYS and _is_usual(stored["role"], stored["content"]):
+        return dict(stored), stored["role"]
     message = _with_known_keys(stored) if isinstance(stored, dict) else {}
     speaker = _read_role(message, stored)
     if message.get("content") is None and (keys := [key for key in _TEXT_KEYS[1:] if key in message]):
         message["content"] = message.pop(keys[0])
-    thoughts = [message.pop(key) for key in _REASONING_NAMES if _is_answer_with(message, key)]
+    thoughts = _pop_reasoning(message) if message["role"] == "assistant" else []
     if speaker in _CALL_ROLES and "tool_calls" not in message:
         message["function_call"] = message.get("content")
         message["content"] = ""
     elif speaker in _REASONING_NAMES:
         thoughts.append(_block_text(message))
         message["content"] = ""
-    _read_calls(message)
+    if "tool_calls" in message or "function_call" in message:
+        _read_calls(message)
     if is_blocks(message.get("content")):
         blocks = [_read_block(block) for block in message["content"] if block["type"] not in ignored]
         is_thought = [message["role"] == "assistant" and block["type"] in _REASONING_NAMES for block in blocks]
@@ -165,6 +169,11 @@ def _read_message(stored: object, ignored: Collection[str]) -> tuple[Message, st
     if not is_content and "tool_calls" not in message and (message["role"] != "tool" or message.get("content") is None):
         raise BadInput(f"expected text or blocks as the content of every message, found {message!r:.120}")
     return message, speaker
+
+
+def _is_usual(role: object, content: object) -> bool:
+    """Whether a message with only these two needs no conversion."""
+    return role in ("user", "assistant", "system", "tool") and isinstance(content, str)
 
 
 def _with_known_keys(stored: dict) -> Message:
@@ -197,8 +206,10 @@ def _normalised_role(role: object) -> str:
     return unicodedata.normalize("NFKC", str(role)).strip().rstrip(".:").lower()
 
 
-def _is_answer_with(message: Message, key: str) -> bool:
-    return message["role"] == "assistant" and isinstance(message.get(key), str)
+def _pop_reasoning(message: Message) -> list[str]:
+    """Each key of reasoning holds a string or blocks of text."""
+    keys = [key for key in _REASONING_NAMES if key in message and not isinstance(message[key], (bool, int, float))]
+    return [_block_text({"text": message.pop(key)}) for key in keys]
 
 
 def _read_calls(message: Message) -> None:

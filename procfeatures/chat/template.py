@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -47,6 +47,8 @@ class Conversation:
 class Template:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
+        #: The outlines of conversations of which the template was seen to leave nothing out. See `lost_content.py`.
+        self.whole_outlines: set[Hashable] = set()
 
     @cached_property
     def sources(self) -> list[str]:

@@ -45,6 +45,8 @@ class TemplateProbe:
     def __init__(self, template: Template, variables: Mapping[str, object]) -> None:
         self.template = template
         self.variables = variables
+        #: For each role, the prefix that was last found after one of its messages.
+        self.last_prefixes: dict[str, TurnPrefix] = {}
 
     def prefix(self, context: list[Message], anchor: str) -> TurnPrefix:
         closing, prompt = (self._text_after(anchor, context, prompted) for prompted in (False, True))

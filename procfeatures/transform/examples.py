@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,7 +53,7 @@ class Examples:
         return encode_rows(None, [{name: value} for value in values])
 
 
-def kind_of(value: object, bos: str | None) -> Hashable:
+def kind_of(value: object, bos: str | None) -> object:
     """All that is looked at in a value when its column's use is inferred."""
     if isinstance(value, str):
         return bool(bos) and value.startswith(str(bos)), value[:1] in "[{"

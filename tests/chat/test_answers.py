@@ -1,6 +1,8 @@
 """Each answer is trained as it will be generated, and prompts end where generation starts."""
 
 import json
+import random
+import re
 
 import pytest
 from conformance import templates
@@ -147,3 +149,29 @@ def test_a_prompt_ends_with_the_generation_prompt(name, request):
     assert not any(text.endswith(ending) for text in texts(bare, processor))
     with pytest.raises(ProcFeaturesError, match="leaves no room"):
         map_with_processor(source, processor, processor_kwargs={"max_length": 4})
+
+
+def test_what_earlier_rows_showed_does_not_hide_a_lost_result(gpt2):
+    """This template leaves out long tool results, so rows of the same outline differ."""
+    gpt2.chat_template = (
+        "{% for m in messages %}<{{ m.role }}>{% if m.role != 'tool' or m.content | length < 20 %}{{ m.content }}"
+        "{% endif %}{{ m.tool_calls | tojson if m.tool_calls }}<end>{% endfor %}"
+    )
+    rows = [json.dumps(templates.WITH_TOOLS["call"]).replace("rain_out", text) for text in ("rain", "rain " * 9)]
+    with pytest.raises(ProcFeaturesError, match=r"Row 1.*leaves out some of the text of message 2"):
+        map_with_processor(Dataset.from_dict({"messages": rows}), gpt2, labels="assistant")
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "mistral_nemo", "glm4moe"])
+def test_contents_that_repeat_each_other_and_the_template(name):
+    tokenizer = templates.tokenizer_for(name)
+    generator = random.Random(0)
+    words = ["a", "assistant", "weather", "Oslo_in", "tool", "a a", "city", "1 2"]
+    cases = []
+    for _ in range(40):
+        messages = templates.WITH_TOOLS["call"]
+        cases.append([{**each, "content": each["content"] and generator.choice(words)} for each in messages])
+    for messages, rows in zip(cases, templates.process(tokenizer, [(each, None) for each in cases]), strict=True):
+        turns = [text for row in rows for text, flag in templates.stretches(tokenizer, *row) if flag]
+        answers = [re.sub(r"<[^<>]+>", "", turn).strip() for turn in turns[1:]]
+        assert answers == [messages[3]["content"], messages[5]["content"]]
