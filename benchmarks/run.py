@@ -18,6 +18,7 @@ SUITES = {
     "short": "short.features",
     "short-jobs": "short_jobs.jobs",
     "whisper-disk": "short_jobs.whisper_disk",
+    "serving": "serving.requests",
     "map-images": "mapping.images",
     "floor": "floor.images",
     "map-text": "mapping.text",
