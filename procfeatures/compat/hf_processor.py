@@ -67,7 +67,7 @@ def lasting_state(tokenizer: Tokenizer) -> dict[str, object]:
     if backend is not None:
         # What comes before "added_tokens" is the padding and truncation of the latest call.
         settings, found, lasting = backend.to_str().partition('"added_tokens"')
-        state.update(_tokenizer=lasting if found else settings, _vocab=None, _merges=None)
+        state.update(_tokenizer=lasting if found else settings, _vocab=None, _vocab_scores=None, _merges=None)
         state["_sampling"] = sampling_settings(backend.model)
     return state
 

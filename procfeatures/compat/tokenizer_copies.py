@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 # The attributes that hold the tables a tokenizer was built from. They are slow to copy and never change, so copies
 # share them.
-_TABLES = ("_vocab", "_merges")
+_TABLES = ("_vocab", "_vocab_scores", "_merges")
 
 
 def exact_copy(value: T, processor: HFProcessor, *, share_models: bool = False) -> T:
@@ -45,6 +45,15 @@ def exact_copy(value: T, processor: HFProcessor, *, share_models: bool = False) 
         with suppress(Exception):
             memo[id(backend)] = _assemble(model, _all_but_the_model(backend), backend.encode_special_tokens)
     return copy.deepcopy(value, memo)
+
+
+def bare_backend(tokenizer: object) -> Tokenizer:
+    """A Rust tokenizer that shares the model of `tokenizer`, and neither truncates nor pads."""
+    backend: Any = rust_tokenizer(tokenizer)
+    bare = _assemble(backend.model, _all_but_the_model(backend), encode_special_tokens=False)
+    bare.no_truncation()
+    bare.no_padding()
+    return bare
 
 
 def exact_pickle(value: object) -> bytes:

@@ -7,6 +7,7 @@ no step of the tokenizer looks across a space, which is known from the kinds of 
 from __future__ import annotations
 
 import json
+import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, filterfalse
@@ -57,7 +58,8 @@ class _Encoder:
         self._maps_graphemes = "Precompiled" in normalizers
         # These added tokens remove the whitespace next to them before it is normalised.
         added = backend.get_added_tokens_decoder().values()
-        self._stripping = [each.content for each in added if (each.lstrip or each.rstrip) and not each.normalized]
+        stripping = [re.escape(each.content) for each in added if (each.lstrip or each.rstrip) and not each.normalized]
+        self._stripping = re.compile("|".join(stripping)) if stripping else None
         #: The ids of each word, as the bytes of an int32 array.
         self._known: dict[str, bytes] = {}
         self._characters = 0
@@ -104,7 +106,7 @@ class _Encoder:
     def _words(self, text: str, characters: int | None) -> list[str]:
         end = -1 if characters is None else text.find(" ", characters)
         start = text if end < 0 else text[:end]
-        if any(token in text for token in self._stripping):
+        if self._stripping is not None and self._stripping.search(text):
             return [text]
         if self._maps_graphemes and not text.isascii() and _JOINED_SPACE.search(text, 0, len(start) + 2):
             return [text]

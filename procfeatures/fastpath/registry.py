@@ -8,6 +8,7 @@ from procfeatures.fastpath.image_preprocess import ImagePreprocessPath
 from procfeatures.fastpath.log_mel import LogMelPath
 from procfeatures.fastpath.rust_tokenizer import RustTokenizerPath
 from procfeatures.fastpath.small_images import SmallImagesPath
+from procfeatures.fastpath.wav_decode import WavDecodePath
 
 
 class FastPaths:
@@ -22,11 +23,13 @@ class FastPaths:
         self.tokenize: list[FastPath] = [self.gigatoken, self.distinct_words, RustTokenizerPath()]
         #: From an `ImageFile` to a tensor.
         self.decode_image: list[FastPath] = [ImageDecodePath()]
+        #: From an `AudioFile` to its samples.
+        self.decode_audio: list[FastPath] = [WavDecodePath()]
         #: From one row's arguments to the processor's outputs.
         self.process_row: list[FastPath] = [ImagePreprocessPath(), LogMelPath()]
         #: From the arguments of several rows to the processor's outputs for each.
         self.process_rows = SmallImagesPath()
 
     def turn_off(self) -> None:
-        for path in (*self.tokenize, *self.decode_image, *self.process_row, self.process_rows):
+        for path in (*self.tokenize, *self.decode_image, *self.decode_audio, *self.process_row, self.process_rows):
             path.is_on = False

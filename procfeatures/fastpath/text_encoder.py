@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from procfeatures.compat import hf_processor
-from procfeatures.compat.tokenizer_copies import exact_copy
+from procfeatures.compat.tokenizer_copies import bare_backend
 from procfeatures.fastpath.edge_case_texts import edge_case_texts
 from procfeatures.fastpath.token_layout import OUTPUTS, Layout, Tokens
 from procfeatures.fastpath.tokenizer_base import (
@@ -72,10 +72,7 @@ class EncoderPath(TokenizerPath[_State]):
         if not only_calls_rust(processor) or hf_processor.drops_merges(tokenizer):
             return None
         try:
-            backend: Any = hf_processor.rust_tokenizer(exact_copy(tokenizer, tokenizer, share_models=True))
-            backend.no_truncation()
-            backend.no_padding()
-            backend.encode_special_tokens = False
+            backend = bare_backend(tokenizer)
             if _call_of(processor, backend, ["text"]) is None:
                 return None
             encoder = self.make_encoder(backend)

@@ -24,10 +24,10 @@ _MOST_VISITS = 20_000
 
 
 class HeldState:
-    """Watches the mutable containers that can be reached from `roots`."""
+    """Watches the mutable containers that can be reached from `roots`, except `unwatched`."""
 
-    def __init__(self, *roots: object) -> None:
-        self._holders = list(islice(_holders_in(roots), _MOST_HOLDERS))
+    def __init__(self, *roots: object, unwatched: object = None) -> None:
+        self._holders = [holder for holder in islice(_holders_in(roots), _MOST_HOLDERS) if holder is not unwatched]
         self._first = list(map(_items, self._holders))
         self._latest = list(map(_snapshot, self._holders))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from datasets import Audio
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput, ProcFeaturesError
+from procfeatures.fastpath.base import first_output
+from procfeatures.fastpath.wav_decode import AudioFile
 from procfeatures.modalities import size_limits
 from procfeatures.modalities.audio_truncation import TruncationProbe, noise
 from procfeatures.modalities.base import Modality, ReadOptions
@@ -59,14 +62,13 @@ class AudioModality(Modality):
         elif isinstance(value, (np.ndarray, list)):
             clip = self._from_array(value, self.processor.stated_rate, segment)
         else:
-            file = self.files.recording(value)
-            encoded = {"bytes": None, "path": None, "path" if isinstance(file, str) else "bytes": file}
-            clip = self._decode(encoded, feature, segment)
-        if not clip.size or not np.isfinite(clip).all():
+            clip = self._from_file(self.files.recording(value), feature, segment)
+        peak = np.maximum(clip.max(), -clip.min()) if clip.size else np.nan
+        if not np.isfinite(peak):
             raise BadInput(
                 "expected an audio clip, found " + ("NaN or infinite samples" if clip.size else "no samples")
             )
-        if (peak := np.abs(clip).max()) > _MAX_AMPLITUDE:
+        if peak > _MAX_AMPLITUDE:
             raise BadInput(
                 f"expected samples from -1 to 1, found up to {peak:,.0f}. Divide those of int16 by 32,768",
                 blames_option=True,
@@ -95,6 +97,14 @@ class AudioModality(Modality):
 
     def _with_channels(self, clip: np.ndarray) -> np.ndarray:
         return np.vstack([clip, clip]) if self.is_stereo else clip
+
+    def _from_file(self, file: bytes | str, feature: Feature | None, segment: Segment) -> np.ndarray:
+        encoded = {"bytes": None, "path": None, "path" if isinstance(file, str) else "bytes": file}
+        decode = partial(self._decode, encoded, feature, segment)
+        if segment != Segment() or self.is_stereo or not _has_usual_settings(feature):
+            return decode()
+        clip = first_output(self.reading.fast_paths.decode_audio, self.processor, AudioFile(file, self.rate, decode))
+        return decode() if clip is None else clip
 
     def _decode(self, encoded: dict[str, Any], feature: Feature | None, segment: Segment) -> np.ndarray:
         """Decode with the feature's own settings except its rate, because resampling twice would lose quality."""
@@ -158,6 +168,10 @@ class AudioModality(Modality):
             return processor({"audio": clips, **({"text": [str(token)]} if token else {})})
         except Exception:  # The processor needs text too, so test its feature extractor alone.
             return processor.parts["audio"](clips, **processor.kwargs["audio"], return_tensors="pt")
+
+
+def _has_usual_settings(feature: Feature | None) -> bool:
+    return getattr(feature, "num_channels", None) in (None, 1) and not getattr(feature, "stream_index", None)
 
 
 def _samples_between(decoder: Any, start: float, end: float | None, rate: int) -> torch.Tensor:

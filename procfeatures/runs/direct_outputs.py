@@ -4,20 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from procfeatures.columns.read_dtypes import read_dtype
-from procfeatures.columns.schema import Schema, has_batch_axis, row_spec
-from procfeatures.columns.shapes import unwrap
+from procfeatures.columns.schema import Schema, has_batch_axis
+from procfeatures.columns.shapes import rank_of
 from procfeatures.columns.views import Joined, tensor_leaf
+from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
 from procfeatures.transform.base import Outputs, length_of
 
+
+class _Array(NamedTuple):
+    """A planned array. Its dtype is None if the feature is something else."""
+
+    dtype: torch.dtype | None
+    rank: int
+
+
+#: An array, or a dict of them such as a detector's labels.
+_Planned = _Array | dict[str, _Array]
+
 # A column of tokens in `DirectOutputs._expected`, and the types that it may be made in.
-_TOKENS = torch.int64, 1, True
+_TOKENS = _Array(torch.int64, 1), True
 _INTEGER_LISTS = frozenset(map(pa.list_, (pa.int8(), pa.int32(), pa.int64())))
 
 
@@ -27,17 +40,14 @@ class DirectOutputs:
     def __init__(self, schema: Schema, row_wise: bool) -> None:
         self._prefix = schema.prefix
         self._row_wise = row_wise
-        #: For each output: the dtype that it is read in, its rank, and whether it comes with a batch axis.
-        self._expected = {}
+        #: For each output: what it is planned as, and whether it comes with a batch axis.
+        self._expected: dict[str, tuple[_Planned, bool]] = {}
+        arrays: list[_Array] = []
         for name, spec in schema.outputs.items():
-            leaf = tensor_leaf(schema.features[name])
-            dtype = None if leaf is None else getattr(torch, read_dtype(leaf))
-            self._expected[name.removeprefix(schema.prefix)] = (
-                dtype,
-                len(unwrap(row_spec(spec))[0]),
-                has_batch_axis(spec),
-            )
-        self.is_possible = not schema.dtypes and all(dtype for dtype, _, _ in self._expected.values())
+            planned = _planned(schema.features[name])
+            self._expected[name.removeprefix(schema.prefix)] = planned, has_batch_axis(spec)
+            arrays += planned.values() if isinstance(planned, dict) else [planned]
+        self.is_possible = not schema.dtypes and not schema.compact and all(array.dtype for array in arrays)
 
     def rows(self, outputs: Outputs, count: int) -> list[Row] | None:
         """One row for each of `count` source rows, or None if the outputs need the full conversion."""
@@ -73,18 +83,39 @@ class DirectOutputs:
         if output.keys() != self._expected.keys():
             return None
         row = {}
-        for name, (dtype, rank, is_batch) in self._expected.items():
+        for name, (planned, is_batch) in self._expected.items():
             value = output[name]
             if is_batch:
                 value = value[0] if length_of(value) == 1 else None  # type: ignore[index]
-            if type(value) is list and set(map(type, value)) == {int}:
-                value = np.array(value)
-            if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-                value = torch.from_numpy(value.copy())
-            if type(value) is not torch.Tensor or value.dtype != dtype or value.ndim != rank or not value.is_cpu:
+            made = self._fields(value, planned) if isinstance(planned, dict) else self._tensor(value, planned)
+            if made is None:
                 return None
-            value = value.detach()
-            if not self._row_wise:  # A user's function may keep a reference to what it returns.
-                value = value.clone(memory_format=torch.contiguous_format)
-            row[self._prefix + name] = value
+            row[self._prefix + name] = made
         return row
+
+    def _fields(self, value: object, planned: dict[str, _Array]) -> Row | None:
+        if not isinstance(value, Mapping) or value.keys() != planned.keys():
+            return None
+        fields = {name: self._tensor(value[name], array) for name, array in planned.items()}
+        return None if any(field is None for field in fields.values()) else fields
+
+    def _tensor(self, value: object, planned: _Array) -> torch.Tensor | None:
+        if type(value) is list and set(map(type, value)) == {int}:
+            value = np.array(value)
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            value = torch.from_numpy(value.copy())
+        if type(value) is not torch.Tensor or (value.dtype, value.ndim) != planned or not value.is_cpu:
+            return None
+        if self._row_wise:
+            return value.detach()
+        # A user's function may keep a reference to what it returns.
+        return value.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _planned(feature: Feature) -> _Planned:
+    return {name: _array(field) for name, field in feature.items()} if isinstance(feature, dict) else _array(feature)
+
+
+def _array(feature: Feature) -> _Array:
+    leaf = tensor_leaf(feature)
+    return _Array(None if leaf is None else getattr(torch, read_dtype(leaf)), rank_of(feature))

@@ -64,7 +64,7 @@ class UserCode:
         if self.function is None:
             yield
             return
-        state = HeldState(self.function, vars(processor)) if self._state is None else self._state
+        state = self._held_state(processor) if self._state is None else self._state
         try:
             with files_opened(self.effects.opened):
                 yield
@@ -76,7 +76,11 @@ class UserCode:
                     rows.append(row)
             if self._state is None:
                 # A first call often loads a model or a table, which then belongs to the state that `rewound` restores.
-                self._state = HeldState(self.function, vars(processor)) if changed else state
+                self._state = self._held_state(processor) if changed else state
+
+    def _held_state(self, processor: object) -> HeldState:
+        # A tokenizer notes which warnings it has given. That affects no output, so it needs no batches to be repeated.
+        return HeldState(self.function, vars(processor), unwatched=vars(processor).get("deprecation_warnings"))
 
     def rewound(self) -> AbstractContextManager[None]:
         """A context in which the function's state is what it was after its first call."""

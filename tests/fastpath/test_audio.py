@@ -1,12 +1,17 @@
 """The fast paths for audio give the plain call's bits."""
 
+import io
+import wave
+
 import numpy as np
 import pytest
+import torch
 import transformers
-from datasets import Dataset
+from datasets import Audio, Dataset
+from torchcodec.encoders import AudioEncoder
 
 from procfeatures import map_with_processor
-from procfeatures.fastpath import log_mel
+from procfeatures.fastpath import log_mel, wav_decode
 from procfeatures.fastpath.log_mel import LogMelPath
 from procfeatures.hashing.equality import same_bits
 from procfeatures.processor import Processor
@@ -63,3 +68,44 @@ def test_dither_and_subclasses_get_the_plain_call(clip):
 
     for extractor in (Own(), transformers.WhisperFeatureExtractor(dither=1e-4)):
         assert LogMelPath()(Processor(extractor), {"audio": clip(1)}) is None
+
+
+def wav(samples, rate=16000, channels=1, width=2):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((channels, width, rate, 0, "NONE", ""))
+        writer.writeframes(samples.astype("<i2").tobytes())
+    return file.getvalue()
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_wav_files_fare_as_they_do_with_ffmpeg(tmp_path, monkeypatch, assert_same):
+    every_value = np.random.default_rng(0).permutation(np.arange(-32768, 32768))
+    short = every_value[:1200]
+    whole = wav(short)
+    (tmp_path / "clip.wav").write_bytes(whole)
+    with_list = AudioEncoder(torch.zeros(1, 900) + 0.25, sample_rate=16000).to_tensor("wav").numpy().tobytes()
+    plain = [whole] * 5 + [wav(every_value), with_list]
+    others = [
+        wav(short, 8000),
+        wav(short, channels=2),
+        wav(short, width=1),
+        wav(short[:0]),
+        whole[:-100],
+        whole + b"ab",
+    ]
+    damaged = [whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :] for at in range(44)]
+    cells = [{"bytes": file, "path": None} for file in plain + others + damaged]
+    source = Dataset.from_dict({"audio": [{"bytes": None, "path": str(tmp_path / "clip.wav")}, *cells]})
+    extractor = transformers.Wav2Vec2FeatureExtractor(do_normalize=False)
+    assert [wav_decode._samples_start(file, 16000) is not None for file in plain + others] == [True] * 7 + [False] * 6
+    decodes = []
+    decode = Audio.decode_example
+    monkeypatch.setattr(Audio, "decode_example", lambda *args: decodes.append(1) or decode(*args))
+    map_with_processor(source.select([0, 1] * 20), extractor)
+    assert len(decodes) < 10
+    quick = map_with_processor(source, extractor, on_error="skip")
+    monkeypatch.setattr(wav_decode.WavDecodePath, "takes", lambda *_: False)
+    slow = map_with_processor(source, extractor, on_error="skip", load_from_cache_file=False)
+    assert [row for row, _ in quick.skipped] == [row for row, _ in slow.skipped]
+    assert_same(list(quick), list(slow))

@@ -207,3 +207,10 @@ def test_a_bad_row_in_a_batch_is_named(vit, late, encoded, make_image):
     lazy = map_with_processor(Dataset.from_dict({"image": late(encoded(make_image(8, 8)), b"bad")}), vit, lazy=True)
     with pytest.raises(ProcFeaturesError, match="Row 41, column 'image'"):
         lazy.__getitems__([3, 41, 7])
+
+
+def test_a_detectors_labels_do_not_pass_through_arrow(monkeypatch, assert_same, boxes_dataset, small_detr):
+    stored = map_with_processor(boxes_dataset(), small_detr())
+    lazy = map_with_processor(boxes_dataset(), small_detr(), lazy=True)
+    monkeypatch.delattr("procfeatures.runs.lazy._LazyReader._made")
+    assert_same(list(lazy), list(stored))

@@ -118,6 +118,7 @@ def test_a_function_gets_few_rows_besides_those_of_the_job(bert, monkeypatch, te
     run = UserCode.run
     monkeypatch.setattr(UserCode, "run", lambda code, *args: sizes.append(len(args[0]["text"])) or run(code, *args))
     source = Dataset.from_dict({"text": texts(2000)})
+    bert.model_max_length = 5  # The tokenizer then warns, and remembers that it has.
     for expected in (2000, 0):  # a first run, and a hit
         sizes.clear()
         map_with_processor(source, bert, function=lambda batch, own: own(batch["text"]))
