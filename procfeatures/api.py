@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, overload
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
+from procfeatures.collate.class_names import check_same_classes
+from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.options import (
@@ -26,7 +28,7 @@ from procfeatures.runs.lazy import run_lazy
 from procfeatures.runs.pack import Overlong, pack_split
 from procfeatures.runs.stored import run_stored
 from procfeatures.runs.streaming import run_streaming
-from procfeatures.sources import Data, Split, like, splits_of
+from procfeatures.sources import Data, Source, Split, like, splits_of
 from procfeatures.transform.build import make_pipelines
 from procfeatures.transform.pipeline import Pipeline
 
@@ -99,10 +101,12 @@ def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack
     """
     splits = splits_of(dataset)
     options = Options(**keywords)
+    check_same_classes(splits)
     results: Mapping[Split, ProcessedDataset | ProcessedStream]
     if isinstance(next(iter(splits.values())), IterableDataset):
         options.check_nothing_is_stored("a stream")
-        results = run_streaming(make_pipelines(splits, processor, options))
+        pipelines = make_pipelines(splits, processor, options)
+        results = run_streaming(pipelines)
     elif options.lazy:
         options.check_nothing_is_stored("lazy=True")
         if options.on_error == "skip":
@@ -110,7 +114,8 @@ def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack
                 'lazy=True cannot skip rows, because its length is fixed before they are read. Use on_error="skip" on '
                 "dataset.to_iterable_dataset(), or remove the bad rows first."
             )
-        results = run_lazy(make_pipelines(splits, processor, options))
+        pipelines = make_pipelines(splits, processor, options)
+        results = run_lazy(pipelines)
     else:
         pipelines = make_pipelines(splits, processor, options)
         augmented = _augmented(pipelines)
@@ -123,6 +128,8 @@ def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack
         if others:
             finished.update(run_stored(others, options))
         results = {split: finished[split] for split in splits}
+    for split, pipeline in pipelines.items():
+        _note_target(results[split], pipeline, options)
     result = like(dataset, results)
     if None not in results:
         result.skipped = {split: processed.skipped for split, processed in results.items()}
@@ -155,13 +162,15 @@ def infer_features(dataset: Data, processor: HFProcessor, **keywords: Unpack[Pla
     return with_storage(plan, augmented, options) if augmented else plan
 
 
-def pack(dataset: DatasetT, max_length: int, *, overlong: Overlong = "raise") -> DatasetT:
+def pack(dataset: DatasetT, max_length: int, *, overlong: Overlong = "raise", share_prefixes: bool = False) -> DatasetT:
     """Combine whole rows of tokens into packs, by best fit. With `Collator`, no row of a pack attends to another.
 
     Args:
         dataset: A dataset, a stream or a dict of either, with `input_ids`. The same kind comes back.
         max_length: The most tokens in a pack.
-        overlong: "raise" refuses a longer row, and "split" continues it in another pack.
+        overlong: "raise" refuses a longer row, and "split" continues it in another pack, unless it has media.
+        share_prefixes: Store, and train on, the tokens that rows start with only once in each pack. It needs `labels`,
+            and `Collator(model=)`.
 
     Example:
         >>> from datasets import Dataset
@@ -176,9 +185,20 @@ def pack(dataset: DatasetT, max_length: int, *, overlong: Overlong = "raise") ->
     check_count("max_length", max_length, optional=False)
     if overlong not in ("raise", "split"):
         raise ProcFeaturesError(f'overlong must be "raise" or "split", not {overlong!r}.')
+    if not isinstance(share_prefixes, bool):
+        raise ProcFeaturesError(f"share_prefixes must be True or False, not {share_prefixes!r}.")
+    splits = splits_of(dataset).items()
     return like(
-        dataset, {name: pack_split(split, name, max_length, overlong) for name, split in splits_of(dataset).items()}
+        dataset, {name: pack_split(split, name, max_length, overlong, share_prefixes) for name, split in splits}
     )
+
+
+def _note_target(result: Source, pipeline: Pipeline, options: Options) -> None:
+    """Tell `Collator` which column holds a target text. From its values alone, it may look like a copy of the ids."""
+    if "text_target" in pipeline.transform.inputs.mapping:
+        hf_dataset.note_target_column(result, f"{options.prefix or ''}labels")
+    elif (noted := hf_dataset.target_column(result)) and noted not in pipeline.transform.inputs.features:
+        hf_dataset.note_target_column(result, None)  # The source's note outlived its column.
 
 
 def _augmented(pipelines: Mapping[Split, Pipeline]) -> dict[Split, Pipeline]:

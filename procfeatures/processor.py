@@ -39,7 +39,10 @@ TEXT_ARGUMENTS = ("text", "text_pair", "text_target", "text_pair_target")
 # apply only to the text.
 _TEXT_ONLY_KEYWORDS = ("padding", "truncation", "max_length", "pad_to_multiple_of")
 # A multimodal `apply_chat_template` looks for these at the top level, and may set them there itself.
-_SEEN_BY_TEMPLATE = {"text": ("add_special_tokens",), "videos": ("num_frames", "fps", "do_sample_frames")}
+_SEEN_BY_TEMPLATE = {
+    "text": ("add_special_tokens", "sanitize_control_tokens"),
+    "videos": ("num_frames", "fps", "do_sample_frames"),
+}
 
 
 def parts_of(processor: HFProcessor) -> dict[str, Any]:

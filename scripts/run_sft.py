@@ -23,6 +23,7 @@ class Arguments(common.TextArguments):
     chat_template_file: str | None = common.flag(None, "A Jinja file to use, and save, as the chat template.")
     max_length: int = common.flag(2048, "Cut each conversation to this many tokens.")
     packing: bool = common.flag(False, "Put conversations together into rows of up to --max_length tokens.")
+    share_prefixes: bool = common.flag(False, "Pack, and compute what conversations start with once in each pack.")
     padding_free: bool = common.flag(False, "Join the rows of each batch into one.")
     skip_bad_rows: bool = common.flag(False, "Leave out rows that cannot be used, such as those cut before an answer.")
     streaming: bool = common.flag(False, "Read and tokenize while training. Needs --max_steps.")
@@ -48,7 +49,9 @@ def process(raw: Any, processor: Any, args: Arguments) -> Any:
     # Drop the source columns, such as a score, which only describe a row and are not model inputs.
     for split, rows in data.items():
         data[split] = rows.remove_columns([name for name in common.columns_of(raw[split]) if name in rows.features])
-    return pack(data, args.max_length) if args.packing else data
+    if args.packing or args.share_prefixes:
+        return pack(data, args.max_length, share_prefixes=args.share_prefixes)
+    return data
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -25,8 +25,13 @@ class AnswerEnds:
         self._longest = 0
         self._at_longest = 0
 
-    def add_conversations(self, labels: Vectors, counted: np.ndarray, real: np.ndarray, starts: np.ndarray) -> None:
-        """Add texts in which answers follow prompts. `starts` flags the first token of each document of a pack."""
+    def add_conversations(
+        self, labels: Vectors, counted: np.ndarray, real: np.ndarray, starts: np.ndarray, branches: np.ndarray
+    ) -> None:
+        """Add texts in which answers follow prompts.
+
+        `starts` flags the first token of each document of a pack, and `branches` those that follow a shared prefix.
+        """
         starts = starts.copy()
         starts[labels.starts[labels.lengths > 0]] = True
         documents = np.cumsum(starts)[real]
@@ -36,7 +41,8 @@ class AnswerEnds:
         lengths = np.diff(lasts, prepend=-1)
         counted = counted[real]
         with_loss = np.add.reduceat(counted, lasts - lengths + 1, dtype=np.int64)
-        is_answer = (with_loss > 0) & (with_loss < lengths - 1)  # Plain text has loss on all but its first token.
+        # Plain text has loss on all but its first token.
+        is_answer = (with_loss > 0) & ((with_loss < lengths - 1) | branches[real][lasts - lengths + 1])
         is_open = counted[lasts] & ~np.isin(labels.values[real][lasts], self.end_tokens)
         rows = np.repeat(labels.rows, labels.lengths)[real][lasts]
         self._add(rows[is_answer], lengths[is_answer], is_open[is_answer])

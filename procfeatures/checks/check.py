@@ -11,15 +11,17 @@ from procfeatures.checks.forward_pass import ForwardPass, check_forward_pass
 from procfeatures.checks.named_classes import numbering_problems, string_problems
 from procfeatures.checks.report import Report
 from procfeatures.checks.scan import chunk_of, scan
+from procfeatures.checks.sharing import sharing_lines
 from procfeatures.checks.statistics import Statistics
 from procfeatures.collate import model_info
 from procfeatures.collate.collator import Collator
 from procfeatures.collate.data_sample import DataSample, is_numeric
 from procfeatures.collate.model_info import ModelLimits
 from procfeatures.collate.model_runner import Runner
+from procfeatures.collate.packed_attention import NeedsModel
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.columns.features import leaves
-from procfeatures.columns.roles import DOCUMENT_LENGTHS, LABELS, Role, RoleKind
+from procfeatures.columns.roles import DOCUMENT_LENGTHS, LABELS, MAIN, Role, RoleKind
 from procfeatures.columns.shapes import rank_of
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import HFProcessor
@@ -115,6 +117,7 @@ class _Checker:
             return ForwardPass(["There are no rows."], ["no rows"])
         stacked = list(filter(self.collator.stacks, features))
         statistics = Statistics(features, roles, self.special_tokens, self.limits, self.target_settings, stacked)
+        first = None
         if is_stored(source):
             title = f"{len(source):,} rows" if len(source) > 1 else "1 row"
             if heavy and len(rows) < len(source):
@@ -122,17 +125,25 @@ class _Checker:
             for chunk in scan(source, features, [path for path in paths if path not in heavy]):
                 statistics.add_values(chunk)
                 statistics.add_lengths(chunk)
+                first = first or chunk
             if heavy:
                 for index, row in rows.items():
                     statistics.add_values(chunk_of({index: row}, {}, heavy))
         else:
             title = f"a sample of {len(rows):,} rows"
-            chunk = chunk_of(rows, features_of(source), paths)
-            statistics.add_values(chunk)
-            statistics.add_lengths(chunk)
+            first = chunk_of(rows, features_of(source), paths)
+            statistics.add_values(first)
+            statistics.add_lengths(first)
         statistics.add_shapes(rows)
         kept = self.collator.columns_of(list(rows.values())[:_BATCH_ROWS])
         lines = [title, *statistics.lines(), *self._left_out(columns, kept)]
+        if (
+            first is not None
+            and not heavy
+            and roles.get("labels") == Role(RoleKind.NEXT_TOKENS, MAIN)
+            and "labels" in features
+        ):
+            lines += sharing_lines(first)
         problems = statistics.problems() + numbering_problems(features, self.info)
         for name in filter(kept.__contains__, named):
             problems += string_problems(name, source, rows, self.info)
@@ -157,6 +168,8 @@ class _Checker:
         try:
             self.collator(list(rows.values())[:: max(1, len(rows) // _BATCH_ROWS)])
         except ProcFeaturesError as error:
+            if isinstance(error, NeedsModel) and self.runner is None:
+                return ForwardPass(lines=["no batch was tried: Collator needs model= for these packs"])
             return ForwardPass([str(error)])
         if self.runner is None:
             return ForwardPass()
@@ -187,6 +200,8 @@ def _is_heavy(path: str, features: Mapping[str, Feature], roles: Mapping[str, Ro
     name, _, field = path.partition(".")
     if field:
         return field not in ("boxes", "class_labels")
+    if roles[name].kind is RoleKind.BY_DOCUMENT:
+        return True
     if name == "class_labels" or not rank_of(features[name]):
         return False
     return roles[name].kind in _HEAVY_KINDS or rank_of(features[name]) > 2

@@ -13,6 +13,7 @@ from datasets import Dataset
 from procfeatures.collate.cells import Cells
 from procfeatures.columns.arrays import is_list, list_lengths, storage
 from procfeatures.columns.compact import CompactRow
+from procfeatures.columns.packs import entries_of, is_by_document
 from procfeatures.columns.vectors import Vectors
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_dataset import Feature
@@ -47,6 +48,11 @@ def chunk_of(rows: Mapping[int, Row], features: Mapping[str, Feature], paths: Co
     for path in paths:
         name, _, field = path.partition(".")
         values = [row.get(name) for row in rows.values()]
+        if any(map(is_by_document, values)):
+            vectors[path] = _joined(
+                [(at, array) for at, row in rows.items() for array in _arrays(entries_of([row[name]]))]
+            )
+            continue
         if field:
             values = [None if value is None else value.get(field) for value in values]
         cells = Cells.of(values, None if field else features.get(name)).rows

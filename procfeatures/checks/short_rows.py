@@ -8,6 +8,7 @@ import numpy as np
 
 from procfeatures.collate.collator import Collator
 from procfeatures.collate.model_info import ModelInfo
+from procfeatures.columns.packs import is_by_document, pack_of, rows_in, unmarked
 from procfeatures.columns.roles import IGNORED, Group, RoleKind, media_in
 from procfeatures.compat.hf_stream import Row
 from procfeatures.compat.tensors import to_numpy
@@ -39,6 +40,11 @@ def _length(ids: object) -> int:
 
 def _shortened(row: Row, collator: Collator, group: Group, length: int) -> Row:
     """Truncate the columns of `group` to `length` tokens, unless some of the tokens stand for media."""
+    if by_document := [name for name, value in row.items() if is_by_document(value)]:
+        # Two of the pack's rows, of which one has media if any has.
+        rows = sorted(rows_in(row), key=lambda each: len(each["input_ids"]))
+        with_media = next((each for each in rows if any(each[name] is not None for name in media_in(each))), rows[0])
+        return pack_of([with_media, rows[0]], by_document)
     if any(row[name] is not None for name in media_in(row)) or _length(row.get(group.ids)) <= length:
         return row
     kinds = {name: collator.roles[name].kind for name in row if collator.roles[name].group == group}
@@ -50,5 +56,5 @@ def _shortened(row: Row, collator: Collator, group: Group, length: int) -> Row:
             ends = np.minimum(np.cumsum(to_numpy(row[name])), length)
             cut[name] = np.trim_zeros(np.diff(ends, prepend=0))
         elif kind is RoleKind.NEXT_TOKENS and (cut[name][1:] == IGNORED).all():
-            cut[name] = cut[group.ids]  # Only the prompt is left, and a loss needs labels.
+            cut[name] = unmarked(cut[group.ids])  # Only the prompt is left, and a loss needs labels.
     return {**row, **cut}

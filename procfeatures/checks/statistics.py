@@ -15,6 +15,7 @@ from procfeatures.checks.scan import ScanChunk
 from procfeatures.collate.model_info import ModelLimits
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.columns.features import innermost
+from procfeatures.columns.packs import unmarked
 from procfeatures.columns.roles import IGNORED, LABELS, Group, Role, RoleKind
 from procfeatures.columns.shapes import rank_of
 from procfeatures.columns.vectors import Vectors
@@ -175,6 +176,11 @@ class Statistics:
             )
             self.faults.add(name, uneven, f"another length than {group.ids!r}", "Give each token one value.")
             return
+        if kind is RoleKind.IDS and "position_ids" in chunk.vectors:  # A pack that shares prefixes marks its first id.
+            values = vectors.values.copy()
+            firsts = vectors.starts[vectors.lengths > 0]
+            values[firsts] = unmarked(values[firsts])
+            vectors = replace(vectors, values=values)
         if base in self.limits.ids and group.ids not in self.limits.own_ids:
             self._add_range(name, vectors, self.limits.ids[base], self.limits.placeholders, "ids", _FIX_VOCABULARY)
         if kind is RoleKind.IDS:
@@ -209,13 +215,16 @@ class Statistics:
                 counted[1:] &= real[:-1]
             positions = chunk.vectors.get(group.column("position_ids"))
             starts = np.zeros_like(counted)
+            follows_prompt = np.zeros_like(counted)
             if positions is not None and positions.values.size == counted.size:
-                starts = positions.values == 0
+                starts = (positions.values == 0) | (np.diff(positions.values, prepend=0) < 1)
+                follows_prompt = starts & (positions.values > 0)
             counted &= ~starts
             self._add_unknown_targets(name, labels, counted)
             if self.special_tokens.end is not None:
                 answers = self._answers.setdefault(name, AnswerEnds(name, self.special_tokens.controls))
-                answers.add_conversations(labels, counted, np.ones_like(counted) if real is None else real, starts)
+                real_tokens = np.ones_like(counted) if real is None else real
+                answers.add_conversations(labels, counted, real_tokens, starts, follows_prompt)
         self._add_loss(name, labels, counted, counted.size if real is None else int(real.sum()))
         if labels.values.dtype.kind == "f":
             return

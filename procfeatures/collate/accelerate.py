@@ -60,7 +60,8 @@ class Dispatch:
         batch = {name: ((),) * value if isinstance(value, bool) else value for name, value in batch.items()}
         for name, value in batch.items():
             has_rows = isinstance(value, torch.Tensor) and value.shape[:1] == (size,)
-            if not (has_rows or isinstance(value, tuple)) or (name == "position_ids" and value.ndim > 2):
+            has_more_axes = name in ("position_ids", "attention_mask") and len(getattr(value, "shape", ())) > 2
+            if not (has_rows or isinstance(value, tuple)) or has_more_axes:
                 raise ProcFeaturesError(
                     f"Trainer cuts the tensors of a stream's batches by rows, which would spoil column {name!r}. {_FIX}"
                 )

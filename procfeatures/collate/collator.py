@@ -18,13 +18,17 @@ from procfeatures.collate.decoder_labels import DecoderLabels
 from procfeatures.collate.image_targets import collate_target
 from procfeatures.collate.infer_roles import RoleInference, check_one_label_column
 from procfeatures.collate.media import Media
+from procfeatures.collate.media_packs import needs_own_mask, place_media_positions, row_with_media, with_own_mask
 from procfeatures.collate.media_probe import learn_rules
 from procfeatures.collate.model_profile import ModelProfile
+from procfeatures.collate.model_runner import Runner
 from procfeatures.collate.pack_guard import GUARD_KEY
+from procfeatures.collate.packed_attention import NeedsModel
 from procfeatures.collate.padding_planner import PaddingPlanner, profile_for
 from procfeatures.collate.prompts import Prompts
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.collate.tokens import Tokens
+from procfeatures.columns.packs import document_feature, entries_of, is_by_document
 from procfeatures.columns.roles import DECODER, IGNORED, LABELS, LOSS_MASKS, MAIN, Group, Role, RoleKind, media_in
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import HFProcessor
@@ -95,6 +99,7 @@ class Collator:
         parts = {} if processor is None else parts_of(processor)
         rules = {} if processor is None else learn_rules(processor, sample.features)
         special_tokens = SpecialTokens(parts.get("text"))
+        given = model
         if model is not None and not isinstance(model, ModelProfile):
             model = profile_for(model, processor, special_tokens, sample, padding_free)
         info = None if model is None else model.info
@@ -123,8 +128,26 @@ class Collator:
         self._tokens: dict[Group, Tokens] = {}
         self._placeholders = placeholder_ids(processor) if media_in(sample.features) else []
         self._parent_dispatch: Dispatch | None = None
+        self._has_tried_media = False
+        self._media_need_mask = False
         self._steps: dict[tuple[str, ...], _Steps] = {}
+        # Qwen's processors make a grid for each image, and their models count positions along its axes.
+        self._needs_axes = info is None and any(name.endswith("grid_thw") for name in rules)
         self._infer_roles(sample)
+        if sample.by_document and isinstance(given, torch.nn.Module) and not isinstance(dataset, DataSample):
+            self._try_media_packs(given, dataset, sample.by_document, special_tokens)
+
+    def _try_media_packs(
+        self, model: torch.nn.Module, dataset: Data, columns: list[str], special: SpecialTokens
+    ) -> None:
+        row = row_with_media(splits_of(dataset).values())
+        if row is None:
+            raise ProcFeaturesError(
+                "The model must be tried on a pack with media, and none was found. Shuffle a stream so that one comes "
+                "early, or remove the empty columns before pack."
+            )
+        self._has_tried_media = True
+        self._media_need_mask = needs_own_mask(Runner.of(model), self, row, columns, special)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not len(rows):
@@ -141,7 +164,15 @@ class Collator:
     def _cells(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Cells]:
         names = [name for name, value in rows[0].items() if name in LABELS or not isinstance(value, str)]
         names = [name for name in names if name != GUARD_KEY and self.takes(name)]
-        return {name: Cells.of([row[name] for row in rows], self._features.get(name)) for name in names}
+        return {name: self._column_cells(name, [row[name] for row in rows]) for name in names}
+
+    def _column_cells(self, name: str, values: list) -> Cells:
+        feature = self._features.get(name)
+        return (
+            Cells.of(entries_of(values), document_feature(feature))
+            if is_by_document(values[0])
+            else Cells.of(values, feature)
+        )
 
     def _choose_steps(self, columns: Mapping[str, Cells]) -> _Steps:
         names = tuple(name for name, cells in columns.items() if not cells.absent)
@@ -168,6 +199,8 @@ class Collator:
         named = {_model_name(name, batch): self._tensor(name, value, columns) for name, value in batch.items()}
         if self._padding_free and "labels" not in named:
             named["labels"] = self._labels_from_ids(named)
+        if "use_cache" in named:
+            named = self._finish_packs(named)
         if self._is_contrastive and "input_ids" in named and media_in(named):
             named["return_loss"] = True
         dispatch = self._dispatch()
@@ -175,6 +208,19 @@ class Collator:
         if dispatch is None:
             return named
         return dispatch.prepare(named, self._fills, self._profile)
+
+    def _finish_packs(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Refuse packs that only a model's trial could vouch for, and give media their positions or their mask."""
+        has_media = any(self.roles[name].kind is RoleKind.BY_DOCUMENT for name in media_in(batch))
+        if self._needs_axes or (has_media and not self._has_tried_media):
+            raise NeedsModel(
+                "Models that take media differ in how they keep the rows of a pack apart, and some cannot. Make the "
+                "Collator with these packs, and with model=."
+            )
+        if self._model_info is None or not has_media:
+            return batch
+        place_media_positions(batch, self._model_info)
+        return with_own_mask(batch, self._model_info) if self._media_need_mask else batch
 
     def __getstate__(self) -> dict[str, object]:
         """Send the dispatcher's settings along, because a spawned worker cannot see the loader that started it."""
@@ -239,7 +285,9 @@ class Collator:
 
     def _labels_from_ids(self, batch: dict[str, Any]) -> torch.Tensor:
         """Labels for a batch of documents that has none. Its loss masks are taken out of it, and applied."""
-        ignored = batch["position_ids"] == 0
+        positions = batch["position_ids"]
+        ignored = (positions if positions.ndim == 2 else positions[0]) == 0
+        ignored |= torch.isin(batch["input_ids"], torch.tensor(self._placeholders, dtype=torch.int64))
         for name in filter(self.roles.__contains__, LOSS_MASKS):
             if name not in batch:
                 raise ProcFeaturesError(
@@ -262,6 +310,7 @@ class Collator:
         """`padding_free=True` can join only the columns that have a value for each token of one text."""
         others = [n for n, role in self.roles.items() if role.kind is RoleKind.TOKEN_INDEX or role.group != MAIN]
         others = [name for name in others if name in sample.features and self.takes(name)]
+        others = [name for name in others if name not in sample.by_document]
         others = [name for name in others if sample.rank(name) or _model_name(name, self.roles) == "labels"]
         if "input_ids" not in sample.features or sample.rank("input_ids") != 1:
             raise ProcFeaturesError("padding_free=True needs a column 'input_ids' with one text in each row.")

@@ -6,13 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 
 import numpy as np
-from datasets import List, Value
+from datasets import Features, List, Value
 
 from procfeatures.collate.cells import Cells
 from procfeatures.collate.class_names import check_same_classes
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.columns.compact import CompactRow, expanded
 from procfeatures.columns.features import innermost, is_string
+from procfeatures.columns.packs import (
+    by_document_feature,
+    document_feature,
+    entries_of,
+    is_by_document,
+    shares_prefixes,
+)
 from procfeatures.columns.roles import Group, groups_in
 from procfeatures.columns.shapes import rank_of
 from procfeatures.columns.views import has_numbers, tensor_leaf
@@ -30,7 +37,10 @@ class DataSample:
     """Rows are read by calling `sample`: at most once, and only if the features alone do not decide a role."""
 
     def __init__(self, features: Mapping[str, Feature], sample: Callable[[], Sequence[Row]]) -> None:
-        self.features = features
+        self.features = {name: document_feature(feature) for name, feature in features.items()}
+        #: The columns of packs that have an entry for each document. `features` describes one entry.
+        self.by_document = [name for name, feature in features.items() if is_by_document(feature)]
+        self.features |= expanded(Features({name: self.features[name] for name in self.by_document}))
         self._read_rows = sample
         #: The columns that mapping made of a target text.
         self.targets: frozenset[str] = frozenset()
@@ -101,6 +111,11 @@ class DataSample:
             return [row != 0 for row in self.token_sequences(name, mask)]
         return [~special_tokens.padded(ids) for ids in self.token_sequences(name, group.ids)]
 
+    def trees(self) -> list[bool]:
+        """Whether each sampled row is a pack that shares prefixes."""
+        are_packs = {"input_ids", "position_ids"} <= self.features.keys() and self.rank("input_ids") == 1
+        return list(map(shares_prefixes, self._rows)) if are_packs else [False]
+
     def varies(self, ids: str) -> bool:
         """Whether the sampled rows differ in their number of tokens."""
         return len(set(map(len, self.token_sequences(ids, ids)))) > 1
@@ -145,6 +160,8 @@ def _feature_of(cells: Cells) -> Feature:
     """A feature with the rank and the kind of dtype that these values have."""
     value = next((row for row in cells.rows if row is not None), None)
     depth = 0
+    if is_by_document(value):
+        return by_document_feature(_feature_of(Cells.of(entries_of(cells.rows))))
     if isinstance(value, Mapping):
         return {name: _feature_of(Cells.of([field])) for name, field in value.items()}
     while isinstance(value, list) and value:

@@ -76,6 +76,8 @@ class RoleInference:
         base = name if group is None else group.base(name)
         if name in _BOOKKEEPING or base == "offset_mapping":
             return Role(RoleKind.LEFT_OUT)
+        if name in sample.by_document:
+            return Role(RoleKind.BY_DOCUMENT)
         for target in TARGETS:
             if target.owns(name, sample.features[name], "images" in self.parts, has_tokens=group is not None):
                 return Role(RoleKind.TARGET, target=type(target).__name__)

@@ -63,7 +63,7 @@ def loader(
         collate = Collator(dataset, processor)
     if (
         type(collate) is Collator
-        and not _reads_strings(collate)
+        and not _needs_rows(collate)
         and isinstance(dataset, ProcessedDataset)
         and _has_views(dataset)
     ):
@@ -73,8 +73,9 @@ def loader(
     return torch.utils.data.DataLoader(rows, size, shuffle, collate_fn=collate, **dataloader_kwargs)
 
 
-def _reads_strings(collator: Collator) -> bool:
-    return any(role.kind is RoleKind.CLASS_NAMES for role in collator.roles.values())
+def _needs_rows(collator: Collator) -> bool:
+    """Whether a column is more than one array of numbers for each row."""
+    return any(role.kind in (RoleKind.CLASS_NAMES, RoleKind.BY_DOCUMENT) for role in collator.roles.values())
 
 
 def _has_views(dataset: ProcessedDataset) -> bool:

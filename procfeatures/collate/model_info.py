@@ -105,19 +105,25 @@ class ModelInfo:
     #: Whether the model is inside `DataParallel`, and whether its layers are spread over several devices.
     is_data_parallel: bool = False
     is_spread: bool = False
+    dtype: torch.dtype = torch.float32
+    #: The class of the module that counts positions along time, height and width, as in Qwen's models.
+    position_module: type | None = None
 
     @classmethod
     def of(cls, given: torch.nn.Module) -> ModelInfo:
         model = unwrapped(given)
         adapters = [each for module in given.modules() for each in getattr(module, "peft_config", {}).values()]
         return cls(
-            # FSDP2 gives a model a subclass of its own, which cannot be pickled.
-            next(each for each in type(model).__mro__ if not each.__module__.startswith("torch.")),
+            _own_class(model),
             copy.deepcopy(model.config),
             model.can_generate(),
             has_virtual_tokens=any(each.is_prompt_learning for each in adapters),
             is_data_parallel=isinstance(given, torch.nn.DataParallel),
             is_spread=len({weight.device for weight in model.parameters()}) > 1,
+            dtype=model.dtype,
+            position_module=next(
+                (_own_class(each) for each in model.modules() if hasattr(each, "get_rope_index")), None
+            ),
         )
 
     @property
@@ -139,8 +145,12 @@ class ModelInfo:
         return "other"
 
     @property
+    def attention(self) -> str:
+        return hf_processor.attention_of(self.config.get_text_config())
+
+    @property
     def uses_flash_attention(self) -> bool:
-        return "flash" in hf_processor.attention_of(self.config)
+        return "flash" in self.attention
 
     @property
     def class_numbers(self) -> dict[str, int]:
@@ -199,6 +209,11 @@ class ModelInfo:
         if shift is None or list(inspect.signature(shift).parameters)[1:] != ["pad_token_id", "decoder_start_token_id"]:
             return None
         return shift(labels, self.config.pad_token_id, self.config.decoder_start_token_id)
+
+
+def _own_class(module: torch.nn.Module) -> type:
+    """FSDP2 gives a module a subclass of its own, which cannot be pickled."""
+    return next(each for each in type(module).__mro__ if not each.__module__.startswith("torch."))
 
 
 @cache

@@ -9,9 +9,12 @@ from typing import Literal
 import numpy as np
 import torch
 
+from procfeatures.collate.model_info import ModelInfo
 from procfeatures.collate.model_runner import Runner
-from procfeatures.collate.packed_attention import BOUNDS, as_documents
+from procfeatures.collate.packed_attention import BOUNDS, as_documents, with_axes
 from procfeatures.collate.special_tokens import SpecialTokens
+from procfeatures.collate.tiny_copy import windows_of
+from procfeatures.collate.tree_attention import tree_arguments
 from procfeatures.errors import ProcFeaturesError, cause
 
 #: What a model needs so that rows from a left-padding tokenizer give the same outputs in a batch as alone.
@@ -19,9 +22,10 @@ LeftPadding = Literal["nothing", "positions", "the right side"]
 
 _TOKENS = 6
 _PADS = 5
+_WINDOW = 8  # A branch then sees a part of the prefix.
 # When only another document changes, a sound model's outputs change by 0, or by about 1e-7 if it has experts. Those of
 # models that mix documents changed by at least 6e-4.
-_LEAK = 1e-5
+LEAK = 1e-5
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,10 @@ def try_left_padding(runner: Runner, special_tokens: SpecialTokens) -> PaddingTr
             refilled = _scores(runner, {**left, "input_ids": np.hstack([others[:, :_PADS], ids])})
     except Exception:  # The model needs more than tokens. Nearly every model accepts right padding.
         return PaddingTrial("the right side")
-    errors = {way: _error(scores, alone, at_end=way != "the right side") for way, scores in found.items()}
+    errors = {way: relative_error(scores, alone, at_end=way != "the right side") for way, scores in found.items()}
     enough = max(1e-5, 2 * min(errors.values()))
     needs: LeftPadding = next((way for way, error in errors.items() if error <= enough), "the right side")
-    reads_padding = _error(refilled, found["nothing"][:, -1:], at_end=True) > runner.tolerance
+    reads_padding = relative_error(refilled, found["nothing"][:, -1:]) > runner.tolerance
     return PaddingTrial(needs, reads_padding and needs == "the right side")
 
 
@@ -80,8 +84,8 @@ def try_documents(runner: Runner, special_tokens: SpecialTokens, one_row: bool) 
                 leak = max(leak, packs.leak(alone, rows=2, raises=True))
             except Exception as error:
                 return DocumentsTrial(f"takes only one such row at a time, as with padding_free=True ({cause(error)})")
-        needs_bounds = leak <= runner.tolerance and packs.leak(alone, rows=1, bounds=False) > max(_LEAK, 4 * leak)
-    if leak <= _LEAK:
+        needs_bounds = leak <= runner.tolerance and packs.leak(alone, rows=1, bounds=False) > max(LEAK, 4 * leak)
+    if leak <= LEAK:
         return DocumentsTrial(None, needs_bounds, runner.note)
     if leak <= runner.tolerance and runner.rounds_unevenly and runner.copy_reason is None:
         try:
@@ -90,6 +94,52 @@ def try_documents(runner: Runner, special_tokens: SpecialTokens, one_row: bool) 
             return DocumentsTrial(f"could not be tried, because {error}")
         return try_documents(exact, special_tokens, one_row)
     return DocumentsTrial("was tried on such a row, and does not keep them apart", note=runner.note)
+
+
+def try_trees(runner: Runner, special_tokens: SpecialTokens) -> DocumentsTrial:
+    """Whether the model gives each branch of a prefix tree the outputs that its row has alone."""
+    info = runner.info
+    if info.has_virtual_tokens:
+        return DocumentsTrial("has PEFT's virtual tokens before each row, which the mask does not cover")
+    # Flex attention would have to be compiled for the trial's shapes.
+    is_flex = info.attention == "flex_attention"
+    runners = [] if is_flex or runner.copy_reason else [runner]
+    # Only a copy in float32 shows small errors, and its windows can be made shorter than the trial's rows.
+    if (
+        not runners
+        or info.dtype != torch.float32
+        or runner.rounds_unevenly
+        or windows_of(info.config.get_text_config())
+    ):
+        try:
+            runners.append(runner.of_tiny_copy(runner.copy_reason or "only a copy can show all errors", _WINDOW))
+        except ProcFeaturesError as error:
+            return DocumentsTrial(f"could not be tried, because {error}")
+    for each in runners:
+        if fault := _tree_fault(each, special_tokens):
+            return DocumentsTrial(fault, note=runner.note)
+    return DocumentsTrial(note=runner.note)
+
+
+def _tree_fault(runner: Runner, special_tokens: SpecialTokens) -> str | None:
+    """Run two packs in which a prefix is followed by two branches, and only the first branch differs."""
+    prefix, last, *firsts = (_made_up_ids(runner, special_tokens, seed) for seed in range(4))
+    length = last.shape[1]
+    ids = np.vstack([np.hstack([prefix, first, last]) for first in firsts])
+    positions = np.tile(np.r_[: 2 * length, length : 2 * length], (2, 1))
+    info = ModelInfo.of(runner.model)
+    try:
+        with runner.evaluating():
+            alone = _scores(runner, {"input_ids": np.hstack([prefix, last])})[:, length:]
+            batch = {"position_ids": positions, **with_axes(positions, info), **tree_arguments(positions, info)}
+            batch |= {"labels": ids} if info.takes("labels") else {}  # Some losses read the mask too.
+            one, other = (_scores(runner, {**batch, "input_ids": each.copy()}) for each in (ids, ids[::-1]))
+    except Exception as error:
+        return f"fails on such a pack ({cause(error)})"
+    allowed = runner.tolerance if runner.rounds_unevenly else LEAK
+    if relative_error(one, alone) <= runner.tolerance and relative_error(one, other[:, -length:]) <= allowed:
+        return None
+    return "was tried on such a pack, and gives other outputs than for the rows alone"
 
 
 class _Packs:
@@ -118,9 +168,9 @@ class _Packs:
             if raises:
                 raise
             return np.inf  # The model takes no positions, for example.
-        if one.shape[1:2] != positions.shape[1:] or not _error(one, alone, at_end=True) <= self.runner.tolerance:
+        if one.shape[1:2] != positions.shape[1:] or not relative_error(one, alone) <= self.runner.tolerance:
             return np.inf
-        return _error(one, other[:, -alone.shape[1] :], at_end=True)
+        return relative_error(one, other[:, -alone.shape[1] :])
 
 
 def _made_up_ids(runner: Runner, special_tokens: SpecialTokens, seed: int) -> np.ndarray:
@@ -137,7 +187,7 @@ def _scores(runner: Runner, batch: Mapping[str, object]) -> torch.Tensor:
     return runner(batch).scores
 
 
-def _error(found: torch.Tensor, expected: torch.Tensor, at_end: bool) -> float:
+def relative_error(found: torch.Tensor, expected: torch.Tensor, at_end: bool = True) -> float:
     """The relative difference between `expected` and the same tokens at one end of `found`."""
     length = expected.shape[1]
     found = found[:, -length:] if at_end else found[:, :length]

@@ -43,11 +43,11 @@ class Runner:
         reason = _why_it_cannot_run(given, runner.info)
         return runner if reason is None else runner.of_tiny_copy(reason)
 
-    def of_tiny_copy(self, reason: str) -> Runner:
+    def of_tiny_copy(self, reason: str, window: int | None = None) -> Runner:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                copied = tiny_copy(self.info)
+                copied = tiny_copy(self.info, window)
         except Exception as error:
             raise ProcFeaturesError(f"{reason}, and no tiny copy could be built ({cause(error)})") from error
         return Runner(copied, copied, self.info, reason)
@@ -127,6 +127,8 @@ class Runner:
             return value.to(self._device, self.model.dtype if value.is_floating_point() else None)
         if isinstance(value, Mapping):
             return {name: self._moved(item) for name, item in value.items()}
+        if hasattr(value, "to"):  # flex attention's `BlockMask`
+            return value.to(self._device)
         return [self._moved(item) for item in value] if isinstance(value, list) else value
 
 

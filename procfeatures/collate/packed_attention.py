@@ -3,11 +3,16 @@
 import numpy as np
 
 from procfeatures.collate.model_info import ModelInfo
+from procfeatures.errors import ProcFeaturesError
 
 #: The arguments that tell flash attention where documents start, and how long the longest is.
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 #: The argument that numbers each token's document within its row. Convolution kernels start again where it changes.
 DOCUMENT_INDEX = "seq_idx"
+
+
+class NeedsModel(ProcFeaturesError):
+    """The error for packs that can be batched only for a known model."""
 
 
 def restarts(positions: np.ndarray, real: np.ndarray) -> np.ndarray:
@@ -35,4 +40,9 @@ def as_documents(positions: np.ndarray, model: ModelInfo | None) -> dict[str, ob
         longest = int(np.diff(bounds).max(initial=0))
         arguments.update(zip(BOUNDS, (bounds, bounds.copy(), longest, longest), strict=True))
         arguments[DOCUMENT_INDEX] = starts.cumsum(-1, np.int32) - 1
-    return arguments
+    return {**arguments, **with_axes(positions, model)}
+
+
+def with_axes(positions: np.ndarray, model: ModelInfo | None) -> dict[str, np.ndarray]:
+    """Qwen's models find documents only if the text's positions come before those for time, height and width."""
+    return {} if model is None or model.position_module is None else {"position_ids": np.stack([positions] * 4)}

@@ -34,7 +34,8 @@ def profile_for(
         model,
         processor,
         padding_free=padding_free,
-        has_packs=has_positions or DOCUMENT_LENGTHS in sample.features,
+        has_packs=(has_positions or DOCUMENT_LENGTHS in sample.features) and not all(sample.trees()),
+        has_trees=any(sample.trees()),
         may_pad_left=special.pads_left or are_prompts,
     )
 
@@ -55,6 +56,7 @@ class PaddingPlanner:
         self.model_info = None if profile is None else profile.info
         self._padding_trial = None if profile is None else profile.padding
         self._documents_trial = None if profile is None else profile.documents
+        self._trees_trial = None if profile is None else profile.trees
         self._left_padding_needs = None if self._padding_trial is None else self._padding_trial.needs
         self.full_length = full_length(self.model_info, processor)
 
@@ -80,7 +82,10 @@ class PaddingPlanner:
         has_documents = _has_documents(group, sample, special_tokens)
         error = self._documents_error(group)
         has_documents |= self.padding_free or group.column(DOCUMENT_LENGTHS) in sample.features
-        if has_documents and error:
+        trees_error = self._trees_error()
+        if group == MAIN and any(sample.trees()) and trees_error and self.model_info is not None:
+            raise ProcFeaturesError(trees_error)
+        if has_documents and error and not all(sample.trees()):
             raise ProcFeaturesError(error)
         needs: LeftPadding = "the right side"
         may_pad_left = group != DECODER and not has_documents
@@ -100,6 +105,7 @@ class PaddingPlanner:
             always_masks=takes_mask and (has_mask or sample.varies(group.ids)),
             has_documents=has_documents,
             documents_error=error,
+            trees_error=trees_error,
             padding_free=self.padding_free or (has_documents and self._keeps_padding_from_experts()),
         )
         if self.full_length is not None:
@@ -150,6 +156,15 @@ class PaddingPlanner:
         if self.model_info is not None and group == MAIN:
             return self.model_info.takes("attention_mask")
         return "attention_mask" in special_tokens.tokenizer.model_input_names
+
+    def _trees_error(self) -> str | None:
+        found = "These packs share prefixes, so they need an attention mask of their own."
+        if self.model_info is None or self._trees_trial is None:
+            return f"{found} Make the Collator with these packs, and with model=."
+        if self._trees_trial.fault is None:
+            return None
+        note = f" {self._trees_trial.note}" if self._trees_trial.note else ""
+        return f"{found} {self.model_info.name} {self._trees_trial.fault}.{note} Or pack without share_prefixes."
 
     def _documents_error(self, group: Group) -> str | None:
         found = f"Column {group.column('position_ids')!r} starts again within a row, so rows hold several documents."

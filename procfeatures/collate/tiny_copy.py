@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _WIDTHS = re.compile(r"hidden_size$|embed(ding)?_(dim|size)$|_proj_dim$|^(d_model|n_embd|dim|lru_width)$")
 _HEADS = re.compile(r"^(n|num)_(kv_|key_value_)?heads?$|attention_heads$")
+_WINDOWS = re.compile(r"window(_size)?$|^attention_chunk_size$")
 _SMALL_HEADS = 2
 # The most that these other settings keep. None of them has to match the width.
 _LIMITS = {
@@ -32,8 +33,11 @@ _LIMITS = {
 _MOST_WEIGHTS = 400_000_000
 
 
-def tiny_copy(info: ModelInfo) -> Model:
-    """A float32 model on the CPU with the same layers, vocabulary and head size, and only two heads."""
+def tiny_copy(info: ModelInfo, window: int | None = None) -> Model:
+    """A float32 model on the CPU with the same layers, vocabulary and head size, and only two heads.
+
+    With `window`, the layers that see only nearby tokens see that many.
+    """
     config = copy.deepcopy(info.config)
     parts = list(_configs(config))
     widths: dict[int, int] = {}
@@ -44,7 +48,9 @@ def tiny_copy(info: ModelInfo) -> Model:
             widths.setdefault(width, round_up(width // heads * _SMALL_HEADS, 4))  # Kernels want aligned rows.
     for part in parts:
         _narrow(part, widths)
-        if info.uses_flash_attention:
+        if window is not None:
+            vars(part).update(dict.fromkeys(windows_of(part), window))
+        if info.uses_flash_attention or info.attention == "flex_attention":
             hf_model.set_attention(part, "eager")
     with keep_random_state():
         torch.default_generator.manual_seed(0)
@@ -54,6 +60,12 @@ def tiny_copy(info: ModelInfo) -> Model:
             raise ProcFeaturesError(f"a narrow copy of it would still have {weights:,} weights")
         with torch.device("cpu"):
             return info.cls(config).float()
+
+
+def windows_of(config: PretrainedConfig) -> list[str]:
+    """The settings that limit how far back some layers of a language model see."""
+    is_text = hasattr(config, "vocab_size")
+    return [name for name, value in vars(config).items() if is_text and type(value) is int and _WINDOWS.search(name)]
 
 
 def _configs(config: PretrainedConfig) -> Iterator[PretrainedConfig]:

@@ -9,8 +9,10 @@ import numpy as np
 
 from procfeatures.collate.cells import Cells
 from procfeatures.collate.model_info import ModelInfo
-from procfeatures.collate.packed_attention import DOCUMENT_INDEX, as_documents, restarts
+from procfeatures.collate.packed_attention import DOCUMENT_INDEX, NeedsModel, as_documents, restarts, with_axes
 from procfeatures.collate.special_tokens import SpecialTokens
+from procfeatures.collate.tree_attention import tree_arguments
+from procfeatures.columns.packs import unmarked
 from procfeatures.columns.padding import Padding, check_arrays, pad_and_join
 from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, IGNORED, MAIN, Group, Role, RoleKind
 from procfeatures.columns.views import stack
@@ -39,6 +41,7 @@ class Tokens:
     #: Whether the rows are known to hold several documents, and the error to raise for such rows, if any.
     has_documents: bool
     documents_error: str | None
+    trees_error: str | None
     #: Whether all rows are joined into one.
     padding_free: bool
     are_prompts: bool = False
@@ -107,6 +110,10 @@ class Tokens:
             return kept
         lengths = columns[self.group.ids].lengths(self.group.ids)
         documents = self.group.column(DOCUMENT_LENGTHS)
+        if any(len(row) and row[0] < 0 for row in columns[self.group.ids].rows):
+            raise ProcFeaturesError(
+                f"These packs share prefixes, and lack the column {self._positions!r} that shows how."
+            )
         if documents in columns:
             rows = [np.concatenate([np.arange(length) for length in row]) for row in columns[documents].rows]
         elif self._positions in roles or documents in roles:
@@ -191,14 +198,19 @@ class Tokens:
     def _as_documents(
         self, batch: dict[str, np.ndarray], roles: Mapping[str, Role], real: np.ndarray, starts: np.ndarray
     ) -> dict[str, object]:
-        if self.documents_error:
-            raise ProcFeaturesError(self.documents_error)
         positions = batch[self._positions]
+        are_trees = self.group == MAIN and bool((batch[MAIN.ids][positions == 0] < 0).any())
+        if error := self.trees_error if are_trees else self.documents_error:
+            raise NeedsModel(error) if are_trees and self.model is None else ProcFeaturesError(error)
         positions[~real] = 0  # Each padding token is a document of its own.
         batch.pop(self._mask, None)
         for name in batch:
             if roles[name].kind is RoleKind.NEXT_TOKENS:
                 batch[name][starts] = IGNORED
+        if are_trees:
+            assert self.model is not None
+            batch[MAIN.ids] = unmarked(batch[MAIN.ids])
+            return {**batch, **with_axes(positions, self.model), **tree_arguments(positions, self.model)}
         return {**batch, **(as_documents(positions, self.model) if self.group == MAIN else {})}
 
     def _collate_choices(self, columns: Mapping[str, Cells], roles: Mapping[str, Role]) -> dict[str, object]:

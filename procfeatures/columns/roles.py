@@ -65,6 +65,8 @@ class RoleKind(Enum):
     #: Labels that are located on an image and are padded with it, such as boxes and masks. Their `Target` batches them.
     TARGET = auto()
 
+    #: The media of a pack's documents, and what goes with them. They are batched as those of single rows would be.
+    BY_DOCUMENT = auto()
     #: Batched as the processor does it, or else stacked.
     OTHER = auto()
     #: No model takes it.

@@ -120,12 +120,13 @@ def open_remote(path: str, storage_options: Mapping[str, Any], tokens: Mapping[s
     )
 
 
-def note_target_column(dataset: Dataset | IterableDataset, column: str) -> None:
+def note_target_column(dataset: Dataset | IterableDataset, column: str | None) -> None:
     """Record that a column holds the tokens of a target text.
 
     This goes into the dataset's info and not its features, which must stay equal for datasets to be concatenated.
     """
-    dataset.info.supervised_keys = SupervisedKeysData(_TARGET_INPUT, column)
+    dataset._info = copy.copy(dataset.info)  # It may be the source's too.
+    dataset.info.supervised_keys = None if column is None else SupervisedKeysData(_TARGET_INPUT, column)
 
 
 def target_column(dataset: Dataset | IterableDataset) -> str | None:

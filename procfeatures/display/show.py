@@ -9,7 +9,8 @@ import numpy as np
 from datasets import ClassLabel, Dataset, Features
 
 from procfeatures.collate.collator import Collator
-from procfeatures.columns.roles import IGNORED, LABELS, Group, RoleKind
+from procfeatures.columns.packs import rows_in, shares_prefixes
+from procfeatures.columns.roles import DOCUMENT_LENGTHS, IGNORED, LABELS, Group, RoleKind
 from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.compat.hf_stream import Row
@@ -86,16 +87,16 @@ class _Viewer:
         parts = parts_of(processor)
         self.collator = Collator(dataset, processor)
         self.tokenizer = parts.get("text")
+        self.is_multimodal = len(parts) > 1
         self.roles = self.collator.roles
         self.figures = MediaFigures(parts, self.roles, self.collator.target_settings)
 
     def blocks(self, row: Row, features: Features) -> Iterator[Block]:
         row = {name: value for name, value in row.items() if value is not None and self.collator.takes(name)}
-        for name in row:
-            if "pixel_values" in name or name.endswith("patches"):
-                yield self.figures.pixels(name, row)
-            elif name.endswith(("input_values", "input_features")):
-                yield self.figures.audio(name, row)
+        if {DOCUMENT_LENGTHS, "position_ids"} <= row.keys() and (self.is_multimodal or shares_prefixes(row)):
+            yield from self._rows_of_pack(row)
+            return
+        yield from self._media(row)
         kinds = {name: role.kind for name, role in self.roles.items() if name in row}
         # Collating changes labels: it removes the loss from padding, for example. Only a model can number class names.
         batch = self.collator([{name: row[name] for name in row if kinds.get(name) is not RoleKind.CLASS_NAMES}])
@@ -111,6 +112,23 @@ class _Viewer:
         yield Figure(
             f"Tensors: {', '.join(shapes)}" if shapes else "No tensors. Pass the result of map_with_processor."
         )
+
+    def _media(self, row: Row) -> Iterator[Block]:
+        for name in row:
+            if "pixel_values" in name or name.endswith("patches"):
+                yield self.figures.pixels(name, row)
+            elif name.endswith(("input_values", "input_features")):
+                yield self.figures.audio(name, row)
+
+    def _rows_of_pack(self, pack: Row) -> Iterator[Block]:
+        """Each row of a pack with its media, and without the tokens that it shares with an earlier row."""
+        lengths = to_numpy(pack[DOCUMENT_LENGTHS]).tolist()
+        for number, (row, own) in enumerate(zip(rows_in(pack), lengths, strict=True)):
+            yield from self._media({name: value for name, value in row.items() if value is not None})
+            shared = len(row["input_ids"]) - own
+            title = f"document {number}, after {shared:,} shared tokens" if shared else f"document {number}"
+            labels = row["labels"][shared:] if "labels" in row else None
+            yield passage(title, self.tokenizer, row["input_ids"][shared:], labels)
 
     def _texts(self, name: str, batch: Mapping[str, object]) -> Iterator[Block]:
         """The passages for a column of ids. A multiple-choice row has several."""

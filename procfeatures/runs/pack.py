@@ -3,38 +3,35 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-from datasets import Audio, Dataset, Features, Image, IterableDataset, List, Value, Video
+import pyarrow.compute as pc
+from datasets import Dataset, Features, IterableDataset
 
 from procfeatures.cache.key import cache_root
 from procfeatures.cache.manifest import Manifest, describe_source
 from procfeatures.cache.packs import cached_packs
 from procfeatures.cache.source_hash import fingerprint
-from procfeatures.collate.data_sample import is_numeric
 from procfeatures.collate.pack_guard import GUARD_KEY, Guard
 from procfeatures.columns.arrays import list_lengths
-from procfeatures.columns.features import innermost
-from procfeatures.columns.read_dtypes import with_read_dtypes
-from procfeatures.columns.roles import DOCUMENT_LENGTHS, LABELS, TOKEN_INDICES, media_in
-from procfeatures.columns.shapes import loosen, rank_of
-from procfeatures.columns.views import tensor_leaf
+from procfeatures.columns.packs import BY_DOCUMENT
+from procfeatures.columns.roles import DOCUMENT_LENGTHS, media_in
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.hf_stream import Row, TableFunction
-from procfeatures.errors import ProcFeaturesError, logger
+from procfeatures.errors import ProcFeaturesError
 from procfeatures.read.base import Format
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.read.iterable_dataset import ProcessedStream
-from procfeatures.read.sample import is_stored
-from procfeatures.runs.best_fit import pack_table
+from procfeatures.read.sample import is_stored, sample_rows
 from procfeatures.runs.cached_dataset import CachedDataset
+from procfeatures.runs.pack_columns import PackColumns
+from procfeatures.runs.pack_table import pack_table
 from procfeatures.sources import Source, Split, arrow_rows, features_of, lengths_of, map_stream, take_rows
 
 Overlong = Literal["raise", "split"]
@@ -49,8 +46,8 @@ _WINDOW_ROWS = 1000
 _STREAM_STEP = 50
 # A row takes about as much memory as this many tokens, however few it has.
 _LEAST_ROW_TOKENS = 8
-# These columns describe a row's padding and documents, so they are not copied into the packs.
-_REMADE = ("attention_mask", "position_ids", DOCUMENT_LENGTHS)
+# Media are written this many bytes at a time. A stream's window ends after twice as many.
+_MEDIA_BYTES = 128 << 20
 
 
 class PackedDataset(CachedDataset):
@@ -67,19 +64,43 @@ class _Packer:
     split: Split
     max_length: int
     overlong: Overlong
-    #: The source's columns that have a value for each token, and those of them that the packs keep.
-    read: tuple[str, ...]
-    kept: tuple[str, ...]
+    share_prefixes: bool
+    columns: PackColumns
     features: Features
 
     def __call__(self, table: pa.Table, first: int) -> pa.Table:
-        table = table.select(self.read)
-        self.check({name: list_lengths(table[name]) for name in self.read}, first)
+        """The packs of one window of a stream."""
+        media = table.select(self.columns.by_document)
+        return pa.concat_tables(self.tables(table, first, media.to_batches(), np.arange(len(table))))
+
+    def tables(
+        self, table: pa.Table, first: int, media: Sequence[pa.RecordBatch], places: np.ndarray
+    ) -> Iterator[pa.Table]:
+        """The packs of a window, whose rows' media are at `places`. Only a few packs' media are in memory at once."""
+        table = table.select(self.columns.per_token)
+        self.check({name: list_lengths(table[name]) for name in self.columns.per_token}, first)
+        self._check_not_shared(table, first)
         if self.overlong == "raise":
-            self._check_fit(table, first)
-        arrays = pack_table(table, self.kept, self.max_length)
+            self._check_fit(table, first, np.arange(len(table)))
+        elif self.columns.by_document:
+            self._check_fit(table, first, np.flatnonzero(_has_media(media)[places]))
+        packs = pack_table(table, self.columns.kept, self.max_length, self.share_prefixes)
         schema = self.features.arrow_schema
-        return pa.Table.from_arrays([arrays[field.name].cast(field.type) for field in schema], schema=schema)
+        tokens = {name: array.cast(schema.field(name).type) for name, array in packs.columns.items()}
+        bounds = packs.columns[DOCUMENT_LENGTHS].offsets.to_numpy()
+        count = len(bounds) - 1
+        if not self.columns.by_document or not count:
+            yield pa.Table.from_pydict(tokens, schema) if count else schema.empty_table()
+            return
+        row_bytes = sum(batch.nbytes for batch in media) / sum(map(len, media))
+        step = max(1, int(_MEDIA_BYTES / max(1, row_bytes * len(packs.sources) / count)))
+        for start in range(0, count, step):
+            own = bounds[start : start + step + 1]
+            entries = take_rows(media, places[packs.sources[own[0] : own[-1]]])
+            whole = {name: _by_document(entries[name], own - own[0]) for name in self.columns.by_document}
+            yield pa.Table.from_pydict(
+                {**{name: tokens[name][start : start + step] for name in tokens}, **whole}, schema
+            )
 
     def check(self, lengths: dict[str, np.ndarray], first: int) -> None:
         tokens = lengths["input_ids"]
@@ -93,46 +114,61 @@ class _Packer:
                     "can be packed. Remove it, or pad such rows with Collator."
                 )
 
-    def _check_fit(self, table: pa.Table, first: int) -> None:
+    def _check_not_shared(self, table: pa.Table, first: int) -> None:
+        if "position_ids" in self.columns.per_token and (pc.min(pc.list_flatten(table["input_ids"])).as_py() or 0) < 0:
+            raise ProcFeaturesError(
+                f"{self._where(first)} and those after it are packs that share prefixes, which cannot be packed again. "
+                "Pack their source instead."
+            )
+
+    def _check_fit(self, table: pa.Table, first: int, rows: np.ndarray) -> None:
         lengths = list_lengths(table["input_ids"])
-        for row in np.flatnonzero(lengths > self.max_length).tolist():
+        fix = ', or pass overlong="split".' if self.overlong == "raise" else ". A row with media is never split."
+        for row in rows[lengths[rows] > self.max_length].tolist():
             length = lengths[row]
-            if "attention_mask" in self.read:
+            if "attention_mask" in self.columns.per_token:
                 length = np.count_nonzero(table["attention_mask"][row].as_py())
             if length > self.max_length:
                 raise ProcFeaturesError(
                     f"{self._where(first + row)}: column 'input_ids' has {length:,} tokens, and a pack holds "
-                    f'{self.max_length:,}. Raise max_length, truncate when mapping, or pass overlong="split".'
+                    f"{self.max_length:,}. Raise max_length, truncate when mapping{fix}"
                 )
 
     def _where(self, row: int) -> str:
         return f"Row {row}" if self.split is None else f"Row {row} of split {self.split!r}"
 
 
-def pack_split(source: Source, split: Split, max_length: int, overlong: Overlong) -> ProcessedDataset | ProcessedStream:
+def _has_media(media: Sequence[pa.RecordBatch]) -> np.ndarray:
+    names = media_in(media[0].schema.names)
+    valid = [[batch[name].is_valid().to_numpy(zero_copy_only=False) for name in names] for batch in media]
+    return np.logical_or.reduce(np.concatenate(valid, axis=1))
+
+
+def _by_document(entries: pa.ChunkedArray, bounds: np.ndarray) -> pa.Array:
+    lists = pa.ListArray.from_arrays(pa.array(bounds, pa.int32()), entries.combine_chunks())
+    return pa.StructArray.from_arrays([lists], [BY_DOCUMENT])
+
+
+def pack_split(
+    source: Source, split: Split, max_length: int, overlong: Overlong, share_prefixes: bool
+) -> ProcessedDataset | ProcessedStream:
     if isinstance(source, Dataset) and not is_stored(source):
         raise ProcFeaturesError(
             "pack needs stored rows or a stream, and these are made as they are read. Leave out lazy=True."
         )
     features = features_of(source)
-    read = _token_columns(features)
-    kept = tuple(name for name in read if name not in _REMADE)
-    made = {name: List(loosen(features[name]).feature) for name in kept}
-    for name in made.keys() & set(LABELS):
-        if innermost(made[name]).dtype.startswith(("bool", "uint")):  # They cannot hold -100.
-            made[name] = List(Value("int64"))
-    made |= {"position_ids": List(Value("int32")), DOCUMENT_LENGTHS: List(Value("int32"))}
-    packer = _Packer(split, max_length, overlong, read, kept, with_read_dtypes(Features(made), {}))
+    columns = PackColumns.of(features, partial(_follows_tokens, source), share_prefixes)
+    packer = _Packer(split, max_length, overlong, share_prefixes, columns, columns.features(features, share_prefixes))
     if isinstance(source, IterableDataset):
         start = partial(_same, packer)
         are_enough = partial(_is_window_full, max_length)
         tables = map_stream(source, features, _STREAM_STEP, packer.features, start, are_enough)
         return ProcessedStream.wrap(tables, Format())
     root = _root(source)
-    source_hash = fingerprint(arrow_rows(source).select_columns(list(read)), root)
-    manifest = Manifest(f"pack({max_length})", describe_source(source), source_hash, len(source))
-    windows = starmap(packer, _windows(source, read, max_length))
-    path, lease = cached_packs(windows, packer.features, manifest, overlong, root)
+    source_hash = fingerprint(arrow_rows(source).select_columns([*columns.per_token, *columns.by_document]), root)
+    call = f"pack({max_length}, share_prefixes=True)" if share_prefixes else f"pack({max_length})"
+    manifest = Manifest(call, describe_source(source), source_hash, len(source))
+    path, lease = cached_packs(_stored_packs(source, packer), packer.features, manifest, overlong, root)
     return PackedDataset.of([path], packer.features, source, lease)
 
 
@@ -140,37 +176,20 @@ def _same(packer: _Packer) -> TableFunction:
     return packer
 
 
-def _token_columns(features: Features) -> tuple[str, ...]:
-    """The columns that must have a value for each token. Columns that only describe a row are left out."""
-    if tensor_leaf(features.get("input_ids")) is None or rank_of(features["input_ids"]) != 1:
-        raise ProcFeaturesError(
-            f"pack needs a column 'input_ids' with a list of tokens in each row, and the columns are {list(features)}. "
-            "Make it with map_with_processor."
-        )
-    vectors: list[str] = []
-    left_out: list[str] = []
-    for name, feature in features.items():
-        is_vector = tensor_leaf(feature) is not None and rank_of(feature) > 0
-        is_media = isinstance(innermost(feature), (Image, Audio, Video)) or name in media_in(features)
-        is_row_label = name in TOKEN_INDICES or (
-            name in LABELS and not is_vector and (name == "labels" or "labels" not in features)
-        )
-        has_extra_axes = name in _REMADE and is_vector and rank_of(feature) > 1
-        is_second_text = name != "input_ids" and "input_ids" in name
-        if is_media or has_extra_axes or (is_numeric(feature) and (is_row_label or is_second_text)):
-            raise ProcFeaturesError(
-                f"Column {name!r} belongs to a whole row and not to its tokens, so it cannot follow them into a pack. "
-                f"If the model does not need it, drop it with remove_columns({name!r}); otherwise pad with Collator."
-            )
-        if name == DOCUMENT_LENGTHS:
-            continue
-        if is_vector:
-            vectors.append(name)
-        else:
-            left_out.append(name)
-    if left_out:
-        logger.info("The packs leave out %s, which describe single rows.", ", ".join(left_out))
-    return tuple(vectors)
+def _follows_tokens(source: Source, name: str) -> bool:
+    """Whether a column of lists is as long as the ids in every row, or in the first rows of a stream."""
+    if isinstance(source, Dataset):
+        return np.array_equal(lengths_of(source, name), lengths_of(source, "input_ids"))
+    rows = sample_rows(source, 8, [name, "input_ids"]).values()
+    return all(row[name] is not None and len(row[name]) == len(row["input_ids"]) for row in rows)
+
+
+def _stored_packs(source: Dataset, packer: _Packer) -> Iterator[pa.Table]:
+    media = source.data.table.select(packer.columns.by_document).to_batches()
+    indices = hf_dataset.indices(source)
+    for window, first in _windows(source, packer.columns.per_token, packer.max_length):
+        rows = np.arange(first, first + len(window))
+        yield from packer.tables(window, first, media, rows if indices is None else indices[rows])
 
 
 def _windows(source: Dataset, columns: tuple[str, ...], max_length: int) -> Iterator[tuple[pa.Table, int]]:
@@ -194,7 +213,8 @@ def _windows(source: Dataset, columns: tuple[str, ...], max_length: int) -> Iter
 def _is_window_full(max_length: int, tables: list[pa.Table]) -> bool:
     ids = [table["input_ids"] for table in tables if not pa.types.is_null(table["input_ids"].type)]
     tokens = sum(list_lengths(each).sum() for each in ids)
-    return sum(map(len, tables)) >= _WINDOW_ROWS or tokens >= _window_tokens(max_length)
+    is_large = tokens >= _window_tokens(max_length) or sum(table.nbytes for table in tables) >= 2 * _MEDIA_BYTES
+    return is_large or sum(map(len, tables)) >= _WINDOW_ROWS
 
 
 def _window_tokens(max_length: int) -> int:

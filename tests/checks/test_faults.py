@@ -254,7 +254,7 @@ def test_a_model_of_ones_own_that_does_not_shift_its_labels():
     assert "does not shift its labels" in check(data, tokenizer, unshifted).problems[0]
 
 
-@pytest.mark.parametrize("name", ["smollm"])
+@pytest.mark.parametrize("name", ["smollm", "smolvlm"])
 def test_labels_are_right_when_control_tokens_are_sanitized(name, request):
     processor = request.getfixturevalue(name)
     tokenizer = getattr(processor, "tokenizer", processor)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as tf
 from conformance import cases, judges, tiny
-from datasets import ClassLabel, Dataset, DatasetDict
+from datasets import ClassLabel, Dataset, DatasetDict, load_from_disk
 
 from procfeatures import Collator, ProcFeaturesError, check, loader, map_with_processor, show
 from procfeatures.collate.model_info import CONTRASTIVE
@@ -85,6 +85,8 @@ def test_splits_that_number_their_classes_differently(bert):
     named = DatasetDict(train=train, test=train.skip(1))
     with pytest.raises(ProcFeaturesError, match=r"Class 0 .* 'cat' in split 'train', and 'cow' in split 'test'"):
         Collator(named.class_encode_column("label"), bert)
+    with pytest.raises(ProcFeaturesError, match="Number all splits alike"):
+        map_with_processor(named.class_encode_column("label"), bert)
     alike = named.cast_column("label", ClassLabel(names=["cat", "cow", "dog"]))
     assert Collator(alike, bert)(list(alike["test"]))["labels"].tolist() == [1, 2]
 
@@ -137,3 +139,18 @@ def test_a_class_for_each_frame_of_audio(wav2vec2):
     assert check(hot.select([0, 0]), wav2vec2, model).problems == []
     with pytest.raises(ProcFeaturesError, match="cannot leave padded frames out of its loss"):
         Collator(hot, wav2vec2, model=model)(list(hot))
+
+
+@pytest.mark.parametrize("how", ["stored", "saved", "lazy", "stream"])
+def test_a_target_that_copies_its_input_is_still_a_target(t5, how, tmp_path):
+    t5.padding_side = "left"
+    source = Dataset.from_dict({"text": cases.TEXTS, "text_target": cases.TEXTS})
+    source = source.to_iterable_dataset() if how == "stream" else source
+    data = map_with_processor(source, t5, lazy=how == "lazy")
+    if how == "saved":
+        data.save_to_disk(tmp_path / "saved")
+        data = load_from_disk(tmp_path / "saved")
+    batch = Collator(data.shuffle(seed=0).take(3), t5)(list(data))
+    assert [row[row != -100].tolist() for row in batch["labels"]] == t5(cases.TEXTS).input_ids
+    assert (batch["labels"][:, 0] != -100).all() and "position_ids" not in batch
+    assert source.info.supervised_keys is None

@@ -19,7 +19,7 @@ import torch
 import transformers
 from support.oracle import same
 
-from conformance import judges
+from conformance import judges, packs
 from conformance.cases import CASES
 from procfeatures import Collator, ProcFeaturesError, loader
 
@@ -79,6 +79,12 @@ def _cast_inputs(dtype, model, args, kwargs):
     return args, {**kwargs, **{name: kwargs[name].to(dtype) for name in inputs}}
 
 
+def _print(name, kind, dtype, faults):
+    print(name, kind, dtype, "WRONG" if faults else "conforms", sep="\t", flush=True)
+    for way, fault in faults.items():
+        print(f"    {way}: {fault[:300]}")
+
+
 def main(patterns):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -91,10 +97,13 @@ def main(patterns):
         for name, dtype in runs:
             faults = check(name, dtype)
             failed += bool(faults)
-            print(name, CASES[name].kind, dtype, "WRONG" if faults else "conforms", sep="\t", flush=True)
-            for way, fault in faults.items():
-                print(f"    {way}: {fault[:200]}")
-    print(f"{len(runs) - failed} of {len(runs)} conform")
+            _print(name, CASES[name].kind, dtype, faults)
+        packed = [name for name in packs.CASES if not patterns or any(pattern in name for pattern in patterns)]
+        for name in packed:
+            faults = packs.check(name)
+            failed += bool(faults)
+            _print(name, "packs", torch.float32, faults)
+    print(f"{len(runs) + len(packed) - failed} of {len(runs) + len(packed)} conform")
     return failed > 0
 
 

@@ -164,5 +164,31 @@ def qwen2_vl():
     return tf.Qwen2VLProcessor(tf.Qwen2VLImageProcessor(), tokenizer, tf.Qwen2VLVideoProcessor())
 
 
+def qwen_vl(family):
+    tokenizer = smollm("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
+    videos = tf.Qwen2VLVideoProcessor() if family == "Qwen2_5_VL" else tf.Qwen3VLVideoProcessor(patch_size=14)
+    return getattr(tf, f"{family}Processor")(tf.Qwen2VLImageProcessor(), tokenizer, videos)
+
+
+def smolvlm():
+    processor = load("HuggingFaceTB/SmolVLM-256M-Instruct")
+    processor.image_processor.size = tf.image_utils.SizeDict(longest_edge=64)
+    processor.image_processor.max_image_size = {"longest_edge": 32}
+    processor.image_seq_len = 1
+    return processor
+
+
+def gemma3():
+    tokenizer = smollm("<start_of_image>", "<end_of_image>", "<image_soft_token>")
+    names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer._set_model_specific_special_tokens(names)
+    return tf.Gemma3Processor(tf.Gemma3ImageProcessor(size={"height": 32, "width": 32}), tokenizer, image_seq_length=4)
+
+
+def qwen2_audio():
+    tokenizer = smollm("<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>")
+    return tf.Qwen2AudioProcessor(tf.WhisperFeatureExtractor(chunk_length=1), tokenizer)
+
+
 def mllama():
     return tf.MllamaProcessor(tf.MllamaImageProcessor(size={"height": 32, "width": 32}), smollm("<|image|>"))

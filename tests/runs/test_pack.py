@@ -112,7 +112,6 @@ def test_a_stream_resumes(assert_same):
     [
         ({"label": [0, 1]}, "'label' belongs to a whole row"),
         ({"image": [PIL.Image.new("RGB", (8, 8))] * 2}, "'image' belongs to a whole row"),
-        ({"pixel_values": np.zeros((2, 3, 2, 2))}, "'pixel_values' belongs to a whole row"),
         ({"labels": [[1, 2, 3], [1]]}, "Row 1: column 'labels' has 1 values for 2 tokens"),
         ({"input_ids": [[1], None]}, "Row 1: column 'input_ids' is None"),
         ({"input_ids": ["a", "b"]}, "needs a column 'input_ids'"),

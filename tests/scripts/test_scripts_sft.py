@@ -31,7 +31,8 @@ def sft(smollm, tmp_path, chats, run, save, write_lines):
 def test_every_way_of_batching_has_one_loss(sft):
     options = {"do_train": False, "per_device_eval_batch_size": 12}
     expected = sft(**options).metrics["eval_loss"]
-    for way in ({"packing": True, "max_length": 200}, {"padding_free": True}, {"streaming": True, "packing": True}):
+    packed = [{"packing": True, "max_length": 200}, {"streaming": True, "packing": True}, {"share_prefixes": True}]
+    for way in (*packed, {"padding_free": True}):
         assert sft(**options, **way).metrics["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
