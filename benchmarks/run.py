@@ -25,6 +25,7 @@ SUITES = {
     "map-gpt2": "chats.text",
     "map-chats": "chats.conversations",
     "map-audio": "mapping.audio",
+    "segments": "segments.segments",
     "small-jobs": "mapping.small_jobs",
     "new-rows": "caching.new_rows",
     "bad-rows": "caching.bad_rows",

@@ -16,6 +16,7 @@ from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.modalities.base import Modality, ReadOptions, decoded
 from procfeatures.modalities.ignored import or_ignore
 from procfeatures.modalities.registry import MEDIA
+from procfeatures.modalities.video import VideoFrames, VideoModality
 from procfeatures.processor import Processor
 
 # The type of a block of content, and the kind of input that it stands for.
@@ -74,7 +75,9 @@ class ChatModality(Modality):
                 )
             for source in [_source(key, block.pop(key)) for key in SOURCES if key in block]:
                 if source is not None:
-                    block[block["type"]] = self.media[kind].load(source, None)
+                    modality = self.media[kind]
+                    samples_frames = isinstance(modality, VideoModality) and not self.reading.for_function
+                    block[block["type"]] = (modality.load_quickly if samples_frames else modality.load)(source, None)
         return self.template.adapt_content(messages)
 
 
@@ -97,6 +100,27 @@ def place_media(messages: list[Message], row: dict[str, Any]) -> None:
             )
         for block, item in zip(empty, items, strict=True):
             block[type] = item
+
+
+def with_sampled_videos(messages: list[Message], videos: Modality | None) -> tuple[list[Message], dict[str, object]]:
+    """Messages in which videos that were sampled when loading are arrays, and the options that tell the processor so.
+
+    Those options hold for a whole call, so the conversation's other videos are sampled here too.
+    """
+    if not any(isinstance(block.get("video"), VideoFrames) for block in _blocks(messages)):
+        return messages, {}
+    assert isinstance(videos, VideoModality)
+    copied = [
+        {**each, "content": list(map(dict, each["content"]))} if is_blocks(each.get("content")) else each
+        for each in messages
+    ]
+    metadata = []
+    for block in _blocks(copied):
+        if "video" in block:
+            video = block["video"] if isinstance(block["video"], VideoFrames) else videos.sampled(block["video"], None)
+            block["video"] = video.pixels
+            metadata.append(dict(video.metadata or {}))
+    return copied, {"do_sample_frames": False, "video_metadata": [metadata]}
 
 
 def without_nulls(value: Any, feature: Feature | None) -> Any:

@@ -31,6 +31,7 @@ from procfeatures.columns.roles import (
 from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat.hf_processor import SubProcessor
 from procfeatures.errors import ProcFeaturesError
+from procfeatures.modalities import segments
 from procfeatures.targets.registry import TARGETS
 
 # Numeric columns that describe a row, and that no model takes.
@@ -78,6 +79,8 @@ class RoleInference:
             return Role(RoleKind.LEFT_OUT)
         if name in sample.by_document:
             return Role(RoleKind.BY_DOCUMENT)
+        if segments.is_known_name(name) and not sample.rank(name) and self.parts.keys() - {"text"}:
+            return Role(RoleKind.LEFT_OUT)  # The times of a segment have been applied.
         for target in TARGETS:
             if target.owns(name, sample.features[name], "images" in self.parts, has_tokens=group is not None):
                 return Role(RoleKind.TARGET, target=type(target).__name__)

@@ -64,7 +64,7 @@ class Modality:
         """Convert one value from `cells`, which is never None, to the form that the processor expects."""
         raise NotImplementedError
 
-    def load_quickly(self, value: Any, feature: Feature) -> object:
+    def load_quickly(self, value: Any, feature: Feature | None) -> object:
         """Like `load`, when only the processor sees the result. It may be in any form that gives the same outputs."""
         return self.load(value, feature)
 

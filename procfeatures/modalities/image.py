@@ -88,7 +88,7 @@ class ImageModality(Modality):
             image = image.convert(mode)
         return self._convert_mode(image)
 
-    def load_quickly(self, value: object, feature: Feature) -> PreparedImage | torch.Tensor:
+    def load_quickly(self, value: object, feature: Feature | None) -> PreparedImage | torch.Tensor:
         """Ordinary files are decoded straight to tensors."""
         is_ordinary = not isinstance(value, (np.ndarray, list, PIL.Image.Image)) and not getattr(feature, "mode", None)
         if not self.takes_tensors or not is_ordinary or self._bands > 3:

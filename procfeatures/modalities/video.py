@@ -48,24 +48,27 @@ class VideoModality(Modality):
     def is_many(self, feature: Feature) -> bool:
         return super().is_many(feature) and not self._is_frames(feature)
 
-    def load_quickly(self, value: Any, feature: Feature) -> np.ndarray | str | VideoFrames:
+    def load_quickly(self, value: Any, feature: Feature | None) -> np.ndarray | str | VideoFrames:
         sampler = self.sampler
         samples_here = sampler.takes_clips or not sampler.processor_samples
         if _is_file(value):
             needs_frames = samples_here or self.reading.for_augment or _has_settings(value, feature)
             if needs_frames or self._may_be_short(value := self.files.local(value)):
-                return self._decode(value, feature, sample_frames=True)
+                return self.sampled(value, feature)
             return self.load(value, feature)
+        if samples_here or sampler.is_short(len(self._in_memory(value, feature))):
+            return self.sampled(value, feature)
+        pixels = self._stacked(self._in_memory(value, feature), feature)
+        return VideoFrames(_channels_first(pixels), None) if self.reading.for_augment else pixels
+
+    def sampled(self, value: Any, feature: Feature | None) -> VideoFrames:
+        """Only the frames that the model is to get. No others are decoded."""
+        if _is_file(value):
+            return self._decode(value, feature, sample_frames=True)
         frames = self._in_memory(value, feature)
-        metadata: dict[str, Any] | None = None
-        if samples_here or sampler.is_short(len(frames)):
-            metadata = {"total_num_frames": len(frames)}
-            metadata["frames_indices"] = sampler.indices(metadata).tolist()
-            frames = [frames[at] for at in metadata["frames_indices"]]
-        pixels = self._stacked(frames, feature)
-        if metadata is None and not self.reading.for_augment:
-            return pixels
-        return VideoFrames(np.moveaxis(pixels, 3, 1) if pixels.shape[3] in (1, 3) else pixels, metadata)
+        indices = self.sampler.indices({"total_num_frames": len(frames)}).tolist()
+        pixels = self._stacked([frames[at] for at in indices], feature)
+        return VideoFrames(_channels_first(pixels), {"total_num_frames": len(frames), "frames_indices": indices})
 
     def load(self, value: Any, feature: Feature | None) -> np.ndarray | str:
         if not _is_file(value):
@@ -161,6 +164,10 @@ def holds_video(feature: Feature, processor: Processor) -> bool:
         return False
     is_list_of_images = isinstance(feature, LISTS) and tensor_leaf(feature) is None
     return bool(processor.frame_options) or not is_list_of_images
+
+
+def _channels_first(pixels: np.ndarray) -> np.ndarray:
+    return np.moveaxis(pixels, 3, 1) if pixels.shape[3] in (1, 3) else pixels
 
 
 def _is_file(value: object) -> bool:

@@ -14,7 +14,7 @@ from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.modalities.base import ColumnMapping, Modality, ReadOptions
 from procfeatures.processor import Processor
 from procfeatures.targets.base import Search, Target
-from procfeatures.targets.masks import no_class
+from procfeatures.targets.ignore_index import no_class
 from procfeatures.targets.objects import from_json
 
 INSTANCE_CLASSES = "instance_id_to_semantic_id"

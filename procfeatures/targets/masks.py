@@ -23,10 +23,10 @@ from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import BadInput, ProcFeaturesError, SchemaError
 from procfeatures.modalities.base import ColumnMapping, Modality, ReadOptions
 from procfeatures.modalities.image import ROTATED, PreparedImage, size_of, upright_image
+from procfeatures.modalities.image_geometry import ImageGeometry
 from procfeatures.processor import Processor
 from procfeatures.targets.base import BatchImages, Findings, Overlay, Search, Size, Target, TargetSettings, largest
-
-_USUAL_IGNORE_INDEX = 255
+from procfeatures.targets.ignore_index import USUAL_IGNORE_INDEX, index_reduces_labels, lacks_index, no_class
 
 
 class SegmentationMaps(Target):
@@ -55,12 +55,16 @@ class SegmentationMaps(Target):
             if argument in row and not isinstance(row[argument], list):
                 check_size(row["images"], row[argument], mapping[argument][0])
 
+    def add_outputs(self, outputs: Row, row: Row, geometry: ImageGeometry) -> None:
+        """Drop the object that is made of 255 by a processor that `augment_options` cannot give an ignore index."""
+        if "class_labels" in outputs and lacks_index(geometry.processor) and index_reduces_labels(geometry.processor):
+            is_object = outputs["class_labels"][0] != USUAL_IGNORE_INDEX
+            outputs.update({name: [outputs[name][0][is_object]] for name in ("class_labels", "mask_labels")})
+
     def augment_options(self, processor: Processor) -> dict[str, object]:
         """Without an ignore index, Mask2Former's processor would make an object of the corners of a rotation."""
-        lacks_one = (
-            "ignore_index" in processor.accepted("images") and processor.setting("images", "ignore_index") is None
-        )
-        return {"ignore_index": _USUAL_IGNORE_INDEX} if lacks_one else {}
+        needs_one = lacks_index(processor) and not index_reduces_labels(processor)
+        return {"ignore_index": USUAL_IGNORE_INDEX} if needs_one else {}
 
     def to_tv_tensors(self, row: Row, size: Size, processor: Processor) -> dict[str, torch.Tensor]:
         from procfeatures.targets.tv_types import class_map_type
@@ -125,14 +129,6 @@ class InstanceMasks(Target):
 
     def overlay(self, name: str, row: Row, size: Size, settings: TargetSettings) -> Overlay:
         return Overlay(regions=instance_regions(row.get("class_labels"), row[name]))
-
-
-def no_class(processor: Processor) -> int:
-    """The value that marks a pixel of a source map as having no class."""
-    if processor.setting("images", "do_reduce_labels"):
-        return 0
-    own = processor.setting("images", "ignore_index")
-    return _USUAL_IGNORE_INDEX if own is None else own
 
 
 def instance_regions(classes: object, masks: Any) -> list[tuple[int, np.ndarray]]:

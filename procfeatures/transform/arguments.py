@@ -168,8 +168,6 @@ class Inputs:
     def _loader(self, column: str, quickly: bool) -> Callable[[object], object]:
         if (modality := self.modalities.get(column)) is None:
             return lambda cell: cell
-        # A chat template takes videos only in the forms that `load` gives.
-        quickly &= not (isinstance(modality, VideoModality) and formats.is_dialogue(self.mapping))
         return partial(self._load, modality, modality.load_quickly if quickly else modality.load, self.features[column])
 
     def arguments(self, table: pa.Table) -> dict[str, list]:

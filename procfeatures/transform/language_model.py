@@ -13,6 +13,7 @@ import torch
 
 from procfeatures.chat.control_tokens import sanitizes
 from procfeatures.chat.formats import REQUIRED, is_dialogue
+from procfeatures.chat.media import with_sampled_videos
 from procfeatures.chat.messages import REASONING, TEXT_BESIDE_CALLS
 from procfeatures.chat.render import RenderedText, Renderer
 from procfeatures.chat.template import UNPROMPTED
@@ -201,7 +202,9 @@ class LanguageCall(ProcessorCall):
         if text.text != text.conversation.text:
             variables = self._as_literal(text)
         arguments = {name: [value] for name, value in variables.items()}
-        return call_with_whole_media(self.processor, {"messages": [text.conversation.messages], **arguments})
+        messages, options = with_sampled_videos(text.conversation.messages, self.inputs.media.get("videos"))
+        processor = self.processor.with_options("videos", **options) if options else self.processor
+        return call_with_whole_media(processor, {"messages": [messages], **arguments})
 
     def _as_literal(self, text: RenderedText) -> dict[str, object]:
         """Variables with which the processor takes the media from the messages, and this text for the template's."""

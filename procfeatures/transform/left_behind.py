@@ -14,6 +14,7 @@ from datasets import Image
 from procfeatures.chat.media import ChatModality
 from procfeatures.columns.features import LISTS, innermost, plain_name
 from procfeatures.columns.views import has_numbers, tensor_leaf, viewer
+from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.tensors import as_tensor
 from procfeatures.errors import BadInput, ProcFeaturesError
@@ -63,7 +64,7 @@ def _on_the_image(
         chunk = rows[column][row : row + 1].combine_chunks()
         cell = viewer(chunk, feature)(0) if has_numbers(feature) else chunk[0].as_py()
         for path, pixels in _pixels_in(column, cell):
-            with suppress(BadInput):  # It is a bad row, which is reported when it is processed.
+            with keep_random_state(), suppress(BadInput):  # A bad row is reported when it is processed.
                 if _covers(pixels, inputs.read(rows[row : row + 1], media, quickly=True)[0]):
                     yield path, "an array or image of the image's size"
 

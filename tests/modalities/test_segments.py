@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from conformance import templates, tiny
 from datasets import Audio, Dataset, DatasetDict, Video
 from torchvision.transforms import v2
 
-from procfeatures import ProcFeaturesError, infer_features, map_with_processor
+from procfeatures import Collator, ProcFeaturesError, infer_features, map_with_processor
 from procfeatures.modalities import size_limits
 
 RATE = 16000
@@ -70,6 +71,7 @@ def test_a_manifest_of_segments_gives_audio_and_labels(way, meeting, wav2vec2):
     options = {"lazy": {"lazy": True}, "augmented": {"augment": lambda wave: wave}}.get(way, {})
     processed = map_with_processor(source.to_iterable_dataset() if way == "stream" else source, wav2vec2, **options)
     assert_spans(processed)
+    assert Collator(processed, wav2vec2)(list(processed)).keys().isdisjoint(["offset", "duration"])
     assert [wav2vec2.tokenizer.decode(row["labels"], group_tokens=False).lower() for row in processed] == TEXTS
 
 
@@ -279,3 +281,34 @@ def test_an_image_processor_gets_the_frames_of_a_file(name, tmp_path, video_file
             map_with_processor(Dataset.from_dict({"movie": [path]}), processor, **options),
             [processor(frames, return_tensors="pt")],
         )
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("columns", "options", "frames"),
+    [
+        ({"start": 2.0, "end": 4.0}, {"fps": 2}, [16, 20, 24, 28]),
+        ({"start": 2.0, "end": 2.25}, {"num_frames": 4}, [16, 16, 17, 17]),
+        ({}, {"num_frames": 96}, np.arange(FRAMES).repeat(2).tolist()),
+    ],
+)
+def test_a_video_in_a_chat_may_be_a_segment_or_short(columns, options, frames, counter):
+    from torchcodec.decoders import VideoDecoder
+
+    def asking(**source):
+        return [{"role": "user", "content": [{"type": "video", **source}, {"type": "text", "text": "What?"}]}]
+
+    processor = tiny.qwen2_vl()
+    processor.chat_template = (templates.FOLDER / "qwen2_5_vl.jinja").read_text()
+    pixels = VideoDecoder(counter).get_frames_at(frames).data.numpy()
+    expected = processor.apply_chat_template(
+        [asking(video=pixels)], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    rows = [
+        {"messages": asking(), "video": counter, **columns},
+        *([] if columns else [{"messages": asking(path=counter)}]),
+    ]
+    for row in rows:
+        (found,) = map_with_processor(Dataset.from_list([row]), processor, processor_kwargs=options)
+        assert torch.equal(found["pixel_values_videos"], expected["pixel_values_videos"])
+        assert torch.equal(found["input_ids"], expected["input_ids"][0])

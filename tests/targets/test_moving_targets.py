@@ -321,6 +321,18 @@ def test_the_corners_of_a_rotation_are_no_object(ignore_index):
     assert row["class_labels"].tolist() == [0, 1, 2] and not row["mask_labels"][:, 0, 0].any()
 
 
+@pytest.mark.newest
+@pytest.mark.parametrize("ignore_index", [None, 255])
+def test_nor_are_they_for_a_processor_whose_ignore_index_shifts_the_classes(ignore_index):
+    eomt = transformers.EomtImageProcessor(size={"shortest_edge": 64, "longest_edge": 80}, ignore_index=ignore_index)
+    plain, rotated = (
+        map_with_processor(scenes(mask=classes_of), eomt, augment=each)[0]
+        for each in (None, v2.RandomRotation((30, 30)))
+    )
+    assert rotated["class_labels"].tolist() == plain["class_labels"].tolist()
+    assert not rotated["mask_labels"][:, 0, 0].any()
+
+
 OTHERS = {
     "edges": lambda array: PIL.Image.fromarray(array[..., 0]),
     "flow": lambda array: array[..., :2].astype(np.float32).tolist(),
