@@ -25,7 +25,7 @@ def segments(bench: Bench) -> None:
             files = [_saved(part, folder / f"{row}.{extension}") for row, part in enumerate(samples.chunk(rows, 1))]
             whole = [_saved(samples, folder / f"whole.{extension}")] * rows
             times = {"offset": [row * SECONDS for row in range(rows)], "duration": [SECONDS] * rows}
-            sources = {"short files": {"audio": files}, "segments": {"audio": whole, **times}}
+            sources: dict[str, dict] = {"short files": {"audio": files}, "segments": {"audio": whole, **times}}
             seconds = bench.interleave(sources, partial(_cpu_seconds, bench, sources), rounds=3)
         bench.report(f"{extension.upper()} at {RATE} Hz for wav2vec2, in CPU time", seconds, rows=rows)
 

@@ -17,6 +17,7 @@ from procfeatures.fastpath.wav_decode import AudioFile
 from procfeatures.modalities import size_limits
 from procfeatures.modalities.audio_truncation import TruncationProbe, noise
 from procfeatures.modalities.base import Modality, ReadOptions
+from procfeatures.modalities.open_recordings import OpenRecordings
 from procfeatures.modalities.segments import Segment
 from procfeatures.processor import Processor
 
@@ -38,6 +39,7 @@ class AudioModality(Modality):
         self.is_stereo = getattr(processor.parts["audio"], "feature_size", None) == 2
         #: False if `function=` or `augment=` gets the audio before the processor does, and may shorten it.
         self.is_passed_directly = not (reading.for_function or reading.for_augment)
+        self._recordings = OpenRecordings()
         self._truncation = TruncationProbe(processor.name, self.rate)
 
     def check(self, column: str, feature: Feature) -> None:
@@ -109,17 +111,20 @@ class AudioModality(Modality):
     def _decode(self, encoded: dict[str, Any], feature: Feature | None, segment: Segment) -> np.ndarray:
         """Decode with the feature's own settings except its rate, because resampling twice would lose quality."""
         own = feature if isinstance(feature, Audio) else Audio()
-        channels = {} if segment.channel is None or not getattr(own, "num_channels", None) else {"num_channels": None}
-        decoder = replace(own, sampling_rate=self.rate or None, decode=True, **channels).decode_example(encoded)
+        channels = getattr(own, "num_channels", None)
+        if channels and segment.channel is not None:
+            own = replace(own, num_channels=None)
+        own = replace(own, sampling_rate=self.rate or None, decode=True)
+        if encoded["bytes"] is None and segment.start > _LEAD_IN:
+            decoder = self._recordings.decoder(encoded["path"], own)
+        else:
+            decoder = own.decode_example(encoded)
         found = decoder.metadata
-        if (
-            self.is_stereo
-            and found.num_channels > 2
-            and segment.channel is None
-            and not getattr(own, "num_channels", None)
-        ):
+        if self.is_stereo and found.num_channels > 2 and not channels and segment.channel is None:
             return self._decode(encoded, replace(own, num_channels=2), segment)
         span = segment.span(found.duration_seconds_from_header)
+        if span is None and segment.start > _LEAD_IN:  # It is cut already, and is read by a decoder of its own.
+            return self._decode(encoded, own, Segment(channel=segment.channel))
         start, end = span or (0, found.duration_seconds_from_header)
         if end is not None and end - start > _WORTH_REFUSING_EARLY:
             size_limits.check_audio(end - start)

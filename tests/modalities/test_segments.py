@@ -1,5 +1,6 @@
 """Segments of audio and video files, clips of videos, and media that are found by their values."""
 
+import pickle
 import wave
 
 import numpy as np
@@ -131,6 +132,25 @@ def test_a_channel_is_picked(channels, tmp_path, raw):
     assert infer_features(source.add_column("channel", ["BBC One", "A"]), raw).unused == ["channel"]
     with pytest.raises(ProcFeaturesError, match=r"Row 1.*a channel from 0 to 1, found 2"):
         map_with_processor(source.add_column("channel", [1, 2]), raw)
+
+
+@pytest.mark.parametrize("extension", ["wav", "flac", "mp3", "m4a"])
+def test_a_segment_does_not_depend_on_those_read_before_it(extension, tmp_path, raw, clip, assert_same):
+    from torchcodec.encoders import AudioEncoder
+
+    file = str(tmp_path / f"a.{extension}")
+    AudioEncoder(torch.from_numpy(clip(12, 44100))[None], sample_rate=44100).to_file(file)
+    starts = [*np.arange(0, 11, 0.7), *np.random.default_rng(0).uniform(0, 11, 20), 0.26, 11.6]
+    source = Dataset.from_dict({"audio": [file] * len(starts), "offset": starts, "duration": [0.4] * len(starts)})
+    together = map_with_processor(source, raw, lazy=True)
+    assert_same(list(together), [pickle.loads(pickle.dumps(together))[row] for row in range(len(starts))])
+
+
+def test_a_recording_that_is_replaced_is_opened_again(meeting, raw):
+    processed = map_with_processor(Dataset.from_list([LAYOUTS["NeMo"](meeting, *s) for s in SPANS]), raw, lazy=True)
+    assert_spans(processed)
+    write_wav(meeting, PCM[:-9, 1])
+    assert_spans(processed, channels=(1, 1))
 
 
 def test_only_the_segment_is_decoded_and_limited(tmp_path, raw, monkeypatch):
