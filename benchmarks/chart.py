@@ -35,8 +35,8 @@ def draw(headlines: Sequence[tuple[str, str, list[float]]], path: Path) -> None:
     ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500]
     axes.set_xticks(ticks, [f"{tick:g}\u00d7" for tick in ticks])
     axes.set(xlim=(min(every) / 1.3, max(every) * 2), ylim=(len(lines) - 0.3, -0.6))
-    axes.set_xlabel("Speed of procfeatures relative to each rival (median and range)")
-    axes.set_yticks(range(len(lines)), [f"against {name}" if speedups else name for name, speedups in lines])
+    axes.set_xlabel("Speed of procfeatures relative to each plain recipe or rival")
+    axes.set_yticks(range(len(lines)), [name for name, _ in lines])
     for text, (_, speedups) in zip(axes.get_yticklabels(), lines, strict=True):
         text.set_fontweight("normal" if speedups else "bold")
     axes.minorticks_off()

@@ -129,8 +129,8 @@ def _process_audio(batch: Any, extractor: Any) -> Any:
     return extractor(clips, sampling_rate=_RATE)
 
 
-def _audio(name: str, format: str, load: Callable[[], Any]) -> Feature:
-    return Feature(name, partial(_clips, format), load, _process_audio, (20, 200))
+def _audio(name: str, format: str, load: Callable[[], Any], rows: int) -> Feature:
+    return Feature(name, partial(_clips, format), load, _process_audio, (20, rows))
 
 
 _MBERT = _tokenizer("google-bert/bert-base-multilingual-cased")
@@ -176,7 +176,7 @@ FEATURES = (
     ),
     Feature("ViT, JPEGs", _photos, samples.vit, _process_images, (20, 300)),
     Feature("ViT, 32x32 PNGs", _thumbnails, _SMALL_VIT, _process_images, (200, 5000)),
-    _audio("Whisper, WAV", "wav", samples.whisper),
-    _audio("wav2vec2, FLAC", "flac", _WAV2VEC2),
-    _audio("wav2vec2, MP3", "mp3", _WAV2VEC2),
+    _audio("Whisper, WAV", "wav", samples.whisper, 200),
+    _audio("wav2vec2, FLAC", "flac", _WAV2VEC2, 1000),
+    _audio("wav2vec2, MP3", "mp3", _WAV2VEC2, 1000),
 )

@@ -107,14 +107,15 @@ class Bench:
         judge("Ratio of times", seconds, goals)
         for goal in goals:
             if goal.headline:
-                self.add_headline(*goal.headline, goal.speedups(seconds))
+                work, rival = goal.headline
+                self.add_headline(work, f"against {rival}", goal.speedups(seconds))
 
-    def add_headline(self, work: str, rival: str, speedups: list[float]) -> None:
+    def add_headline(self, heading: str, line: str, speedups: list[float]) -> None:
         with open(self.folder / "headlines.jsonl", "a") as file:
-            file.write(json.dumps([work, rival, speedups]) + "\n")
+            file.write(json.dumps([heading, line, speedups]) + "\n")
 
     def headlines(self) -> list[tuple[str, str, list[float]]]:
-        """The work, the rival and our speed relative to it as `ratios` gives it, from every suite so far."""
+        """Each heading and line of the chart, and our relative speed as `ratios` gives it, from every suite so far."""
         path = self.folder / "headlines.jsonl"
         return [tuple(json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +29,7 @@ class Interface(NamedTuple):
     name: str
     ours: Way
     plain: Way
-    is_small: bool = False
+    size: str
 
 
 def _ours(feature: Feature, source: Any, processor: Any, folder: Path) -> Dataset:
@@ -82,13 +81,13 @@ def _plain_stream(feature: Feature, source: Dataset, processor: Any, folder: Pat
 
 
 INTERFACES = (
-    Interface("Stored, small", _ours, _plain_map, is_small=True),
-    Interface("Stored", _ours, _plain_map),
-    Interface("`function=`, small", _our_function, _plain_map, is_small=True),
-    Interface("`function=`", _our_function, _plain_map),
-    Interface("Lazy rows", partial(_our_lazy, _read_rows), partial(_plain_lazy, _read_rows)),
-    Interface("Lazy batches", partial(_our_lazy, _read_batches), partial(_plain_lazy, _read_batches)),
-    Interface("Stream", _our_stream, _plain_stream),
+    Interface("Stored, small", _ours, _plain_map, "small"),
+    Interface("Stored, large", _ours, _plain_map, "large"),
+    Interface("`function=`, small", _our_function, _plain_map, "small"),
+    Interface("`function=`", _our_function, _plain_map, "half"),
+    Interface("Lazy rows", partial(_our_lazy, _read_rows), partial(_plain_lazy, _read_rows), "half"),
+    Interface("Lazy batches", partial(_our_lazy, _read_batches), partial(_plain_lazy, _read_batches), "half"),
+    Interface("Stream", _our_stream, _plain_stream, "half"),
 )
 
 
@@ -105,11 +104,14 @@ def use_one_core() -> None:
     torch.set_num_threads(1)
 
 
-def speedup(bench: Bench, trial: Callable[[str], float]) -> str:
-    """The plain recipe's time over ours. `trial` times either of them."""
-    seconds = bench.interleave((OURS, PLAIN), trial, rounds=3)
-    ratio = median(seconds[PLAIN]) / median(seconds[OURS])
-    text = f"{ratio:.0f}" if ratio >= 10 else f"{ratio:#.2g}"
+def speedup(bench: Bench, trial: Callable[[str], float]) -> float:
+    """The plain recipe's time over ours. `trial` times either. Other programs only add time, so the least counts."""
+    seconds = bench.interleave((OURS, PLAIN), trial, rounds=2)
+    return min(seconds[PLAIN]) / min(seconds[OURS])
+
+
+def ratio_text(ratio: float) -> str:
+    text = f"{ratio:.0f}" if ratio >= 9.95 else f"{ratio:#.2g}"
     return text if ratio >= _FLOOR else f"**{text}**"
 
 
@@ -126,18 +128,23 @@ def _row(bench: Bench, feature: Feature, interfaces: Iterable[Interface]) -> lis
     if len(whole) < feature.rows[0]:
         return []
     with bench.scratch() as folder:
-        whole.save_to_disk(folder / "large")
-        whole.take(feature.rows[0]).save_to_disk(folder / "small")
-        small = load_from_disk(folder / "small")
-        large = load_from_disk(folder / "large")
+        sizes = {"small": feature.rows[0], "half": len(whole) // 2, "large": len(whole)}
+        sources = {size: saved(whole.take(rows), folder / size) for size, rows in sizes.items()}
+        small = sources["small"]
         # These calls also import what the timed ones need.
-        ours = _ours(feature, large.take(len(large) // 4), feature.processor(), folder)
+        ours = _ours(feature, sources["half"], feature.processor(), folder)
         plain = _plain_map(feature, small, feature.processor(), folder)
         # TRL's templates also put loss on the newline after an answer.
         names = ["input_ids"] if "messages" in small.column_names else plain.column_names
         check_equal({OURS: _values(ours, names), PLAIN: _values(plain, names)})
-        cells = [_cell(bench, feature, each, small if each.is_small else large) for each in interfaces]
-    return [feature.name, f"{len(small):,} and {len(large):,}", *cells]
+        cells = [_cell(bench, feature, each, sources[each.size]) for each in interfaces]
+    return [feature.name, f"{len(small):,} and {len(whole):,}", *cells]
+
+
+def saved(dataset: Dataset, folder: Path) -> Dataset:
+    """The dataset mapped from a file, as a loaded one is."""
+    dataset.save_to_disk(folder)
+    return load_from_disk(folder)
 
 
 def _values(result: Dataset, names: list[str]) -> list[np.ndarray]:
@@ -152,4 +159,7 @@ def _cell(bench: Bench, feature: Feature, interface: Interface, source: Dataset)
                 0
             ]
 
-    return speedup(bench, trial)
+    ratio = speedup(bench, trial)
+    if interface.size == "large":
+        bench.add_headline("Mapping a large input, in CPU time", feature.name, [ratio])
+    return ratio_text(ratio)

@@ -17,7 +17,7 @@ from datasets import Dataset, Image, load_from_disk
 from features import FEATURES
 from harness import OURS, Bench, drain, folder_bytes, number, table, timed
 from PIL import Image as PILImage
-from short import cpu_seconds, speedup, use_one_core
+from short import cpu_seconds, ratio_text, saved, speedup, use_one_core
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -36,7 +36,8 @@ def jobs(bench: Bench) -> None:
     rows = []
     for group in (_on_a_result, _against_trl, _augmented):
         with bench.scratch() as folder:
-            rows += [[name, speedup(bench, partial(_trial, ours, plain))] for name, ours, plain in group(bench, folder)]
+            for name, ours, plain in group(bench, folder):
+                rows.append([name, ratio_text(speedup(bench, partial(_trial, ours, plain)))])
     table(["Job", "Times faster, in CPU time"], rows)
     commands = ("--help", "cache ls")
     seconds = bench.interleave(commands, _command_seconds, rounds=3)
@@ -73,15 +74,10 @@ def _command_seconds(arguments: str) -> float:
     return timed(partial(subprocess.run, command, check=True, capture_output=True))[0]
 
 
-def _saved(dataset: Dataset, folder: Path) -> Dataset:
-    dataset.save_to_disk(folder)
-    return load_from_disk(folder)
-
-
 def _on_a_result(bench: Bench, folder: Path) -> Iterator[Job]:
     rows = bench.size(10_000, 100)
     tokenizer = samples.bert()
-    source = _saved(_BY_NAME["BERT, English"].source(rows).add_column("label", np.arange(rows) % 2), folder / "source")
+    source = saved(_BY_NAME["BERT, English"].source(rows).add_column("label", np.arange(rows) % 2), folder / "source")
 
     def tokenize(batch: Any, tokenizer: Any) -> Any:
         return tokenizer(batch["text"])
@@ -118,7 +114,7 @@ def _on_a_result(bench: Bench, folder: Path) -> Iterator[Job]:
 def _against_trl(bench: Bench, folder: Path) -> Iterator[Job]:
     for name in ("short chats", "agent chats"):
         feature = _BY_NAME[name]
-        source = _saved(feature.source(feature.rows[0] if bench.quick else feature.rows[1]), folder / name)
+        source = saved(feature.source(feature.rows[0] if bench.quick else feature.rows[1]), folder / name)
         options = {"cache_dir": folder, "load_from_cache_file": False, **feature.options}
         ours = partial(map_with_processor, source, feature.processor(), **options)
         yield f"{name}, against TRL", ours, partial(prepare_with_trl, source, feature.processor(), folder)

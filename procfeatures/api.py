@@ -117,7 +117,7 @@ def map_with_processor(dataset: Data, processor: HFProcessor, **keywords: Unpack
         pipelines = make_pipelines(splits, processor, options)
         results = run_lazy(pipelines)
     else:
-        pipelines = make_pipelines(splits, processor, options)
+        pipelines = make_pipelines(splits, processor, options, are_kept=options.augment is not None)
         augmented = _augmented(pipelines)
         others = {split: pipeline for split, pipeline in pipelines.items() if split not in augmented}
         if options.compact and not others:

@@ -58,14 +58,18 @@ _LARGE_BYTES = 200_000
 _ROWS_TO_TRY = 4
 
 
-def make_pipelines(splits: Mapping[Split, Source], original: HFProcessor, options: Options) -> dict[Split, Pipeline]:
+def make_pipelines(
+    splits: Mapping[Split, Source], original: HFProcessor, options: Options, are_kept: bool = True
+) -> dict[Split, Pipeline]:
+    """`are_kept` says whether the pipelines may run again after the user's call has returned."""
     options.check_augmented_splits(splits)
     features = {split: _source_features(source, options) for split, source in splits.items()}
     _check_ignored(options, features.values())
     first = next(iter(splits))
     parts_of(original)  # Refuse anything that is not a processor before trying to copy it.
     # Work on a copy: calls change a processor's settings, which the user's other threads would see.
-    private = exact_copy(original, original)
+    # Copying a tokenizer's model takes up to a second, and matters only if the user's code gets to change it.
+    private = exact_copy(original, original, share_models=not are_kept and options.function is None)
     try:
         make_transform = choose_transform(private, [(splits[name], features[name]) for name in splits], options)
     except Ambiguous as error:
