@@ -26,26 +26,25 @@ class AnswerEnds:
         self._at_longest = 0
 
     def add_conversations(
-        self, labels: Vectors, counted: np.ndarray, real: np.ndarray, starts: np.ndarray, branches: np.ndarray
+        self, ids: Vectors, counted: np.ndarray, real: np.ndarray | None, positions: np.ndarray
     ) -> None:
-        """Add texts in which answers follow prompts.
-
-        `starts` flags the first token of each document of a pack, and `branches` those that follow a shared prefix.
-        """
-        starts = starts.copy()
-        starts[labels.starts[labels.lengths > 0]] = True
-        documents = np.cumsum(starts)[real]
-        if not documents.size:
+        """Add rows or packs in which answers follow prompts. `counted` flags the tokens that carry loss."""
+        kept = slice(None) if real is None else real
+        rows = np.repeat(ids.rows, ids.lengths)[kept]
+        positions = positions[kept]
+        counted = counted[kept]
+        if not rows.size:
             return
-        lasts = np.flatnonzero(np.diff(documents, append=documents[-1] + 1))
-        lengths = np.diff(lasts, prepend=-1)
-        counted = counted[real]
-        with_loss = np.add.reduceat(counted, lasts - lengths + 1, dtype=np.int64)
-        # Plain text has loss on all but its first token.
-        is_answer = (with_loss > 0) & ((with_loss < lengths - 1) | branches[real][lasts - lengths + 1])
-        is_open = counted[lasts] & ~np.isin(labels.values[real][lasts], self.end_tokens)
-        rows = np.repeat(labels.rows, labels.lengths)[real][lasts]
-        self._add(rows[is_answer], lengths[is_answer], is_open[is_answer])
+        is_first = (np.diff(positions, prepend=-2) != 1) | (np.diff(rows, prepend=-1) != 0)
+        firsts = np.flatnonzero(is_first)
+        lengths = np.diff(firsts, append=len(rows))
+        lasts = firsts + lengths - 1
+        is_word = ~np.isin(ids.values[kept], self.end_tokens)
+        # Plain text has loss on all but its first token and those that stand for media. A shared prefix is a prompt.
+        follows_prefix = (positions[firsts] > 0) & (rows[firsts] == rows[firsts - 1]) & (firsts > 0)
+        has_prompt = np.logical_or.reduceat(is_word & ~counted & ~is_first, firsts) | follows_prefix
+        is_answer = has_prompt & np.logical_or.reduceat(counted, firsts)
+        self._add(rows[firsts][is_answer], lengths[is_answer], (counted & is_word)[lasts][is_answer])
 
     def add_targets(self, labels: Vectors, lengths: np.ndarray) -> None:
         """Add target texts, of a tokenizer that ends every text with one of the end tokens."""

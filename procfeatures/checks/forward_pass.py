@@ -13,7 +13,6 @@ from procfeatures.checks.report import rows_text
 from procfeatures.checks.short_rows import short_rows
 from procfeatures.collate.collator import Collator
 from procfeatures.collate.model_runner import Outputs, Runner
-from procfeatures.collate.packed_attention import BOUNDS, DOCUMENT_INDEX
 from procfeatures.columns.roles import DECODER, IGNORED, MAIN, TOKEN_INDICES, Group, RoleKind, group_of, groups_in
 from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import ProcFeaturesError, cause
@@ -22,7 +21,6 @@ from procfeatures.hashing.equality import same_bits
 Batch = dict[str, Any]
 
 _TOLERANCE = 1e-3
-_FOR_DOCUMENTS = (*BOUNDS, DOCUMENT_INDEX, "use_cache")
 
 
 @dataclass
@@ -90,8 +88,7 @@ class _Trial:
         batch = collator(rows)
         shared = {name: value for name, value in batch.items() if group_of(name, self.groups) is None}
         own = {self.group.base(name): batch[name] for name in batch if group_of(name, self.groups) == self.group}
-        added = _FOR_DOCUMENTS if self.runner.info.takes_any else ()
-        return {name: value for name, value in {**shared, **own}.items() if self.runner.takes(name) or name in added}
+        return self.runner.taken({**shared, **own})
 
     def _loss_problem(self, batches: list[Batch], alone: list[Outputs], where: str) -> str | None:
         scored = [(batch, each) for batch, each in zip(batches, alone, strict=True) if each.loss is not None]

@@ -214,17 +214,14 @@ class Statistics:
             if real is not None:
                 counted[1:] &= real[:-1]
             positions = chunk.vectors.get(group.column("position_ids"))
-            starts = np.zeros_like(counted)
-            follows_prompt = np.zeros_like(counted)
+            depths = np.arange(counted.size) - np.repeat(labels.starts, labels.lengths)
             if positions is not None and positions.values.size == counted.size:
-                starts = (positions.values == 0) | (np.diff(positions.values, prepend=0) < 1)
-                follows_prompt = starts & (positions.values > 0)
-            counted &= ~starts
+                depths = positions.values
+            counted &= depths != 0
             self._add_unknown_targets(name, labels, counted)
             if self.special_tokens.end is not None:
                 answers = self._answers.setdefault(name, AnswerEnds(name, self.special_tokens.controls))
-                real_tokens = np.ones_like(counted) if real is None else real
-                answers.add_conversations(labels, counted, real_tokens, starts, follows_prompt)
+                answers.add_conversations(chunk.vectors[group.ids], counted, real, depths)
         self._add_loss(name, labels, counted, counted.size if real is None else int(real.sum()))
         if labels.values.dtype.kind == "f":
             return

@@ -18,21 +18,21 @@ from procfeatures.collate.decoder_labels import DecoderLabels
 from procfeatures.collate.image_targets import collate_target
 from procfeatures.collate.infer_roles import RoleInference, check_one_label_column
 from procfeatures.collate.media import Media
-from procfeatures.collate.media_packs import needs_own_mask, place_media_positions, row_with_media, with_own_mask
+from procfeatures.collate.media_packs import MediaPacks
 from procfeatures.collate.media_probe import learn_rules
 from procfeatures.collate.model_profile import ModelProfile
 from procfeatures.collate.model_runner import Runner
 from procfeatures.collate.pack_guard import GUARD_KEY
-from procfeatures.collate.packed_attention import NeedsModel
+from procfeatures.collate.packed_attention import labels_from_ids
 from procfeatures.collate.padding_planner import PaddingPlanner, profile_for
 from procfeatures.collate.prompts import Prompts
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.collate.tokens import Tokens
 from procfeatures.columns.packs import document_feature, entries_of, is_by_document
-from procfeatures.columns.roles import DECODER, IGNORED, LABELS, LOSS_MASKS, MAIN, Group, Role, RoleKind, media_in
+from procfeatures.columns.roles import DECODER, LABELS, MAIN, Group, Role, RoleKind, media_in
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import HFProcessor
-from procfeatures.errors import ProcFeaturesError, cannot_collate
+from procfeatures.errors import ProcFeaturesError
 from procfeatures.options import check_count
 from procfeatures.processor import parts_of, placeholder_ids
 from procfeatures.read.sample import has_transform
@@ -128,26 +128,11 @@ class Collator:
         self._tokens: dict[Group, Tokens] = {}
         self._placeholders = placeholder_ids(processor) if media_in(sample.features) else []
         self._parent_dispatch: Dispatch | None = None
-        self._has_tried_media = False
-        self._media_need_mask = False
         self._steps: dict[tuple[str, ...], _Steps] = {}
-        # Qwen's processors make a grid for each image, and their models count positions along its axes.
-        self._needs_axes = info is None and any(name.endswith("grid_thw") for name in rules)
+        self._media_packs = MediaPacks(info, frozenset(sample.by_document), frozenset(rules))
         self._infer_roles(sample)
         if sample.by_document and isinstance(given, torch.nn.Module) and not isinstance(dataset, DataSample):
-            self._try_media_packs(given, dataset, sample.by_document, special_tokens)
-
-    def _try_media_packs(
-        self, model: torch.nn.Module, dataset: Data, columns: list[str], special: SpecialTokens
-    ) -> None:
-        row = row_with_media(splits_of(dataset).values())
-        if row is None:
-            raise ProcFeaturesError(
-                "The model must be tried on a pack with media, and none was found. Shuffle a stream so that one comes "
-                "early, or remove the empty columns before pack."
-            )
-        self._has_tried_media = True
-        self._media_need_mask = needs_own_mask(Runner.of(model), self, row, columns, special)
+            self._media_packs.try_model(Runner.of(given), self, splits_of(dataset).values(), special_tokens)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not len(rows):
@@ -168,11 +153,9 @@ class Collator:
 
     def _column_cells(self, name: str, values: list) -> Cells:
         feature = self._features.get(name)
-        return (
-            Cells.of(entries_of(values), document_feature(feature))
-            if is_by_document(values[0])
-            else Cells.of(values, feature)
-        )
+        if is_by_document(values[0]):
+            return Cells.of(entries_of(values), document_feature(feature))
+        return Cells.of(values, feature)
 
     def _choose_steps(self, columns: Mapping[str, Cells]) -> _Steps:
         names = tuple(name for name, cells in columns.items() if not cells.absent)
@@ -198,9 +181,9 @@ class Collator:
         batch.update(self._media.missing_masks(columns, batch))
         named = {_model_name(name, batch): self._tensor(name, value, columns) for name, value in batch.items()}
         if self._padding_free and "labels" not in named:
-            named["labels"] = self._labels_from_ids(named)
+            named["labels"] = labels_from_ids(named, self.roles, self._placeholders)
         if "use_cache" in named:
-            named = self._finish_packs(named)
+            named = self._media_packs.finish(named)
         if self._is_contrastive and "input_ids" in named and media_in(named):
             named["return_loss"] = True
         dispatch = self._dispatch()
@@ -208,19 +191,6 @@ class Collator:
         if dispatch is None:
             return named
         return dispatch.prepare(named, self._fills, self._profile)
-
-    def _finish_packs(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """Refuse packs that only a model's trial could vouch for, and give media their positions or their mask."""
-        has_media = any(self.roles[name].kind is RoleKind.BY_DOCUMENT for name in media_in(batch))
-        if self._needs_axes or (has_media and not self._has_tried_media):
-            raise NeedsModel(
-                "Models that take media differ in how they keep the rows of a pack apart, and some cannot. Make the "
-                "Collator with these packs, and with model=."
-            )
-        if self._model_info is None or not has_media:
-            return batch
-        place_media_positions(batch, self._model_info)
-        return with_own_mask(batch, self._model_info) if self._media_need_mask else batch
 
     def __getstate__(self) -> dict[str, object]:
         """Send the dispatcher's settings along, because a spawned worker cannot see the loader that started it."""
@@ -283,21 +253,6 @@ class Collator:
                 # A new dict, since another thread may be reading the old one.
                 self._tokens = {**self._tokens, group: self._padding_planner.tokens(group, self.roles, sample)}
 
-    def _labels_from_ids(self, batch: dict[str, Any]) -> torch.Tensor:
-        """Labels for a batch of documents that has none. Its loss masks are taken out of it, and applied."""
-        positions = batch["position_ids"]
-        ignored = (positions if positions.ndim == 2 else positions[0]) == 0
-        ignored |= torch.isin(batch["input_ids"], torch.tensor(self._placeholders, dtype=torch.int64))
-        for name in filter(self.roles.__contains__, LOSS_MASKS):
-            if name not in batch:
-                raise ProcFeaturesError(
-                    f"Column {name!r} says which tokens carry loss, and these rows lack it. Trainer drops the columns "
-                    "that the model does not take. Pass remove_unused_columns=False to TrainingArguments, or map with "
-                    "labels=."
-                )
-            ignored |= batch.pop(name) == 0
-        return batch["input_ids"].masked_fill(ignored, IGNORED)
-
     def _check_no_placeholders(self, columns: Mapping[str, Cells]) -> None:
         """Refuse placeholder tokens whose media are missing. A model would treat them as ordinary tokens."""
         if "input_ids" in columns and any(np.isin(row, self._placeholders).any() for row in columns["input_ids"].rows):
@@ -326,8 +281,8 @@ class Collator:
             return collate_target(target_named(self.roles[name].target), name, columns, self.target_settings)
         if kind is RoleKind.CLASS_NAMES:
             return numbered(name, columns[name].rows, self._model_info)
-        if self._model_info is not None and self._model_info.task == "per frame" and name in LABELS:
-            _check_frames(name, columns[name], self._model_info)
+        if name in LABELS:
+            self._media.check_frame_labels(name, columns[name])
         if kind is RoleKind.CLASSES:
             return self._media.stack(name, columns[name], np.dtype(np.int64))
         if kind is RoleKind.SCORES:
@@ -341,15 +296,6 @@ class Collator:
             return torch.from_numpy(value.astype(np.float32, copy=False) if value.dtype.kind == "f" else value)
         tensor = torch.from_numpy(value)
         return tensor.bfloat16() if name in columns and columns[name].bfloat16 else tensor
-
-
-def _check_frames(name: str, cells: Cells, model: model_info.ModelInfo) -> None:
-    if len(set(cells.lengths(name))) > 1:
-        raise cannot_collate(
-            name,
-            f"has another number of frames in each row, and {model.name} cannot leave padded frames out of its loss. "
-            "Cut the audio to one length. For a loss of your own, store one class a frame, which is padded with -100",
-        )
 
 
 def _model_name(name: str, batch: Mapping[str, object]) -> str:

@@ -16,7 +16,7 @@ from procfeatures.columns.compact import CompactRow
 from procfeatures.columns.padding import check_arrays, pad_and_join, round_up
 from procfeatures.columns.roles import dtypes_of
 from procfeatures.columns.views import stack
-from procfeatures.errors import cannot_collate
+from procfeatures.errors import ProcFeaturesError, cannot_collate
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,15 @@ class Media:
         if rule.rank - rank in (0, 1):
             return self._by_rule(name, cells, rule, rule.rank > rank)
         return self.stack(name, Cells(present), cells.dtype)
+
+    def check_frame_labels(self, name: str, cells: Cells) -> None:
+        """Refuse to pad the one-hot labels of a model that classifies each frame of audio."""
+        if self.model is not None and self.model.task == "per frame" and len(set(cells.lengths(name))) > 1:
+            raise ProcFeaturesError(
+                f"Column {name!r} has another number of frames in each row, and {self.model.name} cannot leave padded "
+                "frames out of its loss. Cut the audio to one length. For a loss of your own, store one class for "
+                "each frame, which is padded with -100."
+            )
 
     def may_pad(self, name: str) -> bool:
         return name in self.rules or (bool(self.rules) and is_mask(name))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from datasets import Dataset
 from procfeatures.collate.model_info import ModelInfo
 from procfeatures.collate.model_probe import LEAK, relative_error
 from procfeatures.collate.model_runner import Runner
-from procfeatures.collate.packed_attention import BOUNDS, DOCUMENT_INDEX
+from procfeatures.collate.packed_attention import FOR_DOCUMENTS, NeedsModel
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.collate.tree_attention import tree_arguments, why_no_trees
 from procfeatures.columns.packs import pack_of, rows_in
@@ -27,10 +28,51 @@ Batch = dict[str, Any]
 
 _STREAMED_PACKS = (1, 4, 64)  # how many packs of a stream are read, in turn, to find one with media
 _EXTRA_TOKENS = 3
-_FOR_DOCUMENTS = (*BOUNDS, DOCUMENT_INDEX, "use_cache")
 
 
-def place_media_positions(batch: Batch, model: ModelInfo) -> None:
+@dataclass
+class MediaPacks:
+    model: ModelInfo | None
+    #: The columns that have an entry for each document, and the outputs of the processor's parts for media.
+    columns: frozenset[str]
+    outputs: frozenset[str]
+    is_tried: bool = False
+    needs_mask: bool = False
+
+    def try_model(
+        self,
+        runner: Runner,
+        collate: Callable[[Sequence[Row]], Batch],
+        sources: Iterable[Source],
+        special: SpecialTokens,
+    ) -> None:
+        """Raises unless the model keeps apart the rows of a batch that `collate` makes."""
+        row = _row_with_media(sources)
+        if row is None:
+            raise ProcFeaturesError(
+                "The model must be tried on a pack with media, and none was found. Shuffle a stream so that one comes "
+                "early, or remove the empty columns before pack."
+            )
+        self.is_tried = True
+        self.needs_mask = _needs_own_mask(runner, collate, row, self.columns, special)
+
+    def finish(self, batch: Batch) -> Batch:
+        """Refuse a batch of packs that only a trial could vouch for, and give media their positions or their mask."""
+        has_media = not self.columns.isdisjoint(batch)
+        # Qwen's processors make a grid for each image, and their models need positions along its axes even for text.
+        needs_axes = self.model is None and any(name.endswith("grid_thw") for name in self.outputs)
+        if needs_axes or (has_media and not self.is_tried):
+            raise NeedsModel(
+                "Models that take media differ in how they keep the rows of a pack apart, and some cannot. Make the "
+                "Collator with these packs, and with model=."
+            )
+        if self.model is None or not has_media:
+            return batch
+        _place_media_positions(batch, self.model)
+        return _with_own_mask(batch, self.model) if self.needs_mask and media_in(batch) else batch
+
+
+def _place_media_positions(batch: Batch, model: ModelInfo) -> None:
     """Fill in the three axes that follow the text's positions with what the model would count for each row alone."""
     if model.position_module is None or not any(name.endswith("grid_thw") for name in batch):
         return
@@ -50,7 +92,7 @@ def place_media_positions(batch: Batch, model: ModelInfo) -> None:
     batch["position_ids"][1:].view(3, -1)[:, counted] = positions[:, mask].to(text.dtype)
 
 
-def row_with_media(sources: Iterable[Source]) -> Row | None:
+def _row_with_media(sources: Iterable[Source]) -> Row | None:
     """The shortest row with media in the first pack that has one."""
     for source in sources:
         if isinstance(source, Dataset):
@@ -64,7 +106,7 @@ def row_with_media(sources: Iterable[Source]) -> Row | None:
     return None
 
 
-def with_own_mask(batch: Batch, model: ModelInfo) -> Batch:
+def _with_own_mask(batch: Batch, model: ModelInfo) -> Batch:
     """The batch with a mask that keeps documents apart, and lets the tokens of one image see each other.
 
     Gemma 3 needs it. Its own mask for a pack looks for every document's images where the first document has them.
@@ -73,22 +115,22 @@ def with_own_mask(batch: Batch, model: ModelInfo) -> Batch:
     is_image = batch["token_type_ids"].numpy() == 1
     starts = is_image & ((positions == 0) | ~np.roll(is_image, 1, axis=1))
     images = np.where(is_image, starts.cumsum(1), 0)
-    return {**_without(batch, _FOR_DOCUMENTS), **tree_arguments(positions, model, images)}
+    return {**_without(batch, FOR_DOCUMENTS), **tree_arguments(positions, model, images)}
 
 
-def needs_own_mask(
+def _needs_own_mask(
     runner: Runner,
     collate: Callable[[Sequence[Row]], Batch],
     row: Row,
     by_document: Collection[str],
     special: SpecialTokens,
 ) -> bool:
-    """Whether the model keeps the rows of a pack apart only `with_own_mask`. Raises if it does in neither way.
+    """Whether the model keeps the rows of a pack apart only `_with_own_mask`. Raises if it does in neither way.
 
     Two packs of one shape end in `row`. Before it is a longer row, whose words, media and their places all differ.
     """
     length = len(row["input_ids"])
-    single = _without(_taken(collate([pack_of([row], by_document)]), runner), ("position_ids", *_FOR_DOCUMENTS))
+    single = _without(_taken(collate([pack_of([row], by_document)]), runner), ("position_ids", *FOR_DOCUMENTS))
     own = np.arange(length)
     extra = np.full(_EXTRA_TOKENS, length - 1)
     firsts = [_with_tokens(row, np.concatenate(parts), by_document) for parts in ((extra, own), (own, extra))]
@@ -96,7 +138,7 @@ def needs_own_mask(
     start = length + _EXTRA_TOKENS
     ways = {False: [one, _with_other_start(other, start, special)]}
     if "token_type_ids" in one and one["position_ids"].ndim == 2 and why_no_trees(runner.info) is None:
-        ways[True] = [with_own_mask(batch, ModelInfo.of(runner.model)) for batch in ways[False]]
+        ways[True] = [_with_own_mask(batch, ModelInfo.of(runner.model)) for batch in ways[False]]
     leaks = {}
     try:
         with runner.evaluating():
@@ -127,8 +169,7 @@ def _without(batch: Batch, names: Collection[str]) -> Batch:
 
 
 def _taken(batch: Batch, runner: Runner) -> Batch:
-    added = _FOR_DOCUMENTS if runner.info.takes_any else ()
-    return {name: value for name, value in batch.items() if name != "labels" and (runner.takes(name) or name in added)}
+    return _without(runner.taken(batch), ["labels"])
 
 
 def _with_other_start(batch: Mapping[str, Any], length: int, special: SpecialTokens) -> Batch:

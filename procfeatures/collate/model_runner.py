@@ -7,11 +7,13 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from procfeatures.collate.model_info import Model, ModelInfo, unwrapped
+from procfeatures.collate.packed_attention import FOR_DOCUMENTS
 from procfeatures.collate.tiny_copy import tiny_copy
 from procfeatures.compat import hf_model
 from procfeatures.compat.global_state import keep_random_state
@@ -79,6 +81,11 @@ class Runner:
         if self.module is self.model or hasattr(self.module, "peft_config"):
             return self.info.takes(name)
         return name in inspect.signature(self.module.forward).parameters
+
+    def taken(self, batch: Mapping[str, object]) -> dict[str, Any]:
+        """The part of a batch that would reach the model under `Trainer`."""
+        added = FOR_DOCUMENTS if self.info.takes_any else ()
+        return {name: value for name, value in batch.items() if self.takes(name) or name in added}
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -1,14 +1,21 @@
 """Keeps attention within each document of a packed row. A document starts where `position_ids` start again."""
 
+from collections.abc import Collection
+from typing import Any
+
 import numpy as np
+import torch
 
 from procfeatures.collate.model_info import ModelInfo
+from procfeatures.columns.roles import IGNORED, LOSS_MASKS
 from procfeatures.errors import ProcFeaturesError
 
 #: The arguments that tell flash attention where documents start, and how long the longest is.
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 #: The argument that numbers each token's document within its row. Convolution kernels start again where it changes.
 DOCUMENT_INDEX = "seq_idx"
+#: All that is added to a batch of documents, apart from positions.
+FOR_DOCUMENTS = (*BOUNDS, DOCUMENT_INDEX, "use_cache")
 
 
 class NeedsModel(ProcFeaturesError):
@@ -46,3 +53,18 @@ def as_documents(positions: np.ndarray, model: ModelInfo | None) -> dict[str, ob
 def with_axes(positions: np.ndarray, model: ModelInfo | None) -> dict[str, np.ndarray]:
     """Qwen's models find documents only if the text's positions come before those for time, height and width."""
     return {} if model is None or model.position_module is None else {"position_ids": np.stack([positions] * 4)}
+
+
+def labels_from_ids(batch: dict[str, Any], columns: Collection[str], placeholders: list[int]) -> torch.Tensor:
+    """Labels for a batch of documents that has none. The loss masks among `columns` are applied, and removed."""
+    positions = batch["position_ids"]
+    ignored = (positions if positions.ndim == 2 else positions[0]) == 0
+    ignored |= torch.isin(batch["input_ids"], torch.tensor(placeholders, dtype=torch.int64))
+    for name in filter(columns.__contains__, LOSS_MASKS):
+        if name not in batch:
+            raise ProcFeaturesError(
+                f"Column {name!r} says which tokens carry loss, and these rows lack it. Trainer drops the columns that "
+                "the model does not take. Pass remove_unused_columns=False to TrainingArguments, or map with labels=."
+            )
+        ignored |= batch.pop(name) == 0
+    return batch["input_ids"].masked_fill(ignored, IGNORED)

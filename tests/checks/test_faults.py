@@ -278,3 +278,10 @@ def test_labels_are_right_when_control_tokens_are_sanitized(name, request):
     options["max_length"] = len(whole["input_ids"]) - 3
     cut = map_with_processor(source, processor, labels="assistant", processor_kwargs=options)[0]
     assert torch.equal(cut["labels"], whole["labels"][:-3])
+
+
+def test_text_with_loss_on_everything_but_its_images_has_no_answers_to_cut():
+    processor = tiny.llava()
+    source = Dataset.from_dict({"image": [cases.make_image(32, 32)] * 2, "text": ["<image>A fox runs on and on"] * 2})
+    data = map_with_processor(source, processor, labels="all", processor_kwargs={"truncation": True, "max_length": 8})
+    assert check(data, processor).problems == []
