@@ -40,8 +40,7 @@ def test_whispers_processor_takes_it_with_a_transcript(whisper, clip, monkeypatc
     source = Dataset.from_dict(
         {"audio": [{"array": each, "sampling_rate": 16000} for each in clips], "text": ["a", "b"]}
     )
-    rows = zip(clips, "ab", strict=True)
-    expected = [whisper(audio=[audio], text=[text], sampling_rate=16000, return_tensors="pt") for audio, text in rows]
+    expected = [whisper.feature_extractor(each, sampling_rate=16000, return_tensors="pt") for each in clips]
     assert_rows(map_with_processor(source, whisper), expected)
     assert len(set(lengths)) == 2
 

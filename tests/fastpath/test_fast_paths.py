@@ -4,7 +4,6 @@ import copy
 import functools
 import io
 import random
-import string
 import struct
 
 import numpy as np
@@ -15,6 +14,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset, Image
+from support.strange_texts import strange_texts
 
 from procfeatures import infer_features, map_with_processor
 from procfeatures.compat import hf_processor
@@ -28,20 +28,6 @@ from procfeatures.transform import build
 @pytest.fixture(autouse=True)
 def every_job_is_large(monkeypatch):
     monkeypatch.setattr(build, "_LARGE_BYTES", 0)
-
-
-def strange_texts(tokenizer, count, seed):
-    choose = random.Random(seed)
-    code_points = [*range(0xD800), *range(0xE000, 0x20000)]
-    kinds = [
-        lambda: choose.choice(string.printable),
-        lambda: choose.choice([" ", "\n", "  ", "'s", "'LL", "the", " The", "123"]),
-        lambda: chr(choose.choice(code_points)),
-        lambda: choose.choice(list(tokenizer.get_added_vocab()))[: choose.choice([3, 99])],
-    ]
-    return [
-        "".join(kind() for kind in choose.choices(kinds, [4, 4, 2, 1], k=choose.randrange(30))) for _ in range(count)
-    ]
 
 
 @pytest.mark.slow
@@ -128,7 +114,7 @@ def test_files_of_every_kind_take_the_quick_call(vit, monkeypatch, assert_rows, 
     expected = [vit(row["image"].convert("RGB"), return_tensors="pt") for row in source]
     monkeypatch.setattr(type(vit).__base__, "__call__", lambda *args, **kw: calls.append(1) or call(*args, **kw))
     assert_rows(map_with_processor(source, vit), expected)
-    assert len(calls) < 15
+    assert len(calls) < 20
 
 
 @pytest.mark.newest

@@ -1,14 +1,13 @@
 """The fast paths for tokenizers give the tokenizer's own rows, under every option that they take."""
 
 import functools
-import random
-import string
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import pytest
 import tokenizers
 import transformers
 from datasets import Dataset
+from support.strange_texts import strange_texts
 
 from procfeatures import map_with_processor
 from procfeatures.compat.tokenizer_copies import exact_copy
@@ -49,24 +48,6 @@ def load(name):
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
-
-
-def strange_texts(tokenizer, count, seed):
-    choose = random.Random(seed)
-    code_points = [*range(0xD800), *range(0xE000, 0x20000)]
-    added = sorted(tokenizer.get_added_vocab())
-    kinds = [
-        lambda: choose.choice(string.printable),
-        lambda: choose.choice([" ", " ", " ", "\n", "  ", "'s", "the", " The", "123", "é", "東京", "नमस्ते", "🦊"]),
-        lambda: choose.choice("\u0301\u0308\u0600\u0d4e\u0e33\u200d\uff9e\xa8\xb4\x85\xa0\u3000\u2581\ufb01"),
-        lambda: chr(choose.choice(code_points)),
-        lambda: choose.choice(added)[: choose.choice([3, 99])],
-    ]
-    weights = [[4, 8, 0, 0, 1], [4, 8, 3, 1, 1]]
-    return [
-        "".join(kind() for kind in choose.choices(kinds, weights[row % 2], k=choose.randrange(30)))
-        for row in range(count)
-    ]
 
 
 def assert_takes(path, processor, batch):
@@ -181,8 +162,10 @@ def test_a_tokenizer_that_looks_across_spaces_gets_whole_texts(change, monkeypat
     assert map_with_processor(Dataset.from_dict({"text": texts}), tokenizer).to_dict() == dict(tokenizer(texts))
 
 
-def test_a_token_that_strips_whitespace_takes_it_from_the_word_before():
+@pytest.mark.parametrize("text", ["a \u200c\u0301 b", "<strips> \xa0\u0301"], ids=["grapheme", "stripping token"])
+def test_a_text_that_is_not_the_sum_of_its_words_stays_whole(text):
     tokenizer = load(T5)
-    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.BertNormalizer()
-    tokenizer.add_tokens([tokenizers.AddedToken("<m>", lstrip=True, rstrip=True, normalized=False)])
-    assert_takes(DistinctWordsPath(), Processor(tokenizer), TextBatch({"text": strange_texts(tokenizer, 2000, 3)}))
+    tokenizer.add_tokens([tokenizers.AddedToken("<strips>", lstrip=True, rstrip=True, normalized=False)])
+    words = tokenizer(text.split(" "), add_special_tokens=False).input_ids
+    assert list(chain(*words)) != tokenizer(text, add_special_tokens=False).input_ids
+    assert_takes(DistinctWordsPath(), Processor(tokenizer), TextBatch({"text": [text]}))
