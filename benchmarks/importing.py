@@ -6,16 +6,17 @@ import sys
 from harness import Bench
 
 HOSTS = "import datasets, torch, transformers"
+PACKAGE = "from procfeatures import *"  # Its modules are imported when a name is first used.
 # What runs first, and what is timed.
 STATEMENTS = {
     f"`{HOSTS}`": ("pass", HOSTS),
-    "`import procfeatures`": ("pass", "import procfeatures"),
-    "`import procfeatures` after those": (HOSTS, "import procfeatures"),
+    f"`{PACKAGE}`": ("pass", PACKAGE),
+    f"`{PACKAGE}` after those": (HOSTS, PACKAGE),
 }
 
 
 def times(bench: Bench) -> None:
-    _seconds(HOSTS, "import procfeatures")  # compiles the modules and warms the page cache
+    _seconds(HOSTS, PACKAGE)  # compiles the modules and warms the page cache
     bench.report("Import time", bench.interleave(STATEMENTS, lambda name: _seconds(*STATEMENTS[name]), rounds=3))
 
 
