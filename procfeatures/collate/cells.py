@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from datasets import Value
 
-from procfeatures.columns.compact import CodedRow, CompactRow, compact_row, expanded_feature, is_compact
+from procfeatures.columns.compact import CompactRow, compact_row, expanded_feature, is_compact, is_compact_row
 from procfeatures.columns.dtypes import held_as
 from procfeatures.columns.features import innermost
 from procfeatures.columns.padding import check_arrays
 from procfeatures.columns.read_dtypes import read_dtype
-from procfeatures.columns.trimmed import TrimmedRow
 from procfeatures.columns.views import Joined, tensor_leaf
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.tensors import to_numpy
@@ -37,7 +36,7 @@ class Cells:
         datasets' own `Dataset` does not apply read dtypes or expand compact columns, so `feature` is needed for those.
         """
         first = next((value for value in values if value is not None), None)
-        if isinstance(first, Mapping) and first.keys() in (set(CodedRow._fields), set(TrimmedRow._fields)):
+        if is_compact_row(first):
             floats = innermost(expanded_feature(feature)) if is_compact(feature) else Value("float32")
             rows = [None if value is None else _compact_row(value, floats.dtype) for value in values]
             return cls(rows)._read_as(read_dtype(floats))

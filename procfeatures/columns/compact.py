@@ -4,8 +4,8 @@ Pixels are stored as a code for each value, and a 256-entry lookup table for eac
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeGuard
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +27,8 @@ _TAG = "procfeatures-compact-1"
 _NARROW_INTEGERS = ("uint8", "int16", "int32")
 
 
-class CodedRow(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class CodedRow:
     """One row. The channels are the third axis from the end, and `table[channel, code]` is a value.
 
     `formula[channel]` is a (shift, scale) for which `(code - shift) / scale` gives that table bit for bit in float32,
@@ -61,7 +62,7 @@ class CodedRow(NamedTuple):
         return out
 
     def with_axis(self) -> "CodedRow":
-        return self._replace(codes=self.codes[None])
+        return replace(self, codes=self.codes[None])
 
 
 #: One row of a compact column. It has a `shape` and a `dtype`, and `expand` gives its floats.
@@ -94,6 +95,13 @@ def is_compact(feature: object) -> TypeGuard[dict]:
 def float_field(compact: Mapping[str, object]) -> str:
     """The field of a compact column that has its dtype and read dtype."""
     return "table" if "table" in compact else "values"
+
+
+def is_compact_row(value: object) -> TypeGuard[Mapping]:
+    """Whether a value is a compact row as datasets itself reads it."""
+    return isinstance(value, Mapping) and any(
+        value.keys() == kind.__annotations__.keys() for kind in get_args(CompactRow)
+    )
 
 
 def compact_row(fields: Mapping[str, Any]) -> CompactRow:

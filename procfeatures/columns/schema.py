@@ -18,7 +18,7 @@ from procfeatures.columns.compact import coded_feature, compacted, could_code, i
 from procfeatures.columns.dtypes import NUMBERS, always_fits, held_as
 from procfeatures.columns.features import Leaf, innermost, leaves, map_leaves
 from procfeatures.columns.read_dtypes import PADDED, read_dtype, with_read_dtypes
-from procfeatures.columns.roles import dtypes_of
+from procfeatures.columns.roles import dtypes_of, media_in
 from procfeatures.columns.shapes import Axis, Spec, describe, feature_of, loosen, spec_of
 from procfeatures.columns.trimmed import could_trim, padding_bytes, trimmed_feature
 from procfeatures.columns.views import viewer
@@ -80,8 +80,15 @@ class Schema:
 
     def with_padding_of(self, arrays: Mapping[str, Column]) -> "Schema":
         """This schema, which describes `arrays`, with the outputs among them that have a padded row."""
-        padded = {name for name, spec in self.outputs.items() if padding_in(name, arrays[name], spec)}
-        return replace(self, padded=frozenset(padded - self.narrowed.keys()))
+        padded = (name for name in self.trimmable if padding_in(name, arrays[name], self.outputs[name]))
+        return replace(self, padded=frozenset(padded))
+
+    @property
+    def trimmable(self) -> list[str]:
+        """Beside token ids only media are trimmed. Other floats may have a value for each token, which `pack` joins."""
+        has_tokens = "input_ids" in map(self.unprefixed, {*self.outputs, *self.kept})
+        names = [name for name in self.outputs if name not in self.narrowed]
+        return [name for name in names if not has_tokens or media_in([self.unprefixed(name)])]
 
     def to_json(self) -> list[object]:
         """What has been learned from the rows, in a form that `json.dumps` takes."""
@@ -212,7 +219,7 @@ def _compacted(name: str, array: pa.Array, schema: Schema) -> pa.Array:
         if row is None:
             rows.append(None)
         elif compact := compacted(row, schema.features[name], schema.formula):
-            rows.append(compact._asdict())
+            rows.append(vars(compact))
         else:
             raise _TooManyValues(name)
     return to_arrow(rows)[0]

@@ -1,9 +1,11 @@
 """Compact storage of padded floats, such as Whisper's 30 seconds of frames: the part that differs, and the constant."""
 
-from typing import NamedTuple, TypeGuard
+from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 from datasets import List, Value
+from numpy.typing import DTypeLike
 
 from procfeatures.columns.features import map_leaves
 from procfeatures.columns.read_dtypes import with_read_dtype
@@ -18,8 +20,12 @@ _LEAST_SHARE = 0.25
 _FEWEST_VALUES = 1024
 
 
-class TrimmedRow(NamedTuple):
-    """One row of `full_shape`. It starts with `values` on every axis, and holds `fill` everywhere else."""
+@dataclass(frozen=True, eq=False)
+class TrimmedRow:
+    """One row of `full_shape`. It starts with `values` on every axis, and holds `fill` everywhere else.
+
+    Any floats may be trimmed, such as a weight for each label, so it can also be padded like an array.
+    """
 
     values: np.ndarray
     fill: np.ndarray | np.generic
@@ -32,6 +38,16 @@ class TrimmedRow(NamedTuple):
     @property
     def dtype(self) -> np.dtype:
         return self.values.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return self.expand(np.empty(self.shape, self.dtype if dtype is None else dtype))
 
     def expand(self, out: np.ndarray | None = None) -> np.ndarray:
         out = np.empty(self.shape, self.dtype) if out is None else out

@@ -208,7 +208,7 @@ def _padding(chunk: Chunk, coded: frozenset[str]) -> int:
     if chunk.table is None or chunk.schema.compact:
         return 0
     outputs = chunk.schema.outputs
-    return sum(padding_in(name, chunk.table[name], outputs[name]) for name in outputs.keys() - coded)
+    return sum(padding_in(name, chunk.table[name], outputs[name]) for name in set(chunk.schema.trimmable) - coded)
 
 
 def _check_few_rows_fail(pipeline: Pipeline, error: BadRowError) -> None:

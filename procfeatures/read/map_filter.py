@@ -134,7 +134,7 @@ def encode(name: str, values: list, old: Feature | None) -> tuple[Column, Featur
         rows = [to_numpy(value) for value in values]
         shape, dtype, _ = unwrap(spec_of(expanded_feature(old)))
         if all(row.dtype == dtype and row.ndim == len(shape) for row in rows):
-            compact = [each._asdict() for row in rows if (each := compacted(row, old))]
+            compact = [vars(each) for row in rows if (each := compacted(row, old))]
             if len(compact) == len(rows):
                 return convert(to_arrow(compact)[0], arrow_type(old), name), old
     try:

@@ -1,6 +1,7 @@
 """compact=True is lossless, small and self-describing."""
 
 import logging
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from procfeatures import Collator, check, infer_features, loader, map_with_processor, with_format
+from procfeatures import Collator, check, infer_features, loader, map_with_processor, pack, with_format
+from procfeatures.collate.cells import Cells
 from procfeatures.columns.compact import is_compact, to_coded
+from procfeatures.columns.padding import Padding
 from procfeatures.columns.trimmed import is_trimmed, to_trimmed
 
 
@@ -156,3 +159,33 @@ def test_the_plan_says_what_trimming_would_save(clip):
     extractor = transformers.WhisperFeatureExtractor()
     assert "compact=True would store the same values in about 1.7 GB less" in str(infer_features(source, extractor))
     assert "float32, trimmed" in str(infer_features(source, extractor, compact=True))
+
+
+def padded_ones(*shape):
+    values = np.zeros(shape, np.float32)
+    values[:10] = 1
+    return values
+
+
+def test_beside_tokens_only_media_are_trimmed_and_both_pack(bert, assert_same):
+    def function(batch, _):
+        return {
+            "input_ids": [[5] * length for length in batch["length"]],
+            "weights": [padded_ones(length) for length in batch["length"]],
+            "input_features": [padded_ones(100, 30) for _ in batch["length"]],
+        }
+
+    source = Dataset.from_dict({"length": [1500, 1400, 90]})
+    whole, compact = (map_with_processor(source, bert, function=function, compact=each) for each in (False, True))
+    assert [name for name, feature in compact.features.items() if is_trimmed(feature)] == ["input_features"]
+    for found, expected in zip(pack(compact, 2048), pack(whole, 2048), strict=True):
+        assert_same(found["weights"], expected["weights"])
+        assert_same(*(list(chain(*row["input_features"].values())) for row in (found, expected)))
+
+
+@pytest.mark.parametrize("trailing", [(), (3,)])
+def test_trimmed_rows_are_padded_as_arrays_are(trailing, assert_same):
+    rows = [padded_ones(length, *trailing) for length in (30, 20)]
+    trimmed = list(map(to_trimmed, rows))
+    padding = Padding(Cells(trimmed).lengths("weights"), None, left=False)
+    assert_same(padding.apply(trimmed, -1, "float32"), padding.apply(rows, -1, "float32"))
