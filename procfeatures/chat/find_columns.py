@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 
 from procfeatures.chat.columns import ChatColumns, from_json
@@ -12,12 +13,19 @@ from procfeatures.columns.features import innermost, is_string
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.modalities.base import ColumnMapping
 
-# The usual names of the columns of strings that go with a conversation, by the input that each is.
-_NAMES = {
-    "system": ("system", "system_prompt", "system_message", "system_instruction", "sys_prompt"),
-    "input": ("input", "context"),
-    REASONING: ("reasoning", "reasoning_content", "thinking", "thought", "chain_of_thought", "cot"),
-}
+#: The start of an input's name whose column is only checked: the conversation must have its text already.
+CHECKED = "checked_"
+
+_SYSTEM_NAMES = ("system", "system_prompt", "systemprompt", "system_message", "system_instruction", "sys_prompt")
+_INPUT_NAME = re.compile(r"input|question|query|problem|(context|passage|document)s?")
+_REASONING_NAME = re.compile(r"reasoning|(\w+_)?(cot|thinking|thought|reasoning_(content|trace))")
+# A column with one of these names holds a part of the conversation, even where no format has a place for it.
+_CONTENT_NAME = re.compile(
+    rf"{_INPUT_NAME.pattern}|(?!reasoning$)({_REASONING_NAME.pattern})|{'|'.join(_SYSTEM_NAMES)}"
+    r"|instructions?|history|(tool|function)_calls?"
+)
+# Such a value is a setting, like "on" or "high".
+_SETTING = re.compile(r"[A-Za-z_-]{1,12}")
 
 
 def known_arguments(chat: ChatColumns) -> set[str]:
@@ -61,20 +69,39 @@ def with_companions(chat: ChatColumns, mapping: ColumnMapping) -> ColumnMapping:
     """Add the other columns that are part of the conversation, such as its tools and its system prompt."""
     chosen = format_of(mapping)
     assert chosen is not None
+    mapping = {**mapping, **_companions(chat, chosen, _free(chat, mapping)), **mapping}
+    if chosen.uses_template(mapping, chat.features):
+        variables = filter(chat.template.takes_from_a_column, _free(chat, mapping))
+        mapping |= {name: (name,) for name in variables if name not in (*REQUIRED, "text", *mapping)}
+    unread = [name for name in _free(chat, mapping) if _CONTENT_NAME.fullmatch(name) and not _is_setting(chat, name)]
+    return {**mapping, **{CHECKED + name: (name,) for name in unread}}
+
+
+def _free(chat: ChatColumns, mapping: ColumnMapping) -> list[str]:
     taken = {name for columns in mapping.values() for name in columns}
-    free = [name for name in chat.features if name not in taken]
-    found = _companions(chat, chosen, free)
-    if chosen.uses_template({**found, **mapping}, chat.features):
-        variables = filter(chat.template.takes_from_a_column, free)
-        found.update({name: (name,) for name in variables if name not in (*REQUIRED, "text", *found)})
-    return {**mapping, **{argument: columns for argument, columns in found.items() if argument not in mapping}}
+    return [name for name in chat.features if name not in taken]
+
+
+def _is_setting(chat: ChatColumns, name: str) -> bool:
+    """Whether a column that is named like reasoning only says whether there is any."""
+    if not _REASONING_NAME.fullmatch(name):
+        return False
+    values = [value for value in chat.values(name) if value != ""]
+    return bool(values) and all(isinstance(each, (int, float)) or _SETTING.fullmatch(str(each)) for each in values)
 
 
 def _companions(chat: ChatColumns, chosen: ChatFormat, free: list[str]) -> ColumnMapping:
     found: ColumnMapping = {name: (name,) for name in ("history", "chat_template_kwargs") if name in free}
-    for argument, names in _NAMES.items():
-        if columns := [name for name in names if name in free and is_string(chat.features[name])]:
-            found[argument] = (columns[0],)
+    strings = [name for name in free if is_string(chat.features[name])]
+    texts = [name for name in free if is_string(getattr(chat.features[name], "feature", chat.features[name]))]
+    found["system"] = tuple(name for name in (*_SYSTEM_NAMES, "instructions") if name in free)[:1]
+    found["input"] = tuple(
+        name
+        for name in texts
+        if _INPUT_NAME.fullmatch(name) and (name == "input" or not chat.template.takes_from_a_column(name))
+    )
+    thoughts = [name for name in strings if _REASONING_NAME.fullmatch(name) and not _is_setting(chat, name)]
+    found[REASONING] = tuple(thoughts[:1])
     tools = tuple(name for name in free if name == "tools" or _holds_tools(chat, name))
     flags = tuple(name for name in free if chat.labels and is_column_of_flags(name, chat.features[name]))
     found.update({"tools": tools, LOSS_FLAGS: flags})
@@ -83,12 +110,14 @@ def _companions(chat: ChatColumns, chosen: ChatFormat, free: list[str]) -> Colum
 
 
 def _holds_tools(chat: ChatColumns, name: str) -> bool:
-    """Whether a column holds the schemas of tools. If its sampled rows are empty, its name decides."""
+    """Whether a column holds the schemas of tools. In one named "functions", any objects are taken for them."""
     item = innermost(chat.features[name])
     if not (is_string(item) or is_json(item) or isinstance(item, dict)):
         return False
     values = [value for value in chat.values(name) if value]
-    return all(map(_is_tools, values)) if values else name == "functions"
+    if name == "functions":
+        return all(str(value).lstrip("[ \n").startswith("{") for value in values)
+    return any(map(_is_tools, values))
 
 
 def _is_tools(value: object) -> bool:

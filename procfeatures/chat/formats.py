@@ -12,11 +12,13 @@ from procfeatures.chat.media import ChatModality
 from procfeatures.chat.messages import REASONING, Message, parsed, read_messages, text_of
 from procfeatures.chat.template import Template
 from procfeatures.columns.features import is_string
+from procfeatures.columns.roles import is_labels
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
 from procfeatures.errors import BadInput
 from procfeatures.modalities.base import ColumnMapping
 from procfeatures.modalities.registry import MEDIA
+from procfeatures.modalities.text import is_metadata
 
 #: One candidate column mapping: a column for each input.
 Choice = dict[str, str]
@@ -28,6 +30,11 @@ SIDES = ("chosen", "rejected")
 
 _QUESTIONS = ("instruction", "question", "query", "problem", "prompt", "input")
 _ANSWERS = ("output", "response", "answer", "solution", "completion")
+# The usual names of each side. The last that a dataset has is read.
+_SIDE_NAMES = {
+    side: [*(f"{word}_{answer}" for word in (other, side) for answer in _ANSWERS), side]
+    for side, other in zip(SIDES, ("preferred", "non_preferred"), strict=True)
+}
 
 
 class Dialogue(NamedTuple):
@@ -63,26 +70,30 @@ class Preferences(ChatFormat):
     """Two answers to one prompt. `chat/preferences.py` splits such a row into two of `PromptCompletion`."""
 
     columns = SIDES
-    optional_columns = ("prompt", "input", "history")
+    optional_columns = ("prompt", "instruction", "input", "history")
     message_columns = (*SIDES, "prompt")
 
     def matches(self, found: ChatColumns) -> list[Choice]:
-        if not all(map(found.holds_text, SIDES)):
+        sides = {side: name for side, names in _SIDE_NAMES.items() for name in names if found.holds_text(name)}
+        if len(sides) < len(SIDES):
             return []
         # A column of whole conversations beside the pairs is the data for supervised training.
         has_whole = any(not found.ends_with_question(each["messages"]) for each in Messages().matches(found))
         if has_whole and found.labels != "completion":
             return []
-        prompts = [name for name in found.conversations if name not in (*SIDES, "history")]
+        prompts = [name for name in found.conversations if name not in (*sides.values(), "history")]
         prompts = [name for name in prompts if found.ends_with_question(name)]
         prompts += [name for name in _QUESTIONS if found.holds_text(name)]
-        sides = {side: side for side in SIDES}
-        return [{"prompt": prompts[0], **sides} if prompts else sides]
+        if not prompts:
+            return [sides]
+        # A question is a turn of a conversation, as it is beside one answer. A prompt is the start of a text.
+        is_question = prompts[0] != "prompt" and prompts[0] not in found.conversations and found.template.sources
+        return [{"instruction" if is_question else "prompt": prompts[0], **sides}]
 
     def uses_template(self, mapping: ColumnMapping, features: Features) -> bool:
         """Strings are concatenated without a chat template, unless the row has something that only it can place."""
         texts = [mapping[name][0] for name in self.message_columns if name in mapping]
-        has_more = not mapping.keys().isdisjoint((*COMPANIONS, *MEDIA, "input", "history"))
+        has_more = not mapping.keys().isdisjoint((*COMPANIONS, *MEDIA, "instruction", "input", "history"))
         return has_more or not all(is_string(features.get(column)) for column in texts)
 
 
@@ -102,7 +113,7 @@ class Messages(ChatFormat):
 
 class MessagesUnderAnyName(Messages):
     def matches(self, found: ChatColumns) -> list[Choice]:
-        has_newer_turn = bool(QuestionAnswer().matches(found))
+        has_newer_turn = any(is_string(found.features.get(name)) for name in _QUESTIONS)
         return [{"messages": name} for name in found.conversations if name != "history" or not has_newer_turn]
 
 
@@ -122,7 +133,14 @@ class PromptCompletion(ChatFormat):
         # Conversations that stop at a question have their answers in another column.
         prompts = [name for name in found.conversations if name != "history" and found.ends_with_question(name)]
         answers = [name for name in _ANSWERS if found.holds_text(name)]
-        return [{"prompt": prompt, "completion": answer} for prompt in prompts for answer in answers]
+        if answers:
+            return [{"prompt": prompt, "completion": answer} for prompt in prompts for answer in answers]
+        others = [name for name in found.features if is_string(found.features[name]) and not is_metadata(name)]
+        others = [name for name in others if name not in (*_QUESTIONS, *COMPANIONS)]
+        if not others or found.labels != "completion":
+            return []
+        pairs = [{"prompt": prompt, "completion": answer} for prompt in prompts for answer in others]
+        return [*pairs, *({"messages": prompt} for prompt in prompts)]
 
     def to_messages(self, row: Row, template: Template) -> Dialogue:
         prompt = [*read_history(row["history"]), *as_messages(row["prompt"], "user")]
@@ -148,14 +166,32 @@ class QuestionAnswer(ChatFormat):
             answers = ["output"]
         if question is None or not (found.labels or found.template.sources):
             return []
-        if found.template.sources or question == "instruction":
+        if found.template.sources:
             return [{"instruction": question, "output": answer} for answer in answers]
         return [{"prompt": question, "completion": answer} for answer in answers]
 
     def to_messages(self, row: Row, template: Template) -> Dialogue:
-        question = as_messages(join_input(row["instruction"], row["input"]), "user")
-        messages = [*read_history(row["history"]), *question, *as_messages(row["output"], "assistant")]
+        messages = [*Question().to_messages(row, template).messages, *as_messages(row["output"], "assistant")]
         return Dialogue(_with_reasoning(messages, row[REASONING]))
+
+
+class Question(ChatFormat):
+    """A question whose answer is to be generated."""
+
+    columns = ("instruction",)
+    optional_columns = ("input", "history")
+    is_fallback = True
+
+    def matches(self, found: ChatColumns) -> list[Choice]:
+        """With a class to predict, the question is a text to classify. A "prompt" is a plain text, too."""
+        if found.labels or not found.template.sources or any(map(is_labels, found.features)):
+            return []
+        names = [name for name in _QUESTIONS if name != "prompt" and is_string(found.features.get(name))]
+        return [{"instruction": name} for name in names[:1]]
+
+    def to_messages(self, row: Row, template: Template) -> Dialogue:
+        question = as_messages(join_input(row["instruction"], row["input"]), "user")
+        return Dialogue([*read_history(row["history"]), *question])
 
 
 FORMATS: tuple[ChatFormat, ...] = (
@@ -164,6 +200,7 @@ FORMATS: tuple[ChatFormat, ...] = (
     Messages(),
     MessagesUnderAnyName(),
     QuestionAnswer(),
+    Question(),
 )
 
 #: The inputs that any of the formats requires.
@@ -195,13 +232,13 @@ def as_messages(value: str | list[Message], role: str) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else value
 
 
-def join_input(question: str, text: str | None) -> str:
-    return "\n\n".join(part for part in (question, text) if part)
+def join_input(question: str | None, more: str | list[str] | None) -> str:
+    return "\n\n".join(part for part in (question, *(more if isinstance(more, list) else [more])) if part)
 
 
 def read_history(value: object) -> list[Message]:
     """Earlier turns, which are stored as messages or as pairs of a question and its answer."""
-    turns = parsed(value, "history") or []
+    turns = parsed(value, "history", "history") or []
     if turns and isinstance(turns[0], dict):
         return read_messages(turns)
     if not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -21,14 +22,26 @@ LOSS_FLAGS = "loss_flags"
 _MEDIA_TOKEN = re.compile(r"\w*(image|video|audio|vision|boi|eoi|boa|eoa)\w*_token")
 # The keys that turn an answer's loss on or off, each with the value that means "on".
 _FLAGS = {**dict.fromkeys(("weight", "loss", "loss_weight", "train", "training", "trainable"), True), "masked": False}
-_LIKE_A_FLAG = re.compile(r"(?<![a-z])(loss|weight|train|mask|learn|supervis|ignore|skip|exclude)", re.IGNORECASE)
-_FLAG_VALUES = {**dict.fromkeys(("0", "0.0", "false"), False), **dict.fromkeys(("1", "1.0", "true"), True)}
+# A name looks like a flag if it has the word "loss", or one of the first words and no others but the second.
+_FLAG_WORD = re.compile(r"(weight|train|mask|learn|supervis|ignore|skip|exclude)[a-z]*")
+_OTHER_WORD = re.compile(r"do|is|use|should|no|on|in|for|from|this|step|turn|message|sample|detail|flag|tokens?|label")
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_FLAG_VALUES = {
+    **dict.fromkeys(("0", "0.0", "false", "no", "off"), False),
+    **dict.fromkeys(("1", "1.0", "true", "yes", "on"), True),
+}
+
+
+@lru_cache(maxsize=1024)
+def _looks_like_a_flag(name: str) -> bool:
+    words = [word.lower() for word in _WORDS.findall(name)]
+    others = [word for word in words if not _FLAG_WORD.fullmatch(word)]
+    return "loss" in words or (others != words and all(map(_OTHER_WORD.fullmatch, others)))
 
 
 def is_column_of_flags(name: str, feature: Feature) -> bool:
     """Whether a column beside a conversation seems to say which of its messages carry loss."""
-    is_named_so = _LIKE_A_FLAG.search(name) is not None and not name.endswith(("attention_mask", "tokens_mask"))
-    return is_named_so and isinstance(feature, LISTS) and is_leaf(feature.feature)
+    return _looks_like_a_flag(name) and isinstance(feature, LISTS) and is_leaf(feature.feature)
 
 
 def answers_with_loss(messages: list[Message], labels: str, completion_start: int | None) -> list[int]:
@@ -54,7 +67,7 @@ def _carries_loss(message: Message, index: int) -> bool:
     carries = True
     for part in (message, *blocks):
         for key, value in part.items():
-            if not _LIKE_A_FLAG.search(key):
+            if not _looks_like_a_flag(key):
                 continue
             is_on = _FLAG_VALUES.get(str(value).lower())
             means_on = _FLAGS.get(plain_name(key))

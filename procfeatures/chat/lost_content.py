@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from procfeatures.chat.content_search import search_places
-from procfeatures.chat.messages import REASONING, TEXT_BESIDE_CALLS, Message, is_blocks, text_of
+from procfeatures.chat.messages import CONTENT_KEY, REASONING, TEXT_BESIDE_CALLS, Message, is_blocks, text_of
 from procfeatures.chat.template import PROMPTED, UNPROMPTED, Conversation, Template, sentinel
-from procfeatures.chat.tool_calls import call_forms, with_function
+from procfeatures.chat.tool_calls import call_forms, names_in_tool, with_function, wrapped_tool
 from procfeatures.columns.features import plain_name
 from procfeatures.errors import BadInput, cause
 from procfeatures.modalities import size_limits
@@ -19,11 +20,6 @@ from procfeatures.modalities.ignored import or_ignore
 
 _READ_KEYS = {"role", "content", "tool_calls", "name", "reasoning_content", REASONING, "thinking"}
 _READ_BLOCKS = {"text", "image", "audio", "video", "thinking"}
-# A key with such a name holds content. Any other that the template does not read is metadata.
-_CONTENT_KEY = re.compile(
-    r"(\w+_)?(reasoning|think(ing)?|thoughts?|analysis|scratchpad|refusal|(tool|function)_?(calls?|uses?|results?))"
-    r"(_(content|text|details|trace|steps|blocks))?|functions|tools|parts|(image|audio|video|attachment|document)s?"
-)
 _SENTINELS = re.compile(sentinel(r"(\d+)"))
 _MOST_OUTLINES = 4096
 _WORD = re.compile(r"\w+")
@@ -47,8 +43,19 @@ def render_whole(
     Each of `answers` will be trained after its own prompt, so a part may be only in that. The answers before `history`
     may lose what the template shows only while they are the last.
     """
-    messages = template.adapt_content(conversation.messages)
-    conversation = replace(conversation, messages=messages)
+    conversation = replace(conversation, messages=template.adapt_content(conversation.messages))
+    tools: Any = conversation.variables.get("tools")
+    if tools and (wrapped := list(map(wrapped_tool, tools))) != tools:
+        with suppress(Exception):  # Some templates take a tool's schema only inside OpenAI's wrapper.
+            return _render_checked(template, conversation, answers, history)
+        conversation = replace(conversation, variables={**conversation.variables, "tools": wrapped})
+    return _render_checked(template, conversation, answers, history)
+
+
+def _render_checked(
+    template: Template, conversation: Conversation, answers: Sequence[int], history: int
+) -> Conversation:
+    messages = conversation.messages
     if any(_may_be_dropped(template, message, index) for index, message in enumerate(messages)):
         conversation = _render_with_calls(template, conversation, answers, history)
     else:
@@ -102,7 +109,9 @@ def _check_variables(template: Template, conversation: Conversation) -> None:
         if not given:
             continue
         outline = name, conversation.messages[0]["role"]
-        if outline in template.whole_outlines and all(_names_tool(conversation.text, each) for each in given):
+        names = [each for tool in given for each in names_in_tool(tool)] if name == "tools" else []
+        missing = [each for each in names if not shows(conversation.text, each)]
+        if outline in template.whole_outlines and names and not missing:
             continue
         if template.attempt(conversation.messages, {**variables, name: None}) == conversation.text:
             raise BadInput(
@@ -110,12 +119,12 @@ def _check_variables(template: Template, conversation: Conversation) -> None:
                 "or leave them out: name their column in ignore=",
                 blames_option=True,
             )
+        if missing:
+            raise BadInput(
+                f"the chat template leaves out {missing[0]!r} of the tools. Give each tool a name, and its parameters "
+                'as a JSON schema with "properties", or name their column in ignore='
+            )
         template.whole_outlines.add(outline)
-
-
-def _names_tool(text: str, tool: object) -> bool:
-    name = tool.get("function", tool).get("name") if isinstance(tool, dict) else None
-    return isinstance(name, str) and name in text
 
 
 def _check_unknown_parts(template: Template, conversation: Conversation) -> None:
@@ -123,7 +132,7 @@ def _check_unknown_parts(template: Template, conversation: Conversation) -> None
     parts: dict[str, str] = {}
     for index, message in enumerate(conversation.messages):
         for key in message.keys() - _READ_KEYS:
-            if message[key] and isinstance(message[key], (str, list, dict)) and _CONTENT_KEY.fullmatch(plain_name(key)):
+            if message[key] and isinstance(message[key], (str, list, dict)) and CONTENT_KEY.fullmatch(plain_name(key)):
                 parts.setdefault(key, f"{key!r} of message {index}")
         for kind in {block["type"] for block in _blocks(message)} - _READ_BLOCKS:
             parts.setdefault(kind, f"a block of type {kind!r} in message {index}")

@@ -24,7 +24,7 @@ _BLOCKS = {"image": "images", "audio": "audio", "video": "videos"}
 # OpenAI's types of blocks, each with its source in a dict under the same name.
 _WRAPPED = {"image_url": "image", "video_url": "video", "audio_url": "audio", "input_audio": "audio"}
 #: The keys under which a block may carry its own image, audio or video.
-SOURCES = (*_BLOCKS, *_WRAPPED, "url", "path", "base64", "value")
+SOURCES = (*_BLOCKS, *_WRAPPED, "url", "path", "base64", "value", "source")
 
 
 class ChatModality(Modality):
@@ -150,7 +150,7 @@ def paths_in(value: object) -> Iterator[str]:
 
 def _source(key: str, value: object) -> object:
     """A path, a URL or the bytes of a file."""
-    if key in _WRAPPED and isinstance(value, dict):
+    if key in (*_WRAPPED, "source") and isinstance(value, dict):
         if "data" in value:
             key = "base64"
             value = value["data"]

@@ -1,14 +1,16 @@
 """Conversations as people store them, turned into the messages that chat templates take."""
 
 import json
+import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from procfeatures.chat.anthropic import without_tool_blocks
 from procfeatures.columns.features import LISTS, innermost, plain_name
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput
-from procfeatures.modalities.ignored import without_fields
+from procfeatures.modalities.ignored import or_ignore, without_fields
 
 Message = dict[str, Any]
 
@@ -23,7 +25,8 @@ _CALL_ROLES = ("function_call", "tool_call")
 # What ShareGPT and its descendants call each role.
 _SPEAKERS = {
     **dict.fromkeys(("human", "user", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("bot", "chatbot", "agent", "ai"), "assistant"),
     **dict.fromkeys((*_CALL_ROLES, *_REASONING_NAMES), "assistant"),
     **dict.fromkeys(("observation", "tool", "function", "function_response", "tool_response", "tool_result"), "tool"),
     "system": "system",
@@ -33,6 +36,12 @@ _TEXT_KEYS = ("content", "value", "text")
 _TEXT_BLOCKS = ("text", "input_text", "output_text")
 # These keys are read in any case, and with spaces around them. Others stay as they are, for templates that read them.
 _KNOWN_KEYS = {"role", "from", "tool_calls", "function_call", *_TEXT_KEYS, *_REASONING_NAMES}
+#: A key with such a name holds content. Any other that the template does not read is metadata.
+CONTENT_KEY = re.compile(
+    r"(\w+_)?(reasoning|think(ing)?|thoughts?|scratchpad|refusal|(tool|function)_?(calls?|uses?|results?))"
+    r"(_(content|text|details|trace|steps|blocks))?"
+    r"|analysis|recipient|functions|tools|parts|(image|audio|video|attachment|document)s?"
+)
 _USUAL_KEYS = {"role", "content"}
 
 
@@ -57,14 +66,15 @@ def is_blocks(content: object) -> bool:
     return isinstance(content, list) and all(isinstance(block, dict) and "type" in block for block in content)
 
 
-def parsed(value: object, what: str) -> Any:
-    """Parse a value if it is JSON text. Blank text gives None."""
+def parsed(value: object, what: str, column: str | None = None) -> Any:
+    """Parse a value if it is JSON text. Blank text gives None. `column` is given if the row can do without it."""
     if not isinstance(value, str):
         return value
     try:
         return json.loads(value) if value.strip() else None
     except ValueError as error:
-        raise BadInput(f"expected {what} as JSON, found {value!r:.80} ({error})") from None
+        advice = "" if column is None else f". Convert it, {or_ignore(column)}"
+        raise BadInput(f"expected {what} as JSON, found {value!r:.80} ({error}){advice}") from None
 
 
 def role_of(message: Mapping[str, object]) -> str | None:
@@ -94,27 +104,27 @@ def read_messages(value: object, ignored: Collection[str] = ()) -> list[Message]
         raise BadInput("expected messages, found none or a None among them")
     messages: list[Message] = []
     previous = None
-    for stored in value:
-        message, speaker = _read_message(without_fields(parsed(stored, "a message"), ignored), ignored)
+    for stored in _as_stored(value, ignored):
+        message, speaker = _read_message(stored, ignored)
         if message["role"] in ignored:
             continue
-        # Some data has one answer as several messages: its reasoning, and then its text or each of its calls.
+        # Some data has one answer as several messages: its reasoning, its text and each of its calls.
         if message["role"] == "assistant" and previous in _REASONING_NAMES:
             messages[-1] = {**message, REASONING: _joined([messages[-1][REASONING], message.get(REASONING, "")])}
-        elif speaker in _CALL_ROLES and previous in _CALL_ROLES:
-            calls = [*messages[-1]["tool_calls"], *message["tool_calls"]]
-            messages[-1] = {**messages[-1], **message, "tool_calls": calls}
+        elif speaker in _CALL_ROLES and messages and messages[-1]["role"] == "assistant":
+            calls = [*messages[-1].get("tool_calls", ()), *message.get("tool_calls", ())]
+            messages[-1] = {**message, **messages[-1], "tool_calls": calls}
         else:
             messages.append(message)
         previous = speaker
     return messages
 
 
-def read_tools(value: object) -> list[dict] | None:
+def read_tools(value: object, column: str | None = None) -> list[dict] | None:
     """A row's tools. None if there are none, because some templates render even an empty list."""
-    value = parsed(value, "tools")
+    value = parsed(value, "tools", column)
     if isinstance(value, list):
-        return [tool for item in value for tool in read_tools(item) or ()] or None
+        return [tool for item in value for tool in read_tools(item, column) or ()] or None
     if not value:
         return None
     function = value.get("function", value) if isinstance(value, dict) else None
@@ -124,6 +134,16 @@ def read_tools(value: object) -> list[dict] | None:
         return [value]
     function = {**function, "parameters": parsed(function["parameters"], "a tool's parameters")}
     return [{**value, "function": function} if "function" in value else function]
+
+
+def _as_stored(messages: list, ignored: Collection[str]) -> Iterator[object]:
+    for stored in messages:
+        message = without_fields(parsed(stored, "a message"), ignored)
+        blocks = message.get("content") if isinstance(message, dict) else None
+        if isinstance(blocks, list) and is_blocks(blocks) and any(str(b["type"]).startswith("tool_") for b in blocks):
+            yield from without_tool_blocks({**message, "content": [b for b in blocks if b["type"] not in ignored]})
+        else:
+            yield message
 
 
 def _is_message(fields: Mapping[str, object]) -> bool:
@@ -145,6 +165,8 @@ def _read_message(stored: object, ignored: Collection[str]) -> tuple[Message, st
         return dict(stored), stored["role"]
     message = _with_known_keys(stored) if isinstance(stored, dict) else {}
     speaker = _read_role(message, stored)
+    if message["role"] == "assistant" and message.get("channel") == "analysis" and "recipient" not in message:
+        speaker = REASONING  # OpenAI's Harmony format
     if message.get("content") is None and (keys := [key for key in _TEXT_KEYS[1:] if key in message]):
         message["content"] = message.pop(keys[0])
     thoughts = _pop_reasoning(message) if message["role"] == "assistant" else []
@@ -163,7 +185,7 @@ def _read_message(stored: object, ignored: Collection[str]) -> tuple[Message, st
         message["content"] = [block for block, holds in zip(blocks, is_thought, strict=True) if not holds] or ""
     if thoughts:
         message[REASONING] = _joined(thoughts)
-    if thoughts and message.get("content") is None and "tool_calls" not in message:
+    if message.get("content") is None and "tool_calls" not in message and any(map(CONTENT_KEY.fullmatch, message)):
         message["content"] = ""
     is_content = isinstance(message.get("content"), str) or is_blocks(message.get("content"))
     if not is_content and "tool_calls" not in message and (message["role"] != "tool" or message.get("content") is None):

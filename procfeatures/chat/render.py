@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,10 @@ from datasets import Features
 from procfeatures.chat import preferences
 from procfeatures.chat.answers import AnswerSplitter
 from procfeatures.chat.control_tokens import ControlTokens
-from procfeatures.chat.formats import COMPANIONS, OPTIONAL, Dialogue, format_of, is_dialogue, uses_template
+from procfeatures.chat.find_columns import CHECKED
+from procfeatures.chat.formats import COMPANIONS, OPTIONAL, Dialogue, Question, format_of, is_dialogue, uses_template
 from procfeatures.chat.loss_mask import LOSS_FLAGS, Span, answers_with_loss
-from procfeatures.chat.lost_content import check_reasoning_shown, render_whole
+from procfeatures.chat.lost_content import check_reasoning_shown, render_whole, shows
 from procfeatures.chat.media import place_media
 from procfeatures.chat.messages import REASONING, TEXT_BESIDE_CALLS, Message, parsed, read_tools, text_of
 from procfeatures.chat.sentinels import places
@@ -26,6 +27,8 @@ from procfeatures.modalities.ignored import or_ignore
 from procfeatures.processor import Processor, special_token_affixes
 
 _MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:.*"(role|content)"\s*:.*\]\s*$', re.DOTALL)
+# The keys of messages, blocks and tool calls that only describe them.
+_NOT_TEXT = ("role", "from", "type", "id", "cache_control")
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Renderer:
         self._format = format_of(mapping)
         self._ignored = ignored
         (self._system,) = mapping.get("system", ("system",))
+        self._tools = mapping.get("tools", ("tools",))[0]
+        self._checked = {argument: column for argument, (column, *_) in mapping.items() if argument.startswith(CHECKED)}
         self.splitter = AnswerSplitter(template)
         self._control_tokens = ControlTokens(template)
         tokenizer: Any = processor.tokenizer
@@ -78,23 +83,29 @@ class Renderer:
 
     def __call__(self, row: dict[str, Any]) -> list[RenderedText]:
         """One text, or several for a conversation whose answers cannot all be learnt from one."""
+        checked = {column: row.pop(argument) for argument, column in self._checked.items()}
         if not self.is_chat:
-            return [self._render_text(row)]
+            return _having(checked, [self._render_text(row)])
         assert self._format is not None
-        return self._render_dialogue(self._format.to_messages(self._pop_own(row), self.template), row)
+        own = self._pop_own(row)
+        # A question whose answer is blank is a prompt, unless there is something to learn.
+        is_unanswered = not self.labels and own.get("output") == "" and not own.get(REASONING)
+        dialogue = (Question() if is_unanswered else self._format).to_messages(own, self.template)
+        return _having(checked, self._render_dialogue(dialogue, row))
 
     def pair(self, row: dict[str, Any]) -> list[RenderedText]:
         """The texts of the two sides of a preference pair."""
+        checked = {column: row.pop(argument) for argument, column in self._checked.items()}
         own = self._pop_own(row)
         if not self.is_chat:
-            return [self._render_text({**row, **side}) for side in preferences.split_texts(own)]
+            return _having(checked, [self._render_text({**row, **side}) for side in preferences.split_texts(own)])
         sides = [self._render_dialogue(dialogue, dict(row)) for dialogue in preferences.split_messages(own)]
         if any(len(texts) > 1 for texts in sides):
             raise BadInput(
                 "the two sides differ in several answers, and the chat template rewrites earlier answers, so one text "
                 "cannot hold a side. Keep only the first answer in which they differ"
             )
-        return [text for (text,) in sides]
+        return _having(checked, [text for (text,) in sides])
 
     def generation_prompt(self, text: RenderedText) -> str:
         """What the template wrote after the last message of a prompt. Empty if the text is not a prompt."""
@@ -107,6 +118,13 @@ class Renderer:
                 self.template.render(conversation.messages, {**conversation.variables, **UNPROMPTED}), text.text
             )
         return text.text[end:]
+
+    def before_last_question(self, text: RenderedText) -> str:
+        """The text of a prompt up to its last message, if it has earlier answers."""
+        conversation = text.conversation
+        if conversation is None or all(message["role"] != "assistant" for message in conversation.messages):
+            return ""
+        return text.text[: places(self.template, conversation).starts.get(len(conversation.messages) - 1, 0)]
 
     def _pop_own(self, row: dict[str, Any]) -> dict[str, Any]:
         assert self._format is not None
@@ -173,8 +191,9 @@ class Renderer:
         check_reasoning_shown(text, reasoning, history)
         return [RenderedText(text, None, conversation)]
 
-    def _with_system(self, messages: list[Message], system: str | None) -> list[Message]:
-        if not system or not system.strip():
+    def _with_system(self, messages: list[Message], stored: object) -> list[Message]:
+        system = "\n\n".join(_texts_in(stored))
+        if not system.strip():
             return messages
         if messages[0]["role"] != "system":
             return [{"role": "system", "content": system}, *messages]
@@ -198,10 +217,36 @@ class Renderer:
                     blames_option=True,
                 )
         if "tools" in row:
-            row["tools"] = read_tools(row["tools"])
+            row["tools"] = read_tools(row["tools"], self._tools)
         if "documents" in row:
             row["documents"] = parsed(row["documents"], "documents")
         return {name: value for name, value in row.items() if value is not None}
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    """The texts in a string, a number, blocks or messages."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from () if key in _NOT_TEXT else _texts_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item)
+    elif value is not None:
+        yield str(value)
+
+
+def _having(checked: Mapping[str, object], texts: list[RenderedText]) -> list[RenderedText]:
+    """Check that the texts have the content of the columns that no format has a place for."""
+    for column, value in checked.items():
+        for piece in _texts_in(value):
+            if not any(shows(each.text, piece) for each in texts):
+                raise BadInput(
+                    f"it seems to be a part of the conversation, which lacks {piece!r:.60}. Put it into the messages or "
+                    f"the prompt, {or_ignore(column)}",
+                    column,
+                    blames_option=True,
+                )
+    return texts
 
 
 def _eos(processor: Processor) -> str:

@@ -16,6 +16,27 @@ def sample_call(argument: str) -> Message:
     return {"type": "function", "id": _CALL_ID, "function": {"name": "f", "arguments": {"a": argument}}}
 
 
+def wrapped_tool(tool: dict) -> dict:
+    """A tool's schema in OpenAI's form. Anthropic calls the parameters "input_schema"."""
+    if "function" in tool:
+        return tool
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": function}
+
+
+def names_in_tool(tool: object) -> list[str]:
+    """The names of a tool and of its parameters. Some data lists those without the rest of a JSON schema."""
+    function = wrapped_tool(tool)["function"] if isinstance(tool, dict) else None
+    if not isinstance(function, dict):
+        return []
+    parameters = function.get("parameters")
+    fields = {}
+    if isinstance(parameters, dict):
+        is_schema = "properties" in parameters or isinstance(parameters.get("type"), str)
+        fields = (parameters.get("properties") or {}) if is_schema else parameters
+    return [name for name in (function.get("name"), *fields) if isinstance(name, str)]
+
+
 def call_forms(messages: list[Message]) -> Iterator[tuple[list[Message], list[object]]]:
     """Yield the messages in each form that a template might expect.
 

@@ -41,7 +41,7 @@ def unused_parts(pipeline: Pipeline) -> list[str]:
     transform = pipeline.transform
     with keep_random_state(transform.code.captured.generators):
         if transform.code.function is None:
-            used = set(transform.inputs.used)
+            used = set(transform.inputs.used) - transform.inputs.checked
             fields = _FieldSearch(pipeline).unused()
         else:
             used = _read_by_function(pipeline)
@@ -66,7 +66,8 @@ class _FieldSearch:
         self.pipeline = replace(pipeline, skip=False)
         features = pipeline.schema.source
         self.table = sampled_table(pipeline.source, features)
-        used = pipeline.transform.inputs.used
+        inputs = pipeline.transform.inputs
+        used = [name for name in inputs.used if name not in inputs.checked]
         columns = [name for name in used if not isinstance(innermost(features[name]), (Image, Audio, Video))]
         self.rows = self.table.select(columns).to_pylist()
         #: For each field, the sampled rows that have a value in it.

@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from datasets import Dataset
+from datasets import Dataset, Value
 
+from procfeatures.chat.formats import SIDES
+from procfeatures.chat.messages import is_conversation
 from procfeatures.collate.cells import Cells
 from procfeatures.collate.collator import Collator
 from procfeatures.collate.data_sample import DataSample
 from procfeatures.collate.model_profile import ModelProfile
+from procfeatures.columns.features import is_string
 from procfeatures.compat.global_state import one_torch_thread
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.compat.hf_stream import Row
@@ -27,6 +30,7 @@ from procfeatures.read.base import Format
 from procfeatures.read.table import TableReader
 from procfeatures.runs.direct_outputs import DirectOutputs
 from procfeatures.runs.lazy_rows import for_this_thread
+from procfeatures.targets.registry import TARGETS
 from procfeatures.transform.base import Outputs, Portable
 from procfeatures.transform.build import make_pipelines
 from procfeatures.transform.examples import Examples, kind_of
@@ -38,6 +42,7 @@ if TYPE_CHECKING:
 # Held while a new layout is set up, which calls the processor. A lock of its own could not be pickled.
 _SETTING_UP = threading.Lock()
 _MOST_LAYOUTS = 64
+_ANSWERS = ("output", "completion", "text_target", *(name for target in TARGETS for name in target.arguments))
 _INT64 = np.dtype(np.int64)
 
 
@@ -75,6 +80,8 @@ class Preprocessor(Portable):
 
     def __call__(self, examples: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         rows = [examples] if isinstance(examples, Mapping) else examples
+        if isinstance(examples, list) and is_conversation(examples):
+            rows = [{"messages": examples}]
         if not isinstance(rows, Sequence) or not rows or not all(isinstance(row, Mapping) for row in rows):
             raise ProcFeaturesError(
                 'Expected an example such as {"text": "Hello"} or {"messages": [...]}, or a list of one or more of '
@@ -104,7 +111,7 @@ class _Layout:
         self._columns = list(dict.fromkeys(name for row in first.rows for name in row))
         self._has_structs = options.box_format is not None or "text" not in parts_of(processor)
         source = Dataset(first.table(self._columns, self._has_structs), fingerprint="examples")
-        (pipeline,) = make_pipelines({None: source}, processor, options).values()
+        (pipeline,) = make_pipelines({None: source}, processor, _without_absent_answers(options, source)).values()
         self._pipeline = replace(pipeline, source=source.select([]), can_skip=False)
         self._thread = threading.local()
         self._is_function = options.function is not None
@@ -149,6 +156,19 @@ class _Layout:
         if not hasattr(self._thread, "pipeline"):
             self._thread.pipeline = for_this_thread(self._pipeline)
         return self._thread.pipeline
+
+
+def _without_absent_answers(options: Options, source: Dataset) -> Options:
+    """`inputs=` may name the columns of answers and targets that training had, and that a request lacks."""
+    if not isinstance(options.inputs, Mapping) or options.labels:
+        return options
+    features = source.features
+    absent = [name for name in _ANSWERS if features.get(options.inputs.get(name), Value("null")) == Value("null")]
+    inputs = {argument: columns for argument, columns in options.inputs.items() if argument not in absent}
+    if "prompt" in inputs and inputs.keys().isdisjoint(("completion", *SIDES)):
+        column = inputs.pop("prompt")
+        inputs["text" if is_string(features.get(column)) else "messages"] = column
+    return replace(options, inputs=inputs)
 
 
 def _rows_of(chunks: list[Chunk]) -> list[Row]:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from datasets import Features
 
 from procfeatures.chat import formats
+from procfeatures.chat.find_columns import CHECKED
 from procfeatures.chat.loss_mask import LOSS_FLAGS
 from procfeatures.chat.media import ChatModality, without_nulls
 from procfeatures.chat.template import Template
@@ -108,7 +109,12 @@ class Inputs:
     def consumed(self) -> set[str]:
         """A string id stays, because the outputs hold only a number made of it."""
         numbers = [name for name in self._extras if self.reading.box_format and not is_string(self.features[name])]
-        return {*self.columns, *numbers}
+        return {*self.columns, *numbers} - self.checked
+
+    @property
+    def checked(self) -> set[str]:
+        """The columns that only repeat a part of the conversation. They stay in the result."""
+        return {columns[0] for argument, columns in self.mapping.items() if argument.startswith(CHECKED)}
 
     @property
     def used(self) -> list[str]:

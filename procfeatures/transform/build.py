@@ -39,8 +39,10 @@ from procfeatures.transform.column_mapping import (
     detect_targets,
     find_mapping,
     kinds_used,
+    with_dialogue_columns,
 )
 from procfeatures.transform.encoder_decoder import as_target_text, is_encoder_decoder
+from procfeatures.transform.encoder_pairs import EncoderPairsCall, is_for_encoder
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.language_model import LanguageCall
 from procfeatures.transform.left_behind import check_nothing_is_left_behind
@@ -192,17 +194,23 @@ def choose_transform(
         return partial(_function_call, UserCode(options.function), processor, mapping)
     if not mapping:
         raise ProcFeaturesError("inputs= is empty. Name a column, or leave it out to have it inferred.")
-    processor = Processor(original, given, kinds_used(mapping, bare), uses_template(mapping, features))
+    whole = _with_dialogue_columns(mapping, template, search)
+    processor = Processor(original, given, kinds_used(whole, bare), uses_template(whole, features))
     _check_windows(processor, mapping)
     if options.labels:
         _check_one_text(processor, mapping, features)
     if options.labels in ("assistant", "completion") and is_dialogue(mapping) and is_encoder_decoder(processor):
-        mapping = as_target_text(processor, mapping, features)
+        mapping = as_target_text(processor, whole, features)
     has_binary_masks = False
     if "segmentation_maps" in mapping and INSTANCE_CLASSES not in mapping:
         loader = MapLoader(processor, _read_options(source, features, options))
         has_binary_masks = are_binary(splits, mapping["segmentation_maps"][0], loader)
     return partial(_default_call, processor, mapping, has_binary_masks)
+
+
+def _with_dialogue_columns(mapping: ColumnMapping, template: Template, search: Search) -> ColumnMapping:
+    exact = columns_in(mapping) | template.variables
+    return by_plain_names(search, exact, partial(with_dialogue_columns, mapping, template))
 
 
 def _function_call(
@@ -221,15 +229,18 @@ def _default_call(
 ) -> Transform:
     reading = replace(_read_options(source, features, options), has_binary_masks=has_binary_masks)
     sample = RowSample(source, features)
+    search = Search(features, processor, options, sample)
+    mapping = _with_dialogue_columns(mapping, Template(processor), search)
     is_rendered = _is_rendered(processor, mapping, source, features)
     is_for_language_model = (options.labels and "text_target" not in mapping) or is_rendered or is_dialogue(mapping)
     if not is_for_language_model:
-        search = Search(features, processor, options, sample)
         mapping = by_plain_names(search, columns_in(mapping), partial(detect_targets, mapping, per_split=True))
     inputs = Inputs(features, processor, mapping, reading)
     check_recordings_are_not_shared(inputs, source)
     if reading.for_augment:
         check_nothing_is_left_behind(inputs, sample, options.removed or ())
+    if not options.labels and is_for_encoder(processor, mapping):
+        return EncoderPairsCall(inputs, options)
     if is_for_language_model:
         call = PreferenceCall if "chosen" in mapping else LanguageCall
         return call(inputs, options, is_rendered)

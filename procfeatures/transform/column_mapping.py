@@ -34,12 +34,12 @@ class Ambiguous(ProcFeaturesError):
     """Several column mappings are possible. `build.py` tries each, and tells the user of those that work."""
 
     def __init__(self, choices: list[Choice]) -> None:
-        super().__init__(choices)
+        super().__init__(f"Cannot tell which columns to read. Pass one of these as inputs=: {choices}.")
         self.choices = choices
 
 
 def find_mapping(search: Search, template: Template) -> ColumnMapping:
-    """The mapping that `inputs=` gives or that the columns suggest, with the other columns that belong to it."""
+    """The mapping that `inputs=` gives or that the columns suggest."""
     options = search.options
     processor = search.processor
     chat = ChatColumns(search.features, template, options.labels, search.sample)
@@ -52,12 +52,20 @@ def find_mapping(search: Search, template: Template) -> ColumnMapping:
     if options.function is not None:
         return mapping
     named = set(mapping) if options.inputs is not None else set()
-    if is_dialogue(mapping):
-        mapping = _with_media(find_columns.with_companions(chat, mapping), search)
     # An argument that `processor_kwargs` sets for all rows does not also come from a column.
     given = set(options.processor_kwargs or ()) - named
     mapping = {argument: columns for argument, columns in mapping.items() if argument not in given}
     return with_language(with_segment_columns(mapping, search), search.features, processor)
+
+
+def with_dialogue_columns(mapping: ColumnMapping, template: Template, search: Search) -> ColumnMapping:
+    """Add the other columns that belong to a conversation. Each split has its own."""
+    if not is_dialogue(mapping):
+        return mapping
+    chat = ChatColumns(search.features, template, search.options.labels, search.sample)
+    whole = _with_media(find_columns.with_companions(chat, mapping), search)
+    given = set(search.options.processor_kwargs or ()) - set(mapping)
+    return with_segment_columns({name: columns for name, columns in whole.items() if name not in given}, search)
 
 
 def columns_in(inputs: object) -> set[str]:
@@ -112,7 +120,7 @@ def infer_mapping(search: Search, chat: ChatColumns) -> ColumnMapping:
         kind = next(iter(processor.parts))
         raise ProcFeaturesError(
             f"Found no {' or '.join(processor.parts)} column for {processor.name} among {dict(features)}. "
-            f"Name it, as in inputs={ {kind: next(iter(features), '...')} }."
+            f"Name it, as in inputs={ {kind: '...'} }."
         )
     if "text" in found and found.keys().isdisjoint(MEDIA) and (lacking := find_media.transcribed_kind(processor)):
         raise ProcFeaturesError(
@@ -177,13 +185,21 @@ def _with_media(mapping: ColumnMapping, search: Search) -> ColumnMapping:
     taken = {name for columns in mapping.values() for name in columns}
     free = Features({name: feature for name, feature in search.features.items() if name not in taken})
     for kind, modality in MEDIA.items():
-        columns = [name for name in find_media.by_feature_or_name(free, modality) if not is_leaf(free[name])]
+        columns = [name for name in find_media.by_feature_or_name(free, modality) if _may_be_files(name, search)]
         if kind not in mapping and len(columns) > 1 and kind in search.processor.parts:
             chosen = {argument: names[0] for argument, names in mapping.items()}
             raise Ambiguous([{**chosen, kind: name} for name in columns])
         if kind not in mapping and columns:
             mapping = {**mapping, kind: tuple(columns)}
     return mapping
+
+
+def _may_be_files(name: str, search: Search) -> bool:
+    """False for a column of numbers or words that only has the name of a kind of media, such as a video's id."""
+    if not is_string(innermost(search.features[name])):
+        return not is_leaf(search.features[name])
+    values = [str(row[name]) for row in search.sample([name]) if row[name]]
+    return not values or any("." in value or "/" in value for value in values)
 
 
 def with_language(mapping: ColumnMapping, features: Features, processor: Processor) -> ColumnMapping:
@@ -199,7 +215,11 @@ def _find_text(search: Search, found: dict[str, str], chat: ChatColumns) -> Choi
     usual = [choice for choice in text.USUAL if set(choice.values()) <= set(strings)]
     usual = [a for a in usual if not any(set(a.values()) < set(b.values()) for b in usual)]
     choices = [*usual, *find_columns.choices_by_name(chat)]
-    if not choices or chat.labels not in (None, "all"):
+    # A chat model's question is a turn, even beside a passage that would make a pair with it.
+    is_question = (
+        bool(usual) and all(each["text"] in ("question", "query") for each in usual) and not _has_labels(features)
+    )
+    if not choices or chat.labels not in (None, "all") or (is_question and chat.template.sources):
         choices = find_columns.choices(chat) or choices
     has_media = bool(found.keys() & MEDIA)
     if chat.labels not in (None, "all") and len(strings) > 1 and not any(map(is_dialogue, choices)):
@@ -211,12 +231,16 @@ def _find_text(search: Search, found: dict[str, str], chat: ChatColumns) -> Choi
         # Beside images or audio, a string column of an unusual name is as likely a file name as a caption.
         if not strings or has_media:
             choices.append({})
-    elif len(choices) == 1 and choices == usual and not has_media and any(map(is_labels, features)):
+    elif len(choices) == 1 and choices == usual and not has_media and _has_labels(features):
         taken = [*choices[0].values(), *found.values()]
         choices += _with_other_texts(choices[0], [name for name in strings if name not in taken], search)
     if len(choices) > 1:
         raise Ambiguous([{**found, **choice} for choice in choices])
     return choices[0]
+
+
+def _has_labels(features: Features) -> bool:
+    return any(is_labels(name) or name in ("score", "relevance") for name in features)
 
 
 def _likeliest_texts(strings: list[str], search: Search) -> list[str]:

@@ -32,6 +32,6 @@ def as_target_text(processor: Processor, mapping: ColumnMapping, features: Featu
         raise ProcFeaturesError(
             f"{processor.name} is for an encoder-decoder, which reads one text and learns another, and the inputs are "
             f"{list(mapping)}. Make a column of strings for each, and name them, as in "
-            'inputs={"text": "source", "text_target": "target"}, without labels=.'
+            'inputs={"text": "source", "text_target": "target"}, without labels=. Or list the other columns in ignore=.'
         )
     return {"text": mapping["prompt"], "text_target": mapping["completion"]}

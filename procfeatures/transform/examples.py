@@ -56,7 +56,7 @@ class Examples:
 def kind_of(value: object, bos: str | None) -> object:
     """All that is looked at in a value when its column's use is inferred."""
     if isinstance(value, str):
-        return bool(bos) and value.startswith(str(bos)), value[:1] in "[{"
+        return bool(bos) and value.startswith(str(bos)), value[:1] if value[:1] in "[{" else str
     if isinstance(value, list):
         return (list, kind_of(value[-1], bos)) if value else list
     if isinstance(value, Mapping):

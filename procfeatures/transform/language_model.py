@@ -45,7 +45,7 @@ class LanguageCall(ProcessorCall):
         processor = self.processor
         self.labels = options.labels
         ignored = inputs.reading.ignored
-        self.ignored = {REASONING, TEXT_BESIDE_CALLS} & {*ignored.inside(*inputs.columns), *ignored.columns}
+        self.ignored = {REASONING, TEXT_BESIDE_CALLS} & ignored.inside(*inputs.columns)
         self.renderer = Renderer(
             inputs.template, inputs.mapping, inputs.features, options.labels, is_rendered, self.ignored
         )
@@ -238,7 +238,7 @@ class LanguageCall(ProcessorCall):
             raise ProcFeaturesError(
                 f'labels="{self.labels}" needs conversations, or a prompt and a completion, and column '
                 f'{self.inputs.mapping["text"][0]!r} is plain text. Pass labels="all", or name the columns, as in '
-                'inputs={"prompt": "question", "completion": "answer"}.'
+                'inputs={"prompt": ..., "completion": ...}.'
             )
         if options.get("padding") and options.get("return_attention_mask") is False:
             raise ProcFeaturesError("labels= finds the padding by its mask. Remove return_attention_mask=False.")

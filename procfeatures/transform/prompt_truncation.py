@@ -30,6 +30,12 @@ def with_generation_prompts(renderer: Renderer, tokens: TokenRows, texts: Sequen
             return
         if count >= length or np.isin(ids[last], placeholder_ids(processor.original)).any():
             raise BadInput(f"max_length leaves no room for the {count} tokens that end the prompt. Raise max_length")
+        earlier = tokenizer(renderer.before_last_question(texts[row]), add_special_tokens=False, verbose=False)
+        if len(earlier["input_ids"]) >= length - count:
+            raise BadInput(
+                "max_length cuts off the whole last message, so the model would answer an earlier one. Raise "
+                'max_length, leave out the oldest turns, or set tokenizer.truncation_side = "left"'
+            )
         ids[last] = wanted
 
     for_each_row(restore, range(len(texts)))
