@@ -184,7 +184,7 @@ def test_wrong_arguments(bert, vit, text_dataset):
         map_with_processor(["text"], bert)
     with pytest.raises(ProcFeaturesError, match="Expected a transformers"):
         map_with_processor(text_dataset(), "bert-base-uncased")
-    with pytest.raises(ProcFeaturesError, match=r"no images column.*inputs=\{'images': 'text'\}"):
+    with pytest.raises(ProcFeaturesError, match=r"no images column.*inputs=\{'images': '...'\}"):
         map_with_processor(text_dataset(), vit)
     with pytest.raises(ProcFeaturesError, match="has a transform"):
         map_with_processor(text_dataset().with_transform(lambda batch: batch), bert)

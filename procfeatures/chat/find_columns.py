@@ -22,10 +22,11 @@ _REASONING_NAME = re.compile(r"reasoning|(\w+_)?(cot|thinking|thought|reasoning_
 # A column with one of these names holds a part of the conversation, even where no format has a place for it.
 _CONTENT_NAME = re.compile(
     rf"{_INPUT_NAME.pattern}|(?!reasoning$)({_REASONING_NAME.pattern})|{'|'.join(_SYSTEM_NAMES)}"
-    r"|instructions?|history|(tool|function)_calls?"
+    r"|instructions?|history|choices|options|(tool|function)_calls?"
 )
-# Such a value is a setting, like "on" or "high".
-_SETTING = re.compile(r"[A-Za-z_-]{1,12}")
+_SETTING = re.compile(
+    r"on|off|true|false|yes|no|none|auto|minimal|low|medium|high|(en|dis)abled|(no_?)?think", re.IGNORECASE
+)
 
 
 def known_arguments(chat: ChatColumns) -> set[str]:

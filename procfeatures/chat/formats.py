@@ -114,7 +114,8 @@ class Messages(ChatFormat):
 class MessagesUnderAnyName(Messages):
     def matches(self, found: ChatColumns) -> list[Choice]:
         has_newer_turn = any(is_string(found.features.get(name)) for name in _QUESTIONS)
-        return [{"messages": name} for name in found.conversations if name != "history" or not has_newer_turn]
+        others = ("system", "history") if has_newer_turn else ("system",)
+        return [{"messages": name} for name in found.conversations if name not in others]
 
 
 class PromptCompletion(ChatFormat):

@@ -241,8 +241,8 @@ def _having(checked: Mapping[str, object], texts: list[RenderedText]) -> list[Re
         for piece in _texts_in(value):
             if not any(shows(each.text, piece) for each in texts):
                 raise BadInput(
-                    f"it seems to be a part of the conversation, which lacks {piece!r:.60}. Put it into the messages or "
-                    f"the prompt, {or_ignore(column)}",
+                    f"it seems to be a part of the conversation, which lacks {piece!r:.60}. Put it into the "
+                    f"messages or the prompt, {or_ignore(column)}",
                     column,
                     blames_option=True,
                 )

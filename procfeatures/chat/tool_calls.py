@@ -30,7 +30,7 @@ def names_in_tool(tool: object) -> list[str]:
     if not isinstance(function, dict):
         return []
     parameters = function.get("parameters")
-    fields = {}
+    fields: dict = {}
     if isinstance(parameters, dict):
         is_schema = "properties" in parameters or isinstance(parameters.get("type"), str)
         fields = (parameters.get("properties") or {}) if is_schema else parameters

@@ -30,8 +30,9 @@ def is_encoder_decoder(processor: Processor) -> bool:
 def as_target_text(processor: Processor, mapping: ColumnMapping, features: Features) -> ColumnMapping:
     if uses_template(mapping, features) or mapping.keys() != {"prompt", "completion"}:
         raise ProcFeaturesError(
-            f"{processor.name} is for an encoder-decoder, which reads one text and learns another, and the inputs are "
-            f"{list(mapping)}. Make a column of strings for each, and name them, as in "
+            f"{processor.name} is for an encoder-decoder, which reads one text and learns another, and the row has "
+            f"{[column for columns in mapping.values() for column in columns]}. Make a column of strings "
+            "for each, and name them, as in "
             'inputs={"text": "source", "text_target": "target"}, without labels=. Or list the other columns in ignore=.'
         )
     return {"text": mapping["prompt"], "text_target": mapping["completion"]}

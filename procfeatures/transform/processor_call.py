@@ -75,12 +75,18 @@ class ProcessorCall(Portable):
         return outputs
 
     def title(self) -> str:
-        inputs = [f"{argument}={' + '.join(map(repr, columns))}" for argument, columns in self.inputs.mapping.items()]
+        read = {
+            argument: columns
+            for argument, columns in self.inputs.mapping.items()
+            if columns[0] not in self.inputs.checked
+        }
+        inputs = [f"{argument}={' + '.join(map(repr, columns))}" for argument, columns in read.items()]
         inputs += [f"{argument}={column!r}" for argument, column in self.inputs.segment_columns.items()]
         return f"{self.processor.name}({', '.join(inputs)})"
 
     def explain(self, error: Exception) -> str:
-        return f"column {' and '.join(map(repr, self.inputs.columns))}: {cause(error)}"
+        read = [column for column in self.inputs.columns if column not in self.inputs.checked]
+        return f"column {' and '.join(map(repr, read))}: {cause(error)}"
 
     def cache_key(self) -> list[object]:
         reading = self.inputs.reading

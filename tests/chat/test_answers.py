@@ -175,3 +175,8 @@ def test_contents_that_repeat_each_other_and_the_template(name):
         turns = [text for row in rows for text, flag in templates.stretches(tokenizer, *row) if flag]
         answers = [re.sub(r"<[^<>]+>", "", turn).strip() for turn in turns[1:]]
         assert answers == [messages[3]["content"], messages[5]["content"]]
+
+
+def test_truncation_does_not_turn_a_prompt_into_an_earlier_question(smollm):
+    with pytest.raises(ProcFeaturesError, match="cuts off the whole last message"):
+        map_with_processor(one(messages=chat("old " * 60, "a", "New?")), smollm, processor_kwargs={"max_length": 50})

@@ -7,7 +7,7 @@ import json
 import pytest
 import torch
 from conformance import templates, tiny
-from datasets import Dataset, load_dataset
+from datasets import Dataset, DatasetDict, load_dataset
 
 from procfeatures import Collator, ProcFeaturesError, infer_features, map_with_processor
 
@@ -52,6 +52,21 @@ def text_of(processor, columns, **options):
         {"prompt": MESSAGES[:2], "completion": MESSAGES[2:]},
         {"prompt": MESSAGES[1]["content"], "completion": MESSAGES},
         {"Instruction": "Add.", "\ufeffINPUT": "1 and 2", " output ": "3", "System Prompt": "Be brief."},
+        {
+            "instruction": "Add.",
+            "question": "1 and 2",
+            "answer": "3",
+            "system": [{"type": "text", "text": "Be brief."}],
+        },
+        {"question": "Add.", "passages": ["1 and 2"], "answer": "3", "system": MESSAGES[0], "reasoning": "off"},
+        {
+            "messages": MESSAGES,
+            "question": "1 and 2",
+            "video": "dQw4w9",
+            "speech": "formal",
+            "reasoning": "A fine sum.",
+        },
+        {"messages": [{**each, "sentiment_analysis": "calm", "masked_entities": 0} for each in MESSAGES]},
         {"input": "Add.\n\n1 and 2", "output": "3", "system": "Be brief."},
         {"query": "Add.\n\n1 and 2", "response": "3", "system_prompt": "Be brief.", "history": []},
         {"Messages": [{"Role": each["role"], "Content ": each["content"]} for each in MESSAGES]},
@@ -282,3 +297,48 @@ def test_tools_for_all_rows_that_the_template_ignores(smollm):
 @pytest.mark.parametrize("others", [{"cast": [{"role": "lead", "name": "x"}]}, {"chosen": 1, "rejected": 0}])
 def test_columns_that_only_look_like_a_dialogue(smollm, others):
     assert text_of(smollm, {"plot": "a", **others}) == "a"
+
+
+@pytest.mark.newest
+def test_other_ways_of_storing_an_answer_that_calls_tools():
+    tokenizer = templates.tokenizer_for("qwen2_5")
+    question, answer, result = with_call(CALL)
+    expected = text_of(tokenizer, {"messages": [question, {**answer, "content": "Wait."}, result]})
+    use = {"type": "tool_use", "id": "t1", "name": "weather", "input": {"city": "Oslo"}}
+    anthropic = [
+        {"role": "assistant", "content": [{"type": "text", "text": "Wait."}, use]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t1", "content": "rain"}]},
+    ]
+    swift = [
+        {"role": "assistant", "content": "Wait."},
+        {"role": "tool_call", "content": json.dumps(CALL["function"])},
+        {"role": "tool_response", "content": "rain"},
+    ]
+    for messages in (anthropic, swift):
+        assert text_of(tokenizer, {"messages": json.dumps([question, *messages])}) == expected
+
+
+@pytest.mark.newest
+def test_tools_and_reasoning_are_put_in_the_form_of_gpt_oss():
+    tokenizer = templates.tokenizer_for("gptoss")
+    messages = [MESSAGES[1], {**MESSAGES[2], "thinking": "Hm."}]
+    expected = tokenizer.apply_chat_template(messages, tools=templates.TOOLS, tokenize=False)
+    channels = [{**MESSAGES[2], "channel": "analysis", "content": "Hm."}, {**MESSAGES[2], "channel": "final"}]
+    function = templates.TOOLS[0]["function"]
+    assert text_of(tokenizer, {"messages": [MESSAGES[1], *channels], "functions": [function]}) == expected
+    with pytest.raises(ProcFeaturesError, match="leaves out 'city' of the tools"):
+        process(tokenizer, {"messages": messages, "tools": [{**function, "parameters": {"city": {"type": "str"}}}]})
+
+
+@pytest.mark.newest
+def test_a_tool_without_parameters_does_not_hide_the_column():
+    tokenizer = templates.tokenizer_for("qwen2_5")
+    assert "clock" in text_of(tokenizer, {"messages": MESSAGES, "functions": '[{"name": "clock"}]'})
+
+
+def test_each_split_has_its_own_system_prompts_and_inputs(smollm):
+    train = Dataset.from_dict({"instruction": ["Add."], "input": [None], "output": ["3"]})
+    test = Dataset.from_dict({"instruction": ["Add."], "input": ["1 and 2"], "output": ["3"], "system": ["Be brief."]})
+    for splits in (DatasetDict(train=train, test=test), DatasetDict(test=test, train=train)):
+        ids = map_with_processor(splits, smollm)["test"][0]["input_ids"]
+        assert smollm.decode(ids) == smollm.apply_chat_template(MESSAGES, tokenize=False)

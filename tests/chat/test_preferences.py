@@ -27,6 +27,8 @@ WHOLE = {"chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]}
         {"prompt": PROMPT, "chosen": [GOOD], "rejected": [BAD]},
         {"Prompt": PROMPT, "Chosen": "56.", "Rejected": "54."},
         {"question": "Seven times eight?", "history": [["Hello", "Hello."]], "chosen": "56.", "rejected": "54."},
+        {side: [{**each, "id": side} for each in messages] for side, messages in WHOLE.items()},
+        {"prompt": PROMPT, "chosen_response": "56.", "rejected_response": "54.", "chosen_model": "a"},
         "sharegpt-preferences.jsonl",
     ],
 )
@@ -90,3 +92,24 @@ def test_images_are_stored_once(smolvlm, make_image, assert_same):
         assert_same({name: data[0].get(prefix + name, data[0].get(name)) for name in alone}, alone)
     assert "chosen_pixel_values" not in data.column_names
     assert Collator(data, smolvlm)([data[0], data[0]])["pixel_values"].shape[:2] == (2, 1)
+
+
+def test_a_prompt_is_not_taken_for_the_start_of_a_word(gpt2):
+    (row,) = map_with_processor(one(prompt="I", chosen="I am", rejected="It is"), gpt2, labels="completion")
+    assert gpt2.decode(row["rejected_input_ids"]) == "IIt is<|endoftext|>"
+
+
+@pytest.mark.parametrize("name", ["smollm", "smolvlm", "bert"])
+def test_sides_that_truncation_makes_the_same_are_a_bad_row(name, request):
+    processor = request.getfixturevalue(name)
+    getattr(processor, "tokenizer", processor).truncation_side = "right"
+    source = one(question="Which?", chosen="same " * 60 + "a", rejected="same " * 60 + "b")
+    with pytest.raises(ProcFeaturesError, match="found the same tokens in both"):
+        map_with_processor(source, processor, processor_kwargs={"max_length": 50, "truncation": True})
+
+
+def test_an_encoder_reads_the_prompt_and_each_side_as_a_pair(bert):
+    (row,) = map_with_processor(one(prompt="Name a colour", chosen="teal", rejected="seven"), bert)
+    sides = zip(SIDES, ("teal", "seven"), strict=True)
+    expected = {side + name: value for side, text in sides for name, value in bert("Name a colour", text).items()}
+    assert {name: value.tolist() for name, value in row.items()} == expected

@@ -1,6 +1,7 @@
 """`Preprocessor` gives the batch that mapping and `Collator` give."""
 
 import copy
+import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -161,3 +162,27 @@ def test_bad_requests(bert):
         Preprocessor(bert, augment=abs)
     with pytest.raises(TypeError, match="lazy"):
         Preprocessor(bert, lazy=True)
+
+
+@pytest.mark.parametrize(
+    ("example", "options"),
+    [
+        (chat("Why?\n\nRain."), {}),
+        ({"question": "Why?", "context": "Rain."}, {}),
+        ({"instruction": "Why?", "input": "Rain.", "output": None}, {}),
+        ({"instruction": "Why?", "input": "Rain.", "output": ""}, {}),
+        ({"ask": "Why?\n\nRain."}, {"inputs": {"instruction": "ask", "output": "reply"}}),
+        ({"ask": chat("Why?\n\nRain.")}, {"inputs": {"prompt": "ask", "completion": "reply"}}),
+    ],
+)
+def test_a_question_is_served_as_it_was_trained(smollm, example, options):
+    expected = smollm.apply_chat_template(chat("Why?\n\nRain."), add_generation_prompt=True, return_dict=False)
+    assert Preprocessor(smollm, **options)(example)["input_ids"].tolist() == [expected]
+
+
+@pytest.mark.newest
+def test_a_blank_value_does_not_decide_for_later_requests():
+    tokenizer = templates.tokenizer_for("qwen3")
+    prepare = Preprocessor(tokenizer)
+    batches = [prepare({"messages": chat("a"), "apis": apis}) for apis in ("", json.dumps(templates.TOOLS))]
+    assert ["weather" in tokenizer.decode(batch["input_ids"][0]) for batch in batches] == [False, True]
