@@ -28,10 +28,11 @@ class ChatColumns:
 
     @cached_property
     def conversations(self) -> list[str]:
-        """The columns that hold messages."""
+        """The columns that hold messages, apart from a system prompt that is stored as one."""
         return [
             name
             for name, feature in self.features.items()
+            if name != "system"
             if holds_messages(feature) or (is_json(feature) and any(map(is_conversation, self.values(name))))
         ]
 

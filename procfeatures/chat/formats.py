@@ -114,8 +114,7 @@ class Messages(ChatFormat):
 class MessagesUnderAnyName(Messages):
     def matches(self, found: ChatColumns) -> list[Choice]:
         has_newer_turn = any(is_string(found.features.get(name)) for name in _QUESTIONS)
-        others = ("system", "history") if has_newer_turn else ("system",)
-        return [{"messages": name} for name in found.conversations if name not in others]
+        return [{"messages": name} for name in found.conversations if name != "history" or not has_newer_turn]
 
 
 class PromptCompletion(ChatFormat):
