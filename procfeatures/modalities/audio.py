@@ -184,8 +184,9 @@ def _samples_between(decoder: Any, start: float, end: float | None, rate: int) -
     rate = rate or decoder.metadata.sample_rate
     early = int(min(start, _LEAD_IN) * rate)
     first = decoder.metadata.begin_stream_seconds_from_header or 0  # The encoder's delay comes before the first sample.
-    # A decoder that was used before may read on instead of seeking, and then resamples to other times. Going
-    # backwards always makes it seek.
-    decoder.get_samples_played_in_range(first + start, first + start + 1 / rate)
+    if start > _LEAD_IN:
+        # A decoder that was used before may read on instead of seeking, and then resamples to other times. Going
+        # backwards always makes it seek.
+        decoder.get_samples_played_in_range(first + start, first + start + 1 / rate)
     found = decoder.get_samples_played_in_range(first + start - early / rate, None if end is None else first + end)
     return found.data[:, early:]

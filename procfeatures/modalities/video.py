@@ -19,6 +19,7 @@ from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import BadInput
 from procfeatures.modalities import size_limits
 from procfeatures.modalities.base import Modality, ReadOptions
+from procfeatures.modalities.file_kinds import kind_of
 from procfeatures.modalities.frame_sampling import FrameSampler
 from procfeatures.modalities.image import ImageModality
 from procfeatures.modalities.segments import Segment
@@ -48,8 +49,10 @@ class VideoModality(Modality):
     def is_many(self, feature: Feature) -> bool:
         return super().is_many(feature) and not self._is_frames(feature)
 
-    def load_quickly(self, value: Any, feature: Feature | None) -> np.ndarray | str | VideoFrames:
+    def load_quickly(self, value: Any, feature: Feature | None) -> object:
         sampler = self.sampler
+        if self._is_for_images and not sampler.is_on and _is_one_image(value):
+            return self._frames.load(value, None)
         samples_here = sampler.takes_clips or not sampler.processor_samples
         if _is_file(value):
             needs_frames = samples_here or self.reading.for_augment or _has_settings(value, feature)
@@ -168,6 +171,12 @@ def holds_video(feature: Feature, processor: Processor) -> bool:
 
 def _channels_first(pixels: np.ndarray) -> np.ndarray:
     return np.moveaxis(pixels, 3, 1) if pixels.shape[3] in (1, 3) else pixels
+
+
+def _is_one_image(value: object) -> bool:
+    return (
+        value.ndim < 4 if isinstance(value, np.ndarray) else not isinstance(value, list) and kind_of(value) == "images"
+    )
 
 
 def _is_file(value: object) -> bool:

@@ -26,6 +26,7 @@ from procfeatures.transform.arguments import Inputs
 # Among this many rows, two segments of one recording turn up even if the rows are shuffled.
 _ROWS_WITH_PATHS = 5000
 _ROWS_WITH_FILES = 64
+_LONGEST_PATH = 1000
 _ID = re.compile(r"(^|_)(id|idx|index|number|no)$")
 _NOT_TIMES = ("array", "sampling_rate")
 
@@ -43,7 +44,8 @@ def with_segment_columns(mapping: ColumnMapping, search: Search) -> ColumnMappin
     named = {argument: mapping[argument][0] for argument in segments.ARGUMENTS if argument in mapping}
     free = [name for name in features if name not in taken and name not in named.values()]
     found = segments.find([*named, *(name for name in free if _is_segment_column(name, search))])
-    added = {argument: (name,) for argument, name in found.items() if argument not in named}
+    settled = {each for pair in (("offset", "start"), ("duration", "end")) if named.keys() & pair for each in pair}
+    added = {argument: (name,) for argument, name in found.items() if argument not in (*named, *settled)}
     if "audio" not in mapping:
         added.pop("channel", None)
     return {**mapping, **added}
@@ -62,7 +64,7 @@ def _is_segment_column(name: str, search: Search) -> bool:
 def check_recordings_are_not_shared(inputs: Inputs, source: Source) -> None:
     """Refuse rows that would each get one whole recording, while their transcripts and some unread numbers differ."""
     features = inputs.features
-    recordings = [column for column in inputs.recordings if not isinstance(features[column], LISTS)]
+    recordings = [column for column in inputs.recordings if _holds_one_file(features[column])]
     labels = [name for name in features if plain_name(name) in LABELS]
     targets = inputs.mapping.get("text") or labels
     if len(recordings) != 1 or not targets or inputs.segment_columns.keys() - {"channel"}:
@@ -74,7 +76,7 @@ def check_recordings_are_not_shared(inputs: Inputs, source: Source) -> None:
         others.append(recording)
     if not others:
         return
-    table = _first_rows(source, inputs, _ROWS_WITH_PATHS if is_string(features[recording]) else _ROWS_WITH_FILES)
+    table = _first_rows(source, inputs, recording)
     channel = list(inputs.segment_columns.values())
     first_of: dict[object, Row] = {}
     for row in table.select(list(dict.fromkeys([recording, targets[0], *channel, *others]))).to_pylist():
@@ -98,16 +100,26 @@ def check_recordings_are_not_shared(inputs: Inputs, source: Source) -> None:
             )
 
 
-def _first_rows(source: Source, inputs: Inputs, count: int) -> pa.Table:
+def _holds_one_file(feature: Feature) -> bool:
+    return (
+        "array" not in feature
+        if isinstance(feature, dict)
+        else not has_numbers(feature) and not isinstance(feature, LISTS)
+    )
+
+
+def _first_rows(source: Source, inputs: Inputs, recording: str) -> pa.Table:
     if isinstance(source, Dataset):
-        return arrow_rows(source)[:count]
+        rows = arrow_rows(source)
+        few = rows[:_ROWS_WITH_FILES]
+        return few if few[recording].nbytes > _ROWS_WITH_FILES * _LONGEST_PATH else rows[:_ROWS_WITH_PATHS]
     tables = [table for table, _ in islice(tables_in(source, inputs.features, _ROWS_WITH_FILES), 1)]
     return tables[0] if tables else inputs.features.arrow_schema.empty_table()
 
 
 def _whole_file(cell: object) -> bytes | str | None:
     """The path or bytes of a cell that means all of its file."""
-    if isinstance(cell, dict) and (cell.get("array") is not None or segments.find(cell).keys() - {"channel"}):
+    if isinstance(cell, dict) and segments.find(cell).keys() - {"channel"}:
         return None
     return file_of(cell) if cell and (not isinstance(cell, dict) or cell.get("bytes") or cell.get("path")) else None
 

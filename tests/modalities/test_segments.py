@@ -1,9 +1,11 @@
 """Segments of audio and video files, clips of videos, and media that are found by their values."""
 
+import io
 import pickle
 import wave
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 import transformers
@@ -79,6 +81,8 @@ def test_a_manifest_of_segments_gives_audio_and_labels(way, meeting, wav2vec2):
 def test_times_can_be_named_or_ignored(meeting, raw):
     source = Dataset.from_list([{"file": meeting, "t0": start, "t1": end, "end": 2.0} for start, end in SPANS])
     assert_spans(map_with_processor(source, raw, inputs={"audio": "file", "start": "t0", "end": "t1"}))
+    lengths = source.add_column("length", [end - start for start, end in SPANS])
+    assert_spans(map_with_processor(lengths, raw, inputs={"audio": "file", "offset": "t0", "duration": "length"}))
     source = source.remove_columns("end").rename_columns({"t0": "start", "t1": "end"})
     assert_spans(map_with_processor(source, raw, inputs="file"))
     assert_spans(map_with_processor(source, raw, ignore=["start", "end"]), [(0, 10)] * 2)
@@ -332,3 +336,9 @@ def test_a_video_in_a_chat_may_be_a_segment_or_short(columns, options, frames, c
         (found,) = map_with_processor(Dataset.from_list([row]), processor, processor_kwargs=options)
         assert torch.equal(found["pixel_values_videos"], expected["pixel_values_videos"])
         assert torch.equal(found["input_ids"], expected["input_ids"][0])
+
+
+def test_a_photo_is_not_decoded_as_a_video(make_image, encoded, assert_rows):
+    processor, file = transformers.VideoMAEImageProcessor(), encoded(make_image(48, 64), "JPEG")
+    expected = processor(PIL.Image.open(io.BytesIO(file)), return_tensors="pt")
+    assert_rows(map_with_processor(Dataset.from_dict({"image": [file]}), processor), [expected])
