@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from procfeatures.chat.template import Template
 from procfeatures.collate.cells import Cells
 from procfeatures.collate.model_info import ModelInfo
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.columns.roles import DECODER, LOSS_MASKS, MAIN, Role, RoleKind
 from procfeatures.compat.global_state import keep_tokenizer_settings
 from procfeatures.compat.hf_processor import HFProcessor
+from procfeatures.processor import Processor
 
 _TRAINING_KINDS = (
     RoleKind.NEXT_TOKENS,
@@ -93,6 +95,8 @@ class Prompts:
 def _open_turn(processor: Any, special: SpecialTokens, settings: Mapping[str, bool]) -> tuple[int, ...]:
     """The ids with which the chat template ends a prompt. Empty if it cannot render one."""
     tokenizer: Any = special.tokenizer
+    # A processor warns about a keyword that its template does not read.
+    settings = {name: value for name, value in settings.items() if name in Template(Processor(processor)).variables}
 
     def ids(question: str, is_open: bool) -> list[int]:
         content = question if processor is tokenizer else [{"type": "text", "text": question}]
