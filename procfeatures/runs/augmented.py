@@ -10,13 +10,13 @@ from dataclasses import replace
 import numpy as np
 from datasets import Dataset
 
-from procfeatures.cache.key import CacheKey, cache_root
+from procfeatures.cache.key import CacheKey
+from procfeatures.cache.paths import cache_root
 from procfeatures.columns.schema import Schema
 from procfeatures.compat.global_state import keep_random_state
-from procfeatures.errors import ProcFeaturesError
+from procfeatures.errors import ProcFeaturesError, size_text
 from procfeatures.options import Options
 from procfeatures.planning.plan import Plan
-from procfeatures.planning.plan_table import size_text
 from procfeatures.planning.probe import probe
 from procfeatures.read.dataset import ProcessedDataset
 from procfeatures.runs.crash_guard import guarded

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset, Features, IterableDataset
 
-from procfeatures.cache.key import cache_root
 from procfeatures.cache.manifest import Manifest, describe_source
 from procfeatures.cache.packs import cached_packs
+from procfeatures.cache.paths import cache_root
 from procfeatures.cache.source_hash import fingerprint
 from procfeatures.collate.pack_guard import GUARD_KEY, Guard
 from procfeatures.columns.arrays import list_lengths
