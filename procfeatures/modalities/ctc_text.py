@@ -16,8 +16,8 @@ from procfeatures.processor import Processor
 _SPOKEN = "%&@#§‰"
 _APOSTROPHES = "\u2019\u02bc"
 _BETWEEN_WORDS = re.compile(r"[,;:!?…()]|\.\.+")
-# A tag such as [noise] or <laugh> describes a sound. Its letters are not spoken.
-_TAG = re.compile(r"\[[^\[\]]*\]|<[^<>\s]+>|\{[^{}]*\}")
+# A tag such as [noise], <laugh> or *cough* describes a sound. Its letters are not spoken.
+_TAG = re.compile(r"\[[^\[\]]*\]|<[^<>\s]+>|\{[^{}]*\}|(?<![\w*])\*+\w[^*]*\*+(?!\w)")
 _QUOTED = re.compile(r"\u2018(.*?)\u2019(?!\w)")
 
 
@@ -36,6 +36,8 @@ class CTCTextModality(TextModality):
         self.case = {(True, False): "upper", (False, True): "lower"}.get((has_upper, has_lower))
         longer = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
         self._long_tokens = re.compile(f"({'|'.join(map(re.escape, longer))})" if longer else "($^)")
+        delimiter = str(tokenizer.word_delimiter_token)
+        self._delimiter = delimiter if delimiter in tokens else None
         self._tag_tokens = {token.lower(): token for token in longer if _TAG.fullmatch(token)}
 
     @property
@@ -49,7 +51,13 @@ class CTCTextModality(TextModality):
         parts = self._long_tokens.split(_TAG.sub(self._replace_tag, value))  # Tokens such as "<unk>" stay as they are.
         parts[::2] = map(self._fit_to_alphabet, parts[::2])
         text = "".join(parts)
-        return text if text == value else " ".join(text.split())
+        return self._keep_boundaries(text if text == value else " ".join(text.split()))
+
+    def _keep_boundaries(self, text: str) -> str:
+        """Write out the word delimiters of a text with a token such as "<unk>", which swallows the spaces around it."""
+        if self._delimiter is None or not self._long_tokens.search(text):
+            return text
+        return self._delimiter.join(text.split())
 
     def _fit_to_alphabet(self, text: str) -> str:
         if not set(text) <= self.alphabet:

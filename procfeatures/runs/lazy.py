@@ -94,7 +94,9 @@ class LazyDataset(ProcessedDataset):
         return lazy
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ALLOWED or not _is_public_in_datasets(name):
+        # `__del__` reads private names, and may run at exit, when this module's globals are gone.
+        is_private = name.startswith("_") and not name.startswith("__")
+        if is_private or name in ALLOWED or not _is_public_in_datasets(name):
             return super().__getattribute__(name)
         if callable(getattr(Dataset, name)):
             return partial(_refuse, name)

@@ -203,8 +203,12 @@ def _may_be_files(name: str, search: Search) -> bool:
 
 
 def with_language(mapping: ColumnMapping, features: Features, processor: Processor) -> ColumnMapping:
-    """Add the column of languages for Whisper. Otherwise all transcripts would start with the same language token."""
-    found = [name for name in _LANGUAGE_NAMES if name in features]
+    """Add the column of languages for Whisper. Otherwise all transcripts would start with the same language token.
+
+    The processor's own language wins over a locale, which may be one that Whisper lacks.
+    """
+    names = _LANGUAGE_NAMES if getattr(processor.tokenizer, "language", None) is None else _LANGUAGE_NAMES[:1]
+    found = [name for name in names if name in features]
     is_wanted = hasattr(processor.tokenizer, "set_prefix_tokens") and "text" in mapping and found
     return {**mapping, "language": mapping.get("language", (found[0],))} if is_wanted else mapping
 

@@ -21,6 +21,8 @@ _RESCALING = ("do_rescale",)
 # The last three are ViViT's and EfficientNet's own ways to shift and scale the values.
 _NORMALISING = ("do_normalize", "offset", "rescale_offset", "include_top")
 _SQUARES = 8  # along each side of the test image
+_MEASURED_SIDE = 256  # pixels
+_LEAST_CONTRAST = 0.1  # between black and white, on any scale
 _TOLERANCE = 0.1  # of the distance from black to white
 
 
@@ -140,18 +142,36 @@ class RemainingSteps:
 
     def _find_scale(self, given: torch.Tensor, trials: Callable[[torch.Tensor], Sequence[torch.Tensor]]) -> Scale:
         """See what black and white become. A real image would not show it: a dark one is below 1 on any scale."""
-        board = _chessboard(tuple(given.shape[-2:]))
-        image = torch.from_numpy(board).expand(given.shape[-3:]).to(given.dtype)
-        results = trials(image.clone() if given.is_floating_point() else image * 255)
-        levels = np.array([_black_and_white(each.float().numpy()) for each in results if each.is_floating_point()])
-        black, white = np.median(levels, axis=0) if len(levels) else (0, 1)
-        if black > -0.3 and white > 16:
+        size = tuple(given.shape[-2:])
+
+        def results(pattern: np.ndarray) -> list[np.ndarray | None]:
+            image = torch.from_numpy(pattern).expand(given.shape[-3:]).to(given.dtype)
+            made = trials(image.clone() if given.is_floating_point() else image * 255)
+            return [_thinned(each) if each.is_floating_point() else None for each in made]
+
+        # A transform that scales each image by its own values makes all plain images alike, but not chessboards.
+        for pattern in (np.zeros(size, np.uint8), _chessboard(size)):
+            found = map(_black_and_white, results(pattern), results(1 - pattern))
+            if levels := [each for each in found if each is not None]:
+                break
+        else:
+            raise SchemaError(
+                "augment= returns floats, and gives the same for a black and a white image, so their scale cannot be "
+                "told. End the transform with uint8 pixels, and leave rescaling and normalising to the processor"
+            )
+        blacks, whites = np.transpose(levels)
+        black = np.median(blacks)
+        white = np.median(whites)
+        # A random change of brightness may take black a little below 0, but not in every draw.
+        is_centred = black < -0.3 * (white - black) or blacks.max() < -0.05 * (white - black)
+        if not is_centred and white > 16:
             return Scale.BYTES
-        if black > -0.3 and white < 1.5:
+        if not is_centred and white < 1.5:
             return Scale.UNIT
-        usual = None if given.is_floating_point() else self._geometry.pixel_values(board * np.uint8(255))
-        if usual is not None:
-            self._compare_normalising((levels[:, 0].min(), levels[:, 1].max()), _black_and_white(usual))
+        if not given.is_floating_point():
+            usual = _black_and_white(*(self._geometry.pixel_values(np.full(size, grey, np.uint8)) for grey in (0, 255)))
+            if usual is not None:
+                self._compare_normalising((blacks.min(), whites.max()), usual)
         return Scale.NORMALISED
 
     def _compare_normalising(self, found: Sequence[float], usual: Sequence[float]) -> None:
@@ -168,9 +188,27 @@ def _chessboard(size: Size) -> np.ndarray:
     return ((rows[:, None] + columns) % 2).astype(np.uint8)
 
 
-def _black_and_white(pixels: np.ndarray) -> Sequence[float]:
-    """Not the extremes, which noise and erased patches would set."""
-    return np.quantile(pixels[..., ::3, ::3], [0.1, 0.9]).tolist()
+def _thinned(pixels: torch.Tensor) -> np.ndarray:
+    """A copy of enough of the pixels to measure, so that the trials of a large image need not be kept."""
+    rows, columns = (max(1, length // _MEASURED_SIDE) for length in pixels.shape[-2:])
+    return pixels[..., ::rows, ::columns].float().numpy().copy()
+
+
+def _black_and_white(first: np.ndarray | None, second: np.ndarray | None) -> tuple[float, float] | None:
+    """The levels in one draw's results for an image and its negative. None if the results do not show them.
+
+    Only the pixels that differ come from the image. The others are padding or erased patches.
+    """
+    if first is None or second is None:
+        return None
+    shared = tuple(map(slice, np.minimum(first.shape, second.shape)))
+    dark = np.minimum(first[shared], second[shared])
+    light = np.maximum(first[shared], second[shared])
+    distance = np.nan_to_num(light - dark, posinf=0)
+    if distance.max() < _LEAST_CONTRAST:
+        return None
+    from_image = distance > distance.max() / 2
+    return float(np.median(dark[from_image])), float(np.median(light[from_image]))
 
 
 def _text(size: Size | None) -> str:

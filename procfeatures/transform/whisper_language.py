@@ -11,13 +11,16 @@ from procfeatures.compat import hf_processor
 from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.modalities.base import ColumnMapping
+from procfeatures.modalities.ignored import or_ignore
 from procfeatures.options import Options
 from procfeatures.processor import Processor
 from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.processor_call import ProcessorCall
 
-# Standard language codes for which Whisper uses a different code.
-_ALIASES = {"jv": "jw", "nb": "no", "fil": "tl", "cmn": "zh"}
+# Standard codes and names of languages for which Whisper uses a different one.
+_ALIASES = {"jv": "jw", "nb": "no", "fil": "tl", "filipino": "tl", "cmn": "zh"}
+# What may follow the language, as in "pt-BR", "English (US)" and "Mandarin Chinese".
+_QUALIFIER = re.compile(r"[-_].*| ?\(.*| chinese$")
 _ENGLISH_ONLY_EOS = 50256  # English-only checkpoints have GPT-2's vocabulary, and no language tokens.
 _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 
@@ -45,6 +48,10 @@ class WhisperCall(ProcessorCall):
                 "This Whisper checkpoint is multilingual, and generation starts from a language token that the labels "
                 'would lack. Load the processor with language="en" or another language, or add a column "language".'
             )
+        if self._is_multilingual and self.column is None:
+            own = hf_processor.whisper_languages().get(tokenizer.language.lower())
+            if own is not None and not self._has_token(f"<|{own}|>"):
+                raise ProcFeaturesError(f"{_lacks_token(own)}. Load the processor with a related language=.")
 
     def consumed(self) -> set[str]:
         return super().consumed() - {self.column}  # Keep the column, for evaluating each language.
@@ -53,9 +60,8 @@ class WhisperCall(ProcessorCall):
         tokenizer: Any = self.processor.tokenizer
         code = None if self.column is None else self._language_code(row.pop("language", None), self.inputs.features)
         if not self._is_multilingual and code not in (None, "en"):
-            raise BadInput(
-                f"this checkpoint knows only English, and the row is in {code!r}", self.column, blames_option=True
-            )
+            reason = f"this checkpoint knows only English, and the row is in {code!r}. Use a multilingual one"
+            raise BadInput(f"{reason}, {or_ignore(str(self.column))}", self.column, blames_option=True)
         has_timestamps = self._has_timestamps(str(row.get("text"))) or self._always_has_timestamps
         if (code, has_timestamps) != self._prefix:
             task = tokenizer.task or "transcribe"
@@ -66,10 +72,9 @@ class WhisperCall(ProcessorCall):
         return super()._process_row(row)
 
     def _has_timestamps(self, text: str) -> bool:
-        tokenizer: Any = self.processor.tokenizer
         timestamps = _TIMESTAMP.findall(text)
         for timestamp in timestamps:
-            if tokenizer.convert_tokens_to_ids(timestamp) in (None, tokenizer.unk_token_id):
+            if not self._has_token(timestamp):
                 raise BadInput(
                     f"expected timestamps from <|0.00|> to <|30.00|> in steps of 0.02, found {timestamp}, which would "
                     "be learnt as text. Round it",
@@ -82,7 +87,22 @@ class WhisperCall(ProcessorCall):
         name = feature.int2str(value) if isinstance(feature, ClassLabel) and isinstance(value, int) else str(value)
         name = name.strip().lower()
         codes = hf_processor.whisper_languages()
-        for spelling in (name, re.split("[-_]", name)[0]):  # "pt-BR" is Portuguese.
-            if (known := _ALIASES.get(spelling, spelling)) in codes:
-                return codes[known]
-        raise BadInput(f'expected one of Whisper\'s languages, such as "de" or "German", found {value!r}', self.column)
+        fix = f'To give all rows one language, load the processor with language= and pass ignore="{self.column}"'
+        spellings = [_ALIASES.get(spelling, spelling) for spelling in (name, _QUALIFIER.sub("", name))]
+        code = next((codes[spelling] for spelling in spellings if spelling in codes), None)
+        if code is None:
+            raise BadInput(
+                f'expected one of Whisper\'s languages, such as "de" or "German", found {value!r}. {fix}', self.column
+            )
+        if self._is_multilingual and not self._has_token(f"<|{code}|>"):
+            raise BadInput(f"{_lacks_token(code)}. {fix}", self.column)
+        return code
+
+    def _has_token(self, token: str) -> bool:
+        tokenizer: Any = self.processor.tokenizer
+        return tokenizer.convert_tokens_to_ids(token) not in (None, tokenizer.unk_token_id)
+
+
+def _lacks_token(code: str) -> str:
+    """The tokenizer finds a language's token by counting, and would take whichever token is in that place."""
+    return f"Whisper's token <|{code}|> is not in this checkpoint's vocabulary"

@@ -207,3 +207,34 @@ def test_a_draw_that_is_too_long_is_drawn_again(whisper, speech_dataset):
     processed = map_with_processor(speech_dataset([29, 33]), whisper.feature_extractor, augment=stretch)
     transformers.set_seed(0)
     assert len({row["input_features"].numpy().tobytes() for _ in range(6) for row in processed}) == 12
+
+
+HALVES = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.5] * 3)])
+
+
+@pytest.mark.parametrize(
+    ("size", "steps"),
+    [
+        ((16, 200), [v2.Pad((0, 92), fill=255), v2.Resize((96, 96)), HALVES]),
+        ((480, 640), [v2.RandomCrop(16), HALVES]),
+        ((8, 8), [v2.Resize((16, 16)), HALVES]),
+        ((60, 80), [v2.RandomZoomOut(p=1, side_range=(3, 4)), v2.Resize((16, 16)), v2.ToDtype(torch.float32)]),
+        ((16, 16), [v2.ToDtype(torch.float32), lambda pixels: (pixels - pixels.mean()) / pixels.std()]),
+    ],
+)
+def test_the_scale_is_found_whatever_part_of_the_result_is_image(size, steps, make_image, caplog):
+    image = make_image(*size)
+    recipe = v2.Compose(steps)
+    expected = under_seed(lambda: [recipe(tensor(image))])
+    vit = transformers.ViTImageProcessor(size={"height": expected.shape[2], "width": expected.shape[3]})
+    if expected.max() > 16:
+        expected = expected / 127.5 - 1
+    with caplog.at_level(logging.WARNING):
+        found = read(map_with_processor(Dataset.from_dict({"image": [image]}), vit, augment=recipe))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    assert "mean and std" not in caplog.text
+
+
+def test_floats_of_an_unknown_scale_are_refused(photos, vit):
+    with pytest.raises(ProcFeaturesError, match="their scale cannot be told"):
+        map_with_processor(photos, vit, augment=lambda pixels: torch.zeros(pixels.shape))

@@ -246,7 +246,7 @@ def test_the_letters_of_a_tag_are_not_learnt(wav2vec2, spoken):
     wav2vec2.tokenizer.add_tokens(["[LAUGH]"])
     source = spoken("[noise] hello", "so<sil>well {lip smack}", "ha [laugh] <unk>", "[noise]")
     found = [row["labels"].tolist() for row in map_with_processor(source, wav2vec2)]
-    assert found == wav2vec2.tokenizer(["HELLO", "SO WELL", "HA [LAUGH] <unk>", ""]).input_ids
+    assert found == wav2vec2.tokenizer(["HELLO", "SO WELL", "HA|[LAUGH]|<unk>", ""]).input_ids
 
 
 def test_multilingual_whisper_needs_a_language_and_gets_a_task(whisper, spoken):
@@ -268,12 +268,33 @@ def test_a_transcript_with_timestamps_does_not_say_that_it_has_none(whisper, spo
         map_with_processor(spoken("<|0.13|>Hi"), whisper)
 
 
-@pytest.mark.parametrize("column", ["language", "locale"])
-def test_whisper_reads_each_rows_language(column, whisper, spoken):
-    source = spoken("Hallo", "Hello", "Olá", **{column: ["German", "en", "pt-BR"]})
+def test_the_processors_language_wins_over_a_locale(whisper, spoken):
+    source = spoken("a", "b", "c", locale=["gl", "dv", ""])
+    assert {whisper.tokenizer.decode(row["labels"][1]) for row in map_with_processor(source, whisper)} == {"<|en|>"}
+
+
+def test_a_language_that_the_checkpoint_lacks_is_refused(whisper, spoken):
+    for name in ("yue", "Cantonese Chinese"):
+        with pytest.raises(ProcFeaturesError, match=r'Row 0.*<\|yue\|> is not in.*ignore="language"'):
+            map_with_processor(spoken("a", language=[name]), whisper)
+    whisper.tokenizer.language = "cantonese"
+    with pytest.raises(ProcFeaturesError, match=r"<\|yue\|> is not in"):
+        map_with_processor(spoken("a"), whisper)
+
+
+def test_ctc_tags_are_not_spelt_and_keep_words_apart(wav2vec2, spoken):
+    processed = map_with_processor(spoken("*noise* hi", "<UNK> a", "A <unk> B"), wav2vec2)
+    found = ["".join(wav2vec2.tokenizer.convert_ids_to_tokens(row["labels"].tolist())) for row in processed]
+    assert found == ["HI", "<unk>|A", "A|<unk>|B"]
+
+
+@pytest.mark.parametrize(("column", "own"), [("language", "en"), ("locale", None)])
+def test_whisper_reads_each_rows_language(column, own, whisper, spoken):
+    whisper.tokenizer.language = own
+    source = spoken("Hallo", "Hello", "Olá", "Ni hao", **{column: ["German", "en", "pt-BR", "Mandarin Chinese"]})
     starts = [whisper.tokenizer.decode(row["labels"][:3]) for row in map_with_processor(source, whisper)]
-    assert starts == [f"<|startoftranscript|><|{code}|><|transcribe|>" for code in ("de", "en", "pt")]
-    assert whisper.tokenizer.language == "en"
+    assert starts == [f"<|startoftranscript|><|{code}|><|transcribe|>" for code in ("de", "en", "pt", "zh")]
+    assert whisper.tokenizer.language == own
     named = map_with_processor(source, whisper, inputs={"audio": "audio", "text": "sentence"})
     assert whisper.tokenizer.decode(named[0]["labels"][:3]) == starts[0]
     with pytest.raises(ProcFeaturesError, match=r"Row 0, column 'language'.*found 'Klingon'"):
