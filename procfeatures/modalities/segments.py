@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import time, timedelta
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -15,20 +17,22 @@ from procfeatures.errors import BadInput
 #: The keys of `inputs=` that describe a segment. "offset" and "start" mean the same.
 ARGUMENTS = ("offset", "start", "duration", "end", "channel")
 
-_AROUND = r"((segment|seg|clip|utterance|utt|audio|video|time)_)?({})(_?time)?(_(s|secs?|seconds|ms))?"
+_AROUND = r"((segment|seg|clip|utterance|utt|audio|video|time)_)?({})(_?time(stamp)?)?(_(s|secs?|seconds|ms))?"
 _NAMES = {
     "offset": re.compile(_AROUND.format("offset")),
     "start": re.compile(_AROUND.format("start|begin")),
     "duration": re.compile(_AROUND.format("duration|dur")),
     "end": re.compile(_AROUND.format("end|stop")),
-    "channel": re.compile("channel"),
+    "channel": re.compile("channel(_?(id|idx|index|number|no|selector))?"),
 }
 _FROM_COLUMNS = "segment from columns"  # the key under which `with_segments` adds to a cell
 _KEYS = {"str": "path", "bytes": "bytes"}  # for a cell of each type
 _CHANNEL_NAMES = {"a": 0, "left": 0, "b": 1, "right": 1}
-_CLOCK = re.compile(r"(\d+:){0,2}\d+([.,]\d*)?")
+_CLOCK = re.compile(r"(?P<clock>-?(\d+:){0,2}\d+([.,]\d*)?) ?(?P<unit>ms|s|secs?|seconds?)?")
 # How far, in seconds, a file's length may be from what its times say. Encoders pad, and videos are cut at key frames.
 _TOLERANCE = 0.5
+# How much shorter than its times a clip may be. Kinetics and AudioSet give 10 s even where the video ends earlier.
+_MOST_MISSING = 10
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,9 @@ class Segment:
         found = {argument: (name, value[name]) for argument, name in find(value).items()} | value.get(_FROM_COLUMNS, {})
         times = {argument: _seconds(*given) for argument, given in found.items() if argument != "channel"}
         start = times.get("offset") or times.get("start") or 0
-        end = times.get("end")
-        if end is None and (duration := times.get("duration")) is not None:
+        # Kaldi's end of -1 and NeMo's duration of 0 mean the end of the file.
+        end = None if times.get("end") == -1 else times.get("end")
+        if end is None and (duration := times.get("duration")) and duration != -1:
             end = start + duration
         if start < 0 or (end is not None and end <= start):
             raise BadInput(f"expected a segment that ends after it starts, found one from {start:g} s to {end} s")
@@ -70,11 +75,12 @@ class Segment:
         mismatch = abs(end - self.start - length)
         if self.start < length and overrun <= _TOLERANCE and overrun < mismatch:
             return self.start, min(end, length)
-        if mismatch <= _TOLERANCE:
+        if mismatch <= _TOLERANCE or 0 < end - self.start - length <= _MOST_MISSING:
             return None
         raise BadInput(
             f"the segment from {self.start:g} s to {end:g} s is neither inside the file of {length:.2f} s, nor as long "
-            "as it. Times are in seconds. If these are not the times of a segment, name them in ignore="
+            "as it. Times are in seconds, so divide numbers of samples or frames by their rate. Only if the row is "
+            "about the whole file, name the times in ignore="
         )
 
     def pick_channel(self, samples: np.ndarray) -> np.ndarray:
@@ -90,7 +96,10 @@ class Segment:
 
 
 def find(names: Iterable[str]) -> dict[str, str]:
-    """For each of `ARGUMENTS`, the column or field that gives it. A start or a length alone describes no segment."""
+    """For each of `ARGUMENTS`, the column or field that gives it.
+
+    An offset alone runs to the end of the file, as in NeMo. A start or a length alone describes no segment.
+    """
     plain = {plain_name(name): name for name in names}
     found = {
         argument: name for key, name in plain.items() for argument, pattern in _NAMES.items() if pattern.fullmatch(key)
@@ -100,19 +109,27 @@ def find(names: Iterable[str]) -> dict[str, str]:
         found.pop("offset", None)
     if "end" in found:
         found.pop("duration", None)
-    has_times = not found.keys().isdisjoint(["offset", "start"]) and not found.keys().isdisjoint(["duration", "end"])
+    has_times = "offset" in found or ("start" in found and not found.keys().isdisjoint(["duration", "end"]))
     return found if has_times else {argument: name for argument, name in found.items() if argument == "channel"}
 
 
-def with_segments(cells: list, columns: Mapping[str, str], values: Mapping[str, list]) -> list:
+def with_segments(cells: list, columns: Mapping[str, str], values: Mapping[str, list], are_lists: bool) -> list:
     """Audio or video cells as dicts that also hold their segments. `columns` has a key of `values` by argument."""
-    joined = []
+    joined: list = []
     for row, cell in enumerate(cells):
-        if cell is not None:
-            fields = cell if isinstance(cell, dict) else {_KEYS.get(type(cell).__name__, "array"): cell}
-            cell = {**fields, _FROM_COLUMNS: {key: (name, values[name][row]) for key, name in columns.items()}}
-        joined.append(cell)
+        segment = {key: (name, values[name][row]) for key, name in columns.items()}
+        if are_lists and cell is not None:
+            joined.append([_with_segment(item, segment) for item in cell])
+        else:
+            joined.append(_with_segment(cell, segment))
     return joined
+
+
+def _with_segment(cell: object, segment: dict) -> dict | None:
+    if cell is None:
+        return None
+    fields = cell if isinstance(cell, dict) else {_KEYS.get(type(cell).__name__, "array"): cell}
+    return {**fields, _FROM_COLUMNS: segment}
 
 
 def is_known_name(name: str) -> bool:
@@ -120,7 +137,9 @@ def is_known_name(name: str) -> bool:
 
 
 def is_time(value: object) -> bool:
-    return _CLOCK.fullmatch(value.strip()) is not None if isinstance(value, str) else type(value) in (int, float)
+    if isinstance(value, str):
+        return _CLOCK.fullmatch(value.strip()) is not None
+    return isinstance(value, (int, float, Decimal, timedelta, time)) and not isinstance(value, bool)
 
 
 def channel_number(value: Any) -> int | None:
@@ -134,11 +153,21 @@ def channel_number(value: Any) -> int | None:
 def _seconds(name: str, value: Any) -> float | None:
     if value is None:
         return None
-    if isinstance(value, str):
-        if not is_time(value):
-            raise BadInput(f'expected a time in {name!r}, such as 62.5 or "01:02.5", found {value!r:.80}')
-        parts = reversed(value.replace(",", ".").split(":"))
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, time):
+        return value.hour * 3600 + value.minute * 60 + value.second + value.microsecond / 1e6
+    is_in_ms = plain_name(name).endswith("_ms")
+    if isinstance(value, str) and (match := _CLOCK.fullmatch(value.strip())):
+        parts = reversed(match["clock"].replace(",", ".").split(":"))
         value = sum(float(part) * 60**place for place, part in enumerate(parts))
-    if np.isnan(value):
+        is_in_ms = is_in_ms if match["unit"] is None else match["unit"] == "ms"
+    if isinstance(value, str) or not hasattr(value, "__float__"):
+        raise BadInput(
+            f'expected a time in {name!r}, such as 62.5 or "01:02.5", or None, found {value!r:.80}. If the row is '
+            "about the whole file, name the times in ignore="
+        )
+    number = float(value)
+    if np.isnan(number):
         return None
-    return float(value) / 1000 if plain_name(name).endswith("_ms") else float(value)
+    return number / 1000 if is_in_ms and number != -1 else number

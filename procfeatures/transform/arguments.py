@@ -164,7 +164,8 @@ class Inputs:
             cells = without_fields(cells, self.reading.ignored.inside(column))
             if self.segment_columns and column in self.recordings:
                 given = {name: self._cells(table, name) for name in self.segment_columns.values()}
-                return segments.with_segments(cells, self.segment_columns, given)
+                are_lists = self.modalities[column].is_many(feature)
+                return segments.with_segments(cells, self.segment_columns, given, are_lists)
             return cells
         except Exception as error:
             if not is_row_fault(error):

@@ -50,7 +50,8 @@ from procfeatures.transform.pipeline import Pipeline
 from procfeatures.transform.plain_names import by_plain_names
 from procfeatures.transform.preference_call import PreferenceCall
 from procfeatures.transform.processor_call import ProcessorCall
-from procfeatures.transform.segment_columns import check_recordings_are_not_shared
+from procfeatures.transform.segment_columns import with_segment_columns
+from procfeatures.transform.shared_recordings import check_recordings_are_not_shared
 from procfeatures.transform.user_code import UserCode
 from procfeatures.transform.whisper_language import WhisperCall, needs_prefix
 
@@ -231,6 +232,7 @@ def _default_call(
     sample = RowSample(source, features)
     search = Search(features, processor, options, sample)
     mapping = _with_dialogue_columns(mapping, Template(processor), search)
+    mapping = by_plain_names(search, columns_in(mapping), partial(with_segment_columns, mapping))
     is_rendered = _is_rendered(processor, mapping, source, features)
     is_for_language_model = (options.labels and "text_target" not in mapping) or is_rendered or is_dialogue(mapping)
     if not is_for_language_model:

@@ -20,7 +20,6 @@ from procfeatures.processor import TEXT_ARGUMENTS, Processor
 from procfeatures.targets.base import Search
 from procfeatures.targets.registry import OWN_ARGUMENTS, TARGETS
 from procfeatures.transform import find_media
-from procfeatures.transform.segment_columns import with_segment_columns
 
 # Arguments that are data and not settings. A column of one of these names goes to it, if the processor takes it.
 _TARGET_ARGUMENTS = tuple(argument for target in TARGETS for argument in target.arguments)
@@ -55,7 +54,7 @@ def find_mapping(search: Search, template: Template) -> ColumnMapping:
     # An argument that `processor_kwargs` sets for all rows does not also come from a column.
     given = set(options.processor_kwargs or ()) - named
     mapping = {argument: columns for argument, columns in mapping.items() if argument not in given}
-    return with_language(with_segment_columns(mapping, search), search.features, processor)
+    return with_language(mapping, search.features, processor)
 
 
 def with_dialogue_columns(mapping: ColumnMapping, template: Template, search: Search) -> ColumnMapping:
@@ -65,7 +64,7 @@ def with_dialogue_columns(mapping: ColumnMapping, template: Template, search: Se
     chat = ChatColumns(search.features, template, search.options.labels, search.sample)
     whole = _with_media(find_columns.with_companions(chat, mapping), search)
     given = set(search.options.processor_kwargs or ()) - set(mapping)
-    return with_segment_columns({name: columns for name, columns in whole.items() if name not in given}, search)
+    return {name: columns for name, columns in whole.items() if name not in given}
 
 
 def columns_in(inputs: object) -> set[str]:

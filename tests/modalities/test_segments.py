@@ -1,8 +1,11 @@
 """Segments of audio and video files, clips of videos, and media that are found by their values."""
 
+import datetime
 import io
 import pickle
 import wave
+from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -45,12 +48,20 @@ def assert_spans(processed, spans=SPANS, channels=(0, 0)):
         np.testing.assert_array_equal(row["input_values"], SAMPLES[channel, round(start * RATE) : round(end * RATE)])
 
 
+SECOND = datetime.timedelta(seconds=1)
+MIDNIGHT = datetime.datetime(2020, 1, 1)
 LAYOUTS = {
     "NeMo": lambda file, s, e: {"audio_filepath": file, "offset": s, "duration": e - s},
     "start and end": lambda file, s, e: {"recording": file, "start": s, "end": e, "duration": 10.0},
     "AMI": lambda file, s, e: {"audio": file, "begin_time": s, "end_time": e},
     "milliseconds": lambda file, s, e: {"wav": file, "Start_ms": int(s * 1000), "End_ms": int(e * 1000)},
     "clock": lambda file, s, e: {"audio": file, "start_time": f"00:00:{s:06.3f}", "end_time": f"0:{e}"},
+    "timedelta": lambda file, s, e: {"audio": file, "start": SECOND * s, "end": SECOND * e},
+    "time": lambda file, s, e: {"audio": file, "start": (MIDNIGHT + SECOND * s).time(), "duration": SECOND * (e - s)},
+    "decimal": lambda file, s, e: {"audio": file, "start": Decimal(f"{s:.1f}"), "end": Decimal(f"{e:.1f}")},
+    "units": lambda file, s, e: {"audio": file, "start": f"{s}s", "end": f"{e * 1000:.0f} ms"},
+    "EPIC": lambda file, s, e: {"audio": file, "start_timestamp": f"00:00:0{s}", "stop_timestamp": f"00:00:0{e}"},
+    "list of one": lambda file, s, e: {"audio": [file], "start": s, "end": e},
     "inside": lambda file, s, e: {"audio": {"path": file, "offset": s, "duration": e - s}},
     "array": lambda _, s, e: {"audio": {"array": SAMPLES[0], "sampling_rate": RATE, "start": s, "end": e}},
     "array and columns": lambda _, s, e: {"clip": {"array": SAMPLES[0], "sampling_rate": RATE}, "start": s, "end": e},
@@ -60,7 +71,52 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_row_gets_its_segment(layout, meeting, raw):
     source = Dataset.from_list([LAYOUTS[layout](meeting, *span) for span in SPANS])
-    assert_spans(map_with_processor(source, raw))
+    processed = map_with_processor(source, raw)
+    assert_spans({"input_values": row["input_values"].flatten()} for row in processed)
+    assert Collator(processed, raw)([processed[0]]).keys() <= {"input_values", "attention_mask"}
+
+
+@pytest.mark.parametrize("times", [{"start": 4.0, "end": -1}, {"offset": 4.0, "duration": 0}, {"offset": 4.0}])
+def test_ways_to_say_the_end_of_the_file(times, meeting, raw):
+    assert_spans(map_with_processor(Dataset.from_list([{"audio": meeting, **times}]), raw), [(4, 10)], [0])
+
+
+def test_a_clip_may_be_shorter_than_its_times(meeting, raw):
+    source = Dataset.from_dict({"audio": [meeting] * 2, "start_seconds": [30, 0], "end_seconds": [44, 14]})
+    assert_spans(map_with_processor(source, raw), [(0, 10)] * 2)
+
+
+@pytest.mark.parametrize("ends", [["3", ""], ["3", "soon"], ["0m3s", "0m7s"]])
+def test_a_time_that_cannot_be_read_makes_a_bad_row(ends, meeting, raw):
+    with pytest.raises(ProcFeaturesError, match="expected a time in 'end'"):
+        map_with_processor(Dataset.from_dict({"audio": [meeting] * 2, "start": ["1", "6"], "end": ends}), raw)
+
+
+def test_each_split_has_its_own_times(meeting, raw):
+    cut = Dataset.from_list([LAYOUTS["NeMo"](meeting, *span) for span in SPANS])
+    whole = cut.select_columns("audio_filepath")
+    for splits in (DatasetDict(whole=whole, cut=cut), DatasetDict(cut=cut, whole=whole)):
+        data = map_with_processor(splits, raw)
+        assert_spans(data["cut"])
+        assert_spans(data["whole"], [(0, 10)] * 2)
+
+
+def test_times_beside_frames_are_refused(make_image):
+    source = Dataset.from_list([{"frames": [make_image(20, 20)] * 2, "start": 2.0, "end": 4.0}])
+    with pytest.raises(ProcFeaturesError, match=r"holds frames.*ignore=\['start', 'end'\]"):
+        map_with_processor(source, transformers.VideoMAEImageProcessor())
+
+
+@pytest.mark.parametrize("way", ["paths", "embedded", "stream"])
+def test_a_shared_recording_is_found_far_apart_and_without_a_label(way, tmp_path, raw):
+    files = [write_wav(tmp_path / f"{number}.wav", PCM[number : number + 500, 0]) for number in range(70)]
+    rows = [{"audio": file, "speaker": "a", "onset": s, "offset": e} for s, e in SPANS for file in files]
+    source = Dataset.from_list(rows)
+    if way == "embedded":
+        source = source.map(lambda row: {"audio": {"bytes": Path(row["audio"]).read_bytes(), "path": None}})
+        source = source.cast_column("audio", Audio()).select(range(139, -1, -1))
+    with pytest.raises(ProcFeaturesError, match=r"Several rows would each get the whole.*\['onset', 'offset'\]"):
+        map_with_processor(source.to_iterable_dataset() if way == "stream" else source, raw)
 
 
 @pytest.mark.parametrize("way", ["stored", "lazy", "stream", "augmented", "feature"])
@@ -118,7 +174,7 @@ def test_an_end_may_be_missing_or_a_little_late(meeting, raw):
 @pytest.mark.parametrize(
     ("start", "end", "message"),
     [
-        (16000, 48000, "neither inside the file of 10.00 s.*ignore="),
+        (16000, 48000, "neither inside the file of 10.00 s.*divide.*ignore="),
         (8, 12, "neither inside"),
         (3, 3, "ends after it starts"),
     ],
@@ -133,6 +189,7 @@ def test_a_channel_is_picked(channels, tmp_path, raw):
     call = write_wav(tmp_path / "call.wav", PCM)
     source = Dataset.from_list([LAYOUTS["NeMo"](call, *span) for span in SPANS])
     assert_spans(map_with_processor(source.add_column("channel", channels), raw), channels=(1, 0))
+    assert_spans(map_with_processor(source.add_column("channel_id", channels), raw), channels=(1, 0))
     assert infer_features(source.add_column("channel", ["BBC One", "A"]), raw).unused == ["channel"]
     with pytest.raises(ProcFeaturesError, match=r"Row 1.*a channel from 0 to 1, found 2"):
         map_with_processor(source.add_column("channel", [1, 2]), raw)
@@ -184,6 +241,9 @@ def test_a_resampled_segment_is_that_part_of_the_resampled_file(extension, tmp_p
     ("numbers", "path"),
     [
         ({"t0": [1.0, 6.0]}, "t0"),
+        ({"from": ["1.0", "6.0"]}, "from"),
+        ({"at": [SECOND, SECOND * 6]}, "at"),
+        ({"time": ["1.0-3.0", "6.0-7.5"]}, "time"),
         ({"timestamp": [[1, 3], [6, 7]]}, "timestamp"),
         (
             {
