@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import pyarrow as pa
 from datasets import ClassLabel, Features, Value
@@ -17,6 +17,8 @@ from procfeatures.processor import Processor
 
 #: The columns for each argument of the processor. Several columns give a row several images or audio clips.
 ColumnMapping = dict[str, tuple[str, ...]]
+#: What the sampled segmentation maps hold: classes, of which 255 is the ignore index; only 0 and 255; or no proof.
+MaskValues = Literal["classes", "binary", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,7 @@ class ReadOptions:
     #: Whether values go to `function=` or `augment=` before the processor. A function gets its texts unchecked.
     for_function: bool = False
     for_augment: bool = False
-    #: Whether the dataset's segmentation maps hold only 0 and 255.
-    has_binary_masks: bool = False
+    mask_values: MaskValues = "classes"
     fast_paths: FastPaths = field(default_factory=FastPaths)
 
 

@@ -50,6 +50,16 @@ class ImageGeometry:
         sizes = set(map(self.output_size, _TEST_SIZES))
         return sizes.pop() if len(sizes) == 1 else None
 
+    @cached_property
+    def blends_classes(self) -> bool:
+        """Whether the processor interpolates a segmentation map like an image, as DPT's does, and invents classes."""
+        classes = np.where(np.indices(_TEST_SIZES[0]).sum(axis=0) % 14 < 7, _DARK, _LIGHT).astype(np.uint8)
+        image = PIL.Image.fromarray(classes)
+        options = self.processor.kwargs[self.kind]
+        with keep_random_state():
+            outputs = self.processor.parts[self.kind]([image.convert("RGB")], segmentation_maps=[image], **options)
+        return len(np.unique(to_numpy(outputs["labels"][0]))) > 3  # Padding may add a third value.
+
     def output_size(self, size: Size) -> Size | None:
         """None if the outputs are not laid out as an image."""
         pixels = self.pixel_values(np.full(size, _DARK, np.uint8))

@@ -24,12 +24,16 @@ from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.compat.hf_stream import Row
 from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import ProcFeaturesError
+from procfeatures.modalities.base import MaskValues
 from procfeatures.options import Options, PlanKeywords, takes_options
 from procfeatures.processor import parts_of
 from procfeatures.read.base import Format
 from procfeatures.read.table import TableReader
 from procfeatures.runs.direct_outputs import DirectOutputs
 from procfeatures.runs.lazy_rows import for_this_thread
+from procfeatures.targets.binary_masks import sampled_mask_values
+from procfeatures.targets.instance_classes import INSTANCE_CLASSES
+from procfeatures.targets.masks import MapLoader
 from procfeatures.targets.registry import TARGETS
 from procfeatures.transform.base import Outputs, Portable
 from procfeatures.transform.build import make_pipelines
@@ -89,13 +93,20 @@ class Preprocessor(Portable):
             )
         key = frozenset((name, kind_of(value, self._bos)) for row in rows for name, value in row.items())
         given = Examples(rows)  # type: ignore[arg-type]
+        layout = self._layout(key, given)
+        # As in a dataset, the masks themselves say what 255 means. An earlier request must not decide that.
+        if (mask_values := layout.other_mask_values(given)) is not None:
+            layout = self._layout((key, mask_values), given)
+        return layout.batch(given)
+
+    def _layout(self, key: Hashable, given: Examples) -> _Layout:
         layout = self._layouts.get(key)
         if layout is None:
             with _SETTING_UP:
                 layout = _Layout(given, self._processor, self._profile, self._options)
                 # A new dict, since another thread may be reading the old one.
                 self._layouts = {**dict(list(self._layouts.items())[1 - _MOST_LAYOUTS :]), key: layout}
-        return layout.batch(given)
+        return layout
 
     def __getstate__(self) -> bytes:
         fresh = self.__copy__()
@@ -123,6 +134,17 @@ class _Layout:
         self._kept = [name for name in schema.features if name not in schema.outputs and self._collator.takes(name)]
         self._direct = DirectOutputs(schema, row_wise=True)
         self._is_direct = self._direct.is_possible and not (schema.casts or self._is_function)
+
+    def other_mask_values(self, examples: Examples) -> MaskValues | None:
+        """What the masks of these examples hold, if that differs from the first examples'."""
+        inputs = self._pipeline.transform.inputs
+        if "segmentation_maps" not in inputs.mapping or INSTANCE_CLASSES in inputs.mapping or self._is_function:
+            return None
+        (column,) = inputs.mapping["segmentation_maps"]
+        source = Dataset(examples.table([column], self._has_structs), fingerprint="masks")
+        loader = MapLoader(inputs.processor, replace(inputs.reading, mask_values="classes"))
+        found = sampled_mask_values([(source, source.features)], column, loader)
+        return None if found == inputs.reading.mask_values else found
 
     def batch(self, examples: Examples) -> dict[str, Any]:
         if not self._is_direct:

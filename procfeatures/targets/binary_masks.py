@@ -4,40 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features
 
-from procfeatures.errors import is_row_fault
+from procfeatures.errors import ProcFeaturesError, SchemaError, is_row_fault
+from procfeatures.modalities.base import MaskValues
 from procfeatures.sources import Source, arrow_rows, spread, tables_in
+from procfeatures.targets.mask_kinds import judge
 from procfeatures.targets.masks import MapLoader
 
 _ROWS = 2000
 _STREAM_ROWS = 256
 
 
-def are_binary(splits: Iterable[tuple[Source, Features]], column: str, loader: MapLoader) -> bool:
-    """The search ends at the first mask with another value, which in most datasets is the first of all."""
-    for source, features in splits:
-        if column not in features:
-            continue
-        for table in _tables(source, features):
-            if _has_other_values(table[column], features, column, loader):
-                return False
-    return True
+def sampled_mask_values(splits: Iterable[tuple[Source, Features]], column: str, loader: MapLoader) -> MaskValues:
+    try:
+        return judge(
+            mask
+            for source, features in splits
+            if column in features
+            for table in _tables(source, features)
+            for mask in _masks(table[column], features[column], loader)
+        )
+    except SchemaError as error:
+        raise ProcFeaturesError(f"Column {column!r}: {error}.") from None
 
 
 def _tables(source: Source, features: Features) -> Iterator[pa.Table]:
     if isinstance(source, Dataset):
         rows = arrow_rows(source)
         chosen = spread(len(rows), _ROWS).tolist() if len(rows) else []
-        return (rows[row : row + 1] for row in chosen)
+        np.random.default_rng(0).shuffle(rest := chosen[1:])  # A search that ends early still covers the dataset.
+        return (rows[row : row + 1] for row in (*chosen[:1], *rest))
     return (table for table, _ in islice(tables_in(source, features, 1), _STREAM_ROWS))
 
 
-def _has_other_values(cells: pa.ChunkedArray, features: Features, column: str, loader: MapLoader) -> bool:
-    feature = features[column]
+def _masks(cells: pa.ChunkedArray, feature: Any, loader: MapLoader) -> list[np.ndarray]:
     is_many = loader.is_many(feature)
     try:
         (cell,) = loader.cells(cells, feature)
@@ -45,5 +50,5 @@ def _has_other_values(cells: pa.ChunkedArray, features: Features, column: str, l
     except Exception as error:
         if not is_row_fault(error):
             raise
-        return False  # It is a bad row, which is reported when it is processed.
-    return any(((mask != 0) & (mask != 255)).any() for mask in map(np.asarray, masks))
+        return []  # It is a bad row, which is reported when it is processed.
+    return list(map(np.asarray, masks))

@@ -39,7 +39,13 @@ class Boxes(Target):
         if "annotations" in mapping:
             return mapping
         found = ["objects"] if "objects" in search.features else _columns_with_boxes(search.features)
-        if len(found) != 1:
+        if not found:
+            raise ProcFeaturesError(
+                f'box_format= needs a column of {{"bbox", "category"}}, and the columns are {list(search.features)}. '
+                'Group the boxes and their classes, as in dataset.map(lambda row: {"objects": {"bbox": row[...], '
+                '"category": row[...]}}).'
+            )
+        if len(found) > 1:
             raise ProcFeaturesError(
                 f'box_format= needs one column of {{"bbox", "category"}}, and the columns are {list(search.features)}. '
                 'Name it, as in inputs={"images": "image", "annotations": "objects"}.'

@@ -21,6 +21,7 @@ from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import BadInput, SchemaError, cannot_collate
 from procfeatures.modalities.base import ColumnMapping, Modality, ReadOptions
 from procfeatures.modalities.file_kinds import names_files
+from procfeatures.modalities.ignored import or_ignore
 from procfeatures.modalities.image import image_size, upright_image
 from procfeatures.modalities.image_geometry import ImageGeometry, Size
 from procfeatures.processor import Processor
@@ -29,7 +30,8 @@ from procfeatures.targets.masks import check_size, one_channel, pad_masks
 
 _ARGUMENT = "depth_maps"
 _BESIDE_OTHER_LABELS = "depth"
-_NAME = re.compile(r"(^|_)(depths?|depthmaps?|disparity)(_|$)", re.IGNORECASE)
+# A name such as "depth_mask" is that of a map which goes with the depth.
+_NAME = re.compile(r"(?!.*(mask|valid|conf))(.*_)?(depths?|depthmaps?|disparity)(_|$)", re.IGNORECASE)
 
 
 class DepthMaps(Target):
@@ -56,7 +58,11 @@ class DepthMaps(Target):
 
     def validate(self, row: Row, extras: Row, mapping: ColumnMapping, reading: ReadOptions) -> None:
         if isinstance(row["images"], list):
-            raise BadInput("expected one image for the depth map, found a list", mapping["images"][0])
+            column = mapping[_ARGUMENT][0]
+            raise SchemaError(
+                f"the depth map in {column!r} lies on one image, and the row has several. Read one image, prepare the "
+                f"row in function=, {or_ignore(column)}"
+            )
         check_size(row["images"], row[_ARGUMENT], mapping[_ARGUMENT][0])
 
     def add_outputs(self, outputs: Row, row: Row, geometry: ImageGeometry) -> None:
@@ -74,7 +80,7 @@ class DepthMaps(Target):
 
     def notes(self, mapping: ColumnMapping, features: Features, processor: Processor) -> list[str]:
         taken = {column for columns in mapping.values() for column in columns}
-        found = [name for name in features if name not in taken and _NAME.search(name) and _is_a_map(features[name])]
+        found = [name for name in features if name not in taken and _NAME.match(name) and _is_a_map(features[name])]
         if "images" not in mapping or _ARGUMENT in mapping or not found:
             return []
         inputs = {"images": mapping["images"][0], _ARGUMENT: found[0]}
@@ -137,7 +143,7 @@ def _is_a_map(feature: Feature) -> bool:
 def _holds_depth(name: str, search: Search) -> bool:
     """Whether a column is named for depth, or holds the labels and is a map of floats."""
     feature = search.features[name]
-    if _NAME.search(name):
+    if _NAME.match(name):
         has_paths = is_string(feature) and names_files([row[name] for row in search.sample([name])], "images")
         return has_paths or _is_a_map(feature)
     if name not in (*LABELS, "annotation", "target") or not isinstance(feature, Image):

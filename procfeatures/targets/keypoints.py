@@ -23,7 +23,7 @@ from procfeatures.modalities.image import image_size
 from procfeatures.modalities.image_geometry import ImageGeometry, Size
 from procfeatures.processor import Processor
 from procfeatures.targets.base import BatchImages, Overlay, Search, Target, TargetSettings
-from procfeatures.targets.objects import has_field, in_pixels, objects_in
+from procfeatures.targets.objects import LARGEST_FRACTION, has_field, in_pixels, objects_in
 
 _NAME = "keypoints"
 _VISIBLE = 2
@@ -42,10 +42,12 @@ class ObjectKeypoints(Target):
         objects = objects_in(row)
         try:
             points = _of_objects([each.get(_NAME) for each in objects])
+            points[..., :2] = in_pixels(points[..., :2], image_size(row["images"])[::-1], reading.box_format)
+            if reading.box_format != "yolo":
+                _check_are_pixels(points)
         except BadInput as error:
             (column,) = mapping["annotations"]
             raise BadInput(f'{error}. Or go without them, with ignore="{column}.{_NAME}"', column) from None
-        points[..., :2] = in_pixels(points[..., :2], image_size(row["images"])[::-1], reading.box_format)
         for each, own in zip(objects, points, strict=True):
             each[_NAME] = own.ravel().tolist()
 
@@ -87,10 +89,7 @@ class Keypoints(Target):
         return _PointsLoader(processor, reading)
 
     def validate(self, row: Row, extras: Row, mapping: ColumnMapping, reading: ReadOptions) -> None:
-        places = row[_NAME][..., :2]
-        if places.any() and places.max() <= 1:
-            reason = "expected keypoints in pixels, found only fractions. Multiply them by the image's size"
-            raise BadInput(reason, mapping[_NAME][0])
+        _check_are_pixels(row[_NAME], mapping[_NAME][0])
 
     def add_outputs(self, outputs: Row, row: Row, geometry: ImageGeometry) -> None:
         outputs[_NAME] = _placed(row[_NAME], row, outputs, geometry)[None]
@@ -156,13 +155,20 @@ def _of_one_object(given: Any) -> np.ndarray:
         points = points.reshape(-1, 3)
     if points.ndim == 2 and points.shape[1] == 2:
         points = np.column_stack([points, np.full(len(points), _VISIBLE, np.float32)])
-    if points.ndim != 2 or points.shape[1] != 3 or (points[:, 2] > _VISIBLE).any():
+    if points.ndim != 2 or points.shape[1] != 3 or not np.isin(np.nan_to_num(points[:, 2]), range(_VISIBLE + 1)).all():
         raise BadInput(
             f"expected keypoints as [x, y, visibility, ...] or [[x, y], ...], with a visibility of 0, 1 or 2, found "
-            f"{given!r:.80}"
+            f"{given!r:.80}. Group flat x and y in pairs, and leave out any z or confidence"
         )
     points[~np.isfinite(points).all(axis=1) | (points[:, 2] <= 0)] = 0
     return points
+
+
+def _check_are_pixels(points: np.ndarray, column: str | None = None) -> None:
+    places = points[..., :2]
+    if (places > 0).any() and places.max() <= LARGEST_FRACTION:
+        reason = "expected keypoints in pixels, found only fractions. Multiply them by the image's size"
+        raise BadInput(reason, column)
 
 
 def _of_objects(given: Sequence) -> np.ndarray:

@@ -20,13 +20,16 @@ from procfeatures.columns.views import tensor_leaf
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
 from procfeatures.compat.tensors import to_numpy
-from procfeatures.errors import BadInput, ProcFeaturesError, SchemaError
+from procfeatures.errors import BadInput, ProcFeaturesError, SchemaError, is_row_fault
 from procfeatures.modalities.base import ColumnMapping, Modality, ReadOptions
 from procfeatures.modalities.image import ROTATED, PreparedImage, size_of, upright_image
 from procfeatures.modalities.image_geometry import ImageGeometry
 from procfeatures.processor import Processor
 from procfeatures.targets.base import BatchImages, Findings, Overlay, Search, Size, Target, TargetSettings, largest
 from procfeatures.targets.ignore_index import USUAL_IGNORE_INDEX, index_reduces_labels, lacks_index, no_class
+from procfeatures.targets.mask_kinds import as_classes
+
+_ROWS_TO_TRY = 4
 
 
 class SegmentationMaps(Target):
@@ -43,6 +46,7 @@ class SegmentationMaps(Target):
         found = [name for name in self.names if _may_be_a_map(name, search.features.get(name))]
         if not found or found[0] in mapping["images"]:
             return mapping
+        _check_is_not_depth(found[0], mapping["images"][0], search)
         return {"images": mapping["images"], "segmentation_maps": (found[0],), **mapping}
 
     def loader(self, processor: Processor, reading: ReadOptions) -> Modality:
@@ -56,7 +60,11 @@ class SegmentationMaps(Target):
                 check_size(row["images"], row[argument], mapping[argument][0])
 
     def add_outputs(self, outputs: Row, row: Row, geometry: ImageGeometry) -> None:
-        """Drop the object that is made of 255 by a processor that `augment_options` cannot give an ignore index."""
+        if "segmentation_maps" in row and "labels" in outputs and geometry.blends_classes:
+            nearest = geometry.processor.with_options("images", resample=PIL.Image.Resampling.NEAREST)
+            inputs = {name: row[name] for name in ("images", "segmentation_maps")}
+            outputs["labels"] = nearest({name: _as_list(value) for name, value in inputs.items()})["labels"]
+        # Drop the object that is made of 255 by a processor that `augment_options` cannot give an ignore index.
         if "class_labels" in outputs and lacks_index(geometry.processor) and index_reduces_labels(geometry.processor):
             is_object = outputs["class_labels"][0] != USUAL_IGNORE_INDEX
             outputs.update({name: [outputs[name][0][is_object]] for name in ("class_labels", "mask_labels")})
@@ -153,7 +161,7 @@ class MapLoader(Modality):
             raise BadInput("expected a map, found lists of unequal length or with None in them")
         image = value.copy() if isinstance(value, np.ndarray) else upright_image(value, self.files)
         if isinstance(image, PIL.Image.Image) and (mode := getattr(feature, "mode", None)):
-            image = image.convert(mode)
+            image = _black_and_white(image) if mode == "1" else image.convert(mode)
         array = np.asarray(image)
         if array.dtype.kind == "f" and (array != np.round(array)).any():
             raise BadInput(
@@ -164,19 +172,14 @@ class MapLoader(Modality):
         if array.dtype.kind == "b" or (array.dtype.kind == "u" and array.itemsize > 1):
             image = array = array.astype(np.uint8 if array.dtype.kind == "b" else np.int32)
         classes = image if array.ndim == 2 else one_channel(array)
-        return _as_two_classes(np.asarray(classes)) if self.reading.has_binary_masks else classes
+        sampled = self.reading.mask_values
+        return classes if sampled == "classes" else as_classes(np.asarray(classes), sampled)
 
 
-def _as_two_classes(mask: np.ndarray) -> np.ndarray:
-    """Make class 1 of the 255s, in a dataset whose masks were found to hold only 0 and 255."""
-    is_object = mask == 255
-    others = mask[(mask != 0) & ~is_object]
-    if others.size and (is_object.any() or (others != 1).any()):
-        raise SchemaError(
-            f"the sampled masks hold only 0 and 255, which were taken for two classes, but this one has {others[0]}. "
-            'If 255 is the object, cast the column to Image(mode="1"). If it is the ignore index, put this row first'
-        )
-    return (mask != 0).astype(np.uint8)
+def _black_and_white(image: PIL.Image.Image) -> np.ndarray:
+    """Pillow's conversion would dither the greys of a JPEG file, and make a mask of 0 and 1 empty."""
+    grey = np.asarray(image.convert("L"))
+    return grey > (0 if grey.max() == 1 else 127)
 
 
 def one_channel(array: np.ndarray) -> np.ndarray:
@@ -203,6 +206,29 @@ def check_size(image: object, mask: object, column: str) -> None:
     if own != size:
         fix = ROTATED if own == size[::-1] else "Resize it to match, without mixing its classes"
         raise BadInput(f"expected a map of the image's {size[0]}x{size[1]}, found {own[0]}x{own[1]}. {fix}", column)
+
+
+def _as_list(value: object) -> list:
+    return value if isinstance(value, list) else [value]
+
+
+def _check_is_not_depth(column: str, images: str, search: Search) -> None:
+    """A processor such as DPT's serves both tasks, and depth is often stored as 16-bit integers."""
+    if not hasattr(search.processor.parts["images"], "post_process_depth_estimation"):
+        return
+    for row in search.sample([column])[:_ROWS_TO_TRY]:
+        try:
+            highest = np.asarray(MapLoader(search.processor, ReadOptions(search.files)).load(row[column], None)).max()
+        except Exception as error:
+            if not is_row_fault(error):
+                raise
+            continue  # It is a bad row, which is reported when it is processed.
+        if highest > 255:
+            depth, classes = ({"images": images, name: column} for name in ("depth_maps", "segmentation_maps"))
+            raise ProcFeaturesError(
+                f"Column {column!r} has values up to {highest}, which may be depths or classes. Pass inputs={depth} "
+                f"or inputs={classes}."
+            )
 
 
 def _may_be_a_map(name: str, feature: Feature | None) -> bool:

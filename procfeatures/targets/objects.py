@@ -20,13 +20,24 @@ from procfeatures.modalities.image import ROTATED
 
 #: The names under which an object may have a mask. The loader renames it to the first.
 MASK_FIELDS = ("segmentation", "segmentations", "mask", "masks", "polygon", "polygons", "rle")
-_CLASSES = ("category", "category_id", "categories", "label")
+_CLASSES = (
+    "category",
+    "category_id",
+    "categories",
+    "label",
+    "labels",
+    "class_id",
+    "class_ids",
+    "class",
+    "classes",
+    "cls",
+)
 # How far a box may run over the edge: this share of the image or this many pixels, whichever is more. A box that goes
 # further is more likely in another format.
 _SLACK = 0.05
 _SLACK_PIXELS = 10
 _ROUNDING = 2  # pixels
-_LARGEST_FRACTION = 1.5
+LARGEST_FRACTION = 1.5
 _LARGEST_ID = 2**53  # JSON and floats hold smaller integers exactly.
 
 
@@ -45,7 +56,8 @@ class ObjectsLoader(Modality):
             raise ProcFeaturesError(f'Column {column!r} should hold {{"bbox", "category"}}, but holds {feature}.')
         fields: Any = innermost(feature)
         classes = innermost(fields[next(name for name in _CLASSES if name in fields)])
-        if getattr(classes, "dtype", None) != "null" and not (is_leaf(classes) and "int" in classes.dtype):
+        is_numeric = is_leaf(classes) and ("int" in classes.dtype or "float" in classes.dtype)
+        if getattr(classes, "dtype", None) != "null" and not is_numeric:
             raise ProcFeaturesError(
                 f"Column {column!r} should number its categories, but they are {classes}. Cast them to "
                 "ClassLabel(names=...)."
@@ -66,7 +78,7 @@ class ObjectsLoader(Modality):
         found = {name: value for name, value in (found or {}).items() if value is not None}
         category = next((found[name] for name in _CLASSES if name in found), None)
         box = np.array(found.get("bbox", ()), np.float64)
-        if category is None or category < 0 or box.shape != (4,) or not np.isfinite(box).all():
+        if category is None or category < 0 or category % 1 or box.shape != (4,) or not np.isfinite(box).all():
             raise BadInput(f"expected four numbers and a class for each object, found {found!r:.120}")
         corner = box[:2]
         size = box[2:]
@@ -84,7 +96,7 @@ class ObjectsLoader(Modality):
         }
         if masks := [found[name] for name in MASK_FIELDS if name in found]:
             given[MASK_FIELDS[0]] = masks[0]
-        return {"bbox": [*corner.tolist(), *size.tolist()], "category_id": category, **given}
+        return {"bbox": [*corner.tolist(), *size.tolist()], "category_id": int(category), **given}
 
 
 def _one_dict_each(fields: Mapping[str, object]) -> list[dict]:
@@ -118,19 +130,19 @@ def from_json(value: object) -> Any:
 
 def in_pixels(points: np.ndarray, size: tuple[int, int], box_format: str | None) -> np.ndarray:
     """Points that go with YOLO's boxes are fractions too. `size` is the image's width and height."""
-    return points * size if box_format == "yolo" and (points <= _LARGEST_FRACTION).all() else points
+    return points * size if box_format == "yolo" and (points <= LARGEST_FRACTION).all() else points
 
 
 def fit_to_image(objects: list[Row], size: tuple[int, int], box_format: str, column: str) -> None:
     """Put the boxes in pixels, clip them to the image and give each an area. `size` is its width and height."""
     boxes = np.reshape([each["bbox"] for each in objects], (-1, 2, 2))
-    are_fractions = bool(len(boxes)) and boxes.sum(axis=1).max() <= _LARGEST_FRACTION
+    are_fractions = bool(len(boxes)) and boxes.sum(axis=1).max() <= LARGEST_FRACTION
     if box_format == "yolo":
         if len(boxes) and not are_fractions:
             reason = 'expected boxes in fractions of the image, found pixels. Pass box_format="cxcywh" for those'
             raise BadInput(reason, column, blames_option=True)
         boxes = boxes * size
-    elif are_fractions and boxes.any() and min(size) > 4 * _LARGEST_FRACTION:
+    elif are_fractions and boxes.any() and min(size) > 4 * LARGEST_FRACTION:
         raise BadInput(
             'expected boxes in pixels, found only fractions. For YOLO\'s centres and sizes, pass box_format="yolo". '
             "Multiply others by the image's size",

@@ -20,7 +20,7 @@ from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.fastpath.registry import FastPaths
-from procfeatures.modalities.base import ColumnMapping, ReadOptions
+from procfeatures.modalities.base import ColumnMapping, MaskValues, ReadOptions
 from procfeatures.modalities.files import FileReader
 from procfeatures.modalities.ignored import Ignored
 from procfeatures.modalities.image import ImageModality
@@ -28,7 +28,7 @@ from procfeatures.options import Options
 from procfeatures.processor import TEXT_ARGUMENTS, Processor, parts_of, special_token_affixes
 from procfeatures.sources import RowSample, Source, Split, features_of, sampled_table
 from procfeatures.targets.base import Search
-from procfeatures.targets.binary_masks import are_binary
+from procfeatures.targets.binary_masks import sampled_mask_values
 from procfeatures.targets.instance_classes import INSTANCE_CLASSES
 from procfeatures.targets.masks import MapLoader
 from procfeatures.transform.arguments import Inputs
@@ -202,11 +202,11 @@ def choose_transform(
         _check_one_text(processor, mapping, features)
     if options.labels in ("assistant", "completion") and is_dialogue(mapping) and is_encoder_decoder(processor):
         mapping = as_target_text(processor, whole, features)
-    has_binary_masks = False
+    mask_values: MaskValues = "classes"
     if "segmentation_maps" in mapping and INSTANCE_CLASSES not in mapping:
         loader = MapLoader(processor, _read_options(source, features, options))
-        has_binary_masks = are_binary(splits, mapping["segmentation_maps"][0], loader)
-    return partial(_default_call, processor, mapping, has_binary_masks)
+        mask_values = sampled_mask_values(splits, mapping["segmentation_maps"][0], loader)
+    return partial(_default_call, processor, mapping, mask_values)
 
 
 def _with_dialogue_columns(mapping: ColumnMapping, template: Template, search: Search) -> ColumnMapping:
@@ -223,12 +223,12 @@ def _function_call(
 def _default_call(
     processor: Processor,
     mapping: ColumnMapping,
-    has_binary_masks: bool,
+    mask_values: MaskValues,
     source: Source,
     features: Features,
     options: Options,
 ) -> Transform:
-    reading = replace(_read_options(source, features, options), has_binary_masks=has_binary_masks)
+    reading = replace(_read_options(source, features, options), mask_values=mask_values)
     sample = RowSample(source, features)
     search = Search(features, processor, options, sample)
     mapping = _with_dialogue_columns(mapping, Template(processor), search)

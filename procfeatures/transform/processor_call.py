@@ -92,7 +92,7 @@ class ProcessorCall(Portable):
         reading = self.inputs.reading
         ignored = [sorted(reading.ignored.inside(column)) for column in self.inputs.used]
         columns = [self.inputs.mapping, self.inputs.segment_columns]
-        return [self.processor.cache_key(), columns, reading.box_format, reading.has_binary_masks, ignored]
+        return [self.processor.cache_key(), columns, reading.box_format, reading.mask_values, ignored]
 
     def notes(self) -> list[str]:
         notes = [each.note for each in self.inputs.modalities.values() if isinstance(each, CTCTextModality)][:1]

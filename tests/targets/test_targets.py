@@ -1,5 +1,7 @@
 """Boxes, masks and transcripts reach the model as it can learn them, or make a bad row."""
 
+import io
+import itertools
 import subprocess
 
 import numpy as np
@@ -17,8 +19,9 @@ from datasets import (
     concatenate_datasets,
     load_from_disk,
 )
+from torchvision.transforms import v2
 
-from procfeatures import ProcFeaturesError, infer_features, map_with_processor, with_format
+from procfeatures import Preprocessor, ProcFeaturesError, infer_features, map_with_processor, with_format
 from procfeatures.targets import binary_masks
 
 
@@ -160,7 +163,136 @@ def test_masks_of_only_0_and_255_are_two_classes(stream, masked):
 
     segformer = transformers.SegformerImageProcessor(do_resize=False)
     assert labels(test=[BINARY * 0, BINARY]) == [(BINARY * 0).tolist(), (BINARY // 255).tolist()]
-    assert labels(test=[BINARY, BINARY * 0 + 1])[0] == labels(test=[BINARY], train=[CLASSES])[0] == BINARY.tolist()
+    assert labels(test=[BINARY], train=[CLASSES])[0] == BINARY.tolist()
+
+
+SQUARE = np.pad(np.full((24, 32), 255, np.uint8), ((11, 13), (15, 17)))
+
+
+def with_pixel(value):
+    mask = SQUARE.copy()
+    mask[20, 20] = value
+    return mask
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "resized", "254", "3", "0 and 1"])
+def test_masks_that_are_nearly_binary_are_refused_until_they_are_cast(kind, masked, encoded):
+    square = PIL.Image.fromarray(SQUARE)
+    masks = {
+        "JPEG": [np.asarray(PIL.Image.open(io.BytesIO(encoded(square, "JPEG"))))],
+        "resized": [np.asarray(square.resize((128, 96)).resize((64, 48), PIL.Image.BILINEAR))],
+        "254": [SQUARE, with_pixel(254)],
+        "3": [with_pixel(3), SQUARE],
+        "0 and 1": [SQUARE, SQUARE // 255],
+    }
+    source = concatenate_datasets(list(map(masked, masks[kind])))
+    segformer = transformers.SegformerImageProcessor(do_resize=False)
+    with pytest.raises(ProcFeaturesError, match=r"Column 'mask'.*If 255 is the object.*If it is the ignore index"):
+        map_with_processor(source, segformer)
+    found = map_with_processor(source.cast_column("mask", Image(mode="1")), segformer)[-1]["labels"]
+    assert found.tolist() == (SQUARE // 255).tolist()
+
+
+def test_empty_masks_prove_nothing(masked, monkeypatch):
+    monkeypatch.setattr(binary_masks, "_STREAM_ROWS", 1)
+
+    def last(mask):
+        stream = concatenate_datasets([masked(SQUARE * 0), masked(mask)]).to_iterable_dataset()
+        return list(map_with_processor(stream, transformers.SegformerImageProcessor(do_resize=False)))[-1]["labels"]
+
+    assert last(SQUARE // 127).unique().tolist() == [0, 2]
+    with pytest.raises(ProcFeaturesError, match="If 255 is the object"):
+        last(SQUARE)
+
+
+def test_a_request_does_not_depend_on_earlier_masks(photo):
+    cases = [(SQUARE * 0, [0]), (SQUARE // 85, [0, 3]), (SQUARE, [0, 1])]
+    for order in itertools.permutations(cases):
+        prepare = Preprocessor(transformers.SegformerImageProcessor(do_resize=False))
+        for mask, classes in order:
+            assert prepare({"image": photo, "mask": PIL.Image.fromarray(mask)})["labels"].unique().tolist() == classes
+
+
+@pytest.mark.parametrize(("augment", "classes"), [(None, [0, 5]), (v2.RandomRotation((30, 30)), [0, 5, 255])])
+def test_resizing_invents_no_classes(augment, classes, masked, photo):
+    dpt = transformers.DPTImageProcessor(size={"height": 96, "width": 96})
+    row = map_with_processor(masked(SQUARE // 51), dpt, augment=augment)[0]
+    assert row["labels"].unique().tolist() == classes and row["labels"][48, 48] == 5
+    if augment is None:
+        assert row["pixel_values"].equal(dpt(photo, return_tensors="pt")["pixel_values"][0])
+
+
+def test_wide_integers_may_be_depths_or_classes(masked):
+    source = masked(SQUARE.astype(np.uint16) * 8 + 1000).rename_column("mask", "label")
+    dpt = transformers.DPTImageProcessor(do_resize=False)
+    with pytest.raises(ProcFeaturesError, match=r"up to 3040.*'depth_maps': 'label'"):
+        map_with_processor(source, dpt)
+    found = map_with_processor(source, dpt, inputs={"images": "image", "depth_maps": "label"})[0]["labels"]
+    assert found.is_floating_point() and found.unique().tolist() == [1000, 3040]
+
+
+@pytest.mark.parametrize(
+    ("box_format", "keypoints", "message"),
+    [
+        ("yolo", [0.2, 0.5, 0.3, 0.4, 0.2, 0.6], "Group flat x and y in pairs"),
+        ("xywh", [[20, 20, -3.0], [30, 30, 1.2]], "visibility of 0, 1 or 2"),
+        ("xywh", [0.25, 0.3, 2], "found only fractions"),
+    ],
+)
+def test_keypoints_that_would_be_misread_make_a_bad_row(box_format, keypoints, message, photo):
+    box = [0.5] * 4 if box_format == "yolo" else [10.0] * 4
+    source = Dataset.from_list([{"image": photo, "objects": [{"bbox": box, "category": 1, "keypoints": keypoints}]}])
+    with pytest.raises(ProcFeaturesError, match=f"Row 0.*{message}"):
+        map_with_processor(source, transformers.DetrImageProcessor(do_resize=False), box_format=box_format)
+
+
+def test_yolo_classes_may_be_whole_floats(photo):
+    def classes(**row):
+        source = Dataset.from_list([{"image": photo, **row}])
+        processed = map_with_processor(source, transformers.DetrImageProcessor(do_resize=False), box_format="yolo")
+        return processed[0]["labels"]["class_labels"].tolist()
+
+    assert classes(objects={"bbox": [[0.5] * 4], "class_id": [3.0]}) == [3]
+    with pytest.raises(ProcFeaturesError, match="a class for each object"):
+        classes(objects={"bbox": [[0.5] * 4], "class_id": [0.5]})
+    with pytest.raises(ProcFeaturesError, match="Group the boxes and their classes"):
+        classes(bboxes=[[0.5] * 4], labels=[3])
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"rle": [{"size": [48, 64], "counts": "abc"}]},
+        {"bbox": [{"x": 1, "y": 1, "w": 9, "h": 9}]},
+        {"face": [{"lefteye_x": 1, "lefteye_y": 2}]},
+        {"xmin": [1], "ymin": [2]},
+        {"boxes": ["[[1, 1, 9, 9]]"]},
+        *({name: [[1.0, 2.0, 3.0, 4.0]]} for name in ("keypoints_2d", "bbox_xyxy", "joints", "kps")),
+        {"depth_path": ["elsewhere/d.npy"]},
+        {"extra": ["d.npy"]},
+        {"extra": [None] * 5 + [SQUARE.tolist()]},
+    ],
+)
+def test_what_a_flip_would_leave_behind_is_refused(columns, photo, vit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("d.npy", SQUARE)
+    count = len(next(iter(columns.values())))
+    metadata = {"num_keypoints": 3, "box_scores": [0.5], "x_resolution": 72, "y_resolution": 72, "box_office": "$3"}
+    source = Dataset.from_dict({"image": [photo] * count, **columns, **{k: [v] * count for k, v in metadata.items()}})
+    with pytest.raises(ProcFeaturesError, match=f"'{next(iter(columns))}'.*would leave behind") as caught:
+        map_with_processor(source, vit, augment=v2.RandomHorizontalFlip())
+    assert "segmentation_maps" not in str(caught.value)
+    assert len(map_with_processor(source, vit, augment=v2.RandomHorizontalFlip(), ignore=list(columns))) == count
+
+
+def test_errors_about_depth_name_the_right_column(photo):
+    depth = PIL.Image.new("F", photo.size, 2.5)
+    source = Dataset.from_list([{"image": photo, "depth": depth, "depth_mask": PIL.Image.fromarray(SQUARE)}])
+    options = {"processor": transformers.DPTImageProcessor(do_resize=False), "augment": v2.RandomHorizontalFlip()}
+    with pytest.raises(ProcFeaturesError, match='ignore="depth_mask"'):
+        map_with_processor(source, **options)
+    with pytest.raises(ProcFeaturesError, match=r"'depth' lies on one image.*function="):
+        map_with_processor(source, inputs={"images": ["image", "depth_mask"]}, **options)
 
 
 def test_a_class_that_the_sample_of_binary_masks_missed_stops_the_call(masked, monkeypatch):
