@@ -24,7 +24,7 @@ def images(bench: Bench) -> None:
 
 
 def text(bench: Bench) -> None:
-    rows = bench.size(100_000, 500)
+    rows = bench.size(24_000, 500)
     work = f"Map {rows:,} {TEXT.noun}"
     bench.report(work, _race(bench, TEXT, rows), [Goal(PLAIN, OURS, at_least=1.5, headline=(work, "plain map"))])
 

@@ -1,17 +1,17 @@
 """Seeded source data, made from what is installed, and the processors for it."""
 
 import io
-import re
+import sys
 import sysconfig
 import wave
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import texts
 from datasets import Audio, ClassLabel, Dataset, Features, List, Value, load_from_disk
 from datasets import Image as ImageFeature
 from PIL import Image
@@ -55,7 +55,7 @@ def jpegs(rows: int) -> list[dict[str, Any]]:
 
 
 def paragraphs(folder: Path, rows: int) -> Dataset:
-    """Passages of 20 to 120 words from Python's language reference."""
+    """Passages of English, which repeat after about 30,000."""
     return _stored(folder, "text", Value("string"), _passages, rows)
 
 
@@ -100,11 +100,7 @@ def _jpegs(random: np.random.Generator) -> Iterator[dict[str, Any]]:
 
 
 def _passages(random: np.random.Generator) -> Iterator[str]:
-    blocks = [block for topic in topics.values() for block in topic.split("\n\n")]
-    words = " ".join(block for block in blocks if re.match(r"[A-Z][a-z]+ ", block) and len(block) > 100).split()
-    while True:
-        start = random.integers(len(words) - 120)
-        yield " ".join(words[start : start + random.integers(20, 121)])
+    return cycle(texts.english(sys.maxsize))
 
 
 def _pieces_of_files(random: np.random.Generator) -> Iterator[str]:
