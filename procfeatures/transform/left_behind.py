@@ -77,7 +77,8 @@ def _on_the_image(
     """The dotted path and a description of each part of a column that seems to lie on the image."""
     yield from ((path, "images") for path, field in _fields(column, feature) if isinstance(innermost(field), Image))
     yield from ((path, "coordinates") for path in _coordinates(column, feature))
-    if rows[column].null_count == len(rows) > 0 and tensor_leaf(feature) and rank_of(feature) > 1:
+    is_unseen = rows[column].null_count == len(rows) > 0
+    if tensor_leaf(feature) and rank_of(feature) > 1 and is_unseen:
         yield column, "arrays that may have the image's size"
     compared: Counter[str] = Counter()
     for row in range(len(rows)):
@@ -92,6 +93,8 @@ def _on_the_image(
             with keep_random_state(), suppress(BadInput):  # A bad row is reported when it is processed.
                 if _covers(pixels, inputs.read(rows[row : row + 1], media, quickly=True)[0]):
                     yield path, "an array or image of the image's size"
+            if _MAPS.search(_last_name(path)):  # A heatmap is often smaller than its image.
+                yield path, "maps"
 
 
 def _last_name(path: str) -> str:

@@ -238,3 +238,10 @@ def test_the_scale_is_found_whatever_part_of_the_result_is_image(size, steps, ma
 def test_floats_of_an_unknown_scale_are_refused(photos, vit):
     with pytest.raises(ProcFeaturesError, match="their scale cannot be told"):
         map_with_processor(photos, vit, augment=lambda pixels: torch.zeros(pixels.shape))
+
+
+def test_a_dataset_can_be_deleted_after_its_modules_globals(photos, vit, monkeypatch):
+    processed = map_with_processor(photos, vit, augment=CROP)
+    monkeypatch.setattr("procfeatures.runs.lazy.ALLOWED", None)  # as when the interpreter exits
+    Dataset.__del__(processed)
+    assert not hasattr(processed, "_data")

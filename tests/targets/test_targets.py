@@ -270,6 +270,7 @@ def test_yolo_classes_may_be_whole_floats(photo):
         *({name: [[1.0, 2.0, 3.0, 4.0]]} for name in ("keypoints_2d", "bbox_xyxy", "joints", "kps")),
         {"depth_path": ["elsewhere/d.npy"]},
         {"extra": ["d.npy"]},
+        {"heatmap": [SQUARE[::4, ::4].tolist()]},
         {"extra": [None] * 5 + [SQUARE.tolist()]},
     ],
 )
