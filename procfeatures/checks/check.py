@@ -10,6 +10,7 @@ import torch
 from procfeatures.checks.forward_pass import ForwardPass, check_forward_pass
 from procfeatures.checks.named_classes import numbering_problems, string_problems
 from procfeatures.checks.report import Report
+from procfeatures.checks.sampled_labels import label_problems
 from procfeatures.checks.scan import chunk_of, scan
 from procfeatures.checks.sharing import sharing_lines
 from procfeatures.checks.statistics import Statistics
@@ -44,7 +45,7 @@ def check(dataset: Data, processor: HFProcessor | None, model: torch.nn.Module |
     Token and label columns of a stored dataset are read whole. Images, audio, lazy datasets and streams are sampled.
 
     Args:
-        dataset: The processed dataset, or a dict of them.
+        dataset: The processed dataset, or a `DatasetDict` of them.
         processor: The processor that made it.
         model: The model to be trained. It is run on a few rows, and left as it was.
 
@@ -79,6 +80,9 @@ def check(dataset: Data, processor: HFProcessor | None, model: torch.nn.Module |
     if checker.runner is not None:
         lines += filter(None, [checker.runner.note])
         problems += _without_loss(passes, checker.runner.info.name)
+        is_frozen = model is not None and not any(weight.requires_grad for weight in model.parameters())
+        if is_frozen and any(each.has_loss for each in passes.values()):
+            problems.append("No weight of the model requires a gradient. Unfreeze some, or check it with its adapter.")
     return Report(lines, problems)
 
 
@@ -145,6 +149,7 @@ class _Checker:
         ):
             lines += sharing_lines(first)
         problems = statistics.problems() + numbering_problems(features, self.info)
+        problems += label_problems(rows, kept, roles, self.info, self.special_tokens)
         for name in filter(kept.__contains__, named):
             problems += string_problems(name, source, rows, self.info)
         # Rows with known problems are not run: an id outside the vocabulary would leave a GPU unusable.
@@ -186,9 +191,8 @@ def _collator(dataset: Data, processor: HFProcessor | None, model: torch.nn.Modu
 
 def _without_loss(passes: Mapping[Split, ForwardPass], model: str) -> list[str]:
     """A split for evaluation may lack labels. It is a problem if the one for training does, or if all do."""
-    if getattr(passes.get("train"), "has_loss", None) is not False and any(
-        each.has_loss is not False for each in passes.values()
-    ):
+    lacking = [split for split, each in passes.items() if each.has_loss is False]
+    if len(lacking) < len(passes) and not any("train" in str(split) for split in lacking):
         return []
     return [
         f"{model} gives no loss on these batches, so they are fit only for inference. To train, name the column of "

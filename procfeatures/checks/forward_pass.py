@@ -12,6 +12,7 @@ import torch
 from procfeatures.checks.report import rows_text
 from procfeatures.checks.short_rows import short_rows
 from procfeatures.collate.collator import Collator
+from procfeatures.collate.model_probe import LEAK, relative_error
 from procfeatures.collate.model_runner import Outputs, Runner
 from procfeatures.columns.roles import DECODER, IGNORED, MAIN, TOKEN_INDICES, Group, RoleKind, group_of, groups_in
 from procfeatures.compat.hf_stream import Row
@@ -106,7 +107,25 @@ class _Trial:
                 f"The model does not shift its labels, and those of {where} are a copy of the ids, so it would learn "
                 "to repeat each token. Label each token with the next one."
             )
+        if predicts_next and labelled and self._sees_ahead(*labelled[0]):
+            return (
+                f"The model's outputs on {where} depend on later tokens, so it would read each label instead of "
+                "predicting it. Use a causal model. An encoder such as BERT needs is_decoder=True."
+            )
         return None
+
+    def _sees_ahead(self, batch: Batch, outputs: Outputs) -> bool:
+        """Whether changing the last token that has a label changes the scores of the tokens before it."""
+        ids = batch.get("input_ids")
+        labels = batch.get("labels")
+        if ids is None or getattr(labels, "shape", None) != ids.shape or outputs.scores.shape[:2] != ids.shape:
+            return False
+        last = int(torch.nonzero(batch["labels"][0] != IGNORED).max())
+        changed = ids.clone()
+        changed[0, last] = ids[0, last] // 2 + 1
+        scores = self.runner({**batch, "input_ids": changed}).scores
+        allowed = self.runner.tolerance if self.runner.rounds_unevenly else LEAK
+        return last > 0 and relative_error(scores[:, :last], outputs.scores[:, :last]) > allowed
 
     def _is_unshifted(self, batch: Batch, outputs: Outputs) -> bool:
         """Whether the loss is that of each token's logits on its own label, and not on the next."""

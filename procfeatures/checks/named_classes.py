@@ -42,6 +42,11 @@ def numbering_problems(features: Mapping[str, Feature], model: ModelInfo | None)
     numbers = {} if model is None else model.class_numbers
     for column in LABELS:
         leaf = innermost(features.get(column))
+        if isinstance(leaf, ClassLabel) and leaf.num_classes > 2 and model is not None and model.regresses:
+            return [
+                f"Column {column!r} has {leaf.num_classes} classes, and the model has one output, so it would regress "
+                f"on their numbers. Load it with num_labels={leaf.num_classes}, or cast the column to floats."
+            ]
         if not isinstance(leaf, ClassLabel) or not set(leaf.names) <= set(numbers):
             continue
         for number, name in enumerate(leaf.names):

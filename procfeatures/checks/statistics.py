@@ -187,6 +187,15 @@ class Statistics:
             self._add_ids(name, vectors, group, chunk)
         elif kind in (RoleKind.TOKEN_LABELS, RoleKind.NEXT_TOKENS) and is_flat:
             self._add_token_labels(name, vectors, kind, group, chunk)
+        elif kind is RoleKind.TOKEN_INDEX and np.array_equal(vectors.rows, ids.rows):
+            outside = (vectors.values < 0) | (vectors.values >= np.repeat(ids.lengths, vectors.lengths))
+            fix = "The model learns nothing from it. Count tokens, not characters, and point at token 0 for no answer."
+            self.faults.add(name, vectors.rows_with(outside), "a position outside the row's tokens", fix)
+            starts = chunk.vectors.get("start_positions")
+            if name == "end_positions" and starts is not None and starts.values.shape == vectors.values.shape:
+                self.faults.add(
+                    name, vectors.rows_with(vectors.values < starts.values), "an end before its start", _FIX_ROWS
+                )
         elif base == "bbox":
             outside = vectors.rows_with((vectors.values < 0) | (vectors.values > _PAGE))
             self.faults.add(name, outside, "boxes outside the page", f"Scale them to lie from 0 to {_PAGE}.")
@@ -195,7 +204,7 @@ class Statistics:
         real = self._real_tokens(group, chunk)
         self._lengths[name].add(ids.lengths if real is None else ids.count(real))
         self._add_unknown(name, ids.values, ids.values.size if real is None else int(real.sum()))
-        self.faults.add(name, ids.rows[ids.lengths == 0], "no tokens", _FIX_ROWS)
+        self.faults.add(name, ids.rows[(ids.lengths if real is None else ids.count(real)) == 0], "no tokens", _FIX_ROWS)
         if self.limits.tokens and name not in self.limits.own_ids:
             positions = chunk.vectors.get(group.column("position_ids"))
             long = ids.rows[ids.lengths > self.limits.tokens]

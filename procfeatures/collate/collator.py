@@ -22,19 +22,19 @@ from procfeatures.collate.media_packs import MediaPacks
 from procfeatures.collate.media_probe import learn_rules
 from procfeatures.collate.model_profile import ModelProfile
 from procfeatures.collate.model_runner import Runner
-from procfeatures.collate.pack_guard import GUARD_KEY
 from procfeatures.collate.packed_attention import labels_from_ids
 from procfeatures.collate.padding_planner import PaddingPlanner, profile_for
 from procfeatures.collate.prompts import Prompts
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.collate.tokens import Tokens
 from procfeatures.columns.packs import document_feature, entries_of, is_by_document
-from procfeatures.columns.roles import DECODER, LABELS, MAIN, Group, Role, RoleKind, media_in
+from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, LABELS, MAIN, Group, Role, RoleKind, media_in
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.options import check_count
 from procfeatures.processor import parts_of, placeholder_ids
+from procfeatures.read.pack_guard import GUARD_KEY
 from procfeatures.read.sample import has_transform
 from procfeatures.read.trl import KEEP_MEDIA
 from procfeatures.sources import Data, features_of, splits_of
@@ -64,7 +64,7 @@ class Collator:
     that `model.generate(**batch)` gives what each prompt gives alone.
 
     Args:
-        dataset: The processed dataset, or a dict of them.
+        dataset: The processed dataset, or a `DatasetDict` of them.
         processor: The processor that made it. With None, rows are only stacked.
         model: The model that the batches are for. It answers questions that the data cannot, and is not kept.
         pad_to_multiple_of: Pad tokens and audio to a multiple of this length.
@@ -132,7 +132,8 @@ class Collator:
         self._media_packs = MediaPacks(info, frozenset(sample.by_document), frozenset(rules))
         self._infer_roles(sample)
         if sample.by_document and isinstance(given, torch.nn.Module) and not isinstance(dataset, DataSample):
-            self._media_packs.try_model(Runner.of(given), self, splits_of(dataset).values(), special_tokens)
+            packs = [each for each in splits_of(dataset).values() if DOCUMENT_LENGTHS in features_of(each)]
+            self._media_packs.try_model(Runner.of(given), self, packs, special_tokens)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not len(rows):
@@ -224,13 +225,21 @@ class Collator:
             self._infer_roles(DataSample.of_batch(columns))
         names = list(filter(self.takes, columns))
         check_one_label_column(names)
-        steps = self._steps_of(names, self._tokens)
+        by_group = self._tokens
+        if self._are_unpacked(names):
+            by_group = {**by_group, MAIN: self._padding_planner.tokens(MAIN, self.roles, DataSample.of_batch(columns))}
+        steps = self._steps_of(names, by_group)
         has_documents = any(tokens.has_documents for tokens, _ in steps.groups)
         if has_documents or not self._prompts.could_be({name: self.roles[name] for name in names}):
             return steps
         taken = list(filter(self._prompts.takes, names))
-        padded = {group: self._padding_planner.for_prompts(tokens) for group, tokens in self._tokens.items()}
+        padded = {group: self._padding_planner.for_prompts(tokens) for group, tokens in by_group.items()}
         return steps._replace(for_prompts=self._steps_of(taken, padded)) if taken else steps
+
+    def _are_unpacked(self, names: list[str]) -> bool:
+        """Whether a collator for packs gets ordinary rows, such as those for evaluation. A pack has no mask."""
+        is_for_packs = MAIN in self._tokens and self._tokens[MAIN].has_documents and not self._padding_free
+        return is_for_packs and "attention_mask" in names and {"position_ids", DOCUMENT_LENGTHS}.isdisjoint(names)
 
     def _steps_of(self, names: list[str], by_group: Mapping[Group, Tokens]) -> _Steps:
         decoder_labels = [name for name in names if self.roles[name].kind in _DECODER_LABEL_KINDS]
@@ -249,7 +258,8 @@ class Collator:
             self._check_padding_free(sample)
         for name in sample.features:
             group = self.roles[name].group
-            if self.roles[name].kind is RoleKind.IDS and group is not None:
+            is_for_packs = group in self._tokens and self._tokens[group].has_documents
+            if self.roles[name].kind is RoleKind.IDS and group is not None and not is_for_packs:
                 # A new dict, since another thread may be reading the old one.
                 self._tokens = {**self._tokens, group: self._padding_planner.tokens(group, self.roles, sample)}
 

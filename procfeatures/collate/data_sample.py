@@ -20,7 +20,7 @@ from procfeatures.columns.packs import (
     is_by_document,
     shares_prefixes,
 )
-from procfeatures.columns.roles import Group, groups_in
+from procfeatures.columns.roles import Group, groups_in, is_labels
 from procfeatures.columns.shapes import rank_of
 from procfeatures.columns.views import has_numbers, tensor_leaf
 from procfeatures.compat import hf_dataset
@@ -62,7 +62,8 @@ class DataSample:
         features: dict[str, Feature] = {}
         for source in sources:
             for name, feature in expanded(features_of(source)).items():
-                if not is_numeric(features.get(name)):  # A test split may have labels that are all None.
+                # A test split may have labels that are all None, or rows that are not packed.
+                if not is_numeric(features.get(name)) or is_by_document(feature):
                     features[name] = feature
         candidates = [name for name, feature in features.items() if _could_be_per_token(feature)]
         return cls(features, partial(_read_rows, sources, candidates))
@@ -107,9 +108,18 @@ class DataSample:
     def real_tokens(self, name: str, group: Group, special_tokens: SpecialTokens) -> list[np.ndarray]:
         """Which tokens are not stored padding, in the rows that have `name`."""
         mask = group.column("attention_mask")
+        sequences = self.token_sequences(name, group.ids)
         if mask in self.features and self.rank(mask) == self.rank(group.ids) and self.is_per_token(mask, group.ids):
-            return [row != 0 for row in self.token_sequences(name, mask)]
-        return [~special_tokens.padded(ids) for ids in self.token_sequences(name, group.ids)]
+            masks = self.token_sequences(name, mask)
+            if len(masks) == len(sequences):  # A split of packs has no mask, and another split may.
+                return [row != 0 for row in masks]
+        return [~special_tokens.padded(ids) for ids in sequences]
+
+    def has_rows_without_labels(self) -> bool:
+        labels = list(filter(is_labels, self.features))
+        if not labels or not any(map(_could_be_per_token, map(self.features.get, labels))):
+            return not labels
+        return any(all(row.get(name) is None for name in labels) for row in self._rows)
 
     def trees(self) -> list[bool]:
         """Whether each sampled row is a pack that shares prefixes."""

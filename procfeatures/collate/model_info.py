@@ -183,6 +183,12 @@ class ModelInfo:
         return bool(getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", True))
 
     @property
+    def longest_pack(self) -> int | None:
+        """Llama 4's temperature tuning counts places in the row, and not positions. None for other models."""
+        config = self.config.get_text_config()
+        return int(config.floor_scale) - 1 if getattr(config, "attn_temperature_tuning", False) else None
+
+    @property
     def continues_prompts(self) -> bool:
         """Whether the model is a decoder that generates after its input."""
         return self.generates and not self.config.is_encoder_decoder

@@ -14,7 +14,7 @@ from procfeatures.collate.model_profile import ModelProfile
 from procfeatures.collate.packed_attention import restarts
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.collate.tokens import Tokens
-from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, MAIN, Group, Role, RoleKind, is_labels
+from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, MAIN, Group, Role, RoleKind
 from procfeatures.compat import hf_model
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
@@ -29,12 +29,12 @@ def profile_for(
 ) -> ModelProfile:
     """Run the model only where this data raises a question about it."""
     has_positions = "position_ids" in sample.features and sample.rank("position_ids") == 1
-    are_prompts = unwrapped(model).can_generate() and not any(map(is_labels, sample.features))
+    are_prompts = unwrapped(model).can_generate() and sample.has_rows_without_labels()
     return ModelProfile.of(
         model,
         processor,
         padding_free=padding_free,
-        has_packs=(has_positions or DOCUMENT_LENGTHS in sample.features) and not all(sample.trees()),
+        has_packs=has_positions or DOCUMENT_LENGTHS in sample.features,
         has_trees=any(sample.trees()),
         may_pad_left=special.pads_left or are_prompts,
     )
@@ -85,7 +85,7 @@ class PaddingPlanner:
         trees_error = self._trees_error()
         if group == MAIN and any(sample.trees()) and trees_error and self.model_info is not None:
             raise ProcFeaturesError(trees_error)
-        if has_documents and error and not all(sample.trees()):
+        if has_documents and error and not any(sample.trees()):
             raise ProcFeaturesError(error)
         needs: LeftPadding = "the right side"
         may_pad_left = group != DECODER and not has_documents
@@ -178,6 +178,8 @@ class PaddingPlanner:
             if trial.note:
                 return f"{said} {trial.note} {fix} Or make the Collator once the model can run."
             return f"{said} {fix}"
+        if self.model_info is not None and trial is None:
+            return f"{found} Make the Collator with these packs, so that it tries {self.model_info.name} on them."
         if trial is None and self.special_tokens.is_for_encoders:
             return f"{found} Many encoders let them see each other. {fix} Or pass model= to try yours."
         return None

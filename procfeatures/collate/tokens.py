@@ -18,6 +18,7 @@ from procfeatures.columns.roles import DECODER, DOCUMENT_LENGTHS, IGNORED, MAIN,
 from procfeatures.columns.views import stack
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.errors import ProcFeaturesError, cannot_collate
+from procfeatures.read.trl import KEEP_MEDIA
 
 _LABELS = (RoleKind.TOKEN_LABELS, RoleKind.NEXT_TOKENS)
 
@@ -106,20 +107,28 @@ class Tokens:
         A trainer drops the columns that it does not know, and without its positions a pack would be one document.
         """
         kept = {name: cells for name, cells in columns.items() if roles[name].kind is not RoleKind.DOCUMENTS}
-        if self._positions in columns:
-            return kept
         lengths = columns[self.group.ids].lengths(self.group.ids)
+        if self._positions in columns:
+            own = columns[self._positions]
+            if getattr(own.rows[0], "ndim", 1) == 1 and own.lengths(self._positions) != lengths:
+                raise ProcFeaturesError(
+                    f"These packs have another number of tokens than of {self._positions!r}. A trainer may have cut "
+                    f"them. {KEEP_MEDIA}"
+                )
+            return kept
         documents = self.group.column(DOCUMENT_LENGTHS)
         if any(len(row) and row[0] < 0 for row in columns[self.group.ids].rows):
             raise ProcFeaturesError(
-                f"These packs share prefixes, and lack the column {self._positions!r} that shows how."
+                f"These packs share prefixes, and lack the column {self._positions!r} that shows how. A trainer may "
+                f"have dropped it. {KEEP_MEDIA}"
             )
         if documents in columns:
             rows = [np.concatenate([np.arange(length) for length in row]) for row in columns[documents].rows]
         elif self._positions in roles or documents in roles:
             raise ProcFeaturesError(
                 f"The dataset's rows hold several documents, and these lack the column {self._positions!r} that keeps "
-                "them apart. Trainer drops it for a model that takes no positions. Give each document its own row."
+                "them apart. If they are packs, a trainer dropped it, as Trainer does for a model that takes no "
+                "positions: give each document its own row. If they are not, keep their 'attention_mask'."
             )
         else:
             rows = [np.arange(length) for length in lengths]
@@ -202,6 +211,12 @@ class Tokens:
         are_trees = self.group == MAIN and bool((batch[MAIN.ids][positions == 0] < 0).any())
         if error := self.trees_error if are_trees else self.documents_error:
             raise NeedsModel(error) if are_trees and self.model is None else ProcFeaturesError(error)
+        limit = None if self.model is None else self.model.longest_pack
+        if limit is not None and positions.shape[1] > limit and starts.any():
+            raise ProcFeaturesError(
+                f"The model scales its attention by each token's place in the row once that is past {limit:,}, and "
+                f"these documents share a row of {positions.shape[1]:,} tokens. Pack at most {limit:,} tokens together."
+            )
         positions[~real] = 0  # Each padding token is a document of its own.
         batch.pop(self._mask, None)
         for name in batch:

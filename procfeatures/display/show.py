@@ -33,7 +33,7 @@ def show(dataset: Data, processor: HFProcessor, rows: int | Iterable[int] = _FIR
     """Rebuild what the model will get from the processed tensors: text, images and audio, with their labels.
 
     Args:
-        dataset: The processed dataset, or a dict of them.
+        dataset: The processed dataset, or a `DatasetDict` of them.
         processor: The processor that made it.
         rows: Which rows of each split. An augmented row that is listed twice is augmented twice.
 

@@ -22,6 +22,7 @@ from procfeatures.read import map_filter, trl
 from procfeatures.read.base import Format, Reader, RowKey
 from procfeatures.read.copy_on_write import private_table
 from procfeatures.read.iterable_dataset import format_stream
+from procfeatures.read.pack_guard import GUARD_KEY, Guard
 from procfeatures.read.table import TableReader
 from procfeatures.read.with_transform import TransformedReader, TypedTransform
 
@@ -49,7 +50,9 @@ class ProcessedDataset(Dataset):
     _viewed_as: str | None = None
 
     # The attributes that a dataset derived from this one inherits.
-    INHERITED: tuple[str, ...] = ("skipped", "_viewed_as")
+    INHERITED: tuple[str, ...] = ("skipped", "_viewed_as", "holds_packs")
+    #: Whether the rows are packs, which only a collator that keeps their documents apart may batch.
+    holds_packs = False
 
     @classmethod
     def wrap(
@@ -112,7 +115,8 @@ class ProcessedDataset(Dataset):
         return _Column(self, key) if isinstance(key, str) else reader.read(key)
 
     def __getitems__(self, keys: list[int]) -> list[Row]:
-        return super().__getitems__(keys) if self.reader is None else self.reader.rows(keys)
+        rows = super().__getitems__(keys) if self.reader is None else self.reader.rows(keys)
+        return [{**row, GUARD_KEY: Guard()} for row in rows] if self.holds_packs else rows
 
     def __iter__(self) -> Iterator[Row]:
         return super().__iter__() if self.reader is None else map(self.reader.row, range(len(self)))
@@ -150,6 +154,8 @@ class ProcessedDataset(Dataset):
     def map(self, function: Callable | None = None, *args: object, **kwargs: object) -> "ProcessedDataset":
         """As `Dataset.map`. The function sees read dtypes, and columns that it leaves alone stay as they are."""
         options = _bind(Dataset.map, function, *args, **kwargs)
+        if self.holds_packs:
+            trl.check_does_not_pack(function)
         if self.tensor_format and trl.wants_lists(function, self.column_names):
             return hf_dataset.as_class(self, Dataset, type=None).map(**options)
         if function is None or self.tensor_format is None or hasattr(function, "reads_arrow"):

@@ -21,6 +21,14 @@ def wants_lists(function: object, columns: Collection[str]) -> bool:
     return True
 
 
+def check_does_not_pack(function: object) -> None:
+    """Refuse TRL's packing of packs, which would treat each as one document."""
+    if getattr(function, "__module__", "") == "trl.data_utils" and getattr(function, "__name__", "").startswith(
+        "_pack"
+    ):
+        raise ProcFeaturesError("These rows are packs already, and TRL would merge their documents. Set packing=False.")
+
+
 def warn_of_lost_media(before: Collection[str], after: Collection[str]) -> None:
     if {"input_ids", "labels"} <= set(after) and media_in(before) and not media_in(after):
         warnings.warn(

@@ -9,6 +9,7 @@ from procfeatures.columns.compact import expanded, float_field, is_compact
 from procfeatures.columns.dtypes import DTypeLike
 from procfeatures.columns.features import leaves
 from procfeatures.columns.read_dtypes import check_paths, parse_dtypes, with_read_dtypes
+from procfeatures.columns.roles import DOCUMENT_LENGTHS
 from procfeatures.compat import hf_dataset
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.read.base import Format
@@ -65,4 +66,6 @@ def _with_casts(features: Features, casts: Mapping[str, str | None]) -> Features
 def _format(dataset: Source, features: Features, form: Format) -> Source:
     if isinstance(dataset, IterableDataset):
         return format_stream(dataset, features, form)
-    return ProcessedDataset.wrap(dataset, features, dataset, copy=form.copy, type=form.type)
+    result = ProcessedDataset.wrap(dataset, features, dataset, copy=form.copy, type=form.type)
+    result.holds_packs |= {"position_ids", DOCUMENT_LENGTHS} <= features.keys()
+    return result

@@ -18,12 +18,11 @@ from procfeatures.cache.manifest import Manifest, describe_source
 from procfeatures.cache.packs import cached_packs
 from procfeatures.cache.paths import cache_root
 from procfeatures.cache.source_hash import fingerprint
-from procfeatures.collate.pack_guard import GUARD_KEY, Guard
 from procfeatures.columns.arrays import list_lengths
 from procfeatures.columns.packs import BY_DOCUMENT
 from procfeatures.columns.roles import DOCUMENT_LENGTHS, media_in
 from procfeatures.compat import hf_dataset
-from procfeatures.compat.hf_stream import Row, TableFunction
+from procfeatures.compat.hf_stream import TableFunction
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.read.base import Format
 from procfeatures.read.dataset import ProcessedDataset
@@ -48,13 +47,6 @@ _STREAM_STEP = 50
 _LEAST_ROW_TOKENS = 8
 # Media are written this many bytes at a time. A stream's window ends after twice as many.
 _MEDIA_BYTES = 128 << 20
-
-
-class PackedDataset(CachedDataset):
-    """Packs, which a `DataLoader` can batch only with a collator that keeps their documents apart."""
-
-    def __getitems__(self, keys: list[int]) -> list[Row]:
-        return [{**row, GUARD_KEY: Guard()} for row in super().__getitems__(keys)]
 
 
 @dataclass(frozen=True)
@@ -169,7 +161,9 @@ def pack_split(
     call = f"pack({max_length}, share_prefixes=True)" if share_prefixes else f"pack({max_length})"
     manifest = Manifest(call, describe_source(source), source_hash, len(source))
     path, lease = cached_packs(_stored_packs(source, packer), packer.features, manifest, overlong, root)
-    return PackedDataset.of([path], packer.features, source, lease)
+    packs = CachedDataset.of([path], packer.features, source, lease)
+    packs.holds_packs = True
+    return packs
 
 
 def _same(packer: _Packer) -> TableFunction:
