@@ -57,6 +57,7 @@ def _shared(value):
 
 # Most of these are functions, which a test calls to make or compare what it needs.
 texts = _shared(data.texts)
+strange_texts = _shared(data.strange_texts)
 make_image = _shared(data.make_image)
 encoded = _shared(data.encoded)
 clip = _shared(data.clip)

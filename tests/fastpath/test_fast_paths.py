@@ -14,7 +14,6 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset, Image
-from support.strange_texts import strange_texts
 
 from procfeatures import infer_features, map_with_processor
 from procfeatures.compat import hf_processor
@@ -41,7 +40,7 @@ def every_job_is_large(monkeypatch):
         *(({"truncation": True, "max_length": 9}, s) for s in ("left", "right")),
     ],
 )
-def test_gigatoken_gives_the_tokenizers_own_outputs(name, options, side):
+def test_gigatoken_gives_the_tokenizers_own_outputs(name, options, side, strange_texts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, truncation_side=side)
     tokenizer.add_tokens(["<new>", "a phrase", "<<", "New York"])
     tokenizer.add_special_tokens({"additional_special_tokens": ["<odd>", "York City"]})
@@ -57,7 +56,7 @@ def test_gigatoken_gives_the_tokenizers_own_outputs(name, options, side):
 @pytest.mark.parametrize(
     "options", [{"split_special_tokens": True}, {"return_offsets_mapping": True}, {"return_length": True}]
 )
-def test_options_that_it_does_not_follow_keep_it_out(gpt2, options):
+def test_options_that_it_does_not_follow_keep_it_out(gpt2, options, strange_texts):
     rows = strange_texts(gpt2, 50, 0)
     source = Dataset.from_dict({"text": rows})
     assert "gigatoken" not in str(infer_features(source, gpt2, processor_kwargs=options))

@@ -7,7 +7,6 @@ import pytest
 import tokenizers
 import transformers
 from datasets import Dataset
-from support.strange_texts import strange_texts
 
 from procfeatures import map_with_processor
 from procfeatures.compat.tokenizer_copies import exact_copy
@@ -65,7 +64,7 @@ def assert_takes(path, processor, batch):
         pytest.param(GigatokenPath, ROBERTA, marks=pytest.mark.newest),
     ],
 )
-def test_texts_and_pairs_under_each_option(kind, name):
+def test_texts_and_pairs_under_each_option(kind, name, strange_texts):
     tokenizer = load(name)
     texts = strange_texts(tokenizer, 400, 0)
     for side in ("right", "left"):
@@ -101,7 +100,7 @@ def test_a_rule_of_truncation_that_is_not_the_tokenizers_is_found_before_any_row
 
 @pytest.mark.newest
 @pytest.mark.parametrize("name", [GPT2, SMOLLM, MODERN_BERT])
-def test_offsets_of_byte_level_bpe(name):
+def test_offsets_of_byte_level_bpe(name, strange_texts):
     tokenizer = load(name)
     tokenizer.add_tokens(["<né>", tokenizers.AddedToken("<strips>", lstrip=True)])
     texts = [*strange_texts(tokenizer, 1500, 1), "a byte that SmolLM2 lacks: x\x04y"]
@@ -119,7 +118,7 @@ def test_offsets_that_are_trimmed_are_left_to_the_tokenizer():
 
 
 @pytest.mark.parametrize("name", [BERT, T5, pytest.param(SMOLLM, marks=pytest.mark.newest)])
-def test_word_starts(name):
+def test_word_starts(name, strange_texts):
     tokenizer = load(name)
     rows = [["a", *text.split(" ")] for text in strange_texts(tokenizer, 300, 2)] + [[]]
     path = DistinctWordsPath()
