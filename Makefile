@@ -24,7 +24,7 @@ demo: .venv/dev
 bench: .venv/bench ffmpeg
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-conformance: conformance-processors conformance-tokenization conformance-models conformance-templates
+conformance: conformance-processors conformance-tokenization conformance-models conformance-templates conformance-reasoning
 
 conformance-%: .venv/dev ffmpeg
 	PYTHONPATH=tests $(BIN)/python -m conformance.$* $(ARGS)

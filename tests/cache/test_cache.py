@@ -68,7 +68,7 @@ def test_a_new_process_finds_the_same_entries(tmp_path, run_python, script):
             (text_dataset(), "openai-community/gpt2", lambda batch, p: p([clean(text) for text in batch["text"]])),
             (text_dataset().shuffle(seed=0), "google-t5/t5-small", None),
             (image_dataset(2), "google/vit-base-patch16-224", None),
-            (speech_dataset([0.2]), "openai/whisper-tiny", None),
+            (speech_dataset([0.2]).add_column("language", ["en"]), "openai/whisper-tiny", None),
             (speech_dataset([0.2]), "facebook/wav2vec2-base-960h", None),
         ]
         for source, name, function in calls:
@@ -129,6 +129,8 @@ def test_every_option_that_changes_an_output_changes_the_folder(
     texts = text_dataset(4).add_column("title", list("abcd"))
     messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "That."}] * 2
     chats = Dataset.from_dict({"messages": [messages]})
+    flagged = [{**message, "weight": int(at != 1)} for at, message in enumerate(messages)]
+    named = Dataset.from_dict({"messages": [flagged], "system": ["Be brief."]})
     scenes = image_dataset(1).add_column("objects", [{"bbox": [[12, 12, 20, 20]], "category": [1]}])
     cases = {
         "inputs": (texts, bert, {"remove_columns": []}, ["text", "title", ["text", "title"], ["title", "text"]]),
@@ -136,6 +138,7 @@ def test_every_option_that_changes_an_output_changes_the_folder(
         "function": (texts, bert, {}, [None, lambda b, p: p(b["text"]), lambda b, p: p(b["title"])]),
         "batch_size": (texts, bert, {"function": lambda b, p: p(b["text"], padding=True)}, [2, 3]),
         "labels": (chats, smollm, {}, [None, "assistant", "completion", "all"]),
+        "ignore": (named, smollm, {"labels": "assistant"}, [(), "weight", "system", ["weight", "system"]]),
         "prefix": (texts, bert, {}, [None, "a_", "b_"]),
         "augment": (image_dataset(1), small_detr(), {}, [None, lambda image: image]),
         "box_format": (scenes, small_detr(), {}, [None, "xywh", "xyxy", "cxcywh"]),

@@ -282,7 +282,7 @@ def test_state_that_changes_only_on_rare_rows_is_found(make, num_proc):
 @pytest.mark.parametrize("options", [{}, {"lazy": True}])
 def test_the_probe_finds_classes_that_are_numbered_as_they_come(options):
     number, source = by_setdefault([]), Dataset.from_dict({"name": [f"class {row // 20}" for row in range(100)]})
-    with pytest.raises(ProcFeaturesError, match="class_encode_column"):
+    with pytest.raises(ProcFeaturesError, match="cast to ClassLabel"):
         map_with_processor(source, ANY, function=lambda batch, _: {"x": list(map(number, batch["name"]))}, **options)
 
 

@@ -123,7 +123,9 @@ def test_whispers_languages():
 @pytest.mark.newest
 def test_the_direct_call_of_an_image_processor(make_image):
     processor, photo = transformers.ViTImageProcessor(), make_image(20, 30)
-    direct = hf_processor.direct_call(processor, photo, {"do_resize": False}, lambda plain: plain)(as_tensor(photo))
+    (direct,) = hf_processor.direct_call(processor, photo, {"do_resize": False}, lambda plain: plain)(
+        [as_tensor(photo)]
+    )
     assert torch.equal(direct["pixel_values"], processor(photo, do_resize=False, return_tensors="pt")["pixel_values"])
 
 

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 ROWS = 400
 # Each processed row leaves a line in a log. The arguments are num_proc (0 for none) and, if given, a start method.
 JOB = f"""
-    import multiprocessing, os, sys, time
+    import multiprocessing, os, signal, sys, time
     import numpy as np, torch, transformers
     from datasets import Dataset
     from procfeatures import map_with_processor
@@ -50,6 +50,7 @@ JOB = f"""
     if __name__ == "__main__":
         if sys.argv[2:]:
             multiprocessing.set_start_method(sys.argv[2])
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
         torch.set_num_threads(2)
         torch.ones(2000, 2000).exp().sum()  # starts the threads that a forked worker would wait for
         source, processor = Dataset.from_dict({{"row": range({ROWS})}}), transformers.Wav2Vec2FeatureExtractor()
