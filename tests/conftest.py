@@ -27,7 +27,10 @@ def cache(tmp_path, monkeypatch):
 
 @functools.cache
 def _load(loader, name, **options):
-    return getattr(transformers, loader).from_pretrained(name, **options)
+    processor = getattr(transformers, loader).from_pretrained(name, **options)
+    if "language" in options:  # Before transformers 5, Whisper's fast tokenizer applies its language only when told to.
+        processor.tokenizer.set_prefix_tokens()
+    return processor
 
 
 def _fixture(loader, name, **options):
