@@ -13,7 +13,16 @@ from procfeatures.chat import preferences
 from procfeatures.chat.answers import AnswerSplitter
 from procfeatures.chat.control_tokens import ControlTokens
 from procfeatures.chat.find_columns import CHECKED
-from procfeatures.chat.formats import COMPANIONS, OPTIONAL, Dialogue, Question, format_of, is_dialogue, uses_template
+from procfeatures.chat.formats import (
+    COMPANIONS,
+    OPTIONAL,
+    SIDES,
+    Dialogue,
+    Question,
+    format_of,
+    is_dialogue,
+    uses_template,
+)
 from procfeatures.chat.loss_mask import LOSS_FLAGS, Span, answers_with_loss
 from procfeatures.chat.lost_content import check_reasoning_shown, render_whole, shows
 from procfeatures.chat.media import place_media
@@ -21,6 +30,7 @@ from procfeatures.chat.messages import REASONING, TEXT_BESIDE_CALLS, Message, pa
 from procfeatures.chat.sentinels import places
 from procfeatures.chat.template import PROMPTED, UNPROMPTED, Conversation, Template
 from procfeatures.chat.template_probe import common_length
+from procfeatures.chat.tool_calls import calls_in_answer
 from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.modalities.base import ColumnMapping
 from procfeatures.modalities.ignored import or_ignore
@@ -128,7 +138,12 @@ class Renderer:
 
     def _pop_own(self, row: dict[str, Any]) -> dict[str, Any]:
         assert self._format is not None
-        return {name: row.pop(name, None) for name in (*self._format.columns, *self._format.optional_columns)}
+        own = {name: row.pop(name, None) for name in (*self._format.columns, *self._format.optional_columns)}
+        tools = read_tools(row.get("tools"), self._tools) if self.is_chat and "messages" not in own else None
+        for name in ("output", "completion", *SIDES):
+            if tools and isinstance(own.get(name), str) and (calls := calls_in_answer(own[name], tools)):
+                own[name] = [{"role": "assistant", "content": "", "tool_calls": calls}]
+        return own
 
     def _setting(self, variables: Mapping[str, object], name: str) -> object:
         return variables.get(name, self.template.processor.chat_kwargs.get(name))

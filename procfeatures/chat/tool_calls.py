@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from itertools import product
 
+from procfeatures.chat.columns import from_json
 from procfeatures.chat.messages import Message, is_blocks
 
 _CALL_ID = "call00001"
@@ -35,6 +36,18 @@ def names_in_tool(tool: object) -> list[str]:
         is_schema = "properties" in parameters or isinstance(parameters.get("type"), str)
         fields = (parameters.get("properties") or {}) if is_schema else parameters
     return [name for name in (function.get("name"), *fields) if isinstance(name, str)]
+
+
+def calls_in_answer(answer: str, tools: list[dict]) -> list[Message]:
+    """The calls, if an answer is nothing but the JSON of calls to these tools, as in xLAM's data."""
+    value = from_json(answer)
+    names = [name for tool in tools for name in names_in_tool(tool)[:1]]
+    calls = []
+    for call in value if isinstance(value, list) else [value]:
+        if not isinstance(call, dict) or call.keys() != {"name", "arguments"} or call["name"] not in names:
+            return []
+        calls.append({"type": "function", "function": call})
+    return calls
 
 
 def call_forms(messages: list[Message]) -> Iterator[tuple[list[Message], list[object]]]:

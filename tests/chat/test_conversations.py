@@ -142,6 +142,21 @@ def test_tools_and_arguments_as_json(name):
             assert text_of(tokenizer, {"messages": messages, "tools": tools}) == expected
 
 
+@pytest.mark.newest
+def test_an_answer_that_is_the_json_of_calls_is_learnt_as_calls():
+    tokenizer = templates.tokenizer_for("qwen2_5")
+    asked = {"query": MESSAGES[1]["content"], "tools": json.dumps(templates.TOOLS)}
+
+    def expected(answer):
+        return tokenizer.apply_chat_template([MESSAGES[1], answer], tools=templates.TOOLS, tokenize=False)
+
+    for functions in ([CALL["function"]], [CALL["function"]] * 2):
+        answer = {**with_call(CALL)[1], "tool_calls": [CALL] * len(functions)}
+        assert text_of(tokenizer, {**asked, "response": json.dumps(functions)}) == expected(answer)
+    for other in (json.dumps({**CALL["function"], "name": "not a tool"}), "[]", '{"name": "Ada"}'):
+        assert text_of(tokenizer, {**asked, "response": other}) == expected({"role": "assistant", "content": other})
+
+
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
