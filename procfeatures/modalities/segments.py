@@ -20,7 +20,7 @@ ARGUMENTS = ("offset", "start", "duration", "end", "channel")
 _AROUND = r"((segment|seg|clip|utterance|utt|audio|video|time)_)?({})(_?time(stamp)?)?(_(s|secs?|seconds|ms))?"
 _NAMES = {
     "offset": re.compile(_AROUND.format("offset")),
-    "start": re.compile(_AROUND.format("start|begin")),
+    "start": re.compile(_AROUND.format("start|begin|onset")),
     "duration": re.compile(_AROUND.format("duration|dur")),
     "end": re.compile(_AROUND.format("end|stop")),
     "channel": re.compile("channel(_?(id|idx|index|number|no|selector))?"),
@@ -104,9 +104,8 @@ def find(names: Iterable[str]) -> dict[str, str]:
     found = {
         argument: name for key, name in plain.items() for argument, pattern in _NAMES.items() if pattern.fullmatch(key)
     }
-    # Beside "start" or "onset", an offset is something else, such as the end of a sound event.
-    if "start" in found or "onset" in plain:
-        found.pop("offset", None)
+    if "start" in found and (offset := found.pop("offset", None)) and any("onset" in key for key in plain):
+        found.setdefault("end", offset)  # A sound event lasts from its onset to its offset.
     if "end" in found:
         found.pop("duration", None)
     has_times = "offset" in found or ("start" in found and not found.keys().isdisjoint(["duration", "end"]))

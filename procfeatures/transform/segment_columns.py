@@ -30,9 +30,12 @@ def with_segment_columns(mapping: ColumnMapping, search: Search) -> ColumnMappin
     taken = {name for argument, names in mapping.items() if argument not in segments.ARGUMENTS for name in names}
     named = {argument: mapping[argument][0] for argument in segments.ARGUMENTS if argument in mapping}
     free = [name for name in features if name not in taken and name not in named.values()]
-    # An onset is not read, but it makes an offset the end of an event, even if `ignore=` names it.
-    onsets = [name for name in (*features, *search.options.ignored) if plain_name(name) == "onset"]
-    found = segments.find([*named, *onsets, *(name for name in free if _is_segment_column(name, search))])
+    usable = [name for name in free if _is_segment_column(name, search)]
+    # An onset makes an offset the end of an event, even if it is not read itself. The two then give no times.
+    onsets = [name for name in (*features, *search.options.ignored) if "onset" in plain_name(name)]
+    found = segments.find([*named, *usable, *onsets])
+    if "start" not in named and found.get("start") in set(onsets) - set(usable):
+        found = {argument: name for argument, name in found.items() if argument == "channel"}
     settled = {each for pair in (("offset", "start"), ("duration", "end")) if named.keys() & pair for each in pair}
     added = {argument: (name,) for argument, name in found.items() if argument not in (*named, *settled)}
     if "audio" not in mapping:

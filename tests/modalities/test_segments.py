@@ -101,6 +101,13 @@ def test_each_split_has_its_own_times(meeting, raw):
         assert_spans(data["whole"], [(0, 10)] * 2)
 
 
+def test_a_sound_event_lasts_from_its_onset_to_its_offset(meeting, raw):
+    events = Dataset.from_list([{"audio": meeting, "onset": start, "offset": end} for start, end in SPANS])
+    assert_spans(map_with_processor(events, raw))
+    assert_spans(map_with_processor(events.take(1), raw, inputs={"audio": "audio", "start": "onset"}), SPANS[:1], [0])
+    assert_spans(map_with_processor(events.take(1), raw, ignore="onset"), [(0, 10)], [0])
+
+
 def test_times_beside_frames_are_refused(make_image):
     source = Dataset.from_list([{"frames": [make_image(20, 20)] * 2, "start": 2.0, "end": 4.0}])
     with pytest.raises(ProcFeaturesError, match=r"holds frames.*ignore=\['start', 'end'\]"):
@@ -110,12 +117,12 @@ def test_times_beside_frames_are_refused(make_image):
 @pytest.mark.parametrize("way", ["paths", "embedded", "stream"])
 def test_a_shared_recording_is_found_far_apart_and_without_a_label(way, tmp_path, raw):
     files = [write_wav(tmp_path / f"{number}.wav", PCM[number : number + 500, 0]) for number in range(70)]
-    rows = [{"audio": file, "speaker": "a", "onset": s, "offset": e} for s, e in SPANS for file in files]
+    rows = [{"audio": file, "speaker": "a", "t0": s, "t1": e} for s, e in SPANS for file in files]
     source = Dataset.from_list(rows)
     if way == "embedded":
         source = source.map(lambda row: {"audio": {"bytes": Path(row["audio"]).read_bytes(), "path": None}})
         source = source.cast_column("audio", Audio()).select(range(139, -1, -1))
-    with pytest.raises(ProcFeaturesError, match=r"Several rows would each get the whole.*\['onset', 'offset'\]"):
+    with pytest.raises(ProcFeaturesError, match=r"Several rows would each get the whole.*\['t0', 't1'\]"):
         map_with_processor(source.to_iterable_dataset() if way == "stream" else source, raw)
 
 
