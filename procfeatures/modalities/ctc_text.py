@@ -16,7 +16,7 @@ from procfeatures.processor import Processor
 _SPOKEN = "%&@#§‰"
 _APOSTROPHES = "\u2019\u02bc"
 _BETWEEN_WORDS = re.compile(r"[,;:!?…()]|\.\.+")
-# A tag such as [noise], <laugh> or *cough* describes a sound. Its letters are not spoken.
+# A tag such as [noise] or <laugh> describes a sound. Its letters are not spoken. Stars may also stress spoken words.
 _TAG = re.compile(r"\[[^\[\]]*\]|<[^<>\s]+>|\{[^{}]*\}|(?<![\w*])\*+\w[^*]*\*+(?!\w)")
 _QUOTED = re.compile(r"\u2018(.*?)\u2019(?!\w)")
 
@@ -83,7 +83,14 @@ class CTCTextModality(TextModality):
         tag = match[0]
         if self._long_tokens.fullmatch(tag):
             return tag
-        return self._tag_tokens.get(tag.lower(), tag if tag[0] in self.alphabet else " ")
+        if tag.lower() in self._tag_tokens or tag[0] in self.alphabet:
+            return self._tag_tokens.get(tag.lower(), tag)
+        if tag.startswith("*"):
+            raise BadInput(
+                f"found {tag!r:.60}, which may describe a sound or stress spoken words. Write a sound in square "
+                "brackets, and spoken words without stars"
+            )
+        return " "
 
     def _replace_separator(self, separator: re.Match[str]) -> str:
         return separator[0] if set(separator[0]) <= self.alphabet else " "

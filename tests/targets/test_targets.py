@@ -416,9 +416,14 @@ def test_a_language_that_the_checkpoint_lacks_is_refused(whisper, spoken):
 
 
 def test_ctc_tags_are_not_spelt_and_keep_words_apart(wav2vec2, spoken):
-    processed = map_with_processor(spoken("*noise* hi", "<UNK> a", "A <unk> B"), wav2vec2)
+    processed = map_with_processor(spoken("{noise} hi", "<UNK> a", "A <unk> B"), wav2vec2)
     found = ["".join(wav2vec2.tokenizer.convert_ids_to_tokens(row["labels"].tolist())) for row in processed]
     assert found == ["HI", "<unk>|A", "A|<unk>|B"]
+
+
+def test_ctc_does_not_guess_whether_starred_words_are_spoken(wav2vec2, spoken):
+    with pytest.raises(ProcFeaturesError, match=r"Row 1.*'\*really\*'.*without stars"):
+        map_with_processor(spoken("hi", "I *really* do"), wav2vec2)
 
 
 @pytest.mark.parametrize(("column", "own"), [("language", "en"), ("locale", None)])
