@@ -37,6 +37,7 @@ _ID_BYTES = 4
 # Bounds on the total length of the words that are remembered. Past the first, a batch of mostly new words is not split.
 _WARM_CHARACTERS = 100_000
 _MOST_CHARACTERS = 2_000_000
+_TEXTS_AT_ONCE = 256  # With thousands of encodings in memory at once, each word takes about a quarter longer.
 _CHARACTERS_PER_TOKEN = 7  # a generous guess, for reading only the start of a text that will be truncated
 
 
@@ -124,8 +125,11 @@ class _Encoder:
         self._characters += sum(map(len, words))
 
     def _ids(self, texts: list[str]) -> list[bytes]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False) if texts else []
-        return [array("i", encoding.ids).tobytes() for encoding in encodings]
+        ids = []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            encodings = self._backend.encode_batch_fast(texts[start : start + _TEXTS_AT_ONCE], add_special_tokens=False)
+            ids += [array("i", encoding.ids).tobytes() for encoding in encodings]
+        return ids
 
 
 def _new_words(rows: Iterable[list[str]], known: Mapping[str, bytes]) -> list[str]:
