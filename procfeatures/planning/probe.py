@@ -137,7 +137,8 @@ def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tup
     started = time.perf_counter()
     chunks = list(pipeline.run(table, positions, pipeline.schema if previous is None else previous.schema))
     seconds = time.perf_counter() - started
-    if pipeline.transform.vectorised and seconds > _WORTH_TIMING_AGAIN:  # The first call includes set-up time.
+    # The first call includes set-up time. That would spoil the estimate of the whole job, which a stream does not have.
+    if pipeline.transform.vectorised and seconds > _WORTH_TIMING_AGAIN and isinstance(pipeline.source, Dataset):
         started = time.perf_counter()
         list(pipeline.run(table, positions, chunks[-1].schema))
         seconds = time.perf_counter() - started
