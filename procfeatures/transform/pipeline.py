@@ -17,7 +17,7 @@ from procfeatures.columns.compact import narrowest, with_dtype
 from procfeatures.columns.roles import ORIGINS
 from procfeatures.columns.schema import Schema, fit, row_spec
 from procfeatures.columns.shapes import Axis, Spec, describe, spec_of, unwrap
-from procfeatures.compat.global_state import one_torch_thread, random_position, seed_all
+from procfeatures.compat.global_state import next_draws, one_torch_thread, seed_all
 from procfeatures.compat.hf_dataset import no_rows
 from procfeatures.errors import (
     BadInput,
@@ -226,9 +226,9 @@ class Pipeline:
     def _has_drawn(self, positions: np.ndarray) -> bool:
         if self.seed is None:
             return False
-        reached = random_position()
+        reached = next_draws()
         seed_all(self.seed + int(positions[0]))
-        return not same_bits(reached, random_position())
+        return not same_bits(reached, next_draws())
 
     def _without_known_faults(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk | Exception:
         """Process a batch. When skipping, first drop the bad rows that can be identified without bisecting."""
