@@ -147,7 +147,7 @@ class _Checker:
             and roles.get("labels") == Role(RoleKind.NEXT_TOKENS, MAIN)
             and "labels" in features
         ):
-            lines += sharing_lines(first)
+            lines += sharing_lines(first, [name for name in features if roles[name].kind is RoleKind.PER_TOKEN])
         problems = statistics.problems() + numbering_problems(features, self.info)
         problems += label_problems(rows, kept, roles, self.info, self.special_tokens)
         for name in filter(kept.__contains__, named):

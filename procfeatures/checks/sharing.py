@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from procfeatures.checks.scan import ScanChunk
@@ -12,12 +14,13 @@ _MOST_TOKENS = 4 << 20
 _WORTH_SAYING = 0.2
 
 
-def sharing_lines(chunk: ScanChunk) -> list[str]:
-    """Judged by one chunk of a split whose column "labels" holds next tokens."""
+def sharing_lines(chunk: ScanChunk, per_token: Sequence[str]) -> list[str]:
+    """Judged by one chunk of a split whose "labels" are next tokens. Shared tokens must be equal in `per_token` too."""
     ids = chunk.vectors["input_ids"]
     positions = chunk.vectors.get("position_ids")
     mask = chunk.vectors.get("attention_mask")
-    columns = [each for each in (chunk.vectors["labels"], positions, mask) if each is not None]
+    compared = [ids, *(chunk.vectors[name] for name in per_token)]
+    columns = [each for each in (*compared, chunk.vectors["labels"], positions, mask) if each is not None]
     if not ids.values.size or any(each.values.size != ids.values.size for each in columns):
         return []
     is_first = np.zeros(ids.values.size, bool)
@@ -32,7 +35,8 @@ def sharing_lines(chunk: ScanChunk) -> list[str]:
     if not len(sizes):
         return []
     capacity = max(_USUAL_PACK, 1 << int(2 * sizes.max() - 1).bit_length())
-    layout = shared_layout([ids.values[real]], chunk.vectors["labels"].values[real], starts, sizes, capacity)
+    labels = chunk.vectors["labels"].values[real]
+    layout = shared_layout([each.values[real] for each in compared], labels, starts, sizes, capacity)
     assert layout.shared is not None
     share = layout.shared.sum() / len(real)
     if share <= _WORTH_SAYING:

@@ -16,7 +16,7 @@ from procfeatures.collate.model_info import ModelLimits
 from procfeatures.collate.special_tokens import SpecialTokens
 from procfeatures.columns.features import innermost
 from procfeatures.columns.packs import unmarked
-from procfeatures.columns.roles import IGNORED, LABELS, Group, Role, RoleKind
+from procfeatures.columns.roles import DOCUMENT_LENGTHS, IGNORED, LABELS, Group, Role, RoleKind
 from procfeatures.columns.shapes import rank_of
 from procfeatures.columns.vectors import Vectors
 from procfeatures.compat.hf_dataset import Feature
@@ -26,6 +26,7 @@ from procfeatures.targets.registry import target_named
 
 _FIX_VOCABULARY = "Use the processor of the model's own checkpoint, or resize its embeddings."
 _FIX_ROWS = "Fix or remove those rows."
+_FIX_LENGTH = "Truncate them, with truncation and max_length in processor_kwargs."
 _PAGE = 1000  # Layout models take boxes in thousandths of the page.
 
 
@@ -205,13 +206,16 @@ class Statistics:
         self._lengths[name].add(ids.lengths if real is None else ids.count(real))
         self._add_unknown(name, ids.values, ids.values.size if real is None else int(real.sum()))
         self.faults.add(name, ids.rows[(ids.lengths if real is None else ids.count(real)) == 0], "no tokens", _FIX_ROWS)
+        positions = chunk.vectors.get(group.column("position_ids"))
         if self.limits.tokens and name not in self.limits.own_ids:
-            positions = chunk.vectors.get(group.column("position_ids"))
-            long = ids.rows[ids.lengths > self.limits.tokens]
-            if positions is not None:  # A row may hold several documents.
-                long = positions.rows_with(positions.values >= self.limits.tokens)
             what = f"more tokens than the model's {self.limits.tokens:,}"
-            self.faults.add(name, long, what, "Truncate them, with truncation and max_length in processor_kwargs.")
+            self.faults.add(name, _longer(ids, positions, self.limits.tokens), what, _FIX_LENGTH)
+        if short := self.limits.short_tokens:
+            documents = len(ids.rows) if positions is None else np.count_nonzero(positions.values == 0)
+            long = _longer(ids, positions, short)
+            if len(long) < documents:
+                what = f"over {short:,} tokens, which makes LongRoPE read the shorter rows of a batch differently,"
+                self.faults.add(name, long, what, f"{_FIX_LENGTH} Or train on long and short rows separately.")
 
     def _add_token_labels(self, name: str, labels: Vectors, kind: RoleKind, group: Group, chunk: ScanChunk) -> None:
         real = self._real_tokens(group, chunk)
@@ -330,6 +334,12 @@ class Statistics:
         if mask is not None and mask.values.size == ids.values.size:
             return None if mask.values.all() else mask.values != 0
         tokenizer = self.special_tokens.tokenizer
-        if tokenizer is None or self.special_tokens.pad in (None, tokenizer.eos_token_id):
+        are_packs = group.column(DOCUMENT_LENGTHS) in self.features
+        if tokenizer is None or are_packs or self.special_tokens.pad in (None, tokenizer.eos_token_id):
             return None
         return ids.values != self.special_tokens.pad
+
+
+def _longer(ids: Vectors, positions: Vectors | None, most: int) -> np.ndarray:
+    """The rows with a document of more than `most` tokens. A row that has positions may hold several."""
+    return ids.rows[ids.lengths > most] if positions is None else positions.rows_with(positions.values >= most)

@@ -154,7 +154,7 @@ class Collator:
 
     def _column_cells(self, name: str, values: list) -> Cells:
         feature = self._features.get(name)
-        if is_by_document(values[0]):
+        if is_by_document(next((value for value in values if value is not None), None)):
             return Cells.of(entries_of(values), document_feature(feature))
         return Cells.of(values, feature)
 

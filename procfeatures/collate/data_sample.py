@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 
 import numpy as np
-from datasets import Features, List, Value
+from datasets import Dataset, Features, List, Value
 
 from procfeatures.collate.cells import Cells
 from procfeatures.collate.class_names import check_same_classes
 from procfeatures.collate.special_tokens import SpecialTokens
+from procfeatures.columns.arrays import storage
 from procfeatures.columns.compact import CompactRow, expanded
 from procfeatures.columns.features import innermost, is_string
 from procfeatures.columns.packs import (
@@ -42,6 +43,7 @@ class DataSample:
         self.by_document = [name for name, feature in features.items() if is_by_document(feature)]
         self.features |= expanded(Features({name: self.features[name] for name in self.by_document}))
         self._read_rows = sample
+        self._sources: Sequence[Source] = ()
         #: The columns that mapping made of a target text.
         self.targets: frozenset[str] = frozenset()
 
@@ -50,6 +52,7 @@ class DataSample:
         check_same_classes(splits_of(dataset))
         sources = list(splits_of(dataset).values())
         sample = cls._of_sources(sources)
+        sample._sources = sources
         sample.targets = frozenset(filter(None, map(hf_dataset.target_column, sources)))
         return sample
 
@@ -121,10 +124,12 @@ class DataSample:
             return not labels
         return any(all(row.get(name) is None for name in labels) for row in self._rows)
 
-    def trees(self) -> list[bool]:
-        """Whether each sampled row is a pack that shares prefixes."""
-        are_packs = {"input_ids", "position_ids"} <= self.features.keys() and self.rank("input_ids") == 1
-        return list(map(shares_prefixes, self._rows)) if are_packs else [False]
+    @cached_property
+    def has_trees(self) -> bool:
+        """Whether any row is a pack that shares prefixes."""
+        if not {"input_ids", "position_ids"} <= self.features.keys() or self.rank("input_ids") != 1:
+            return False
+        return any(map(shares_prefixes, self._rows)) or any(map(_has_part_with_trees, self._sources))
 
     def varies(self, ids: str) -> bool:
         """Whether the sampled rows differ in their number of tokens."""
@@ -142,6 +147,14 @@ def is_numeric(feature: Feature | None) -> bool:
     fields = innermost(feature)
     parts = fields.values() if isinstance(fields, dict) else ()
     return has_numbers(feature) and not any(is_string(innermost(part)) for part in parts)
+
+
+def _has_part_with_trees(source: Source) -> bool:
+    """Look at the first row of each Arrow chunk. A sample may miss a small dataset that was joined to a large one."""
+    if not isinstance(source, Dataset) or not is_stored(source) or "input_ids" not in source.column_names:
+        return False
+    firsts = (storage(chunk)[:1].flatten()[:1].to_pylist() for chunk in source.data.column("input_ids").chunks)
+    return any(ids and ids[0] < 0 for ids in firsts)
 
 
 def _could_be_per_token(feature: Feature) -> bool:

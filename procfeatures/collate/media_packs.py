@@ -76,6 +76,11 @@ def _place_media_positions(batch: Batch, model: ModelInfo) -> None:
     """Fill in the three axes that follow the text's positions with what the model would count for each row alone."""
     if model.position_module is None or not any(name.endswith("grid_thw") for name in batch):
         return
+    if "attention_mask" in batch:
+        raise ProcFeaturesError(
+            f"{model.name} cannot take packs that share prefixes in one batch with packs that have media. Pack all "
+            "rows without share_prefixes."
+        )
     shell: Any = object.__new__(model.position_module)  # The method reads only the configuration.
     vars(shell)["config"] = model.config
     taken = inspect.signature(shell.get_rope_index).parameters

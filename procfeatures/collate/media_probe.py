@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from procfeatures.collate.media_rules import Rule, is_mask, mask_of, rule_for
+from procfeatures.collate.model_info import FOR_EACH_VIDEO
 from procfeatures.columns.roles import media_in
 from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import HFProcessor, SubProcessor
@@ -30,6 +31,7 @@ def learn_rules(processor: HFProcessor, columns: Collection[str]) -> dict[str, R
             with keep_random_state(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 rules = {**_learn(_Experiment(kind, part, columns)), **rules}
+    rules |= {name: Rule(rank=1) for name in FOR_EACH_VIDEO if name in columns}
     return {**_with_prefixes(rules, columns), **rules}
 
 

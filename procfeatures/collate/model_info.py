@@ -61,6 +61,8 @@ FULL_LENGTH = ("siglip", "siglip2")
 #: The families whose processors go with a contrastive model, which gives a loss only for `return_loss=True`.
 CONTRASTIVE = ("align", "altclip", "chinese_clip", "clap", "clip", "vision_text_dual_encoder", "x_clip", *FULL_LENGTH)
 _USUAL_FULL_LENGTH = 64
+#: Outputs that Qwen's processors add to those of their video processor. They hold one number for each video.
+FOR_EACH_VIDEO = ("second_per_grid_ts", "video_second_per_grid")
 #: The settings that name the class which carries no loss in a segmentation map.
 IGNORE_INDICES = ("semantic_loss_ignore_index", "loss_ignore_index")
 _USUAL_IGNORE_INDEX = 255
@@ -99,6 +101,8 @@ class ModelInfo:
 
     cls: type
     config: PretrainedConfig
+    #: The model's own configuration, and not a copy. It shows if the attention implementation is changed later.
+    live_config: PretrainedConfig
     generates: bool
     #: Whether PEFT puts learnt tokens before each row, as prompt tuning and prefix tuning do.
     has_virtual_tokens: bool = False
@@ -116,6 +120,7 @@ class ModelInfo:
         return cls(
             _own_class(model),
             copy.deepcopy(model.config),
+            model.config,
             model.can_generate(),
             has_virtual_tokens=any(each.is_prompt_learning for each in adapters),
             is_data_parallel=isinstance(given, torch.nn.DataParallel),
@@ -146,7 +151,7 @@ class ModelInfo:
 
     @property
     def attention(self) -> str:
-        return hf_processor.attention_of(self.config.get_text_config())
+        return hf_processor.attention_of(self.live_config.get_text_config())
 
     @property
     def uses_flash_attention(self) -> bool:
@@ -294,6 +299,8 @@ class ModelLimits:
     #: The most tokens in a text, and in a text of labels.
     tokens: int | None = None
     label_tokens: int | None = None
+    #: Under LongRoPE, one document that is longer than this changes the rotary embeddings of its whole batch.
+    short_tokens: int | None = None
     video_frames: int | None = None
     audio_frames: int | None = None
     #: Maps the lengths of audio clips to the most labels that CTC can align to each.
@@ -324,6 +331,7 @@ class ModelLimits:
             own_ids=tuple(name for name in inspect.signature(model.forward).parameters if name.endswith("_input_ids")),
             tokens=_max_positions(model, encoder_config),
             label_tokens=_first_positive(decoder_config, *label_limits),
+            short_tokens=_longrope_length(decoder_config),
             video_frames=_first_positive(config, "num_frames"),
             audio_frames=None if source is None else 2 * source,
             ctc_frames=hf_processor.ctc_frames(model) if task == "text" and not config.is_encoder_decoder else None,
@@ -333,6 +341,11 @@ class ModelLimits:
 def _first_positive(config: object, *names: str) -> int | None:
     values = (getattr(config, name, None) for name in names)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def _longrope_length(config: object) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
 def _vocab_size(model: Model, config: object) -> int | None:

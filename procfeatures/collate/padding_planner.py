@@ -35,7 +35,7 @@ def profile_for(
         processor,
         padding_free=padding_free,
         has_packs=has_positions or DOCUMENT_LENGTHS in sample.features,
-        has_trees=any(sample.trees()),
+        has_trees=sample.has_trees,
         may_pad_left=special.pads_left or are_prompts,
     )
 
@@ -81,11 +81,12 @@ class PaddingPlanner:
         special_tokens = self.special_tokens if own in (None, self.special_tokens.tokenizer) else SpecialTokens(own)
         has_documents = _has_documents(group, sample, special_tokens)
         error = self._documents_error(group)
-        has_documents |= self.padding_free or group.column(DOCUMENT_LENGTHS) in sample.features
+        are_packs = group.column(DOCUMENT_LENGTHS) in sample.features
+        has_documents |= self.padding_free or are_packs
         trees_error = self._trees_error()
-        if group == MAIN and any(sample.trees()) and trees_error and self.model_info is not None:
+        if group == MAIN and sample.has_trees and trees_error and self.model_info is not None:
             raise ProcFeaturesError(trees_error)
-        if has_documents and error and not any(sample.trees()):
+        if has_documents and error and not sample.has_trees:
             raise ProcFeaturesError(error)
         needs: LeftPadding = "the right side"
         may_pad_left = group != DECODER and not has_documents
@@ -104,6 +105,7 @@ class PaddingPlanner:
             takes_mask=takes_mask,
             always_masks=takes_mask and (has_mask or sample.varies(group.ids)),
             has_documents=has_documents,
+            are_packs=are_packs,
             documents_error=error,
             trees_error=trees_error,
             padding_free=self.padding_free or (has_documents and self._keeps_padding_from_experts()),

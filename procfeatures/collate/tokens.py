@@ -46,6 +46,8 @@ class Tokens:
     #: Whether all rows are joined into one.
     padding_free: bool
     are_prompts: bool = False
+    #: Whether the rows are packs from `pack`, which hold no padding.
+    are_packs: bool = False
     #: The error to raise for a batch that has padding, if the model would misread it.
     padding_error: str | None = None
 
@@ -198,9 +200,9 @@ class Tokens:
         """A mask of the tokens that are not padding, whether added for this batch or stored with the row."""
         if self._mask in batch:
             return batch[self._mask] != 0 if batch[self._mask].ndim == 2 else padding.places
-        # T5's decoder starts with the pad token. In a pack, which has no stored padding, it may end a document.
-        is_pack = self.has_documents and self.special_tokens.pad_is_text and not self.padding_free
-        if self.group == DECODER or self.special_tokens.pad is None or is_pack:
+        # T5's decoder starts with the pad token, and a document may end with it.
+        may_end_document = self.has_documents and self.special_tokens.pad_is_text and not self.padding_free
+        if self.group == DECODER or self.special_tokens.pad is None or self.are_packs or may_end_document:
             return padding.places
         return padding.places & ~self.special_tokens.padded(batch[self.group.ids])
 

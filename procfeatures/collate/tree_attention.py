@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from procfeatures.collate.model_info import ModelInfo
 from procfeatures.columns.packs import subtree_ends
+from procfeatures.errors import ProcFeaturesError
 
 _FULL = "full_attention"
 # The setting that gives the reach of each other kind of layer.
@@ -21,7 +23,9 @@ def layer_kinds(model: ModelInfo) -> set[str]:
     config = model.config.get_text_config()
     if kinds := getattr(config, "layer_types", None):
         return set(kinds)
-    return {"sliding_attention" if getattr(config, "sliding_window", None) else _FULL}
+    # A checkpoint's file may have a window that its class does not declare, and that the model never reads.
+    is_declared = "sliding_window" in inspect.signature(type(config)).parameters
+    return {"sliding_attention" if is_declared and getattr(config, "sliding_window", None) else _FULL}
 
 
 def why_no_trees(model: ModelInfo) -> str | None:
@@ -42,6 +46,8 @@ def tree_arguments(positions: np.ndarray, model: ModelInfo, images: np.ndarray |
 
     Tokens that have the same number in `images`, other than 0, also see each other.
     """
+    if fault := why_no_trees(model):
+        raise ProcFeaturesError(f"These packs need an attention mask of their own. {model.name} {fault}.")
     config = model.config.get_text_config()
     ends = torch.from_numpy(np.stack(list(map(subtree_ends, positions))))
     depths = torch.from_numpy(positions.astype(np.int32))

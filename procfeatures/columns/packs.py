@@ -75,6 +75,7 @@ def rows_in(pack: Row) -> Iterator[dict[str, Any]]:
     lengths = to_numpy(pack[DOCUMENT_LENGTHS])
     positions = to_numpy(pack["position_ids"])
     whole = {name: value[BY_DOCUMENT] for name, value in pack.items() if is_by_document(value)}
+    whole |= {name: [None] * len(lengths) for name, value in pack.items() if value is None}  # as after concatenating
     tokens = {name: to_numpy(pack[name]) for name in pack if name not in (*whole, DOCUMENT_LENGTHS, "position_ids")}
     tokens["input_ids"] = unmarked(tokens["input_ids"])
     for number, (start, _, path) in enumerate(_branches(positions, np.cumsum(lengths) - lengths)):

@@ -107,7 +107,7 @@ class _Packer:
                 )
 
     def _check_not_shared(self, table: pa.Table, first: int) -> None:
-        if "position_ids" in self.columns.per_token and (pc.min(pc.list_flatten(table["input_ids"])).as_py() or 0) < 0:
+        if (pc.min(pc.list_flatten(pc.list_slice(table["input_ids"], 0, 1))).as_py() or 0) < 0:
             raise ProcFeaturesError(
                 f"{self._where(first)} and those after it are packs that share prefixes, which cannot be packed again. "
                 "Pack their source instead."
@@ -120,6 +120,9 @@ class _Packer:
             length = lengths[row]
             if "attention_mask" in self.columns.per_token:
                 length = np.count_nonzero(table["attention_mask"][row].as_py())
+            if "position_ids" in self.columns.per_token:  # The row may be a pack, whose documents are packed again.
+                starts = np.flatnonzero(np.array(table["position_ids"][row].as_py()) == 0)
+                length = min(length, np.diff(starts, prepend=0, append=lengths[row]).max())
             if length > self.max_length:
                 raise ProcFeaturesError(
                     f"{self._where(first + row)}: column 'input_ids' has {length:,} tokens, and a pack holds "

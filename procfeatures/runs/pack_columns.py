@@ -79,14 +79,14 @@ class PackColumns:
 
 def _check_column(name: str, features: Features) -> None:
     feature = features[name]
-    if is_by_document(feature):
+    is_vector = tensor_leaf(feature) is not None and rank_of(feature) > 0
+    if is_by_document(feature) or (name == DOCUMENT_LENGTHS and is_vector and "position_ids" not in features):
         raise ProcFeaturesError(f"These rows are packs already, as column {name!r} shows. Pack their source instead.")
     if name == "cross_attention_mask":
         raise ProcFeaturesError(
             "Column 'cross_attention_mask' is for a model that attends to a row's images from outside its tokens, so "
             "it cannot keep the rows of a pack apart. Pad with Collator instead."
         )
-    is_vector = tensor_leaf(feature) is not None and rank_of(feature) > 0
     is_unprocessed = isinstance(innermost(feature), (Image, Audio, Video))
     is_row_label = name in TOKEN_INDICES or (
         name in LABELS and not is_vector and (name == "labels" or "labels" not in features)

@@ -28,14 +28,11 @@ def pack_table(table: pa.Table, columns: Sequence[str], capacity: int, share_pre
         lengths = np.diff(np.concatenate([[0], np.cumsum(real)])[np.concatenate([[0], np.cumsum(lengths)])])
         values = {name: array.filter(real) for name, array in values.items()}
     row_starts = np.cumsum(lengths) - lengths
+    if "position_ids" in values:  # The rows may be packs already, whose documents are then packed one by one.
+        inner_starts = np.flatnonzero(values["position_ids"].to_numpy() == 0)
+        lengths = np.diff(np.union1d(row_starts, inner_starts), append=lengths.sum())
     starts, sizes = _pieces(lengths, capacity)
-    # The rows may be packs already.
-    inner_starts = np.flatnonzero(values["position_ids"].to_numpy() == 0) if "position_ids" in values else None
     if share_prefixes and len(sizes):
-        if inner_starts is not None:
-            starts = np.union1d(starts, inner_starts)
-            sizes = np.diff(starts, append=lengths.sum())
-            inner_starts = None
         labels = next(name for name in LABELS if name in columns)
         compared = ["input_ids", *(name for name in columns if name not in ("input_ids", labels))]
         arrays = {name: _as_numbers(values[name]) for name in (*compared, labels)}
@@ -51,9 +48,6 @@ def pack_table(table: pa.Table, columns: Sequence[str], capacity: int, share_pre
     shifts = np.repeat((starts - piece_bounds[:-1]).astype(np.int32), sizes)
     taken = np.arange(piece_bounds[-1], dtype=np.int32) + shifts
     firsts = piece_bounds[:-1]
-    if inner_starts is not None:
-        firsts = np.union1d(firsts, np.flatnonzero(values["position_ids"].to_numpy()[taken] == 0))
-        shared = np.zeros(len(firsts), np.int64)
     documents = np.diff(firsts, append=len(taken))
 
     packed = {name: values[name].take(taken) for name in columns}

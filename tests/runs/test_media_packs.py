@@ -7,7 +7,7 @@ import transformers as tf
 from conformance import cases
 from conformance import packs as conformance
 from conformance.packs import rows_with_media
-from datasets import Dataset, load_from_disk
+from datasets import Dataset, concatenate_datasets, load_from_disk
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -71,6 +71,36 @@ def test_videos_beside_images(tmp_path, video_file, make_image):
     options = {"videos_kwargs": {"size": {"shortest_edge": 56 * 56, "longest_edge": 56 * 56}}}
     rows = map_with_processor(Dataset.from_dict(columns), processor, labels="all", processor_kwargs=options)
     conformance.assert_packs_train_alike(processor, model, rows.select([0, 1, 2, 3, 0, 3]))
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("counts", [(1, 0, 1), (2, 2), (1, 2, 0)])
+def test_each_video_keeps_its_seconds(tmp_path, video_file, counts):
+    processor, model, _ = rows_with_media("Qwen2_5_VL")
+    clips = [video_file(tmp_path / f"{frames}.mp4", frames, 56, 56) for frames in (4, 8)]
+    texts = ["<|vision_start|><|video_pad|><|vision_end|>" * count + " moves" for count in counts]
+    videos = [clips[:count] for count in counts]
+    options = {"videos_kwargs": {"size": {"shortest_edge": 56 * 56, "longest_edge": 56 * 56}}}
+    source = Dataset.from_dict({"text": texts, "videos": videos})
+    rows = map_with_processor(source, processor, labels="all", processor_kwargs=options)
+    expected = processor(text=texts, videos=[clip for row in videos for clip in row], **options)["second_per_grid_ts"]
+    for data in (rows, pack(rows, 256)):
+        batch = Collator(data, processor, model=model)(list(data))
+        assert sorted(batch["second_per_grid_ts"].tolist()) == pytest.approx(sorted(expected))
+        assert model(**batch).loss.isfinite()
+
+
+@pytest.mark.newest
+def test_packs_of_text_before_packs_with_media():
+    processor, model, rows = rows_with_media("Qwen2_5_VL", counts=(1, 2, 1))
+    texts = map_with_processor(Dataset.from_dict({"text": cases.TEXTS}), processor, labels="all")
+    alone = [Collator(each, processor)([row]) for each in (texts, rows) for row in each]
+    both = concatenate_datasets([pack(texts, 64), pack(rows, 64)])
+    batch = Collator(both, processor, model=model)(list(both))
+    conformance.assert_trains_alike(model, [batch], conformance.loss_and_gradients(model, alone))
+    both = concatenate_datasets([pack(texts, 64, share_prefixes=True), pack(rows, 64)])
+    with pytest.raises(ProcFeaturesError, match="without share_prefixes"):
+        Collator(both, processor, model=model)(list(both))
 
 
 @pytest.mark.newest

@@ -148,6 +148,87 @@ def test_beside_ordinary_packs():
     conformance.assert_trains_alike(model, [collator([both[0]]), collator(list(both)[1:])], alone)
 
 
+def assert_packs_give_the_loss_of(rows, model, packs, collator):
+    alone = ({name: row[name][None] for name in ("input_ids", "labels")} for row in rows)
+    conformance.assert_trains_alike(
+        model, [collator([each]) for each in packs], conformance.loss_and_gradients(model, alone)
+    )
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("shares", [False, True])
+def test_a_pack_may_end_in_the_pad_token(shares):
+    tokenizer = tiny.smollm()
+    tokenizer.eos_token = "<|endoftext|>"
+    tokenizer.pad_token = "<|im_end|>"
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
+    )
+    chats = [[{"role": "user", "content": "Count."}, {"role": "assistant", "content": str(n)}] for n in range(5)]
+    rows = map_with_processor(Dataset.from_dict({"messages": chats}), tokenizer, labels="assistant")
+    packs, model = pack(rows, 32, share_prefixes=shares), tiny.language_model("Llama", tokenizer)
+    for joins in (False, True):
+        assert_packs_give_the_loss_of(rows, model, packs, Collator(packs, tokenizer, model=model, padding_free=joins))
+    assert check(packs, tokenizer, model).problems == []
+
+
+@pytest.mark.newest
+def test_the_mask_follows_a_later_change_of_attention():
+    rows, model = rows_with_prefixes(), tiny.language_model("Llama", **SMALL, attn_implementation="sdpa")
+    packs = pack(rows, 48, share_prefixes=True)
+    collator = Collator(packs, None, model=model)
+    model.set_attn_implementation("eager")
+    assert_packs_give_the_loss_of(rows, model, packs, collator)
+    hf_model.set_attention(model.config, "flash_attention_2")
+    with pytest.raises(ProcFeaturesError, match="flash attention"):
+        collator([packs[0]])
+
+
+@pytest.mark.newest
+def test_a_window_that_the_model_never_reads():
+    rows, model = rows_with_prefixes(), tiny.language_model("Llama", **SMALL, sliding_window=4)
+    packs = pack(rows, 48, share_prefixes=True)
+    assert_packs_give_the_loss_of(rows, model, packs, Collator(packs, None, model=model))
+
+
+@pytest.mark.newest
+def test_a_few_among_many_ordinary_packs():
+    rows, model = rows_with_prefixes(), tiny.language_model("Llama", **SMALL)
+    packs = pack(rows, 48, share_prefixes=True)
+    many = pack(concatenate_datasets([rows] * 500), 48)
+    joined = concatenate_datasets([many.skip(77), packs, many])
+    assert_packs_give_the_loss_of(rows, model, packs, Collator(joined, None, model=model))
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_packing_packs_again_keeps_each_row_whole_and_apart(shares):
+    rows = rows_with_prefixes().map(lambda row: {"weights": [1] * len(row["labels"])})
+    shorter = pack(pack(rows, 48), 32, share_prefixes=shares)
+    assert as_lists(row for each in shorter for row in rows_in(each)) == as_lists(rows)
+    with pytest.raises(ProcFeaturesError, match="packs already"):
+        pack(shorter.remove_columns("position_ids"), 96)
+
+
+def test_check_promises_no_saving_where_weights_differ():
+    rows = rows_with_prefixes()
+    assert "would save" in str(check(rows, None))
+    weighted = rows.map(lambda row, at: {"weights": [at] * len(row["labels"])}, with_indices=True)
+    assert "would save" not in str(check(weighted, None))
+
+
+@pytest.mark.newest
+def test_check_reports_rows_on_both_sides_of_longropes_switch():
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 21}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    lengths = {"original_max_position_embeddings": 21, "max_position_embeddings": 84}
+    rows, model = rows_with_prefixes(), tiny.language_model("Phi3", **SMALL, **lengths, rope_parameters=rope)
+    for data in (pack(rows, 400), pack(rows, 48, share_prefixes=True)):
+        (problem,) = check(data, None, model).problems
+        assert "over 21 tokens, which makes LongRoPE" in problem
+    assert check(pack(rows.filter(lambda row: len(row["labels"]) <= 21), 48), None, model).problems == []
+
+
 def with_flash():
     model = tiny.language_model("Llama", **SMALL)
     hf_model.set_attention(model.config, "flash_attention_2")
