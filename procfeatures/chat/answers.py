@@ -75,7 +75,7 @@ class AnswerSplitter:
         """As few texts as possible in which each of `answers` is learnt once, in the order of the conversation."""
         everything = Example(whole, whole.text, turns=self._turns(whole))
         examples = [everything]
-        shapes = _Shapes(whole)
+        shapes = self._shapes(whole)
         for index in reversed(answers):
             if self._is_in_place(examples[-1], index, shapes):
                 examples[-1].spans.append(examples[-1].turns[index][1:])
@@ -86,7 +86,7 @@ class AnswerSplitter:
             if host is not None:
                 host.spans.append((start, stop))
                 continue
-            shapes = _Shapes(own.conversation)
+            shapes = self._shapes(own.conversation)
             if index != answers[-1]:
                 examples.append(own)
                 continue
@@ -100,7 +100,7 @@ class AnswerSplitter:
     def ending_as_generated(self, whole: Conversation) -> str:
         """The text of a conversation that ends with an answer, with that answer as it will be generated."""
         index = len(whole.messages) - 1
-        if self._keeps(whole, _Shapes(whole).of(index)):
+        if self._keeps(whole, self._shapes(whole).of(index)):
             return whole.text
         return self._as_generated(whole, index, self._turns(whole)).text
 
@@ -112,6 +112,9 @@ class AnswerSplitter:
             if self._verdict({}, shape) is False:
                 return True
         return False
+
+    def _shapes(self, conversation: Conversation) -> _Shapes:
+        return _Shapes(conversation, self.template.switches.are_in(conversation.messages))
 
     def _turns(self, conversation: Conversation) -> dict[int, Turn]:
         # If a template moves an answer's text away from its calls, the first of the two parts stands for the answer.
@@ -204,7 +207,7 @@ class AnswerSplitter:
 class _Shapes:
     """The shape of each answer in one conversation."""
 
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: Conversation, has_switch: bool) -> None:
         self.conversation = conversation
         messages = conversation.messages
         self.roles = [message["role"] for message in messages]
@@ -212,6 +215,7 @@ class _Shapes:
             self.roles[0] != "assistant"
             and set(self.roles[1:]) <= {"user", "assistant", "tool"}
             and not conversation.variables.get("documents")
+            and not has_switch
         )
         self.any_reasoning = any(index < len(messages) for index in conversation.reasoning)
         self.any_text_beside_calls = any("tool_calls" in each and bool(text_of(each)) for each in messages)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from procfeatures.chat.messages import Message, is_blocks, texts_of
+from procfeatures.chat.switches import Switches
 from procfeatures.compat import hf_processor
 from procfeatures.errors import BadInput, ProcFeaturesError
 from procfeatures.modalities.ignored import or_ignore
@@ -64,6 +65,10 @@ class Template:
         """The variables that the template reads and that transformers does not fill in."""
         names = {name for source in self.sources for name in hf_processor.template_variables(source)}
         return frozenset(name for name in names if not _SUPPLIED.fullmatch(name))
+
+    @cached_property
+    def switches(self) -> Switches:
+        return Switches(self.sources)
 
     def check_exists(self, column: str) -> None:
         if not self.sources:

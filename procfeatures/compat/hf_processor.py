@@ -142,9 +142,15 @@ def ctc_frames(model: object) -> Callable[[np.ndarray], np.ndarray] | None:
 def template_variables(source: str) -> set[str]:
     """The names that a chat template reads and does not always assign first."""
     from jinja2.meta import find_undeclared_variables
+
+    return find_undeclared_variables(parsed_template(source))
+
+
+def parsed_template(source: str) -> Any:
+    """The syntax tree of a chat template, which may use transformers' own Jinja tags."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    return find_undeclared_variables(_compile_jinja_template(source).environment.parse(source))
+    return _compile_jinja_template(source).environment.parse(source)
 
 
 def attention_of(config: object) -> str:

@@ -180,3 +180,30 @@ def test_contents_that_repeat_each_other_and_the_template(name):
 def test_truncation_does_not_turn_a_prompt_into_an_earlier_question(smollm):
     with pytest.raises(ProcFeaturesError, match="cuts off the whole last message"):
         map_with_processor(one(messages=chat("old " * 60, "a", "New?")), smollm, processor_kwargs={"max_length": 50})
+
+
+def test_a_system_prompt_may_switch_the_generation_prompt():
+    tokenizer = templates.tokenizer_for("smollm3")
+    source = one(messages=[{"role": "system", "content": "Be brief. /no_think"}, *chat("Hello?", "Hi", "Well?", "Yes")])
+    (row,) = map_with_processor(source, tokenizer, labels="assistant")
+    assert tokenizer.decode(row["labels"][row["labels"] != -100]) == "Hi<|im_end|>Yes<|im_end|>"
+
+
+@pytest.mark.parametrize("test", ["previous.is_error", "previous.content.startswith('Error')"])
+def test_a_tools_result_may_switch_the_generation_prompt(test):
+    tokenizer = templates.tokenizer_for("qwen2_5")
+    tokenizer.chat_template = (
+        "{% macro head(previous) %}<|im_start|>assistant\n{% if " + test + " %}[retry]\n{% endif %}{% endmacro %}"
+        "{% for m in messages %}"
+        "{{ head(messages[loop.index0 - 1]) if m.role == 'assistant' else '<|im_start|>' ~ m.role ~ ' ' }}"
+        "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}<|im_end|>"
+        "{% endfor %}{{ head(messages[-1]) if add_generation_prompt }}"
+    )
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"a": "b"}}}]}
+    results = [{"content": "Good"}] * 9 + [{"content": "Error 5", "is_error": True}]
+    chats = [[*chat("Go"), call, {"role": "tool", **each}, {"role": "assistant", "content": "End"}] for each in results]
+    rows = map_with_processor(
+        Dataset.from_dict({"messages": list(map(json.dumps, chats))}), tokenizer, labels="assistant"
+    )
+    assert "[retry]" in tokenizer.decode(rows[9]["input_ids"])
+    assert len({tokenizer.decode(row["labels"][row["labels"] != -100]) for row in rows}) == 1
