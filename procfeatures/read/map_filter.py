@@ -36,6 +36,11 @@ def _safe_after_a_fork() -> AbstractContextManager[None]:
     return one_torch_thread() if hf_dataset.is_map_worker() else nullcontext()
 
 
+def _own(result: object) -> object:
+    """A function may return the same dict each time, and results are read only after a batch of calls."""
+    return dict(result) if type(result) is not LazyColumns and isinstance(result, Mapping) else result
+
+
 @dataclass
 class Adapter:
     function: Callable
@@ -55,7 +60,7 @@ class Adapter:
         with _safe_after_a_fork():
             readers = ColumnReaders(table, self.features, Format(self.form.type, kwargs=self.form.kwargs))
             calls = self._calls(readers, indices, rank)
-            return self._finish(table, readers, [self.function(*call, **kwargs) for call in calls])
+            return self._finish(table, readers, [_own(self.function(*call, **kwargs)) for call in calls])
 
     async def _run_async(
         self, table: pa.Table, indices: list[int], rank: int | None = None, /, **kwargs: object
@@ -64,7 +69,11 @@ class Adapter:
             torch.set_num_threads(1)  # Async calls overlap, so none of them can safely restore the setting.
         readers = ColumnReaders(table, self.features, Format(self.form.type, kwargs=self.form.kwargs))
         calls = self._calls(readers, indices, rank)
-        return self._finish(table, readers, await asyncio.gather(*(self.function(*call, **kwargs) for call in calls)))
+
+        async def result_of(call: list[object]) -> object:
+            return _own(await self.function(*call, **kwargs))
+
+        return self._finish(table, readers, await asyncio.gather(*map(result_of, calls)))
 
     def _calls(self, readers: ColumnReaders, indices: list[int], rank: int | None) -> Iterator[list[object]]:
         """The arguments of each call of the function."""

@@ -193,3 +193,17 @@ def test_a_row_that_is_edited_in_place_and_copied():
 
     dataset = with_format(Dataset.from_dict({"a": [1, 2], "input_ids": [[1], [2, 3]]}))
     assert dataset.map(edit).to_dict() == {"a": [1, 2], "input_ids": [[2], [3, 4]], "c": [0, 0]}
+
+
+def test_a_function_may_return_the_same_dict_each_time(data):
+    result = {}
+
+    def reusing(row):
+        result["next"] = row["id"] + 1
+        return result
+
+    async def reusing_later(row):
+        return reusing(row)
+
+    for function in (reusing, reusing_later):
+        assert data().map(function)[:]["next"].tolist() == [1, 2, 3, 4, 5, 6]
