@@ -36,7 +36,10 @@ class LogMelPath(FastPath[Mapping[str, Any], dict[str, object], dict[int, bool]]
         if "audio" not in processor.parts or not hf_processor.is_whispers(processor.original, processor.parts["audio"]):
             return None
         is_random = bool(getattr(processor.parts["audio"], "dither", 0))
-        return None if is_random or processor.kwargs["audio"].keys() - _KNOWN_OPTIONS else {}
+        # Asked for in this way and not in the call, the mask has a value for each sample and not for each frame.
+        masks_samples = getattr(processor.parts["audio"], "return_attention_mask", False)
+        masks_samples = masks_samples and not processor.kwargs["audio"].get("return_attention_mask")
+        return None if is_random or masks_samples or processor.kwargs["audio"].keys() - _KNOWN_OPTIONS else {}
 
     def run(self, matches: dict[int, bool], processor: Processor, value: Mapping[str, Any]) -> dict[str, object] | None:
         extractor = processor.parts["audio"]

@@ -108,3 +108,9 @@ def test_wav_files_fare_as_they_do_with_ffmpeg(tmp_path, monkeypatch, assert_sam
     slow = map_with_processor(source, extractor, on_error="skip", load_from_cache_file=False)
     assert [row for row, _ in quick.skipped] == [row for row, _ in slow.skipped]
     assert_same(list(quick), list(slow))
+
+
+def test_a_mask_of_samples_is_left_to_the_extractor(clip, assert_rows):
+    extractor = transformers.WhisperFeatureExtractor(return_attention_mask=True)
+    source = Dataset.from_dict({"audio": [{"array": clip(1), "sampling_rate": 16000}]})
+    assert_rows(map_with_processor(source, extractor), [extractor(clip(1), sampling_rate=16000, return_tensors="pt")])
