@@ -1,8 +1,8 @@
 """The files that a function's result depends on. If any of them changes, all rows are made again.
 
 These are the files that it was seen to open, the files and folders whose paths appear in the function or in the rows,
-and the listings of the folders that contain the rows' files. A folder includes everything under it. The cache and the
-files that the function writes are left out.
+the listings of the folders that contain the rows' files, and the files there whose names start alike. A folder
+includes everything under it. The cache and the files that the function writes are left out.
 """
 
 from __future__ import annotations
@@ -53,7 +53,9 @@ class Dependencies:
         """The dependencies that the function itself holds, which all splits share. May raise `TooManyFiles`."""
         held = cls({}, digest_memos(captured.memoized), caches)
         held._most = min(_FILES + _FILES_PER_ROW * rows, _MOST_FILES)
-        held._add_paths(captured.strings, with_listings=False)
+        # A piece such as "/images/" may follow the working folder, as in f"{os.getcwd()}/images/".
+        relative = {each.lstrip("/") for each in captured.strings if each.startswith("/") and not os.path.exists(each)}
+        held._add_paths(captured.strings | relative, with_listings=False)
         return held
 
     def with_rows(self, strings: Iterable[str]) -> Dependencies:
@@ -95,7 +97,7 @@ class Dependencies:
         is_folder = cache(os.path.isdir)
         working_names = set(names_in(os.curdir))
         listed = set()
-        for string in strings:
+        for string in dict.fromkeys(strings):
             if _is_only_punctuation(string):
                 continue
             string = os.path.expanduser(outermost(string))
@@ -107,15 +109,26 @@ class Dependencies:
             else:
                 # The function may use the string as a template, as in f"{folder}/image_{number}.png".
                 folder, start = os.path.split(_WILDCARD.split(string, maxsplit=1)[0])
-                if _is_only_punctuation(folder) or not is_folder(folder):
+                if (_is_only_punctuation(folder) and not (folder == os.curdir and start)) or not is_folder(folder):
                     continue
                 names = names_in(folder)
                 for each in _starting_with(names, start):
                     self._add(os.path.abspath(os.path.join(folder, each)))
+            if with_listings:
+                self._add_sidecars(folder, name, names_in(folder or os.curdir))
             if with_listings and folder not in listed:
                 listed.add(folder)
                 for each in names_in(folder or os.curdir):
                     self._note(os.path.abspath(os.path.join(folder, each)), _LISTED)
+
+    def _add_sidecars(self, folder: str, name: str, names: list[str]) -> None:
+        """Stamp the files that are named after a row's file, such as 7.txt and 7_mask.png beside 7.png."""
+        stem = os.path.splitext(name)[0]
+        for separator in "._-" if stem else "":
+            for each in _starting_with(names, stem + separator):
+                path = os.path.abspath(os.path.join(folder, each))
+                if not self.covers(path) and os.path.isfile(path):
+                    self._add(path)
 
     def _add(self, top: str) -> None:
         """Stamp a file, or a folder and everything under it."""

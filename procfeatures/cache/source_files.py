@@ -1,14 +1,14 @@
 """Finding the paths of files in a source's rows."""
 
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from datasets import Dataset
 
 from procfeatures.chat.media import SOURCES, ChatModality, paths_in
@@ -16,8 +16,9 @@ from procfeatures.columns.arrays import is_list, list_lengths, storage
 from procfeatures.columns.features import LISTS, innermost, is_string
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import without_secrets
-from procfeatures.hashing.files import outermost
+from procfeatures.hashing.files import look_like_paths, outermost
 from procfeatures.hashing.objects import Unhashable
+from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.base import Transform
 
 # A column's name, then the fields that lead to strings in it.
@@ -26,8 +27,6 @@ Route = tuple[str, ...]
 _PINNED = re.compile(r"hf://[^@]+@[0-9a-f]{40}/")  # a file of one commit on the Hub never changes
 _JSON = "{}"  # ends a route to JSON text, inside which the paths are
 _SCAN = 10_000
-_LIKE_A_PATH = r"[/\\]|\.\w+$"
-_LONGEST_PATH = 1000
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,8 @@ class Files:
 
     #: Each route, and whether its strings are sure to be paths.
     routes: tuple[tuple[Route, bool], ...] = ()
+    #: The routes whose strings are relative to a folder, and that folder.
+    folders: Mapping[Route, str] = field(default_factory=dict)
 
     @classmethod
     def behind(cls, transform: Transform) -> "Files":
@@ -56,19 +57,28 @@ class Files:
                 routes.append(((name, _JSON), True))
             else:
                 routes += [each for each in _routes((name,), feature, is_media) if is_function or each[1]]
-        return cls(tuple(routes))
+        folders = _panoptic_masks(inputs)
+        return cls((*routes, *((route, True) for route in folders)), folders)
 
     def named(self, table: pa.Table, only_certain: bool = False) -> Iterator[tuple[int, str]]:
         """Each string that is a path or looks like one, with its row."""
         for route, is_certain in self.routes:
             if is_certain or not only_certain:
-                yield from _strings(table, route, is_certain)
+                folder = self.folders.get(route, "")
+                yield from ((row, os.path.join(folder, path)) for row, path in _strings(table, route, is_certain))
 
     def scan(self, source: Dataset, start: int, stop: int, only_certain: bool = False) -> Iterator[str]:
         if not any(is_certain or not only_certain for _, is_certain in self.routes):
             return
         for first in range(start, stop, _SCAN):
             yield from (path for _, path in self.named(source[first : min(first + _SCAN, stop)], only_certain))
+
+
+def _panoptic_masks(inputs: Inputs) -> dict[Route, str]:
+    """For COCO's panoptic form, the processor itself opens each row's `file_name` in the folder `masks_path`."""
+    folder = inputs.processor.kwargs.get("images", {}).get("masks_path")
+    columns = [name for name in inputs.mapping.get("annotations", ()) if isinstance(inputs.features[name], dict)]
+    return {(name, "file_name"): str(folder) for name in columns if folder and "file_name" in inputs.features[name]}
 
 
 def check_stampable(path: str) -> None:
@@ -81,8 +91,8 @@ def _routes(route: Route, feature: Feature, is_media: bool) -> Iterator[tuple[Ro
     if isinstance(feature, LISTS):
         yield from _routes(route, feature.feature, is_media)
     elif isinstance(feature, dict):
-        for name, field in feature.items():
-            yield from _routes((*route, name), field, is_media)
+        for name, inner in feature.items():
+            yield from _routes((*route, name), inner, is_media)
     elif is_string(feature):
         yield route, is_media and (len(route) == 1 or route[-1] in set(SOURCES) - {"base64"})
     elif type(feature).__name__ == "Json" and is_media:
@@ -102,8 +112,7 @@ def _strings(table: pa.Table, route: Route, is_certain: bool) -> Iterator[tuple[
             continue
         if not is_certain:
             array = array.cast(pa.large_string())
-            is_short = pc.less(pc.binary_length(array), _LONGEST_PATH)
-            matches = pc.and_(is_short, pc.match_substring_regex(array, _LIKE_A_PATH)).fill_null(False)
+            matches = look_like_paths(array)
             array = array.filter(matches)
             rows = rows[matches.to_numpy(zero_copy_only=False)]
         for row, string in zip(rows.tolist(), array.to_pylist(), strict=True):
@@ -123,7 +132,7 @@ def _follow(array: pa.Array, fields: Route) -> tuple[pa.Array, np.ndarray]:
             array = storage(array).flatten()
         if name in (None, _JSON):
             break
-        children = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
+        children = dict(zip((each.name for each in array.type), array.flatten(), strict=True))
         array = children[name]
         # If the row holds a file's bytes or samples, its path is only a name and is never opened.
         held = next((children[each] for each in ("bytes", "array") if name == "path" and each in children), None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
-from datasets import Audio, Image, Video
+from datasets import Audio, Image, List, Video
 
 from procfeatures.chat.messages import Message, holds_messages, is_blocks, is_json, read_messages
 from procfeatures.chat.template import Template
@@ -77,7 +77,10 @@ class ChatModality(Modality):
                 if source is not None:
                     modality = self.media[kind]
                     samples_frames = isinstance(modality, VideoModality) and not self.reading.for_function
-                    block[block["type"]] = (modality.load_quickly if samples_frames else modality.load)(source, None)
+                    load = modality.load_quickly if samples_frames else modality.load
+                    # Qwen's form of a video is a list of its frames' files.
+                    are_frames = kind == "videos" and isinstance(source, list) and any(_paths_of(source))
+                    block[block["type"]] = load(source, List(Image()) if are_frames else None)
         return self.template.adapt_content(messages)
 
 
@@ -140,12 +143,20 @@ def without_nulls(value: Any, feature: Feature | None) -> Any:
 def paths_in(value: object) -> Iterator[str]:
     """The files that the blocks in any part of a conversation name."""
     if isinstance(value, dict) and value.get("type") in (*_BLOCKS, *_WRAPPED):
-        sources = [value[key] for key in SOURCES if value.get(key) is not None and key != "base64"]
-        sources = [source.get("url") if isinstance(source, dict) else source for source in sources]
-        yield from (source for source in sources if isinstance(source, str) and not source.startswith("data:"))
+        yield from _paths_of([value[key] for key in SOURCES if key in value and key != "base64"])
     elif isinstance(value, (dict, list)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from paths_in(item)
+
+
+def _paths_of(source: object) -> Iterator[str]:
+    if isinstance(source, dict):
+        yield from _paths_of([source.get("url"), source.get("path")])
+    elif isinstance(source, list):
+        for item in source:
+            yield from _paths_of(item)
+    elif isinstance(source, str) and not source.startswith("data:"):
+        yield source
 
 
 def _source(key: str, value: object) -> object:

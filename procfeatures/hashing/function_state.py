@@ -8,13 +8,15 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import _lru_cache_wrapper as Memo
 from functools import partial
 from itertools import islice
 
 from procfeatures.hashing import code
 
 #: A mutable container of state. A module's or an object's variables are a dict, and a closure's variable is a cell.
-Holder = dict | list | set | deque | types.CellType
+#: Of a function under `functools.cache`, only the number of results can be watched.
+Holder = dict | list | set | deque | types.CellType | Memo
 
 # These limits bound the cost of the check after every batch. For a container with more than `_MOST_ITEMS` items, only
 # the length is watched.
@@ -64,13 +66,19 @@ def _holders_in(roots: Iterable[object]) -> Iterator[Holder]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if isinstance(value, Holder):
+        if isinstance(value, Holder) and not _is_memo_of_a_library(value):
             yield value
         # We follow only the globals that a function names, but it may assign to any global, so we watch them all.
         if (variables := _module_variables(value)) is not None and id(variables) not in seen:
             seen[id(variables)] = variables
             yield variables
         waiting += (part for part in _parts(value) if not isinstance(part, (str, int, float, bytes)))
+
+
+def _is_memo_of_a_library(value: object) -> bool:
+    if not isinstance(value, Memo):
+        return False
+    return not (isinstance(value.__wrapped__, types.FunctionType) and code.is_user_code(value.__wrapped__))
 
 
 def _module_variables(value: object) -> dict | None:
@@ -102,6 +110,8 @@ def _parts(value: object) -> Iterable[object]:
 
 def _snapshot(holder: Holder) -> tuple[int, list]:
     """A cheap snapshot of a holder: its size, and its items unless there are too many."""
+    if isinstance(holder, Memo):
+        return holder.cache_info().currsize, []
     size = 1 if isinstance(holder, types.CellType) else len(holder)
     return size, _items(holder) if size <= _MOST_ITEMS else []
 
@@ -109,6 +119,8 @@ def _snapshot(holder: Holder) -> tuple[int, list]:
 def _items(holder: Holder) -> list:
     if isinstance(holder, dict):
         return [*holder.keys(), *holder.values()]
+    if isinstance(holder, Memo):
+        return [None] * holder.cache_info().currsize
     if not isinstance(holder, types.CellType):
         return list(holder)
     with suppress(ValueError):  # The variable is not assigned yet.
@@ -124,6 +136,8 @@ def _fill(holder: Holder, items: list) -> None:
             del holder[key]
         for key, value in wanted.items():
             holder[key] = value
+    elif isinstance(holder, Memo):
+        holder.cache_clear()  # Its results cannot be put back, and are made again when they are needed.
     elif isinstance(holder, set):
         holder.clear()
         holder.update(items)

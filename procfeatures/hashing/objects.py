@@ -24,12 +24,12 @@ from procfeatures.compat import hf_dataset, hf_processor
 from procfeatures.compat.global_state import RandomGenerator, state_of
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.hashing import code
+from procfeatures.hashing.files import LONGEST_PATH, look_like_paths
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, type(...)}
 # Shorter tuples are hashed every time they occur, because whether equal ones are the same object differs between runs.
 _SHORT = 200
 _DEEPEST_TREE = 8
-_LONGEST_PATH = 1000
 _MARSHAL_VERSION = 2  # The last version whose output does not depend on which objects are shared.
 
 
@@ -136,7 +136,7 @@ class _Hasher:
 
     def _note_strings(self, level: Collection[object]) -> None:
         while level:
-            self.found.strings.update(item for item in level if type(item) is str and len(item) < _LONGEST_PATH)
+            self.found.strings.update(item for item in level if type(item) is str and len(item) < LONGEST_PATH)
             level = _items_of([item for item in level if type(item) in (list, tuple, dict)])
 
     def _feed_parts(self, value: Any) -> None:
@@ -153,6 +153,10 @@ class _Hasher:
                 self.found.strings.add(str(value))
             if isinstance(value, np.ndarray) and value.dtype.kind == "U":
                 self._note_strings(value.ravel().tolist())
+            if isinstance(value, (pa.Array, pa.ChunkedArray)):  # A DataFrame keeps its strings in these.
+                self._note_strings(list(_paths_among(value)))
+            if isinstance(value, Dataset):
+                self._note_strings([path for column in value.data.columns for path in _paths_among(column)])
             if hasattr(type(value), "cache_clear"):
                 self.found.memoized.append(value)
             if isinstance(value, types.CodeType):
@@ -170,6 +174,18 @@ class _Hasher:
             if own.found.fault is not None:
                 self.found.fault = own.found.fault
         return self._members[id(value)][0]
+
+
+def _paths_among(array: pa.Array | pa.ChunkedArray) -> Iterator[str]:
+    """The strings that look like paths, at any depth of an Arrow array."""
+    if isinstance(array, pa.ChunkedArray):
+        yield from chain.from_iterable(map(_paths_among, array.chunks))
+    elif isinstance(array, pa.StructArray):
+        yield from chain.from_iterable(map(_paths_among, array.flatten()))
+    elif isinstance(array, (pa.ListArray, pa.LargeListArray)):
+        yield from _paths_among(array.flatten())
+    elif isinstance(array, (pa.StringArray, pa.LargeStringArray)):
+        yield from array.filter(look_like_paths(array)).to_pylist()
 
 
 def _are_atoms(items: Collection[object]) -> bool:

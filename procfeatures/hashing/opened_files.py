@@ -23,6 +23,17 @@ class Opened:
     #: The stamp that each file had when it was first read, and each folder when it was first listed.
     read: dict[str, int] = field(default_factory=dict)
     written: set[str] = field(default_factory=set)
+    #: The folder and the extension of each file that was opened.
+    kinds: set[tuple[str, str]] = field(default_factory=set)
+
+    def add_read(self, path: str) -> None:
+        """A folder with several opened files of one kind counts as listed: `exists` may have looked for others."""
+        self.read[path] = stamp(path)
+        folder = os.path.dirname(path)
+        kind = folder, os.path.splitext(path)[1]
+        if kind in self.kinds and folder not in self.read:
+            self.read[folder] = stamp(folder)
+        self.kinds.add(kind)
 
 
 @contextmanager
@@ -70,7 +81,7 @@ def _record_event(event: str, arguments: tuple) -> None:
     opened.written.update(_data_paths(written))
     for path in _data_paths(read):
         if path not in opened.read:
-            opened.read[path] = stamp(path)
+            opened.add_read(path)
 
 
 def _data_paths(values: tuple) -> Iterator[str]:

@@ -62,7 +62,8 @@ class ObjectsLoader(Modality):
                 f"Column {column!r} should number its categories, but they are {classes}. Cast them to "
                 "ClassLabel(names=...)."
             )
-        self.reads_files = any(isinstance(innermost(field), Image) for field in fields.values())
+        has_images = any(isinstance(innermost(field), Image) for field in fields.values())
+        self.reads_files = has_images or has_field(feature, "path", ())
 
     def is_many(self, feature: Feature) -> bool:
         return False

@@ -16,9 +16,10 @@ from procfeatures.columns.features import innermost
 from procfeatures.columns.roles import ORIGINS
 from procfeatures.columns.shapes import Axis
 from procfeatures.columns.views import tensor_leaf
+from procfeatures.compat.hf_processor import rust_tokenizer
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.compat.tokenizer_copies import exact_copy
-from procfeatures.errors import SchemaError, cause
+from procfeatures.errors import ProcFeaturesError, SchemaError, cause
 from procfeatures.fastpath.image_preprocess import runs_standard_steps
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.objects import Unhashable
@@ -46,6 +47,8 @@ class FunctionCall(Portable):
         self.batch_size = usual if options.batch_size is None else options.batch_size
         self._checks_audio = "audio" in self.processor.parts and not self.processor.may_cut_audio
         self._audio_hook = AudioLengthHook()
+        #: The id that the next added token would get.
+        self._free_id: int | None = None
 
     def __getstate__(self) -> bytes:
         return Portable.__getstate__(self._without_hook())
@@ -54,6 +57,7 @@ class FunctionCall(Portable):
         batch = _Batch(self.inputs, table)
         calls = self._audio_hook.calls
         result = self.code.run(batch, self._hooked_processor)
+        self._check_vocabulary()
         if not isinstance(result, Mapping):
             raise SchemaError(f"the function must return a dict of columns, and returned {type(result).__name__}")
         if self._checks_audio and self._audio_hook.calls == calls:
@@ -140,7 +144,24 @@ class FunctionCall(Portable):
         """A shallow copy that will put a hook on its own processor."""
         copied = copy.copy(self)
         vars(copied).pop("_hooked_processor", None)
+        copied._free_id = None
         return copied
+
+    def _check_vocabulary(self) -> None:
+        """A first call may add a pad token, say. The ids of later tokens would depend on the order of the batches."""
+        backend = rust_tokenizer(self.processor.tokenizer)
+        if backend is None:
+            return
+        if self._free_id is None:
+            last_added = max(backend.get_added_tokens_decoder(), default=-1)
+            self._free_id = max(last_added + 1, backend.get_vocab_size(with_added_tokens=False))
+            while backend.id_to_token(self._free_id) is not None:  # The vocabulary's ids may have gaps.
+                self._free_id += 1
+        if backend.id_to_token(self._free_id) is not None:
+            raise ProcFeaturesError(
+                "The function adds tokens to the tokenizer as it goes, so their ids would depend on the order of the "
+                "batches. Add them before the call."
+            )
 
     def _check_other_extractor(self, batch: _Batch, returned: Mapping[str, object]) -> None:
         """Check for truncation if the function returned audio features without calling the processor it was given.

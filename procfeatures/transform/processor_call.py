@@ -91,7 +91,7 @@ class ProcessorCall(Portable):
     def cache_key(self) -> list[object]:
         reading = self.inputs.reading
         ignored = [sorted(reading.ignored.inside(column)) for column in self.inputs.used]
-        columns = [self.inputs.mapping, self.inputs.segment_columns]
+        columns = [self.inputs.mapping, self.inputs.segment_columns, reading.ignored.columns]
         return [self.processor.cache_key(), columns, reading.box_format, reading.mask_values, ignored]
 
     def notes(self) -> list[str]:

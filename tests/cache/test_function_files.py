@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import itertools
 import json
 import os
 import random
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import PIL.ImageFile
 import pyarrow as pa
 import pytest
@@ -264,7 +266,17 @@ def by_a_counter(known):
     return number
 
 
-@pytest.mark.parametrize("make", [by_setdefault, by_defaultdict, Numbering, by_a_counter])
+def by_a_memo(known):
+    counter = itertools.count()
+
+    @functools.cache
+    def number(name):
+        return next(counter)
+
+    return number
+
+
+@pytest.mark.parametrize("make", [by_setdefault, by_defaultdict, Numbering, by_a_counter, by_a_memo])
 @pytest.mark.parametrize("num_proc", [None, 2])
 def test_state_that_changes_only_on_rare_rows_is_found(make, num_proc):
     names = [{RARE: "owl", ALSO_RARE: "eel"}.get(row, "cat") for row in range(100)]
@@ -351,3 +363,48 @@ def test_spawned_workers_get_the_settings_of_pillow_and_torch(tmp_path, run_pyth
             print(map_with_processor(source, processor, function=function, num_proc=2)[0]["x"].item())
     """
     assert run_python(script(tmp_path, code)).stdout == "True\n"
+
+
+def test_a_function_may_add_tokens_only_once(bert):
+    def adding(batch, tokenizer):
+        tokenizer.add_tokens(batch["name"])
+        return {"x": tokenizer.convert_tokens_to_ids(batch["name"])}
+
+    source = Dataset.from_dict({"name": [f"zzq{row // 50}" for row in range(100)]})
+    assert set(map_with_processor(source.take(50), bert, function=adding, batch_size=5)[:]["x"].tolist()) == {len(bert)}
+    with pytest.raises(ProcFeaturesError, match="Add them before the call"):
+        map_with_processor(source, bert, function=adding, batch_size=5, num_proc=2)
+
+
+def test_a_label_file_appears_among_those_that_were_opened(data):
+    folder = hidden(data)
+
+    def function(batch, _):
+        path = Path(folder(), f"{batch['row'][0]}.txt")
+        return {"x": [int(path.read_text()) if path.exists() else -1]}
+
+    for row in (0, 1):
+        (data / f"{row}.txt").write_text("1")
+    assert map_with_processor(numbers(), ANY, function=function)[RARE]["x"] == -1
+    (data / f"{RARE}.txt").write_text("5")
+    assert map_with_processor(numbers(), ANY, function=function)[RARE]["x"] == 5
+
+
+@pytest.mark.parametrize("way", ["DataFrame", "Dataset", "./", "after the working folder", "beside the row's file"])
+def test_other_ways_to_name_a_file_for_native_code(data, way):
+    Path("pics").mkdir()
+    path = Path("pic41.bin" if way == "./" else "pics/41_mask.bin")
+    Path("pics/41.png").touch()
+    frame = pd.DataFrame({"file": [str(path.absolute())]})
+    table = Dataset.from_dict({"file": [[str(path.absolute())]]})
+    read = {
+        "DataFrame": lambda _: natively(frame.file[0]),
+        "Dataset": lambda _: natively(table[0]["file"][0]),
+        "./": lambda batch: natively(f"./pic{batch['row'][0]}.bin"),
+        "after the working folder": lambda batch: natively(f"{os.getcwd()}/pics/{batch['row'][0]}_mask.bin"),
+        "beside the row's file": lambda batch: natively(batch["file"][0].replace(".png", "_mask.bin")),
+    }[way]
+    source = numbers().add_column("file", ["pics/41.png"] * 100) if "beside" in way else numbers()
+    for size in (1, 2):
+        path.write_bytes(bytes(size))
+        assert rare(read, source) == size
