@@ -16,8 +16,9 @@ from procfeatures.columns.arrays import is_list, list_lengths, storage
 from procfeatures.columns.features import LISTS, innermost, is_string
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.errors import without_secrets
-from procfeatures.hashing.files import look_like_paths, outermost
+from procfeatures.hashing.files import outermost
 from procfeatures.hashing.objects import Unhashable
+from procfeatures.hashing.path_strings import look_like_paths
 from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.base import Transform
 

@@ -5,12 +5,8 @@ import stat
 from functools import lru_cache, partial
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 
-LONGEST_PATH = 1000
-_LIKE_A_PATH = r"[/\\]|\.\w+$"
 _STAMPED = stat.S_IFREG, stat.S_IFDIR
 _LARGEST_READ = 256 << 20  # For a larger file, such as a long video, the stamp stands in for the content.
 
@@ -42,11 +38,6 @@ def checksum(path: str | Path) -> str:
         for block in iter(partial(file.read, 1 << 18), b""):
             whole.update(block)
     return whole.hexdigest()
-
-
-def look_like_paths(strings: pa.Array) -> pa.Array:
-    is_short = pc.less(pc.binary_length(strings), LONGEST_PATH)
-    return pc.and_(is_short, pc.match_substring_regex(strings, _LIKE_A_PATH)).fill_null(False)
 
 
 def outermost(path: str) -> str:

@@ -8,10 +8,10 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import _lru_cache_wrapper as Memo
 from functools import partial
 from itertools import islice
 
+from procfeatures.compat.memos import Memo
 from procfeatures.hashing import code
 
 #: A mutable container of state. A module's or an object's variables are a dict, and a closure's variable is a cell.

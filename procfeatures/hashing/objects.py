@@ -24,7 +24,7 @@ from procfeatures.compat import hf_dataset, hf_processor
 from procfeatures.compat.global_state import RandomGenerator, state_of
 from procfeatures.compat.tensors import to_numpy
 from procfeatures.hashing import code
-from procfeatures.hashing.files import LONGEST_PATH, look_like_paths
+from procfeatures.hashing.path_strings import LONGEST_PATH, paths_among
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, type(...)}
 # Shorter tuples are hashed every time they occur, because whether equal ones are the same object differs between runs.
@@ -154,9 +154,9 @@ class _Hasher:
             if isinstance(value, np.ndarray) and value.dtype.kind == "U":
                 self._note_strings(value.ravel().tolist())
             if isinstance(value, (pa.Array, pa.ChunkedArray)):  # A DataFrame keeps its strings in these.
-                self._note_strings(list(_paths_among(value)))
+                self._note_strings(list(paths_among(value)))
             if isinstance(value, Dataset):
-                self._note_strings([path for column in value.data.columns for path in _paths_among(column)])
+                self._note_strings([path for column in value.data.columns for path in paths_among(column)])
             if hasattr(type(value), "cache_clear"):
                 self.found.memoized.append(value)
             if isinstance(value, types.CodeType):
@@ -174,18 +174,6 @@ class _Hasher:
             if own.found.fault is not None:
                 self.found.fault = own.found.fault
         return self._members[id(value)][0]
-
-
-def _paths_among(array: pa.Array | pa.ChunkedArray) -> Iterator[str]:
-    """The strings that look like paths, at any depth of an Arrow array."""
-    if isinstance(array, pa.ChunkedArray):
-        yield from chain.from_iterable(map(_paths_among, array.chunks))
-    elif isinstance(array, pa.StructArray):
-        yield from chain.from_iterable(map(_paths_among, array.flatten()))
-    elif isinstance(array, (pa.ListArray, pa.LargeListArray)):
-        yield from _paths_among(array.flatten())
-    elif isinstance(array, (pa.StringArray, pa.LargeStringArray)):
-        yield from array.filter(look_like_paths(array)).to_pylist()
 
 
 def _are_atoms(items: Collection[object]) -> bool:
