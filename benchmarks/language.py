@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import fresh
 import numpy as np
@@ -43,7 +44,8 @@ def packing(bench: Bench) -> None:
 
 
 def _ours(source: Dataset, folder: Path) -> Dataset:
-    return pack(source, MAX_LENGTH)
+    with patch("datasets.config.HF_DATASETS_CACHE", folder):  # Otherwise it would reopen the last round's packs.
+        return pack(source, MAX_LENGTH)
 
 
 def _theirs(source: Dataset, folder: Path) -> Any:

@@ -91,6 +91,8 @@ def _english_sentences() -> list[str]:
 
 
 def _is_prose(sentence: str) -> bool:
+    if "<|" in sentence:  # It may quote a chat template's control token, which a user's message must not hold.
+        return False
     return 30 < len(sentence) < 400 and sum(map(str.isalpha, sentence)) > 0.7 * len(sentence)
 
 
