@@ -203,9 +203,10 @@ class Statistics:
 
     def _add_ids(self, name: str, ids: Vectors, group: Group, chunk: ScanChunk) -> None:
         real = self._real_tokens(group, chunk)
-        self._lengths[name].add(ids.lengths if real is None else ids.count(real))
+        lengths = ids.lengths if real is None else ids.count(real)
+        self._lengths[name].add(lengths)
         self._add_unknown(name, ids.values, ids.values.size if real is None else int(real.sum()))
-        self.faults.add(name, ids.rows[(ids.lengths if real is None else ids.count(real)) == 0], "no tokens", _FIX_ROWS)
+        self.faults.add(name, ids.rows[lengths == 0], "no tokens", _FIX_ROWS)
         positions = chunk.vectors.get(group.column("position_ids"))
         if self.limits.tokens and name not in self.limits.own_ids:
             what = f"more tokens than the model's {self.limits.tokens:,}"

@@ -236,9 +236,12 @@ class Collator:
         padded = {group: self._padding_planner.for_prompts(tokens) for group, tokens in by_group.items()}
         return steps._replace(for_prompts=self._steps_of(taken, padded)) if taken else steps
 
+    def _has_documents(self, group: Group) -> bool:
+        return group in self._tokens and self._tokens[group].has_documents
+
     def _are_unpacked(self, names: list[str]) -> bool:
         """Whether a collator for packs gets ordinary rows, such as those for evaluation. A pack has no mask."""
-        is_for_packs = MAIN in self._tokens and self._tokens[MAIN].has_documents and not self._padding_free
+        is_for_packs = self._has_documents(MAIN) and not self._padding_free
         return is_for_packs and "attention_mask" in names and {"position_ids", DOCUMENT_LENGTHS}.isdisjoint(names)
 
     def _steps_of(self, names: list[str], by_group: Mapping[Group, Tokens]) -> _Steps:
@@ -258,8 +261,7 @@ class Collator:
             self._check_padding_free(sample)
         for name in sample.features:
             group = self.roles[name].group
-            is_for_packs = group in self._tokens and self._tokens[group].has_documents
-            if self.roles[name].kind is RoleKind.IDS and group is not None and not is_for_packs:
+            if self.roles[name].kind is RoleKind.IDS and group is not None and not self._has_documents(group):
                 # A new dict, since another thread may be reading the old one.
                 self._tokens = {**self._tokens, group: self._padding_planner.tokens(group, self.roles, sample)}
 

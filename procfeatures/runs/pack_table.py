@@ -45,10 +45,9 @@ def pack_table(table: pa.Table, columns: Sequence[str], capacity: int, share_pre
 
     piece_bounds = np.concatenate([[0], np.cumsum(sizes)])
     bounds = piece_bounds[np.concatenate([[0], np.cumsum(layout.per_pack)])]
-    shifts = np.repeat((starts - piece_bounds[:-1]).astype(np.int32), sizes)
-    taken = np.arange(piece_bounds[-1], dtype=np.int32) + shifts
     firsts = piece_bounds[:-1]
-    documents = np.diff(firsts, append=len(taken))
+    shifts = np.repeat((starts - firsts).astype(np.int32), sizes)
+    taken = np.arange(piece_bounds[-1], dtype=np.int32) + shifts
 
     packed = {name: values[name].take(taken) for name in columns}
     for name in packed.keys() & set(LABELS):
@@ -61,10 +60,10 @@ def pack_table(table: pa.Table, columns: Sequence[str], capacity: int, share_pre
         ids[bounds[:-1]] = ~ids[bounds[:-1]]
         packed["input_ids"] = pa.array(ids)
     roots = (firsts - shared).astype(np.int32)
-    packed["position_ids"] = pa.array(np.arange(len(taken), dtype=np.int32) - np.repeat(roots, documents))
+    packed["position_ids"] = pa.array(np.arange(len(taken), dtype=np.int32) - np.repeat(roots, sizes))
     lists = {name: pa.ListArray.from_arrays(pa.array(bounds, pa.int32()), array) for name, array in packed.items()}
     document_bounds = pa.array(np.searchsorted(firsts, bounds), pa.int32())
-    lists[DOCUMENT_LENGTHS] = pa.ListArray.from_arrays(document_bounds, pa.array(documents, pa.int32()))
+    lists[DOCUMENT_LENGTHS] = pa.ListArray.from_arrays(document_bounds, pa.array(sizes, pa.int32()))
     return Packs(lists, np.searchsorted(row_starts, taken[firsts], "right") - 1)
 
 
