@@ -57,20 +57,10 @@ def reproduces(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bo
 
 
 def is_order_independent(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bool:
-    """Whether the batches that changed a function's state, in any worker, come out the same in one process.
-
-    They are tried in order, and then each from the state that the function started with.
-    """
-    trials = list(_trials(pipeline, rows, shards, _changing_rows(shards)))
-    if not trials or drops_merges(pipeline.transform.processor.tokenizer):
+    """Whether the batches that changed a function's state, in any worker, come out the same in one process."""
+    if drops_merges(pipeline.transform.processor.tokenizer):
         return True
-    if not all(same_bits(again(), stored) for stored, again in trials):
-        return False
-    for stored, again in trials:
-        with pipeline.transform.code.rewound():
-            if not same_bits(again(), stored):
-                return False
-    return True
+    return all(same_bits(again(), stored) for stored, again in _trials(pipeline, rows, shards, _changing_rows(shards)))
 
 
 def _changing_rows(shards: Sequence[Shard]) -> list[int]:

@@ -2,58 +2,77 @@
 
 from __future__ import annotations
 
+import dis
 import operator
 import types
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 from procfeatures.compat.memos import Memo
 from procfeatures.hashing import code
 
-#: A mutable container of state. A module's or an object's variables are a dict, and a closure's variable is a cell.
-#: Of a function under `functools.cache`, only the number of results can be watched.
-Holder = dict | list | set | deque | types.CellType | Memo
 
-# These limits bound the cost of the check after every batch. For a container with more than `_MOST_ITEMS` items, only
+@dataclass
+class _Global:
+    """A global variable that a function assigns to. Other code may change the module's other variables at any time."""
+
+    variables: dict[str, object]
+    name: str
+
+
+#: A mutable container of state. An object's variables are a dict, and a closure's variable is a cell.
+#: Of a function under `functools.cache`, only the number of results can be watched.
+Holder = dict | list | set | deque | types.CellType | _Global | Memo
+#: A holder's size, and its items unless there are too many.
+Snapshot = tuple[int, list]
+#: The items of some holders, by the holder's index. Those of a dict are its keys, followed by its values.
+Contents = dict[int, list]
+
+# These limits bound the cost of the check after every batch. For a container with more than `MOST_ITEMS` items, only
 # the length is watched.
 _MOST_HOLDERS = 500
-_MOST_ITEMS = 500
+MOST_ITEMS = 500
 _MOST_VISITS = 20_000
 
 
 class HeldState:
-    """Watches the mutable containers that can be reached from `roots`, except `unwatched`."""
+    """Watches the mutable containers that can be reached from `roots`, except those in `unwatched`."""
 
-    def __init__(self, *roots: object, unwatched: object = None) -> None:
-        self._holders = [holder for holder in islice(_holders_in(roots), _MOST_HOLDERS) if holder is not unwatched]
-        self._first = list(map(_items, self._holders))
-        self._latest = list(map(_snapshot, self._holders))
+    def __init__(self, roots: Iterable[object], unwatched: Iterable[object]) -> None:
+        left_out = set(map(id, unwatched))
+        self.holders = [holder for holder in islice(_holders_in(roots), _MOST_HOLDERS) if id(holder) not in left_out]
+        self.first = self.contents(range(len(self.holders)))
+        self._latest = list(map(_snapshot, self.holders))
 
-    def changes(self) -> list[int]:
-        """The index of each holder that has changed since the previous call."""
+    def changes(self) -> dict[int, Snapshot]:
+        """For each holder that has changed since the previous call: what it was then."""
         before = self._latest
-        self._latest = list(map(_snapshot, self._holders))
+        self._latest = list(map(_snapshot, self.holders))
         pairs = enumerate(zip(before, self._latest, strict=True))
-        return [number for number, (old, new) in pairs if old[0] != new[0] or not _are_same(old[1], new[1])]
+        return {number: old for number, (old, new) in pairs if old[0] != new[0] or not _are_same(old[1], new[1])}
+
+    def contents(self, numbers: Iterable[int]) -> Contents:
+        return {number: _items(self.holders[number]) for number in numbers}
 
     @contextmanager
-    def rewound(self) -> Iterator[None]:
-        """Inside the block, the holders contain what they did when this object was created."""
-        current = list(map(_items, self._holders))
-        self._put(self._first)
+    def holding(self, contents: Mapping[int, list]) -> Iterator[None]:
+        """Put `contents` in their holders, and put the present items back when the block ends."""
+        current = self.contents(contents)
+        self._put(contents)
         try:
             yield
         finally:
             self._put(current)
 
-    def _put(self, contents: list[list]) -> None:
-        for holder, items in zip(self._holders, contents, strict=True):
-            if not _are_same(_items(holder), items):
-                _fill(holder, items)
+    def _put(self, contents: Mapping[int, list]) -> None:
+        for number, items in contents.items():
+            if not _are_same(_items(self.holders[number]), items):
+                _fill(self.holders[number], items)
         self.changes()
 
 
@@ -68,11 +87,21 @@ def _holders_in(roots: Iterable[object]) -> Iterator[Holder]:
         seen[id(value)] = value
         if isinstance(value, Holder) and not _is_memo_of_a_library(value):
             yield value
-        # We follow only the globals that a function names, but it may assign to any global, so we watch them all.
-        if (variables := _module_variables(value)) is not None and id(variables) not in seen:
-            seen[id(variables)] = variables
-            yield variables
+        elif isinstance(value, types.FunctionType) and code.is_user_code(value):
+            yield from _assigned_globals(value)
+        elif isinstance(value, types.ModuleType) and not code.is_installed(value):
+            yield vars(value)
         waiting += (part for part in _parts(value) if not isinstance(part, (str, int, float, bytes)))
+
+
+def _assigned_globals(function: types.FunctionType) -> Iterator[Holder]:
+    waiting = [function.__code__]
+    for body in waiting:
+        if "globals" in body.co_names:
+            yield function.__globals__
+        names = dict.fromkeys(step.argval for step in dis.get_instructions(body) if step.opname == "STORE_GLOBAL")
+        yield from (_Global(function.__globals__, name) for name in names)
+        waiting += [inner for inner in body.co_consts if isinstance(inner, types.CodeType)]
 
 
 def _is_memo_of_a_library(value: object) -> bool:
@@ -81,18 +110,12 @@ def _is_memo_of_a_library(value: object) -> bool:
     return not (isinstance(value.__wrapped__, types.FunctionType) and code.is_user_code(value.__wrapped__))
 
 
-def _module_variables(value: object) -> dict | None:
-    if isinstance(value, types.FunctionType) and code.is_user_code(value):
-        return value.__globals__
-    return vars(value) if isinstance(value, types.ModuleType) and not code.is_installed(value) else None
-
-
 def _parts(value: object) -> Iterable[object]:
     """What a value holds. A library's objects, such as loggers and sessions, are not looked into."""
     if isinstance(value, (dict, types.MappingProxyType)):
-        return list(islice(value.values(), _MOST_ITEMS))
+        return list(islice(value.values(), MOST_ITEMS))
     if isinstance(value, (list, tuple, deque)):
-        return list(islice(value, _MOST_ITEMS))
+        return list(islice(value, MOST_ITEMS))
     if isinstance(value, types.FunctionType):
         return [value.__closure__, *code.function_parts(value)]
     if isinstance(value, (types.MethodType, types.BuiltinMethodType)):
@@ -108,12 +131,11 @@ def _parts(value: object) -> Iterable[object]:
     return []
 
 
-def _snapshot(holder: Holder) -> tuple[int, list]:
-    """A cheap snapshot of a holder: its size, and its items unless there are too many."""
+def _snapshot(holder: Holder) -> Snapshot:
     if isinstance(holder, Memo):
         return holder.cache_info().currsize, []
-    size = 1 if isinstance(holder, types.CellType) else len(holder)
-    return size, _items(holder) if size <= _MOST_ITEMS else []
+    size = 1 if isinstance(holder, (types.CellType, _Global)) else len(holder)
+    return size, _items(holder) if size <= MOST_ITEMS else []
 
 
 def _items(holder: Holder) -> list:
@@ -121,6 +143,8 @@ def _items(holder: Holder) -> list:
         return [*holder.keys(), *holder.values()]
     if isinstance(holder, Memo):
         return [None] * holder.cache_info().currsize
+    if isinstance(holder, _Global):
+        return [holder.variables[holder.name]] if holder.name in holder.variables else []
     if not isinstance(holder, types.CellType):
         return list(holder)
     with suppress(ValueError):  # The variable is not assigned yet.
@@ -141,10 +165,14 @@ def _fill(holder: Holder, items: list) -> None:
     elif isinstance(holder, set):
         holder.clear()
         holder.update(items)
-    elif not isinstance(holder, types.CellType):
+    elif isinstance(holder, (list, deque)):
         holder.clear()
         holder.extend(items)
-    elif items:
+    elif not items:
+        return  # The variable was not assigned yet.
+    elif isinstance(holder, _Global):
+        holder.variables[holder.name] = items[0]
+    else:
         holder.cell_contents = items[0]
 
 

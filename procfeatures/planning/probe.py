@@ -17,7 +17,7 @@ from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import drops_merges
 from procfeatures.errors import BadRowError, ProcFeaturesError, TransientError
 from procfeatures.hashing.equality import same_bits
-from procfeatures.hashing.objects import captured_by, digest_table
+from procfeatures.hashing.objects import captured_by
 from procfeatures.planning.plan import Plan
 from procfeatures.sources import arrow_rows, spread, tables_in
 from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
@@ -59,8 +59,6 @@ class _Trial:
     #: The columns that `compact=True` would store as codes, and the bytes of padding that it would trim in others.
     coded: frozenset[str]
     padding: int
-    #: A hash of the output tables, if this is among the first batches that changed the function's state.
-    digest: str | None
 
 
 #: The trials, and the first batch that gave any rows together with its chunks.
@@ -88,7 +86,6 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
         _check_inputs_matter(pipeline, good)
         if first is not None and not pipeline.transform.row_wise:
             _check_ignores_earlier_batches(seeded, *first)
-            _check_order_independent(seeded, trials)
         return _plan(pipeline, trials, _is_random(pipeline, good, trials))
 
 
@@ -143,8 +140,6 @@ def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tup
         list(pipeline.run(table, positions, chunks[-1].schema))
         seconds = time.perf_counter() - started
     tables = [(chunk.table, chunk.consumed) for chunk in chunks if chunk.table is not None]
-    changes = pipeline.transform.code.effects.changes.get(pipeline.split, {})
-    changed_state = any(positions[0] in rows for rows in changes.values())
     coded = previous.coded if previous and previous.made else _coded(chunks)
     trial = _Trial(
         batch,
@@ -156,7 +151,6 @@ def _run_trial(pipeline: Pipeline, batch: Batch, previous: _Trial | None) -> tup
         schema=chunks[-1].schema,
         coded=coded,
         padding=sum(_padding(chunk, coded) for chunk in chunks),
-        digest=_digest(_tables(chunks)) if changed_state else None,
     )
     return trial, chunks
 
@@ -259,20 +253,6 @@ def _check_ignores_earlier_batches(pipeline: Pipeline, batch: Batch, before: lis
     has_changed = captured_by(pipeline.transform.processor.original).digest != processor
     if is_repeatable or has_changed or pipeline.transform.code.has_changed():
         raise ProcFeaturesError(REMEMBERS)
-
-
-def _check_order_independent(pipeline: Pipeline, trials: list[_Trial]) -> None:
-    """Check that each batch that changed the function's state gives the same outputs without the earlier batches."""
-    for trial in trials:
-        if trial.digest is None:
-            continue
-        with pipeline.transform.code.rewound():
-            if _digest(_outcome(pipeline, trial.batch, trial.schema)) != trial.digest:
-                raise ProcFeaturesError(REMEMBERS)
-
-
-def _digest(tables: list[pa.Table] | None) -> str:
-    return "failed" if tables is None else "".join(map(digest_table, tables))
 
 
 def _is_random(pipeline: Pipeline, good: list[Batch], trials: list[_Trial]) -> bool:

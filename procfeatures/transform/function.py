@@ -28,6 +28,7 @@ from procfeatures.options import Options
 from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.base import TEXT_BATCH, Outputs, Portable, encode_output, length_of
 from procfeatures.transform.function_hooks import AudioLengthHook, ImageFastPathHook, with_hook
+from procfeatures.transform.state_guard import StateGuard
 from procfeatures.transform.user_code import UserCode
 
 
@@ -95,6 +96,10 @@ class FunctionCall(Portable):
         outputs.rows = [row] if row else []
         return outputs
 
+    @cached_property
+    def guard(self) -> StateGuard:
+        return StateGuard(self.code, [self._hooked_processor, *self.processor.parts.values()])
+
     def title(self) -> str:
         return f"function(batch, {self.processor.name})"
 
@@ -141,9 +146,10 @@ class FunctionCall(Portable):
         return original
 
     def _without_hook(self) -> FunctionCall:
-        """A shallow copy that will put a hook on its own processor."""
+        """A shallow copy that will put a hook and a guard on its own processor."""
         copied = copy.copy(self)
         vars(copied).pop("_hooked_processor", None)
+        vars(copied).pop("guard", None)
         copied._free_id = None
         return copied
 

@@ -37,6 +37,8 @@ from procfeatures.errors import (
 from procfeatures.hashing.equality import same_bits
 from procfeatures.sources import Source, Split
 from procfeatures.transform.base import Outputs, Transform
+from procfeatures.transform.function import FunctionCall
+from procfeatures.transform.user_code import REMEMBERS
 
 #: The most output to hold in memory, and to write, in one piece.
 CHUNK_BYTES = 8 << 20
@@ -176,7 +178,9 @@ class Pipeline:
         pauses = iter(_PAUSES)
         while True:
             try:
-                return self.transform(table) if self.seed is None else self._seeded_call(table, positions, self.seed)
+                if self.seed is None:
+                    return self._guarded_call(table, positions)
+                return self._seeded_call(table, positions, self.seed)
             except FastPathMismatch as error:
                 if self.can_start_again:
                     raise
@@ -200,14 +204,22 @@ class Pipeline:
                     ) from error
             time.sleep(pause)
 
+    def _guarded_call(self, table: pa.Table, positions: np.ndarray) -> Outputs:
+        if not isinstance(self.transform, FunctionCall):
+            return self.transform(table)
+        place = None if self.seed is None else (self.split, int(positions[0]))
+        if (outputs := self.transform.guard.run(self.transform, table, place)) is None:
+            raise ProcFeaturesError(f"{self.where(positions)}: {REMEMBERS}")
+        return outputs
+
     def _seeded_call(self, table: pa.Table, positions: np.ndarray, seed: int) -> Outputs:
         code = self.transform.code
         row = int(positions[0])
         had_cuda = torch.cuda.is_initialized()
         seed_all(seed + row)
         code.seed(seed + row)
-        with code.watching(self.transform.processor.original, self.split, row):
-            outputs = self.transform(table)
+        with code.noting_files():
+            outputs = self._guarded_call(table, positions)
         if torch.cuda.is_initialized() and not had_cuda:  # CUDA's generators could not be seeded until now.
             return self._seeded_call(table, positions, seed)
         return outputs

@@ -1,19 +1,20 @@
-"""`UserCode`: wraps a user's function or transform, and tracks its state, random generators and side effects."""
+"""`UserCode`: wraps a user's function or transform, and tracks its random generators and side effects."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import os
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch.utils.data
 
 from procfeatures.compat.global_state import reseed
-from procfeatures.hashing.function_state import HeldState
 from procfeatures.hashing.objects import Captured, captured_by
 from procfeatures.hashing.opened_files import Opened, files_opened
 from procfeatures.sources import Split
+from procfeatures.transform.turns import Turns
 
 REMEMBERS = (
     "The function remembers earlier batches: given the same rows in another order, it returned something else. Batches "
@@ -32,6 +33,12 @@ class Effects:
     #: For each split and each object in the function's state: the first row of the first few batches that changed it.
     changes: dict[Split, dict[int, list[int]]] = field(default_factory=dict)
 
+    def add_changes(self, holders: Iterable[int], split: Split, row: int) -> None:
+        for holder in holders:
+            rows = self.changes.setdefault(split, {}).setdefault(holder, [])
+            if len(rows) < _BATCHES_PER_HOLDER and row not in rows:
+                rows.append(row)
+
 
 class UserCode:
     """All splits and threads share one instance, so that the function is inspected only once in each process."""
@@ -39,8 +46,8 @@ class UserCode:
     def __init__(self, function: Callable | None) -> None:
         self.function = function
         self.effects = Effects()
-        self._state: HeldState | None = None
         self._worker_seed: int | None = None
+        self._turns: dict[int, Turns] = {}
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out what was found by inspecting the function. Each process inspects it again."""
@@ -58,33 +65,16 @@ class UserCode:
         self.follow_worker()
         return self.function(*arguments)
 
-    @contextmanager
-    def watching(self, processor: object, split: Split, row: int) -> Iterator[None]:
-        """Record in `effects` what the function does inside this context, for the batch that starts at `row`."""
-        if self.function is None:
-            yield
-            return
-        state = self._held_state(processor) if self._state is None else self._state
-        try:
-            with files_opened(self.effects.opened):
-                yield
-        finally:
-            changed = state.changes()
-            for holder in changed:
-                rows = self.effects.changes.setdefault(split, {}).setdefault(holder, [])
-                if len(rows) < _BATCHES_PER_HOLDER and row not in rows:
-                    rows.append(row)
-            if self._state is None:
-                # A first call often loads a model or a table, which then belongs to the state that `rewound` restores.
-                self._state = self._held_state(processor) if changed else state
+    def turns(self) -> Turns:
+        """The turns of this process. A forked one must not wait for the threads of its parent."""
+        process = os.getpid()
+        if process not in self._turns:
+            self._turns.setdefault(process, Turns())
+        return self._turns[process]
 
-    def _held_state(self, processor: object) -> HeldState:
-        # A tokenizer notes which warnings it has given. That affects no output, so it needs no batches to be repeated.
-        return HeldState(self.function, vars(processor), unwatched=vars(processor).get("deprecation_warnings"))
-
-    def rewound(self) -> AbstractContextManager[None]:
-        """A context in which the function's state is what it was after its first call."""
-        return nullcontext() if self._state is None else self._state.rewound()
+    def noting_files(self) -> AbstractContextManager[None]:
+        """Record in `effects` the files that the function opens inside this context."""
+        return nullcontext() if self.function is None else files_opened(self.effects.opened)
 
     def has_changed(self) -> bool:
         """Whether the function's state has changed since `captured` was first read."""

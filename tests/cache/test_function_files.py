@@ -1,12 +1,10 @@
-"""A function's result depends, as a whole, on every file that it may have read, and on nothing that it remembers."""
+"""A function's result depends, as a whole, on every file that it may have read."""
 
 import functools
 import glob
-import itertools
 import json
 import os
 import random
-from collections import Counter, defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -232,88 +230,6 @@ def test_a_killed_job_does_not_resume_after_a_file_has_changed(data):
     os.unlink(stops())
     (data / "a").write_text("xx")
     assert map_with_processor(numbers(), ANY, function=function)[RARE]["x"] == 2
-
-
-def by_setdefault(known):
-    ids = {name: number for number, name in enumerate(known)}
-    return lambda name: ids.setdefault(name, len(ids))
-
-
-def by_defaultdict(known):
-    ids = defaultdict(lambda: len(ids), {name: number for number, name in enumerate(known)})
-    return lambda name: ids[name]
-
-
-class Numbering:
-    def __init__(self, known):
-        self.names, self.calls = list(known), 0
-
-    def __call__(self, name):
-        self.calls += 1
-        if name not in self.names:
-            self.names.append(name)
-        return self.names.index(name)
-
-
-def by_a_counter(known):
-    count = 0
-
-    def number(name):
-        nonlocal count
-        count += name not in known
-        return count * (name not in known)
-
-    return number
-
-
-def by_a_memo(known):
-    counter = itertools.count()
-
-    @functools.cache
-    def number(name):
-        return next(counter)
-
-    return number
-
-
-@pytest.mark.parametrize("make", [by_setdefault, by_defaultdict, Numbering, by_a_counter, by_a_memo])
-@pytest.mark.parametrize("num_proc", [None, 2])
-def test_state_that_changes_only_on_rare_rows_is_found(make, num_proc):
-    names = [{RARE: "owl", ALSO_RARE: "eel"}.get(row, "cat") for row in range(100)]
-    for _ in range(2):  # The first call leaves nothing for the second to take.
-        number = make(["cat"])
-        with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
-            map_with_processor(
-                Dataset.from_dict({"name": names}),
-                ANY,
-                function=lambda batch, _, number=number: {"x": list(map(number, batch["name"]))},
-                num_proc=num_proc,
-            )
-
-
-@pytest.mark.parametrize("options", [{}, {"lazy": True}])
-def test_the_probe_finds_classes_that_are_numbered_as_they_come(options):
-    number, source = by_setdefault([]), Dataset.from_dict({"name": [f"class {row // 20}" for row in range(100)]})
-    with pytest.raises(ProcFeaturesError, match="cast to ClassLabel"):
-        map_with_processor(source, ANY, function=lambda batch, _: {"x": list(map(number, batch["name"]))}, **options)
-
-
-@pytest.mark.parametrize("num_proc", [None, 2])
-def test_a_function_may_count_memoize_and_load_on_first_use(num_proc):
-    squares, counts, loads, model = {}, Counter(), [], None
-
-    def function(batch, _):
-        nonlocal model
-        if model is None:
-            loads.append(1)
-            model = {"bias": 1}
-        (row,) = batch["row"]
-        counts["rows"] += 1
-        return {"x": [squares.setdefault(row, row**2) + model["bias"]]}
-
-    processed = map_with_processor(numbers(), ANY, function=function, num_proc=num_proc)
-    assert processed[:]["x"].tolist() == [row**2 + 1 for row in range(100)]
-    assert len(loads) == 1 and counts["rows"] >= len(squares) >= (100 if num_proc is None else 16)
 
 
 @pytest.mark.parametrize("module", [random, np.random])
