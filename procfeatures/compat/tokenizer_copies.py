@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import cloudpickle
 
 from procfeatures.compat.hf_processor import HFProcessor, rust_tokenizer, sampling_settings
+from procfeatures.errors import ProcFeaturesError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -44,7 +45,24 @@ def exact_copy(value: T, processor: HFProcessor, *, share_models: bool = False) 
         # as it does RoFormer's.
         with suppress(Exception):
             memo[id(backend)] = _assemble(model, _all_but_the_model(backend), backend.encode_special_tokens)
+        if id(backend) in memo:
+            _check_added_tokens(backend, memo[id(backend)])
     return copy.deepcopy(value, memo)
+
+
+def _check_added_tokens(backend: Tokenizer, copied: Any) -> None:
+    """A tokenizer looks for an added token as it was normalized when it was added. No copy or saved file keeps that."""
+    if backend.normalizer is None:
+        return
+    for token in backend.get_added_tokens_decoder().values():
+        if not token.normalized or (token.special and backend.encode_special_tokens):
+            continue
+        if backend.encode(token.content).ids != copied.encode(token.content).ids:
+            raise ProcFeaturesError(
+                f"The tokenizer's normalizer was changed after {token.content!r} was added, so the tokenizer no longer "
+                "finds that token, but will once it is saved and loaded. The model would be used on other ids than it "
+                "was trained on. Change the normalizer before add_tokens, or save the tokenizer and load it again."
+            )
 
 
 def bare_backend(tokenizer: object) -> Tokenizer:

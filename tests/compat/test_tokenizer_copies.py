@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 from datasets import Dataset
 
-from procfeatures import map_with_processor
+from procfeatures import ProcFeaturesError, map_with_processor
 from procfeatures.compat.hf_processor import drops_merges, rust_tokenizer
 from procfeatures.compat.tokenizer_copies import exact_copy, exact_pickle
 from procfeatures.engines import machine
@@ -85,6 +85,20 @@ def test_later_changes_to_the_users_tokenizer_do_not_reach_a_lazy_dataset(bert, 
     rust_tokenizer(bert).model.max_input_chars_per_word = 2
     rust_tokenizer(bert).normalizer.strip_accents = False
     assert ids_of(lazy) == expected
+
+
+@pytest.mark.parametrize("lowercase", [True, False])
+def test_a_normalizer_that_changed_after_tokens_were_added(bert, lowercase, tmp_path):
+    source = Dataset.from_dict({"text": ["FooBar and foobar"]})
+    rust_tokenizer(bert).normalizer.lowercase = not lowercase
+    bert.add_tokens(["FooBar"])
+    assert ids_of(map_with_processor(source, bert)) == bert(source["text"][:]).input_ids
+    rust_tokenizer(bert).normalizer.lowercase = lowercase
+    with pytest.raises(ProcFeaturesError, match="normalizer was changed after 'FooBar' was added"):
+        map_with_processor(source, bert)
+    bert.save_pretrained(tmp_path)
+    loaded = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ids_of(map_with_processor(source, loaded)) == loaded(source["text"][:]).input_ids
 
 
 def test_the_last_digit_of_a_score_changes_the_cache_key():
