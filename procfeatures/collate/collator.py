@@ -34,7 +34,7 @@ from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.options import check_count
 from procfeatures.processor import parts_of, placeholder_ids
-from procfeatures.read.pack_guard import GUARD_KEY
+from procfeatures.read.collator_guard import GUARD_KEY
 from procfeatures.read.sample import has_transform
 from procfeatures.read.trl import KEEP_MEDIA
 from procfeatures.sources import Data, features_of, splits_of

@@ -20,9 +20,9 @@ from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.objects import digest
 from procfeatures.read import map_filter, trl
 from procfeatures.read.base import Format, Reader, RowKey
+from procfeatures.read.collator_guard import GUARD_KEY, Guard, check_collator, has_tokens_and_media
 from procfeatures.read.copy_on_write import private_table
 from procfeatures.read.iterable_dataset import format_stream
-from procfeatures.read.pack_guard import GUARD_KEY, Guard
 from procfeatures.read.table import TableReader
 from procfeatures.read.with_transform import TransformedReader, TypedTransform
 
@@ -115,6 +115,8 @@ class ProcessedDataset(Dataset):
         return _Column(self, key) if isinstance(key, str) else reader.read(key)
 
     def __getitems__(self, keys: list[int]) -> list[Row]:
+        if self.holds_packs or has_tokens_and_media(self.info.features):
+            check_collator(self.holds_packs)
         rows = super().__getitems__(keys) if self.reader is None else self.reader.rows(keys)
         return [{**row, GUARD_KEY: Guard()} for row in rows] if self.holds_packs else rows
 

@@ -22,6 +22,7 @@ from procfeatures.compat.hf_stream import Row, TableFunction
 from procfeatures.compat.tensors import Array
 from procfeatures.read import map_filter, trl
 from procfeatures.read.base import Format
+from procfeatures.read.collator_guard import are_packs, check_collator, has_tokens_and_media
 from procfeatures.read.table import TableReader
 from procfeatures.sources import features_of, map_stream
 
@@ -149,6 +150,8 @@ def _unchanged(table: pa.Table, position: int) -> pa.Table:
 
 
 def _row_reader(features: Features, form: Format, table: pa.Table) -> Callable[[int], Row]:
+    if are_packs(features) or has_tokens_and_media(features):
+        check_collator()
     return TableReader(table, features, form).row
 
 

@@ -23,9 +23,8 @@ def wants_lists(function: object, columns: Collection[str]) -> bool:
 
 def check_does_not_pack(function: object) -> None:
     """Refuse TRL's packing of packs, which would treat each as one document."""
-    if getattr(function, "__module__", "") == "trl.data_utils" and getattr(function, "__name__", "").startswith(
-        "_pack"
-    ):
+    name = f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}"
+    if name.startswith("trl.data_utils._pack"):
         raise ProcFeaturesError("These rows are packs already, and TRL would merge their documents. Set packing=False.")
 
 

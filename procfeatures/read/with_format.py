@@ -9,10 +9,10 @@ from procfeatures.columns.compact import expanded, float_field, is_compact
 from procfeatures.columns.dtypes import DTypeLike
 from procfeatures.columns.features import leaves
 from procfeatures.columns.read_dtypes import check_paths, parse_dtypes, with_read_dtypes
-from procfeatures.columns.roles import DOCUMENT_LENGTHS
 from procfeatures.compat import hf_dataset
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.read.base import Format
+from procfeatures.read.collator_guard import are_packs
 from procfeatures.read.dataset import TENSOR_FORMATS, ProcessedDataset
 from procfeatures.read.iterable_dataset import format_stream
 from procfeatures.sources import Source, features_of, like, splits_of
@@ -67,5 +67,5 @@ def _format(dataset: Source, features: Features, form: Format) -> Source:
     if isinstance(dataset, IterableDataset):
         return format_stream(dataset, features, form)
     result = ProcessedDataset.wrap(dataset, features, dataset, copy=form.copy, type=form.type)
-    result.holds_packs |= {"position_ids", DOCUMENT_LENGTHS} <= features.keys()
+    result.holds_packs |= are_packs(features)
     return result

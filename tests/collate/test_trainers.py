@@ -9,6 +9,7 @@ import torch
 import transformers as tf
 from conformance import cases, templates, tiny
 from datasets import Dataset
+from datasets.distributed import split_dataset_by_node
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor, pack
 
@@ -81,6 +82,11 @@ def test_sft_trainer_never_drops_the_images_in_silence(tmp_path):
     options = {"remove_unused_columns": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
     trainer = sft(tmp_path, model, data, processor, collator, **options)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(ProcFeaturesError, match="DataCollatorForLanguageModeling would drop column 'pixel_values'"):
+        sft(tmp_path, model, data, processor.tokenizer, **options).evaluate()
+    for rows in (data, data.to_iterable_dataset()):
+        with pytest.raises(ProcFeaturesError, match="DataCollatorWithFlattening would drop column 'pixel_values'"):
+            next(iter(torch.utils.data.DataLoader(rows, 2, collate_fn=tf.DataCollatorWithFlattening())))
 
 
 def test_dpo_trainer_gets_lists(smollm, tmp_path):
@@ -112,17 +118,39 @@ def test_a_stream_in_one_process_reaches_the_model_whole(name, workers, tmp_path
     assert_same(batch, collator(list(data)))
 
 
+def two_packs():
+    return pack(Dataset.from_dict({name: [[5, 6], [7, 8]] * 2 for name in ("input_ids", "labels")}), 4).shuffle(seed=0)
+
+
 @pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("pads", [False, True])
-def test_packs_without_our_collator_are_an_error(smollm, tmp_path, size, pads):
-    packs = pack(Dataset.from_dict({name: [[5, 6], [7, 8]] * 2 for name in ("input_ids", "labels")}), 4).shuffle(seed=0)
-    arguments = tf.TrainingArguments(tmp_path, **STEPS, per_device_train_batch_size=size)
+@pytest.mark.parametrize("way", ["stored", "streamed", "split by node", "in a worker"])
+def test_packs_without_our_collator_are_an_error(smollm, tmp_path, size, way):
+    packs = two_packs() if way == "stored" else two_packs().to_iterable_dataset()
+    collator = Collator(packs, smollm)
+    packs = split_dataset_by_node(packs, 0, 1) if way == "split by node" else packs
+    workers = int(way == "in a worker")
+    arguments = tf.TrainingArguments(
+        tmp_path, **STEPS, per_device_train_batch_size=size, dataloader_num_workers=workers
+    )
     model = tiny.model("LlamaForCausalLM", smollm)
-    with pytest.raises((ProcFeaturesError, ValueError), match=r"packs need procfeatures\.Collator"):
-        tf.Trainer(model, arguments, train_dataset=packs, processing_class=smollm if pads else None).train()
+    for stock in (None, tf.DataCollatorWithPadding(smollm), tf.DataCollatorWithFlattening()):
+        with pytest.raises(ProcFeaturesError, match="would let their documents attend to each other"):
+            tf.Trainer(model, arguments, stock, packs).train()
     with pytest.raises(ProcFeaturesError, match="collate_fn"):
         next(iter(torch.utils.data.DataLoader(packs, size)))
-    assert tf.Trainer(model, arguments, Collator(packs, smollm), packs).train().training_loss > 0
+    assert tf.Trainer(model, arguments, collator, packs).train().training_loss > 0
+
+
+def test_packs_for_a_collator_of_the_users_own(smollm):
+    def first_batch(packs, **options):
+        return next(iter(torch.utils.data.DataLoader(packs, **options)))
+
+    with pytest.raises(ValueError, match=r"packs need procfeatures\.Collator"):
+        first_batch(two_packs(), collate_fn=lambda rows: smollm.pad(rows, return_tensors="pt"))
+    stream = two_packs().to_iterable_dataset()
+    assert first_batch(stream, batch_size=None)["seq_lengths"].tolist() == [2, 2]
+    with_own_mask = stream.map(lambda row: {"same_document": (row["position_ids"] == 0).cumsum(0)})
+    assert first_batch(with_own_mask)["same_document"].tolist() == [[1, 1, 2, 2]]
 
 
 JOB = """
