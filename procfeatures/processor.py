@@ -316,9 +316,9 @@ class Processor:
             if "max_length" in text and not text.get("truncation"):
                 text["truncation"] = False  # Without padding, max_length alone would be a request to truncate.
             if multiple := text.pop("pad_to_multiple_of", None):
-                advice = f" Pass pad_to_multiple_of={multiple} to it."
+                advice = f" Pass pad_to_multiple_of={multiple} to Collator."
         logger.warning(
-            "padding=True means to the longest row of a batch, so rows are stored unpadded and Collator pads them.%s",
+            "padding=True is left to Collator, which pads to the longest row of each batch. Rows stay unpadded.%s",
             advice,
         )
 

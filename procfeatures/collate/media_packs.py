@@ -161,7 +161,7 @@ def _needs_own_mask(
     if not leaks[best] <= (runner.tolerance if runner.rounds_unevenly else LEAK):
         raise _refusal(runner, "was tried on such a pack, and does not keep them apart")
     if runner.note:
-        logger.warning("%s It keeps apart the rows of a pack with media.", runner.note)
+        logger.warning("%s That copy keeps apart the rows of a pack with media.", runner.note)
     return best
 
 

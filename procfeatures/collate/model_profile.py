@@ -56,5 +56,5 @@ class ModelProfile:
         documents = try_documents(runner, special_tokens, one_row) if has_documents else None
         trees = try_trees(runner, special_tokens) if has_trees else None
         if runner.note and any(trial is not None and not trial.fault for trial in (documents, trees)):
-            logger.warning("%s It keeps the documents of a pack apart.", runner.note)
+            logger.warning("%s That copy keeps the documents of a pack apart.", runner.note)
         return cls(info, padding, documents, trees)

@@ -44,9 +44,7 @@ def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reusable: Re
             work = replace(work, keeps_keys=_keeps_keys(entry, plan), earlier=reusable.rows)
             _fill_gaps(entry, work, plan, engine, label)
         except FastPathMismatch as error:
-            logger.warning(
-                "%s gave other values than the reference call, so the rows are made again without it.", error
-            )
+            logger.warning("%s gave other values than the usual way, so the rows are made again without it.", error)
             pipeline.transform.inputs.reading.fast_paths.turn_off()
             entry.start_again()
         else:

@@ -57,7 +57,11 @@ def run_stored(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Sp
         results = {split: _open(entry, schemas[split], pipelines[split]) for split, entry in entries.items()}
     schema = next(iter(schemas.values()))
     if plans and (whole := sorted(schema.whole - schema.padded)):
-        logger.warning("%s is stored whole and not compact: a row has over 256 values in a channel.", ", ".join(whole))
+        logger.warning(
+            "compact=True cannot shrink %s, because a row has over 256 different values in a channel. It is stored as "
+            "it is.",
+            ", ".join(whole),
+        )
     _warn_of_skips(results, entries)
     return results
 
@@ -65,7 +69,10 @@ def run_stored(pipelines: Mapping[Split, Pipeline], options: Options) -> dict[Sp
 def engine_for(pipelines: Mapping[Split, Pipeline], options: Options) -> Engine:
     engine: Engine = RayEngine() if options.engine == "ray" else LocalEngine(options.num_proc)
     if engine.is_isolated and not all(reopens_alike(arrow_rows(each.source)) for each in pipelines.values()):
-        logger.warning("The source's files have been replaced since it was opened, so no other process can read it.")
+        logger.warning(
+            "The source's files have been replaced since it was opened, so workers cannot read it and this process "
+            "does all the work. Load the source again to use them."
+        )
         return LocalEngine(None)
     return engine
 

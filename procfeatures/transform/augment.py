@@ -89,7 +89,10 @@ class Augmenter:
             except BadInput as error:
                 raise BadInput(f"after augment=, {error}", self.inputs.mapping["audio"][0]) from None
         if not self._has_warned:
-            logger.warning("augment= makes some audio too long for the processor in every draw. It is used as it is.")
+            logger.warning(
+                "augment= makes some audio clips too long for the processor in every draw, so those are not augmented. "
+                "Stretch them less, or crop them in the transform."
+            )
             self._has_warned = True
         return list(clips)
 

@@ -184,7 +184,11 @@ class Pipeline:
             except FastPathMismatch as error:
                 if self.can_start_again:
                     raise
-                logger.warning("%s gave other values than the reference call, which is used from here on.", error)
+                logger.warning(
+                    "%s gave other values than the usual way, and is turned off. Rows that were already read may be "
+                    "affected. This is a bug in procfeatures; please report it.",
+                    error,
+                )
                 continue
             except Exception as error:
                 if isinstance(error, SchemaError) or is_row_fault(error):

@@ -77,7 +77,7 @@ def test_a_late_row_that_does_not_fit_makes_the_column_whole(bert, caplog, asser
     rows = late(noise.round(1), noise)
     with caplog.at_level(logging.WARNING, "procfeatures"):
         processed = by_function(bert, rows, compact=True, batch_size=1)
-    assert "stored whole" in caplog.text
+    assert "compact=True cannot shrink" in caplog.text
     assert processed.features["x"] == Array3D((3, 20, 20), "float32")
     assert_same(processed.with_format("numpy")[:]["x"], np.stack(rows))
 
