@@ -51,15 +51,25 @@ def exact_copy(value: T, processor: HFProcessor, *, share_models: bool = False) 
 
 
 def _check_added_tokens(backend: Tokenizer, copied: Any) -> None:
-    """A tokenizer looks for an added token as it was normalized when it was added. No copy or saved file keeps that."""
+    """Refuse added tokens that a copy, or the saved tokenizer, would not find as this object does."""
     if backend.normalizer is None:
         return
-    for token in backend.get_added_tokens_decoder().values():
-        if not token.normalized or (token.special and backend.encode_special_tokens):
-            continue
-        if backend.encode(token.content).ids != copied.encode(token.content).ids:
+    added = [token for _, token in sorted(backend.get_added_tokens_decoder().items()) if token.normalized]
+    contents = [token.content for token in added if not (token.special and backend.encode_special_tokens)]
+    by_form: dict[str, str] = {}
+    for content in contents:
+        form = backend.normalizer.normalize_str(content)
+        if form and by_form.setdefault(form, content) != content:
             raise ProcFeaturesError(
-                f"The tokenizer's normalizer was changed after {token.content!r} was added, so the tokenizer no longer "
+                f"The added tokens {by_form[form]!r} and {content!r} are both {form!r} once normalized, so the "
+                "tokenizer picks one of their ids at random each time it is loaded. Add only one of them, or add them "
+                "as AddedToken(..., normalized=False)."
+            )
+    # A tokenizer looks for an added token as it was normalized when it was added.
+    for content in by_form.values():
+        if backend.encode(content).ids != copied.encode(content).ids:
+            raise ProcFeaturesError(
+                f"The tokenizer's normalizer was changed after {content!r} was added, so the tokenizer no longer "
                 "finds that token, but will once it is saved and loaded. The model would be used on other ids than it "
                 "was trained on. Change the normalizer before add_tokens, or save the tokenizer and load it again."
             )

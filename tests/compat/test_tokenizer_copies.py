@@ -101,6 +101,17 @@ def test_a_normalizer_that_changed_after_tokens_were_added(bert, lowercase, tmp_
     assert ids_of(map_with_processor(source, loaded)) == loaded(source["text"][:]).input_ids
 
 
+@pytest.mark.parametrize("tokens", [["ZORBO", "Zorbo"], ["\n", "\t"]])
+def test_added_tokens_that_are_equal_once_normalized(bert, tokens):
+    source = Dataset.from_dict({"text": ["a".join(tokens)]})
+    as_written = copy.deepcopy(bert)
+    as_written.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in tokens])
+    assert ids_of(map_with_processor(source, as_written)) == as_written(source["text"][:]).input_ids
+    bert.add_tokens(tokens)
+    with pytest.raises(ProcFeaturesError, match="picks one of their ids at random"):
+        map_with_processor(source, bert)
+
+
 def test_the_last_digit_of_a_score_changes_the_cache_key():
     first = unigram(-2.0)
     second = unigram(-2.0)
