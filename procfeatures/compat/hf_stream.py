@@ -39,6 +39,14 @@ class Hooks(NamedTuple):
     are_enough: Callable[[list[pa.Table]], bool] | None
 
 
+class RowHooks(NamedTuple):
+    """What the stage that yields rows calls."""
+
+    read: RowReader
+    #: Called before each pass, in the thread that iterates. `interleave_datasets` then reads rows in other threads.
+    check: Callable[[], None]
+
+
 class _Stage(_BaseExamplesIterable):
     """A stage that delegates sharding and shuffling to the previous stage. Each subclass defines its `apply`."""
 
@@ -131,12 +139,13 @@ def _joined(
 
 
 class _Rows(_Stage):
-    """The rows of a stage's tables. `apply` is a `RowReader`.
+    """The rows of a stage's tables. `apply` is a `RowHooks`.
 
     It has no `iter_arrow`, so any later stage of datasets' own passes its rows on untouched.
     """
 
     def _init_state_dict(self) -> dict:
+        self.apply.check()
         self._state_dict = {"source": self.ex_iterable._init_state_dict(), "before": None, "taken": 0}
         return self._state_dict
 
@@ -146,7 +155,7 @@ class _Rows(_Stage):
             self.ex_iterable.load_state_dict(state["before"])
         state["before"] = self.ex_iterable.state_dict()
         for key, table in self.ex_iterable.iter_arrow():
-            read = self.apply(table)
+            read = self.apply.read(table)
             for row in range(state["taken"], len(table)):
                 state["taken"] = row + 1
                 yield f"{key}_{row}", read(row)
@@ -197,9 +206,9 @@ def file_behind(decoder: object) -> dict[str, bytes | str | None] | None:
     return getattr(decoder, "_hf_encoded", None)
 
 
-def rows_of(tables: IterableDataset, read: RowReader, cls: type[S]) -> S:
-    """An unformatted stream of the rows of `tables`, as `read(table)(row)` gives them."""
-    return _restage(tables, _Rows(tables._ex_iterable, tables.features, read), None, cls)
+def rows_of(tables: IterableDataset, hooks: RowHooks, cls: type[S]) -> S:
+    """An unformatted stream of the rows of `tables`, as `hooks.read(table)(row)` gives them."""
+    return _restage(tables, _Rows(tables._ex_iterable, tables.features, hooks), None, cls)
 
 
 def tables_of(rows: IterableDataset) -> IterableDataset:

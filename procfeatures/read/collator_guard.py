@@ -28,19 +28,20 @@ def has_tokens_and_media(columns: Collection[str]) -> bool:
     return "input_ids" in columns and bool(media_in(columns))
 
 
-def check_collator(holds_packs: bool = False) -> None:
+def check_collator() -> None:
     """Check the collator of the `DataLoader` that is reading, if any, against the columns that will reach it."""
     if (fetch := current_fetch()) is None:
         return
-    columns = getattr(getattr(fetch.dataset, "info", None), "features", None) or {}
-    name = getattr(fetch.collator, "__name__", type(fetch.collator).__name__)
-    library = str(getattr(fetch.collator, "__module__", "")).partition(".")[0]
-    if library in ("torch", "transformers") and (holds_packs or are_packs(columns)):
-        raise ProcFeaturesError(_MIXES_DOCUMENTS)
-    if (library == "trl" or name == "DataCollatorWithFlattening") and has_tokens_and_media(columns):
-        raise ProcFeaturesError(
-            f"{name} would drop column {media_in(columns)[0]!r}, and keep the tokens that stand for it. {_USE_OURS}"
-        )
+    name = fetch.collator.__name__
+    library = str(fetch.collator.__module__).partition(".")[0]
+    for dataset in fetch.datasets:
+        columns = getattr(getattr(dataset, "info", None), "features", None) or {}
+        if library in ("torch", "transformers") and (getattr(dataset, "holds_packs", False) or are_packs(columns)):
+            raise ProcFeaturesError(_MIXES_DOCUMENTS)
+        if (library == "trl" or name == "DataCollatorWithFlattening") and has_tokens_and_media(columns):
+            raise ProcFeaturesError(
+                f"{name} would drop column {media_in(columns)[0]!r}, and keep the tokens that stand for it. {_USE_OURS}"
+            )
 
 
 class Guard(Sequence):

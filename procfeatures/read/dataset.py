@@ -107,6 +107,8 @@ class ProcessedDataset(Dataset):
         return {name: value for name, value in self.__dict__.items() if name != "reader"}
 
     def __getitem__(self, key: RowKey | str) -> Any:
+        if self.holds_packs:
+            check_collator()  # torch's `ConcatDataset` fetches rows one by one.
         reader = self.reader
         if reader is None:
             return super().__getitem__(key)
@@ -116,7 +118,7 @@ class ProcessedDataset(Dataset):
 
     def __getitems__(self, keys: list[int]) -> list[Row]:
         if self.holds_packs or has_tokens_and_media(self.info.features):
-            check_collator(self.holds_packs)
+            check_collator()
         rows = super().__getitems__(keys) if self.reader is None else self.reader.rows(keys)
         return [{**row, GUARD_KEY: Guard()} for row in rows] if self.holds_packs else rows
 

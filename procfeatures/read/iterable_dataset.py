@@ -22,7 +22,7 @@ from procfeatures.compat.hf_stream import Row, TableFunction
 from procfeatures.compat.tensors import Array
 from procfeatures.read import map_filter, trl
 from procfeatures.read.base import Format
-from procfeatures.read.collator_guard import are_packs, check_collator, has_tokens_and_media
+from procfeatures.read.collator_guard import check_collator
 from procfeatures.read.table import TableReader
 from procfeatures.sources import features_of, map_stream
 
@@ -45,7 +45,8 @@ class ProcessedStream(IterableDataset):
     @classmethod
     def wrap(cls, tables: IterableDataset, form: Format, skipped: Sequence[tuple[int, str]] = ()) -> "ProcessedStream":
         """The rows of a stream in Arrow format."""
-        stream = hf_stream.rows_of(tables, partial(_row_reader, tables.features, form), cls)
+        hooks = hf_stream.RowHooks(partial(_row_reader, tables.features, form), check_collator)
+        stream = hf_stream.rows_of(tables, hooks, cls)
         stream._form = form
         stream.skipped = skipped
         return stream
@@ -150,8 +151,6 @@ def _unchanged(table: pa.Table, position: int) -> pa.Table:
 
 
 def _row_reader(features: Features, form: Format, table: pa.Table) -> Callable[[int], Row]:
-    if are_packs(features) or has_tokens_and_media(features):
-        check_collator()
     return TableReader(table, features, form).row
 
 

@@ -3,12 +3,13 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 import transformers as tf
 from conformance import cases, templates, tiny
-from datasets import Dataset
+from datasets import Dataset, interleave_datasets
 from datasets.distributed import split_dataset_by_node
 
 from procfeatures import Collator, ProcFeaturesError, map_with_processor, pack
@@ -139,6 +140,25 @@ def test_packs_without_our_collator_are_an_error(smollm, tmp_path, size, way):
     with pytest.raises(ProcFeaturesError, match="collate_fn"):
         next(iter(torch.utils.data.DataLoader(packs, size)))
     assert tf.Trainer(model, arguments, collator, packs).train().training_loss > 0
+
+
+def test_packs_that_are_combined_and_collators_that_are_wrapped(smollm):
+    class Flattening(tf.DataCollatorWithFlattening):
+        pass
+
+    packs, stream = two_packs(), two_packs().to_iterable_dataset()
+    combined = [
+        torch.utils.data.ConcatDataset([packs, packs]),
+        torch.utils.data.Subset(packs, [0, 1]),
+        torch.utils.data.ChainDataset([stream, stream]),
+        interleave_datasets([stream, stream]),
+    ]
+    for rows in combined:
+        for stock in (None, Flattening(), partial(tf.default_data_collator)):
+            with pytest.raises(ProcFeaturesError, match="would let their documents attend to each other"):
+                next(iter(torch.utils.data.DataLoader(rows, 2, collate_fn=stock)))
+        batch = next(iter(torch.utils.data.DataLoader(rows, 2, collate_fn=Collator(packs, smollm))))
+        assert batch["position_ids"].flatten().tolist() == [0, 1] * 4
 
 
 def test_packs_for_a_collator_of_the_users_own(smollm):
