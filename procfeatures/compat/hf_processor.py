@@ -164,6 +164,12 @@ def is_whispers(processor: HFProcessor, extractor: SubProcessor) -> bool:
     return kinds <= {("transformers.models.whisper", name) for name in ("WhisperProcessor", "WhisperFeatureExtractor")}
 
 
+def is_wav2vec2s(extractor: SubProcessor) -> bool:
+    """Whether this is wav2vec2's own feature extractor, which HuBERT and WavLM use too, and not a subclass of it."""
+    is_in_package = type(extractor).__module__.startswith("transformers.models.wav2vec2.")
+    return is_in_package and type(extractor).__name__ == "Wav2Vec2FeatureExtractor"
+
+
 def whisper_languages() -> dict[str, str]:
     """A mapping from each of Whisper's language names and codes to the language's code."""
     from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE

@@ -38,6 +38,9 @@ _ID_BYTES = 4
 _WARM_CHARACTERS = 100_000
 _MOST_CHARACTERS = 2_000_000
 _TEXTS_AT_ONCE = 256  # With thousands of encodings in memory at once, each word takes about a quarter longer.
+_WORDS_AT_ONCE = 64
+_FEWEST_JOINED = 8
+_SEPARATORS = "§¶€£"
 _CHARACTERS_PER_TOKEN = 7  # a generous guess, for reading only the start of a text that will be truncated
 
 
@@ -61,6 +64,9 @@ class _Encoder:
         added = backend.get_added_tokens_decoder().values()
         stripping = [re.escape(each.content) for each in added if (each.lstrip or each.rstrip) and not each.normalized]
         self._stripping = re.compile("|".join(stripping)) if stripping else None
+        marks = zip(_SEPARATORS, self._ids(list(_SEPARATORS)), strict=True) if self._splits else ()
+        #: A mark that is one token, and the bytes of its id. Words that are joined by it can be encoded in one call.
+        self._separator = next(((mark, ids) for mark, ids in marks if len(ids) == _ID_BYTES), None)
         #: The ids of each word, as the bytes of an int32 array.
         self._known: dict[str, bytes] = {}
         self._characters = 0
@@ -107,11 +113,13 @@ class _Encoder:
     def _words(self, text: str, characters: int | None) -> list[str]:
         end = -1 if characters is None else text.find(" ", characters)
         start = text if end < 0 else text[:end]
+        return start.split(" ") if self._can_split(text, len(start)) else [text]
+
+    def _can_split(self, text: str, end: int) -> bool:
+        """Whether the spaces before `end` separate pieces that the tokenizer encodes independently."""
         if self._stripping is not None and self._stripping.search(text):
-            return [text]
-        if self._maps_graphemes and not text.isascii() and _JOINED_SPACE.search(text, 0, len(start) + 2):
-            return [text]
-        return start.split(" ")
+            return False
+        return not self._maps_graphemes or text.isascii() or not _JOINED_SPACE.search(text, 0, end + 2)
 
     def _current(self) -> dict[str, bytes]:
         """The known words. A full dict is replaced and not cleared, because another thread may be reading it."""
@@ -121,8 +129,23 @@ class _Encoder:
         return self._known
 
     def _learn(self, words: list[str], known: dict[str, bytes]) -> None:
-        known.update(zip(words, self._ids(words), strict=True))
+        known.update(zip(words, self._ids_of_words(words), strict=True))
         self._characters += sum(map(len, words))
+
+    def _ids_of_words(self, words: list[str]) -> list[bytes]:
+        """A text costs the tokenizer as much as several words do, so it gets the words joined by the separator."""
+        if self._separator is None or len(words) < _FEWEST_JOINED:
+            return self._ids(words)
+        mark, mark_ids = self._separator
+        groups = [words[start : start + _WORDS_AT_ONCE] for start in range(0, len(words), _WORDS_AT_ONCE)]
+        texts = [f" {mark} ".join(group) for group in groups]
+        ids = []
+        for group, text, joined in zip(groups, texts, self._ids(texts), strict=True):
+            pieces = joined.split(mark_ids)
+            # A word may hold the mark too, and the mark's bytes may turn up across two other ids.
+            is_aligned = len(pieces) == len(group) and not any(len(piece) % _ID_BYTES for piece in pieces)
+            ids += pieces if is_aligned and self._can_split(text, len(text)) else self._ids(group)
+        return ids
 
     def _ids(self, texts: list[str]) -> list[bytes]:
         ids = []

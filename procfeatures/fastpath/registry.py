@@ -9,6 +9,7 @@ from procfeatures.fastpath.log_mel import LogMelPath
 from procfeatures.fastpath.rust_tokenizer import RustTokenizerPath
 from procfeatures.fastpath.small_images import SmallImagesPath
 from procfeatures.fastpath.wav_decode import WavDecodePath
+from procfeatures.fastpath.waveform import WaveformPath
 
 
 class FastPaths:
@@ -26,7 +27,7 @@ class FastPaths:
         #: From an `AudioFile` to its samples.
         self.decode_audio: list[FastPath] = [WavDecodePath()]
         #: From one row's arguments to the processor's outputs.
-        self.process_row: list[FastPath] = [ImagePreprocessPath(), LogMelPath()]
+        self.process_row: list[FastPath] = [ImagePreprocessPath(), LogMelPath(), WaveformPath()]
         #: From the arguments of several rows to the processor's outputs for each.
         self.process_rows = SmallImagesPath()
 

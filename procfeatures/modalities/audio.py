@@ -132,7 +132,9 @@ class AudioModality(Modality):
                 self._refuse_early(end - start)
         samples = decoder.get_all_samples().data if span is None else _samples_between(decoder, start, end, self.rate)
         clip = segment.pick_channel(samples.numpy())
-        return clip if self.is_stereo else clip.mean(axis=0)
+        if self.is_stereo:
+            return clip
+        return clip[0] + 0 if len(clip) == 1 else clip.mean(axis=0)  # Adding 0 turns -0.0 into 0.0, as a mean does.
 
     def _refuse_early(self, seconds: float) -> None:
         """Refuse long audio before decoding it. The header's duration may be an estimate, so half must be too long."""

@@ -31,7 +31,7 @@ _Planned = _Array | dict[str, _Array]
 
 # A column of tokens in `DirectOutputs._expected`, and the types that it may be made in.
 _TOKENS = _Array(torch.int64, 1), True
-_INTEGER_LISTS = frozenset(map(pa.list_, (pa.int8(), pa.int32(), pa.int64())))
+_INTEGER_LISTS = tuple(map(pa.list_, (pa.int8(), pa.int32(), pa.int64())))  # Arrow types are slow to hash.
 
 
 class DirectOutputs:

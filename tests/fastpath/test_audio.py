@@ -13,6 +13,7 @@ from torchcodec.encoders import AudioEncoder
 from procfeatures import map_with_processor
 from procfeatures.fastpath import log_mel, wav_decode
 from procfeatures.fastpath.log_mel import LogMelPath
+from procfeatures.fastpath.waveform import WaveformPath
 from procfeatures.hashing.equality import same_bits
 from procfeatures.processor import Processor
 
@@ -67,6 +68,26 @@ def test_dither_and_subclasses_get_the_plain_call(clip):
 
     for extractor in (Own(), transformers.WhisperFeatureExtractor(dither=1e-4)):
         assert LogMelPath()(Processor(extractor), {"audio": clip(1)}) is None
+
+
+@pytest.mark.parametrize("normalises", [False, True])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_waveform_is_normalised_directly(normalises, has_mask, clip, assert_same):
+    extractor = transformers.Wav2Vec2FeatureExtractor(do_normalize=normalises, return_attention_mask=has_mask)
+    path = WaveformPath()
+    for length in (1, 7, 129, 16_001, 160_000):
+        for samples in (clip(10)[:length], 1e-6 * clip(10)[:length] + 0.5, np.zeros(length, np.float32)):
+            expected = extractor([samples], sampling_rate=16000, return_tensors="pt")
+            assert_same(path(Processor(extractor), {"audio": samples}), dict(expected))
+
+
+def test_a_waveform_with_options_or_for_a_subclass_gets_the_plain_call(clip):
+    class Own(transformers.Wav2Vec2FeatureExtractor):
+        pass
+
+    padded = Processor(transformers.Wav2Vec2FeatureExtractor(), {"padding": "max_length", "max_length": 32_000})
+    for processor in (Processor(Own()), padded):
+        assert WaveformPath()(processor, {"audio": clip(1)}) is None
 
 
 def wav(samples, rate=16000, channels=1, width=2):

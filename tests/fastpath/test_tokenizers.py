@@ -127,6 +127,15 @@ def test_word_starts(name, strange_texts):
         assert_takes(path, processor, TextBatch({"text": rows}, needs_word_starts=True))
 
 
+@pytest.mark.parametrize("name", [BERT, T5])
+def test_words_that_hold_the_mark_that_joins_them(name):
+    tokenizer = load(name)
+    for word in ("§", "5€", "¶ £", "", " ", "\u0301a", "a\u0600"):
+        rows = [["rain", word, f"fell{word}"], [f"{word}{number}" for number in range(20)]]
+        processor = Processor(tokenizer, {"is_split_into_words": True})
+        assert_takes(DistinctWordsPath(), processor, TextBatch({"text": rows}))
+
+
 def test_only_the_start_of_a_truncated_text_is_tokenized():
     path = DistinctWordsPath()
     texts = ["a word " * 20 + "unseen", " " * 200 + "late words", "understanding " * 20]
