@@ -18,6 +18,7 @@ from procfeatures.columns.views import viewer
 from procfeatures.compat.hf_processor import drops_merges
 from procfeatures.errors import ProcFeaturesError, TransientError
 from procfeatures.hashing.equality import same_bits
+from procfeatures.hashing.repeats import repeats
 from procfeatures.sources import spread
 from procfeatures.transform.pipeline import CRASHED, Pipeline
 
@@ -39,7 +40,7 @@ def reproduces(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bo
     if not shards or drops_merges(pipeline.transform.processor.tokenizer):
         return True
     edges = [0, *accumulate(shard.stop - shard.start for shard in shards)]
-    is_batched = not pipeline.transform.row_wise and pipeline.batch_size > 1
+    is_batched = not pipeline.transform.row_wise and pipeline.transform.batch_size > 1
     changing = _changing_rows(shards)
     chosen = []
     for place in spread(edges[-1], _PLACES_IN_BATCHES if is_batched else _PLACES).tolist():
@@ -57,10 +58,17 @@ def reproduces(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bo
 
 
 def is_order_independent(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bool:
-    """Whether the batches that changed a function's state, in any worker, come out the same in one process."""
+    """Whether the batches that changed a function's state, in any worker, come out the same in one process.
+
+    Outputs that differ from call to call prove nothing here.
+    """
     if drops_merges(pipeline.transform.processor.tokenizer):
         return True
-    return all(same_bits(again(), stored) for stored, again in _trials(pipeline, rows, shards, _changing_rows(shards)))
+    for stored, again in _trials(pipeline, rows, shards, _changing_rows(shards)):
+        fresh = again()
+        if not same_bits(fresh, stored) and all(same_bits(fresh, again()) for _ in repeats()):
+            return False
+    return True
 
 
 def _changing_rows(shards: Sequence[Shard]) -> list[int]:
@@ -117,7 +125,7 @@ def _span(pipeline: Pipeline, shard: Shard, row: int, most_rows: int | None) -> 
         starts = [*accumulate((consumed for consumed, _ in counts), initial=shard.start)]
         at = bisect_right(starts, row) - 1
         return starts[at], starts[at + 1], sum(made for _, made in counts[:at]), counts[at][1]
-    size = pipeline.batch_size
+    size = pipeline.transform.batch_size
     if pipeline.transform.row_wise:
         size = _TEXT_ROWS if pipeline.transform.vectorised else 1
     start = row - (row - shard.start) % size

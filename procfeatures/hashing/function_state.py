@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from procfeatures.compat.memos import Memo
+from procfeatures.compat.memos import Memo, results_of
 from procfeatures.hashing import code
 
 
@@ -26,7 +26,7 @@ class _Global:
 
 
 #: A mutable container of state. An object's variables are a dict, and a closure's variable is a cell.
-#: Of a function under `functools.cache`, only the number of results can be watched.
+#: Of a function under a bounded `lru_cache`, only the number of results can be watched.
 Holder = dict | list | set | deque | types.CellType | _Global | Memo
 #: A holder's size, and its items unless there are too many.
 Snapshot = tuple[int, list]
@@ -56,13 +56,20 @@ class HeldState:
         pairs = enumerate(zip(before, self._latest, strict=True))
         return {number: old for number, (old, new) in pairs if old[0] != new[0] or not _are_same(old[1], new[1])}
 
+    def replaced_places(self, number: int, before: Snapshot) -> tuple[int, ...]:
+        """Where a holder that has kept its size has other items than `before`, as of the last call of `changes`."""
+        size, items = self._latest[number]
+        if size != before[0]:
+            return ()
+        return tuple(at for at, (old, new) in enumerate(zip(before[1], items, strict=False)) if old is not new)
+
     def contents(self, numbers: Iterable[int]) -> Contents:
         return {number: _items(self.holders[number]) for number in numbers}
 
     @contextmanager
     def holding(self, contents: Mapping[int, list]) -> Iterator[None]:
-        """Put `contents` in their holders, and put the present items back when the block ends."""
-        current = self.contents(contents)
+        """Put `contents` in their holders. When the block ends, every holder gets its present items back."""
+        current = self.contents(range(len(self.holders)))
         self._put(contents)
         try:
             yield
@@ -85,7 +92,11 @@ def _holders_in(roots: Iterable[object]) -> Iterator[Holder]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if isinstance(value, Holder) and not _is_memo_of_a_library(value):
+        if isinstance(value, Memo):
+            if isinstance(value.__wrapped__, types.FunctionType) and code.is_user_code(value.__wrapped__):
+                results = results_of(value)
+                yield value if results is None else results
+        elif isinstance(value, Holder):
             yield value
         elif isinstance(value, types.FunctionType) and code.is_user_code(value):
             yield from _assigned_globals(value)
@@ -102,12 +113,6 @@ def _assigned_globals(function: types.FunctionType) -> Iterator[Holder]:
         names = dict.fromkeys(step.argval for step in dis.get_instructions(body) if step.opname == "STORE_GLOBAL")
         yield from (_Global(function.__globals__, name) for name in names)
         waiting += [inner for inner in body.co_consts if isinstance(inner, types.CodeType)]
-
-
-def _is_memo_of_a_library(value: object) -> bool:
-    if not isinstance(value, Memo):
-        return False
-    return not (isinstance(value.__wrapped__, types.FunctionType) and code.is_user_code(value.__wrapped__))
 
 
 def _parts(value: object) -> Iterable[object]:
@@ -142,7 +147,7 @@ def _items(holder: Holder) -> list:
     if isinstance(holder, dict):
         return [*holder.keys(), *holder.values()]
     if isinstance(holder, Memo):
-        return [None] * holder.cache_info().currsize
+        return []
     if isinstance(holder, _Global):
         return [holder.variables[holder.name]] if holder.name in holder.variables else []
     if not isinstance(holder, types.CellType):
@@ -152,24 +157,27 @@ def _items(holder: Holder) -> list:
     return []
 
 
+def keys_and_values(items: list) -> tuple[list, list]:
+    """The two halves of a dict's items."""
+    return items[: len(items) // 2], items[len(items) // 2 :]
+
+
 def _fill(holder: Holder, items: list) -> None:
     """The inverse of `_items`."""
     if isinstance(holder, dict):
-        wanted = dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True))
+        wanted = dict(zip(*keys_and_values(items), strict=True))
         for key in holder.keys() - wanted.keys():
             del holder[key]
         for key, value in wanted.items():
             holder[key] = value
-    elif isinstance(holder, Memo):
-        holder.cache_clear()  # Its results cannot be put back, and are made again when they are needed.
     elif isinstance(holder, set):
         holder.clear()
         holder.update(items)
     elif isinstance(holder, (list, deque)):
         holder.clear()
         holder.extend(items)
-    elif not items:
-        return  # The variable was not assigned yet.
+    elif not items or isinstance(holder, Memo):
+        return  # The variable was not assigned yet, or the results cannot be put back.
     elif isinstance(holder, _Global):
         holder.variables[holder.name] = items[0]
     else:

@@ -2,29 +2,57 @@
 
 from __future__ import annotations
 
+import math
+import operator
+import types
 from collections import deque
 from collections.abc import Iterable, Mapping
 from numbers import Number
 from pathlib import PurePath
 
 import numpy as np
+import torch
 
 from procfeatures.compat.memos import Memo
-from procfeatures.hashing.function_state import MOST_ITEMS, Contents, HeldState, Snapshot
+from procfeatures.hashing import code
+from procfeatures.hashing.function_state import MOST_ITEMS, Contents, HeldState, Snapshot, keys_and_values
 
 _SCALARS = (type(None), str, bytes, Number, np.generic, PurePath)
+_MOST_LEVELS = 3
+_MOST_NUMBERS = 4096
 
 
 def earlier_contents(state: HeldState, changes: Mapping[int, Snapshot], after: Contents) -> Contents | None:
     """What the holders contained before the batch. None if that is unknown, or if the batch loaded something."""
     for number, (size, items) in changes.items():
-        holder = state.holders[number]
-        if size > MOST_ITEMS or isinstance(holder, Memo):
+        if size > MOST_ITEMS or isinstance(state.holders[number], Memo):
             return None
         known = set(map(id, items))
-        if not _are_plain(item for item in after[number] if id(item) not in known):
+        if not _are_light(item for item in after[number] if id(item) not in known):
             return None
     return {number: items for number, (_, items) in changes.items()}
+
+
+def with_counts_at(count: int, state: HeldState, once: Contents, twice: Contents) -> Contents:
+    """The holders with each counter set to `count`. A counter is a number that the same batch has changed again."""
+    contents = {}
+    for number, items in twice.items():
+        holder = state.holders[number]
+        keys = keys_and_values(items)[0] if isinstance(holder, dict) else []
+        # In a list, or a dict whose keys have changed, a higher number may be another entry of a cache.
+        has_same_places = len(items) == len(once[number]) and all(map(operator.is_, keys, once[number]))
+        if isinstance(holder, (list, deque, set)) or not has_same_places:
+            continue
+        counters = [at for at in range(len(keys), len(items)) if _has_risen(once[number][at], items[at])]
+        if counters:
+            contents[number] = list(items)
+            for at in counters:
+                contents[number][at] = count
+    return contents
+
+
+def _has_risen(old: object, new: object) -> bool:
+    return type(old) is int and type(new) is int and new > old
 
 
 def with_stand_ins(state: HeldState, changes: Mapping[int, Snapshot], after: Contents) -> Contents:
@@ -33,38 +61,38 @@ def with_stand_ins(state: HeldState, changes: Mapping[int, Snapshot], after: Con
     for number, (size, _) in changes.items():
         holder = state.holders[number]
         items = after[number]
-        if isinstance(holder, Memo):
-            contents[number] = []
-        elif isinstance(holder, set) and len(items) > size:
+        if isinstance(holder, set) and len(items) > size:
             known = set(state.first[number])
             contents[number] = [item if item in known else _stand_in(item) for item in items]
-        elif isinstance(holder, (list, deque)) and len(items) > size and _are_plain(items[size:]):
+        elif isinstance(holder, (list, deque)) and len(items) > size and _are_light(items[size:]):
             contents[number] = [*items[:size], *map(_stand_in, items[size:])]
         elif isinstance(holder, dict):
-            keys = items[: len(items) // 2]
-            values = items[len(keys) :]
-            if len(keys) > size and _are_plain(values[size:]):
+            keys, values = keys_and_values(items)
+            if len(keys) > size and _are_light(values[size:]):
                 contents[number] = [*keys[:size], *map(_stand_in, keys[size:]), *values]
-    return contents
+    return {number: items for number, items in contents.items() if any(isinstance(each, _StandIn) for each in items)}
 
 
-def _are_plain(values: Iterable[object]) -> bool:
-    """Whether these are scalars, or containers of them. Anything else, such as a model, is not made a second time."""
+def _are_light(values: Iterable[object], levels: int = _MOST_LEVELS) -> bool:
+    """Whether these are only data. Anything else, such as a model or an open file, is not made a second time."""
     for value in values:
-        members = value.values() if isinstance(value, dict) else value
-        if not isinstance(value, (dict, list, tuple, set)):
-            members = [value]
-        if not all(isinstance(member, _SCALARS) for member in members):  # type: ignore[attr-defined]
+        if isinstance(value, _SCALARS):
+            continue
+        if isinstance(value, (np.ndarray, torch.Tensor)):
+            is_light = math.prod(value.shape) <= _MOST_NUMBERS
+        elif isinstance(value, (dict, list, tuple, set)):
+            is_light = levels > 0 and _are_light(value.values() if isinstance(value, dict) else value, levels - 1)
+        else:
+            is_record = isinstance(value, types.SimpleNamespace) or code.is_user_code(type(value))
+            is_light = is_record and _are_light([getattr(value, "__dict__", {})], levels)
+        if not is_light:
             return False
     return True
 
 
-def _stand_in(value: object) -> object:
-    """An object that equals nothing else. It is like `value` where it can be, so that sorting and summing work."""
-    return _UNEQUAL[type(value)](value) if type(value) in _UNEQUAL else object()
+class _StandIn:
+    """A string, number or tuple that equals nothing else. It sorts just before the value that it stands for."""
 
-
-class _Unequal:
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> bool:
@@ -73,8 +101,16 @@ class _Unequal:
     def __ne__(self, other: object) -> bool:
         return self is not other
 
+    def __lt__(self, other: object) -> bool:
+        return self <= other  # type: ignore[operator]
 
-# A stand-in sorts just before the value that it stands for.
-_UNEQUAL: dict[type, type] = {
-    base: type(base.__name__, (_Unequal, base), {"__lt__": base.__le__}) for base in (str, bytes, int, float, tuple)
+
+_STAND_INS: dict[type, type] = {
+    base: type(base.__name__, (_StandIn, base), {}) for base in (str, bytes, int, float, tuple)
 }
+
+
+def _stand_in(value: object) -> object:
+    """A value of another type stays as it is."""
+    plain = value.item() if isinstance(value, np.generic) else value
+    return _STAND_INS[type(plain)](plain) if type(plain) in _STAND_INS else value

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -12,14 +13,17 @@ from datasets import Dataset, IterableDataset
 
 from procfeatures.columns.compact import could_code, to_coded
 from procfeatures.columns.schema import Schema, padding_in, row_spec
+from procfeatures.columns.shapes import Axis
 from procfeatures.columns.views import viewer
 from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import drops_merges
 from procfeatures.errors import BadRowError, ProcFeaturesError, TransientError
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.objects import captured_by
+from procfeatures.hashing.repeats import repeats
 from procfeatures.planning.plan import Plan
 from procfeatures.sources import arrow_rows, spread, tables_in
+from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
 from procfeatures.transform.user_code import REMEMBERS
 
@@ -29,6 +33,9 @@ _RETRIED = 8
 _MANY_FAILURES = 3
 # Where we may choose the batch size, a batch is limited to about this time, and to `CHUNK_BYTES` of output.
 _BATCH_SECONDS = 1.0
+# A function that gets one row a call has this many rows converted together, unless it is slow anyway.
+_HELD_ROWS = 32
+_HELD_SECONDS = 0.1
 _WORTH_TIMING_AGAIN = 0.1  # seconds
 _SAVED_BY_CODES = 0.74  # the share of float32 pixels
 _OTHER_SEEDS = 1 << 40, (1 << 41) + 12345
@@ -166,8 +173,9 @@ def _plan(pipeline: Pipeline, trials: list[_Trial], random: bool) -> Plan:
     seconds = float(np.median([trial.seconds_a_row for trial in trials]))
     draws = any(trial.draws for trial in trials)
     savable = _SAVED_BY_CODES * sum(totals[name] for name in trials[-1].coded) + sum(trial.padding for trial in trials)
+    schema = _with_any_token_count(pipeline, trials[-1].schema)
     return Plan(
-        replace(pipeline, schema=trials[-1].schema, batch_size=_batch_size(pipeline, draws, row_bytes, seconds)),
+        replace(pipeline, schema=schema, batch_size=_batch_size(pipeline, draws, row_bytes, seconds)),
         source_rows=len(pipeline.source) if isinstance(pipeline.source, Dataset) else None,
         rows=rows,
         made=sum(trial.made for trial in trials),
@@ -180,7 +188,23 @@ def _plan(pipeline: Pipeline, trials: list[_Trial], random: bool) -> Plan:
     )
 
 
+def _with_any_token_count(pipeline: Pipeline, schema: Schema) -> Schema:
+    """A stream cannot widen its features, and its first texts may all be cut to one length where later ones are not."""
+    transform = pipeline.transform
+    if not transform.vectorised or not isinstance(pipeline.source, IterableDataset):
+        return schema
+    if transform.processor.kwargs["text"].get("padding") == "max_length":
+        return schema
+    outputs = dict(schema.outputs)
+    for name, spec in schema.outputs.items():
+        if isinstance(spec, Axis) and isinstance(spec.item, Axis):
+            outputs[name] = spec._replace(item=spec.item._replace(length=None))
+    return replace(schema, outputs=outputs)
+
+
 def _batch_size(pipeline: Pipeline, draws: bool, row_bytes: float, seconds: float) -> int:
+    if pipeline.calls_each_row:
+        return max(1, int(min(_HELD_ROWS, CHUNK_BYTES / max(row_bytes, 1), _HELD_SECONDS / max(seconds, 1e-9))))
     if not pipeline.transform.row_wise:
         return pipeline.batch_size
     if draws:
@@ -243,15 +267,20 @@ def _check_inputs_matter(pipeline: Pipeline, good: list[Batch]) -> None:
 
 
 def _check_ignores_earlier_batches(pipeline: Pipeline, batch: Batch, before: list[Chunk]) -> None:
-    """Refuse a function whose outputs depend on earlier batches. One that only counts or caches is fine."""
-    again = _outcome(pipeline, batch, before[-1].schema)
+    """Refuse a function whose outputs depend on state that its guard cannot watch, such as an iterator."""
+    assert isinstance(pipeline.transform, FunctionCall)
+    outcome = partial(_outcome, pipeline, batch, before[-1].schema)
+    again = outcome()
     if same_bits(again, _tables(before)):
         return
+    if all(same_bits(again, outcome()) for _ in repeats()):
+        raise ProcFeaturesError(REMEMBERS)
     # Allow a function that, say, reads the clock: its outputs differ on every call, but its state does not change.
-    processor = captured_by(pipeline.transform.processor.original).digest
-    is_repeatable = same_bits(again, _outcome(pipeline, batch, before[-1].schema))
-    has_changed = captured_by(pipeline.transform.processor.original).digest != processor
-    if is_repeatable or has_changed or pipeline.transform.code.has_changed():
+    held = pipeline.transform.code.function, pipeline.transform.processor.original
+    digest = captured_by(held).digest
+    with pipeline.transform.guard.undoing():
+        outcome()
+    if captured_by(held).digest != digest:
         raise ProcFeaturesError(REMEMBERS)
 
 
@@ -292,7 +321,7 @@ def sample(pipeline: Pipeline, brief: bool) -> tuple[Iterable[Batch], Iterable[B
     count = -(-len(source) // size)
     if transform.vectorised:
         wanted = int(np.clip(count // 16, _ROWS, _TEXT_ROWS))
-    elif transform.row_wise and brief:
+    elif size == 1 and brief:
         wanted = min(_ROWS, max(_FEWEST_ROWS, count // 128))
     else:
         wanted = max(2, _ROWS // size)
@@ -308,7 +337,7 @@ def sample(pipeline: Pipeline, brief: bool) -> tuple[Iterable[Batch], Iterable[B
 
 def _from_stream(pipeline: Pipeline, source: IterableDataset) -> tuple[Iterable[Batch], Iterable[Batch]]:
     if pipeline.transform.vectorised:
-        size = min(pipeline.batch_size, _TEXT_ROWS)
+        size = min(pipeline.batch_size, _STREAM_ROWS)
     elif pipeline.transform.row_wise:
         size = 1
     else:

@@ -28,7 +28,7 @@ def reusable_for(entry: CacheEntry, plan: Plan, entries_of: Callable[[Path, str]
 
 def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reusable: Reusable) -> None:
     pipeline = replace(plan.pipeline, can_start_again=True)
-    if not pipeline.transform.row_wise and pipeline.batch_size > 1:
+    if not pipeline.transform.row_wise and pipeline.transform.batch_size > 1:
         # The probe may have cut the batches short, and a function's shapes may depend on the size of its batch.
         pipeline = replace(pipeline, schema=pipeline.schema.blank())
     code = plan.pipeline.transform.code

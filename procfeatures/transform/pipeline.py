@@ -38,6 +38,8 @@ from procfeatures.hashing.equality import same_bits
 from procfeatures.sources import Source, Split
 from procfeatures.transform.base import Outputs, Transform
 from procfeatures.transform.function import FunctionCall
+from procfeatures.transform.held_rows import HeldRow, held, joined
+from procfeatures.transform.state_guard import Remembers
 from procfeatures.transform.user_code import REMEMBERS
 
 #: The most output to hold in memory, and to write, in one piece.
@@ -104,8 +106,16 @@ class Pipeline:
         """A private copy without source rows, for a caller that supplies the rows and has fixed their features."""
         return replace(self.private(), source=Dataset(no_rows(self.schema.source.arrow_schema)), fixed=True)
 
+    @property
+    def calls_each_row(self) -> bool:
+        """Whether this is a function that gets one row a call, however many rows a batch has."""
+        return not self.transform.row_wise and self.transform.batch_size == 1
+
     def run(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Iterator[Chunk]:
         """Process one batch. `positions` are its rows' indices in the source, and `schema` fits the rows so far."""
+        if len(table) > 1 and self.calls_each_row:
+            yield from self._row_by_row(table, positions, schema)
+            return
         can_halve = self.transform.row_wise and len(table) > 1
         if not can_halve or table.nbytes <= _SOURCE_BYTES:
             outcome = self._without_known_faults(table, positions, schema)
@@ -124,6 +134,45 @@ class Pipeline:
             for chunk in self.run(table[span], positions[span], schema):
                 schema = chunk.schema
                 yield chunk
+
+    def _row_by_row(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Iterator[Chunk]:
+        """Call a function on each row. Rows that come out alike make one chunk, which is much quicker to convert."""
+        waiting: list[HeldRow] = []
+        has_drawn = False
+
+        def finish_waiting(stop: int) -> Iterator[Chunk]:
+            if waiting:
+                span = slice(stop - len(waiting), stop)
+                yield from finish(span, joined(waiting))
+                waiting.clear()
+
+        def finish(span: slice, outcome: Outputs | Exception) -> Iterator[Chunk]:
+            nonlocal schema
+            made = self._fitted(outcome, table[span], positions[span], schema)
+            chunks: Iterable[Chunk]
+            if isinstance(made, Chunk):
+                chunks = [made]
+            elif span.stop - span.start == 1:
+                chunks = [self._without_bad_rows(table[span], positions[span], schema, made)]
+            else:
+                chunks = self.run_all(table[span], positions[span], schema, 1)  # This finds the row that does not fit.
+            for chunk in chunks:
+                schema = chunk.schema
+                yield replace(chunk, has_drawn=has_drawn)
+
+        for at in range(len(table)):
+            span = slice(at, at + 1)
+            with one_torch_thread():
+                outcome = self._call(table[span], positions[span])
+                row = held(outcome) if isinstance(outcome, Outputs) else None
+            has_drawn = has_drawn or self._has_drawn(positions[span])
+            if row is None or (waiting and row.kind != waiting[0].kind):
+                yield from finish_waiting(at)
+            if row is None:
+                yield from finish(span, outcome)
+            else:
+                waiting.append(row)
+        yield from finish_waiting(len(table))
 
     def attempt(self, table: pa.Table, positions: np.ndarray) -> None:
         """Process rows and discard the result, to see whether they crash the process."""
@@ -212,9 +261,10 @@ class Pipeline:
         if not isinstance(self.transform, FunctionCall):
             return self.transform(table)
         place = None if self.seed is None else (self.split, int(positions[0]))
-        if (outputs := self.transform.guard.run(self.transform, table, place)) is None:
-            raise ProcFeaturesError(f"{self.where(positions)}: {REMEMBERS}")
-        return outputs
+        try:
+            return self.transform.guard.run(self.transform, table, place)
+        except Remembers:
+            raise ProcFeaturesError(f"{self.where(positions)}: {REMEMBERS}") from None
 
     def _seeded_call(self, table: pa.Table, positions: np.ndarray, seed: int) -> Outputs:
         code = self.transform.code
@@ -231,13 +281,18 @@ class Pipeline:
     def _try(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Chunk | Exception:
         with one_torch_thread():
             outputs = self._call(table, positions)
+        made = self._fitted(outputs, table, positions, schema)
+        return replace(made, has_drawn=True) if isinstance(made, Chunk) and self._has_drawn(positions) else made
+
+    def _fitted(
+        self, outputs: Outputs | Exception, table: pa.Table, positions: np.ndarray, schema: Schema
+    ) -> Chunk | Exception:
         if isinstance(outputs, Exception):
             return outputs
         try:
-            chunk = self.fit(outputs.encoded(), table, positions, schema)
+            return self.fit(outputs.encoded(), table, positions, schema)
         except SchemaError as error:
             return error
-        return replace(chunk, has_drawn=True) if self._has_drawn(positions) else chunk
 
     def _has_drawn(self, positions: np.ndarray) -> bool:
         if self.seed is None:

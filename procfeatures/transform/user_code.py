@@ -76,10 +76,6 @@ class UserCode:
         """Record in `effects` the files that the function opens inside this context."""
         return nullcontext() if self.function is None else files_opened(self.effects.opened)
 
-    def has_changed(self) -> bool:
-        """Whether the function's state has changed since `captured` was first read."""
-        return self.function is not None and captured_by(self.function).digest != self.captured.digest
-
     def seed(self, seed: int) -> None:
         for number, generator in enumerate(self.captured.generators):
             reseed(generator, hash((seed, number)) % 2**63)

@@ -125,7 +125,7 @@ def test_a_local_job_resumes_on_ray(cluster, processor, tmp_path):
     with pytest.warns(match="Skipped 1 of 100"):
         processed = map_with_processor(numbers(100), processor, function=function, engine="ray", on_error="skip")
     assert_complete(processed, 100, without=41)
-    work = logged(tmp_path)[16:]  # A worker tries the probe's rows first.
+    work = logged(tmp_path)[4:]  # A worker tries the probe's rows first.
     assert sorted(int(row) for row, _ in work) == list(range(41, 100))
 
 

@@ -38,7 +38,7 @@ JOB = f"""
         is_due = os.path.getsize("log") // 16 > int(open("due").read() or 999999)
         time.sleep(0.5 if is_due else 0.005)  # so that a late kill does not find the job finished
         # The workers wait for each other, or the first to start could do all the rows.
-        if os.environ.get("MEET") and multiprocessing.parent_process() and os.path.getsize("log") // 16 > 16:
+        if os.environ.get("MEET") and multiprocessing.parent_process() and os.path.getsize("log") // 16 > 4:
             deadline = time.monotonic() + 60
             while len({{line.split()[1] for line in open("log")}}) < 4 and time.monotonic() < deadline:
                 time.sleep(0.01)
@@ -58,9 +58,9 @@ JOB = f"""
         done = map_with_processor(source, processor, function=lambda b, p: function(b, p), num_proc=num_proc)
         assert [x.tolist() for x in done["x"]] == [[[row] * (2 + (row == 203))] * 2 for row in range({ROWS})]
 """
-PROBE_CALLS, RECHECK_CALLS = 16 + 1 + 2 * 8, 4
+PROBE_CALLS, RECHECK_CALLS = 4 + 1 + 2 * 4, 4
 ORDER_CALLS = 8  # The function changes a setting, so up to so many batches are tried in another order.
-GUARD_CALLS = 16  # With num_proc, a worker tries the rows of the probe first.
+GUARD_CALLS = 4  # With num_proc, a worker tries the rows of the probe first.
 
 
 @pytest.fixture

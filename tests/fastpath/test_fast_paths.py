@@ -131,7 +131,7 @@ def test_a_functions_calls_are_quick_while_it_leaves_the_settings_alone(monkeypa
     lazy = map_with_processor(source, processor, function=function, lazy=True)
     calls.clear()
     assert_rows(lazy, expected)
-    assert 30 <= len(calls) < 36
+    assert 30 <= len(calls) < 45  # The checks of its state repeat a few rows.
 
 
 def test_a_functions_copy_of_the_processor_is_its_own(assert_rows, image_dataset):

@@ -211,3 +211,13 @@ def test_inferred_features_never_change_or_drop_a_value(bert, late, assert_same)
         list(streamed(300))
     if late != {"label": "a"}:
         assert_same({name: list(streamed(10))[-1][name] for name in late}, with_format(Dataset.from_list([late]))[0])
+
+
+def test_offsets_of_a_stream_whose_first_texts_are_all_cut(bert):
+    texts = ["a b c d e"] * 300 + ["a"]
+    options = {"truncation": True, "max_length": 5, "return_offsets_mapping": True}
+    stream = map_with_processor(
+        Dataset.from_dict({"text": texts}).to_iterable_dataset(), bert, processor_kwargs=options
+    )
+    found = [list(map(tuple, row["offset_mapping"].tolist())) for row in stream]
+    assert found == bert(texts, **options)["offset_mapping"]

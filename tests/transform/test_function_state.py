@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -115,9 +116,31 @@ def by_a_running_maximum(known):
     return share
 
 
+def by_tensors(known):
+    ids = {name: torch.tensor(number) for number, name in enumerate(known)}
+    return lambda name: int(ids.setdefault(name, torch.tensor(len(ids))))
+
+
+def by_records(known):
+    records = {name: SimpleNamespace(id=number) for number, name in enumerate(known)}
+    return lambda name: records.setdefault(name, SimpleNamespace(id=len(records))).id
+
+
+def by_a_maximum_beside_a_counter(known):
+    state = SimpleNamespace(most=1.0, calls=0)
+
+    def share(name):
+        state.calls += 1
+        state.most = max(state.most, 1.0 if name in known else 2.0)
+        return 1 / state.most
+
+    return share
+
+
 COUNT = 0
 REMEMBERING = [by_setdefault, by_defaultdict, Numbering, by_a_counter, by_a_memo, by_sorting, by_a_global]
 REMEMBERING += [by_a_large_vocabulary, by_a_large_set_of_seen_names, by_a_running_maximum]
+REMEMBERING += [by_tensors, by_records, by_a_maximum_beside_a_counter]
 # Each of two workers meets only one of the new names, so that neither sees a clash.
 NAMES = Dataset.from_dict({"name": [{71: "owl", 170: "eel"}.get(row, "cat") for row in range(200)]})
 
@@ -171,7 +194,7 @@ def test_a_function_may_count_memoize_and_load_on_first_use(num_proc):
 
     processed = map_with_processor(numbers(), ANY, function=function, num_proc=num_proc)
     assert processed[:]["x"].tolist() == [row**2 + 1 for row in range(100)]
-    assert len(loads) == 1 and counts["rows"] >= len(squares) >= (100 if num_proc is None else 16)
+    assert len(loads) == 1 and counts["rows"] >= len(squares) >= (100 if num_proc is None else 4)
 
 
 @pytest.mark.parametrize("make", REMEMBERING)
@@ -254,7 +277,6 @@ class NoteTaker:
         self.squares, self.counts, self.log, self.table, self.models = {}, Counter(), [], {}, {}
         self.places, self.values = {}, []
         self.path, self.file = None, None
-        self.loads = itertools.count()
 
     def __call__(self, batch, _):
         return {"x": list(map(self.value, batch["row"])), "noise": torch.rand(len(batch["row"]))}
@@ -276,7 +298,7 @@ class NoteTaker:
         if row >= 150 and not self.table:
             self.table.update(dict.fromkeys(range(150, 200), 1))
         if row // 100 not in self.models:
-            self.models[row // 100] = SimpleNamespace(load=next(self.loads))
+            self.models[row // 100] = torch.nn.Identity()
         square = self.squares.setdefault(row, row**2)
         return square + int(self.values[self.places[row]]) + int(self.file.read()) + self.table.get(row, 0)
 
@@ -303,7 +325,7 @@ def test_a_check_leaves_the_random_draws_and_loads_no_model_again():
             if keeps_notes:
                 squares.setdefault(row, row**2)
             if row == RARE and not models:
-                models["rare"] = SimpleNamespace(load=next(loads))
+                models["rare"] = torch.nn.Dropout(next(loads))
             return {"x": torch.rand(1)}
 
         lazy = mapped("lazy", numbers(), function)
@@ -346,3 +368,100 @@ def test_a_check_waits_for_the_calls_of_other_threads():
         started.wait()
         assert lazy[ALSO_RARE]["x"] == ALSO_RARE and slow.result()["x"] == RARE
     assert seen[:3] == [ALSO_RARE, RARE, ALSO_RARE]
+
+
+WAYS = ["stored", "lazy", "stream"]
+
+
+def values(way, source, function, size):
+    return [row for batch in mapped(way, source, function, batch_size=size).iter(size) for row in batch["x"].tolist()]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_cap_on_the_rows_of_each_class_is_refused_before_it_is_reached(way):
+    counts = Counter()
+
+    def is_kept(name):
+        counts[name] += 1
+        return counts[name] <= 5000
+
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values(way, NAMES, for_each_name(is_kept), 16)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("most", [None, 8])
+def test_what_a_memo_has_loaded_is_not_loaded_again(way, most):
+    loads = itertools.count()
+
+    @functools.lru_cache(most)
+    def model(name):
+        return torch.nn.Linear(1, 1 + next(loads))
+
+    assert values(way, NAMES, for_each_name(lambda name: model(name).in_features), 4) == [1] * 200
+    assert next(loads) == 3
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("size", [20, 32, 40])
+def test_a_log_that_is_flushed_holds_only_what_the_function_put_in(way, size):
+    pending, flushed = [], []
+
+    def function(batch, _):
+        pending.extend([*batch["row"], *({"row": row} for row in batch["row"])])
+        if len(pending) >= 3 * size:
+            flushed.extend(pending)
+            pending.clear()
+        return {"x": batch["row"]}
+
+    assert values(way, numbers(200), function, 16) == list(range(200))
+    assert set(map(type, flushed)) == {int, dict}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("keeps_a_log", [False, True])
+def test_a_coin_that_cannot_be_seeded_is_not_taken_for_state(way, keeps_a_log):
+    for _ in range(8):
+        log = []
+
+        def function(batch, _, log=log):
+            log.extend(row for row in batch["row"] if keeps_a_log and row % 7 == 0)
+            return {"x": [int(np.random.default_rng().random() < 0.5) for _ in batch["row"]]}
+
+        assert set(values(way, numbers(30), function, 1)) == {0, 1}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_cache_that_drops_its_oldest_entries(way):
+    squares = {}
+
+    def square(row):
+        if row not in squares and len(squares) == 20:
+            del squares[next(iter(squares))]
+        return squares.setdefault(row, row**2)
+
+    found = values(way, numbers(200), lambda batch, _: {"x": list(map(square, batch["row"]))}, 32)
+    assert found == [row**2 for row in range(200)]
+
+
+class Switcher:
+    """Switches a model that we cannot watch, but only when it needs to."""
+
+    def __init__(self):
+        self.language, self.model = None, np.zeros(1, np.int64)
+
+    def __call__(self, batch, _):
+        return {"x": list(map(self.value, batch["language"]))}
+
+    def value(self, language):
+        if language != self.language:
+            self.model[0] = self.language = language
+        return int(self.model[0])
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("size", [1, 32])
+def test_switching_a_model_only_when_needed(way, size):
+    for seed in range(4):
+        languages = np.random.default_rng(seed).integers(3, size=200).tolist()
+        assert values(way, Dataset.from_dict({"language": languages}), Switcher(), size) == languages
