@@ -76,7 +76,7 @@ def refuse_while_spawning() -> None:
 
 
 def _thread_count(load: Load) -> int:
-    return min(machine.cores(), load.threads)
+    return 1 if load.threads == 1 else min(machine.cores(), load.threads)
 
 
 def _process_count(load: Load) -> int | None:
@@ -85,6 +85,8 @@ def _process_count(load: Load) -> int | None:
     None if threads do as well, or if it is not safe to start processes that the user did not ask for. Only fork is
     safe, because any other start method would run the user's script again.
     """
+    if load.seconds < 2 * _SECONDS_PER_PROCESS:  # Finding the machine's limits would be a large part of a short job.
+        return None
     if not load.may_fork or sys.platform != "linux" or _context().get_start_method() != "fork":
         return None
     if multiprocessing.current_process().daemon or threading.current_thread() is not threading.main_thread():
