@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import cloudpickle
 
 from procfeatures.compat.hf_processor import HFProcessor, rust_tokenizer, sampling_settings
-from procfeatures.errors import ProcFeaturesError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -37,7 +36,7 @@ def exact_copy(value: T, processor: HFProcessor, *, share_models: bool = False) 
     processor that is already our own copy: a user may later change a setting of their model, such as its dropout.
     """
     memo: dict[int, object] = {}
-    for holder in _tokenizers_in(processor, set()):
+    for holder in tokenizers_in(processor, set()):
         memo.update({id(table): table for table in map(vars(holder).get, _TABLES) if table is not None})
         backend: Any = rust_tokenizer(holder)
         model = backend.model if share_models else _copy_model(backend.model)
@@ -45,34 +44,7 @@ def exact_copy(value: T, processor: HFProcessor, *, share_models: bool = False) 
         # as it does RoFormer's.
         with suppress(Exception):
             memo[id(backend)] = _assemble(model, _all_but_the_model(backend), backend.encode_special_tokens)
-        if id(backend) in memo:
-            _check_added_tokens(backend, memo[id(backend)])
     return copy.deepcopy(value, memo)
-
-
-def _check_added_tokens(backend: Tokenizer, copied: Any) -> None:
-    """Refuse added tokens that a copy, or the saved tokenizer, would not find as this object does."""
-    if backend.normalizer is None:
-        return
-    added = [token for _, token in sorted(backend.get_added_tokens_decoder().items()) if token.normalized]
-    contents = [token.content for token in added if not (token.special and backend.encode_special_tokens)]
-    by_form: dict[str, str] = {}
-    for content in contents:
-        form = backend.normalizer.normalize_str(content)
-        if form and by_form.setdefault(form, content) != content:
-            raise ProcFeaturesError(
-                f"The added tokens {by_form[form]!r} and {content!r} are both {form!r} once normalized, so the "
-                "tokenizer picks one of their ids at random each time it is loaded. Add only one of them, or add them "
-                "as AddedToken(..., normalized=False)."
-            )
-    # A tokenizer looks for an added token as it was normalized when it was added.
-    for content in by_form.values():
-        if backend.encode(content).ids != copied.encode(content).ids:
-            raise ProcFeaturesError(
-                f"The tokenizer's normalizer was changed after {content!r} was added, so the tokenizer no longer "
-                "finds that token, but will once it is saved and loaded. The model would be used on other ids than it "
-                "was trained on. Change the normalizer before add_tokens, or save the tokenizer and load it again."
-            )
 
 
 def bare_backend(tokenizer: object) -> Tokenizer:
@@ -102,7 +74,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _tokenizers_in(value: object, seen: set[int]) -> Iterator[object]:
+def tokenizers_in(value: object, seen: set[int]) -> Iterator[object]:
     """Every tokenizer inside `value` that has a Rust backend. A processor may hold several, under any name."""
     if id(value) in seen or isinstance(value, (type, ModuleType)):
         return
@@ -117,7 +89,7 @@ def _tokenizers_in(value: object, seen: set[int]) -> Iterator[object]:
         members = [member for name, member in getattr(value, "__dict__", {}).items() if name not in _TABLES]
     for member in members:
         if not isinstance(member, (str, int, float)):
-            yield from _tokenizers_in(member, seen)
+            yield from tokenizers_in(member, seen)
 
 
 def _copy_model(model: Any) -> Model:

@@ -22,7 +22,6 @@ from procfeatures.columns.features import is_string
 from procfeatures.compat.global_state import one_torch_thread
 from procfeatures.compat.hf_processor import HFProcessor
 from procfeatures.compat.hf_stream import Row
-from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.modalities.base import MaskValues
 from procfeatures.options import Options, PlanKeywords, takes_options
@@ -39,6 +38,7 @@ from procfeatures.transform.base import Outputs, Portable
 from procfeatures.transform.build import make_pipelines
 from procfeatures.transform.examples import Examples, kind_of
 from procfeatures.transform.pipeline import Chunk, Pipeline
+from procfeatures.transform.private_processor import private_processor
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -77,7 +77,7 @@ class Preprocessor(Portable):
             raise ProcFeaturesError("augment= is for training, and would make every request random. Remove it.")
         parts = parts_of(processor)
         self._options = replace(options, on_error="raise", compact=False)
-        self._processor = exact_copy(processor, processor)
+        self._processor = private_processor(processor)
         self._profile = None if model is None else ModelProfile.of(model, self._processor)
         self._bos: str | None = getattr(parts.get("text"), "bos_token", None)
         self._layouts: dict[Hashable, _Layout] = {}

@@ -17,7 +17,6 @@ from procfeatures.columns.shapes import MOST_LEVELS, depth_of, spec_of
 from procfeatures.compat import hf_dataset
 from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import HFProcessor
-from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.fastpath.registry import FastPaths
 from procfeatures.modalities.base import ColumnMapping, MaskValues, ReadOptions
@@ -49,6 +48,7 @@ from procfeatures.transform.left_behind import check_nothing_is_left_behind
 from procfeatures.transform.pipeline import Pipeline
 from procfeatures.transform.plain_names import by_plain_names
 from procfeatures.transform.preference_call import PreferenceCall
+from procfeatures.transform.private_processor import private_processor
 from procfeatures.transform.processor_call import ProcessorCall
 from procfeatures.transform.segment_columns import with_segment_columns
 from procfeatures.transform.shared_recordings import check_recordings_are_not_shared
@@ -72,7 +72,7 @@ def make_pipelines(
     parts_of(original)  # Refuse anything that is not a processor before trying to copy it.
     # Work on a copy: calls change a processor's settings, which the user's other threads would see.
     # Copying a tokenizer's model takes up to a second, and matters only if the user's code gets to change it.
-    private = exact_copy(original, original, share_models=not are_kept and options.function is None)
+    private = private_processor(original, share_models=not are_kept and options.function is None)
     try:
         make_transform = choose_transform(private, [(splits[name], features[name]) for name in splits], options)
     except Ambiguous as error:

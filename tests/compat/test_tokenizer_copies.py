@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 from datasets import Dataset
 
-from procfeatures import ProcFeaturesError, map_with_processor
+from procfeatures import Preprocessor, ProcFeaturesError, map_with_processor
 from procfeatures.compat.hf_processor import drops_merges, rust_tokenizer
 from procfeatures.compat.tokenizer_copies import exact_copy, exact_pickle
 from procfeatures.engines import machine
@@ -96,6 +96,8 @@ def test_a_normalizer_that_changed_after_tokens_were_added(bert, lowercase, tmp_
     rust_tokenizer(bert).normalizer.lowercase = lowercase
     with pytest.raises(ProcFeaturesError, match="normalizer was changed after 'FooBar' was added"):
         map_with_processor(source, bert)
+    with pytest.raises(ProcFeaturesError, match="normalizer was changed"):
+        Preprocessor(bert)
     bert.save_pretrained(tmp_path)
     loaded = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert ids_of(map_with_processor(source, loaded)) == loaded(source["text"][:]).input_ids
