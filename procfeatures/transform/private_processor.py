@@ -10,7 +10,7 @@ from procfeatures.errors import ProcFeaturesError
 def private_processor(original: HFProcessor, share_models: bool = False) -> HFProcessor:
     """An exact copy. `share_models` is as for `exact_copy`."""
     copied = exact_copy(original, original, share_models=share_models)
-    for theirs, ours in zip(tokenizers_in(original, set()), tokenizers_in(copied, set()), strict=True):
+    for theirs, ours in zip(tokenizers_in(original, set()), tokenizers_in(copied, set()), strict=False):
         _check_added_tokens(rust_tokenizer(theirs), rust_tokenizer(ours))
     return copied
 

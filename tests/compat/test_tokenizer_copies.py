@@ -99,7 +99,7 @@ def test_a_normalizer_that_changed_after_tokens_were_added(bert, lowercase, tmp_
     with pytest.raises(ProcFeaturesError, match="normalizer was changed"):
         Preprocessor(bert)
     bert.save_pretrained(tmp_path)
-    loaded = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    loaded = transformers.AutoTokenizer.from_pretrained(tmp_path, do_lower_case=lowercase)
     assert ids_of(map_with_processor(source, loaded)) == loaded(source["text"][:]).input_ids
 
 
