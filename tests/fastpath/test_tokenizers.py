@@ -130,7 +130,7 @@ def test_word_starts(name, strange_texts):
 @pytest.mark.parametrize("name", [BERT, T5])
 def test_words_that_hold_the_mark_that_joins_them(name):
     tokenizer = load(name)
-    for word in ("§", "5€", "¶ £", "", " ", "\u0301a", "a\u0600"):
+    for word in ("§", "5€", "¶ £", "", " ", "\u200c\u0301", "a\u0600"):
         rows = [["rain", word, f"fell{word}"], [f"{word}{number}" for number in range(20)]]
         processor = Processor(tokenizer, {"is_split_into_words": True})
         assert_takes(DistinctWordsPath(), processor, TextBatch({"text": rows}))

@@ -19,6 +19,8 @@ OUTPUTS = {
     "ints, then floats": lambda row: {"x": [row if row < 41 else row + 0.5]},
     "two dtypes": lambda row: {"x": np.full((1, 2), row, np.int64 if row % 7 else np.float32)},
     "lengths that vary": lambda row: {"x": [list(range(row % 4))], "y": torch.ones(1, row % 3, 4)},
+    "an empty vector": lambda row: {"x": [np.array([]) if row == 42 else np.ones((2, 4), np.int16)]},
+    "bfloat16 and uint8": lambda row: {"x": torch.ones(1, 2, dtype=torch.uint8 if row == 42 else torch.bfloat16)},
     "a missing output": lambda row: {"x": [row], **({"y": ["a"]} if row == 41 else {})},
     "None": lambda row: {"x": [None if row % 9 == 0 else {"boxes": np.ones((row % 2, 4)), "name": "a"}]},
     "several rows or none": lambda row: {"x": [row] * [1, 1, 1, 0, 2][row % 5]},
@@ -43,6 +45,15 @@ def test_the_result_is_that_of_single_rows(name, monkeypatch):
         results.append((result.features, result.with_format(None).to_list(), list(result.skipped)))
     assert results[0] == results[1]
     assert len(results[0][1]) == (97 if name == "bad rows" else 100)
+
+
+def test_a_column_that_only_some_rows_change():
+    def function(batch, _):
+        (row,) = batch["row"]
+        return {"x": [row], "note": ["changed"] if row % 3 == 0 else batch["note"]}
+
+    notes = map_with_processor(SOURCE, ANY, function=function).with_format(None)[:]["note"]
+    assert notes == ["changed" if row % 3 == 0 else str(row) for row in range(100)]
 
 
 def test_rows_are_converted_together(monkeypatch):
