@@ -44,10 +44,23 @@ class HeldState:
     """Watches the mutable containers that can be reached from `roots`, except those in `unwatched`."""
 
     def __init__(self, roots: Iterable[object], unwatched: Iterable[object]) -> None:
+        self._roots = list(roots)
         left_out = set(map(id, unwatched))
-        self.holders = [holder for holder in islice(_holders_in(roots), _MOST_HOLDERS) if id(holder) not in left_out]
+        holders = islice(_holders_among(self.reachable()), _MOST_HOLDERS)
+        self.holders = [holder for holder in holders if id(holder) not in left_out]
         self.first = self.contents(range(len(self.holders)))
         self._latest = list(map(_snapshot, self.holders))
+
+    def reachable(self) -> Iterator[object]:
+        """The objects that can now be reached from the roots, breadth first, apart from strings and numbers."""
+        waiting = deque(self._roots)
+        seen: dict[int, object] = {}  # Keeping the objects alive stops their ids from being reused.
+        while waiting and len(seen) < _MOST_VISITS:
+            value = waiting.popleft()
+            if id(value) not in seen:
+                seen[id(value)] = value
+                yield value
+                waiting += (part for part in _parts(value) if not isinstance(part, (str, int, float, bytes)))
 
     def changes(self) -> dict[int, Snapshot]:
         """For each holder that has changed since the previous call: what it was then."""
@@ -83,15 +96,8 @@ class HeldState:
         self.changes()
 
 
-def _holders_in(roots: Iterable[object]) -> Iterator[Holder]:
-    """The holders that can be reached from `roots`, breadth first."""
-    waiting = deque(roots)
-    seen: dict[int, object] = {}  # Keeping the objects alive stops their ids from being reused.
-    while waiting and len(seen) < _MOST_VISITS:
-        value = waiting.popleft()
-        if id(value) in seen:
-            continue
-        seen[id(value)] = value
+def _holders_among(values: Iterable[object]) -> Iterator[Holder]:
+    for value in values:
         if isinstance(value, Memo):
             if isinstance(value.__wrapped__, types.FunctionType) and code.is_user_code(value.__wrapped__):
                 results = results_of(value)
@@ -102,7 +108,6 @@ def _holders_in(roots: Iterable[object]) -> Iterator[Holder]:
             yield from _assigned_globals(value)
         elif isinstance(value, types.ModuleType) and not code.is_installed(value):
             yield vars(value)
-        waiting += (part for part in _parts(value) if not isinstance(part, (str, int, float, bytes)))
 
 
 def _assigned_globals(function: types.FunctionType) -> Iterator[Holder]:

@@ -15,7 +15,7 @@ import torch
 
 from procfeatures.compat.memos import Memo
 from procfeatures.hashing import code
-from procfeatures.hashing.function_state import MOST_ITEMS, Contents, HeldState, Snapshot, keys_and_values
+from procfeatures.hashing.function_state import MOST_ITEMS, Contents, HeldState, Holder, Snapshot, keys_and_values
 
 _SCALARS = (type(None), str, bytes, Number, np.generic, PurePath)
 _MOST_LEVELS = 3
@@ -33,17 +33,27 @@ def earlier_contents(state: HeldState, changes: Mapping[int, Snapshot], after: C
     return {number: items for number, (_, items) in changes.items()}
 
 
+def are_variables(state: HeldState, before: Contents, after: Contents) -> bool:
+    """Whether the changes only gave variables, or the keys of a dict, other values."""
+    return all(_has_same_places(state.holders[number], items, after[number]) for number, items in before.items())
+
+
+def _has_same_places(holder: Holder, first: list, second: list) -> bool:
+    """In a list, or a dict whose keys have changed, one place may hold different entries of a cache."""
+    if isinstance(holder, (list, deque, set)) or len(first) != len(second):
+        return False
+    return not isinstance(holder, dict) or all(map(operator.is_, keys_and_values(first)[0], second))
+
+
 def with_counts_at(count: int, state: HeldState, once: Contents, twice: Contents) -> Contents:
     """The holders with each counter set to `count`. A counter is a number that the same batch has changed again."""
     contents = {}
     for number, items in twice.items():
         holder = state.holders[number]
-        keys = keys_and_values(items)[0] if isinstance(holder, dict) else []
-        # In a list, or a dict whose keys have changed, a higher number may be another entry of a cache.
-        has_same_places = len(items) == len(once[number]) and all(map(operator.is_, keys, once[number]))
-        if isinstance(holder, (list, deque, set)) or not has_same_places:
+        if not _has_same_places(holder, once[number], items):
             continue
-        counters = [at for at in range(len(keys), len(items)) if _has_risen(once[number][at], items[at])]
+        first_value = len(keys_and_values(items)[0]) if isinstance(holder, dict) else 0
+        counters = [at for at in range(first_value, len(items)) if _has_risen(once[number][at], items[at])]
         if counters:
             contents[number] = list(items)
             for at in counters:

@@ -444,6 +444,46 @@ def test_a_cache_that_drops_its_oldest_entries(way):
     assert found == [row**2 for row in range(200)]
 
 
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_cache_whose_values_are_in_an_array(way, zeros, size):
+    slots, cache = {}, zeros(8)
+
+    def cached(number):
+        if number not in slots:
+            slots[number] = len(slots) if len(slots) < 8 else slots.pop(next(iter(slots)))
+            cache[slots[number]] = number
+        return int(cache[slots[number]])
+
+    given = np.random.default_rng(0).integers(1, 13, 600).tolist()
+    source = Dataset.from_dict({"row": given})
+    assert values(way, source, lambda batch, _: {"x": list(map(cached, batch["row"]))}, size) == given
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("stays_open", [False, True])
+def test_a_log_that_a_counter_starts_and_rotates(way, stays_open, tmp_path):
+    log = SimpleNamespace(calls=0, file=None)
+
+    def function(batch, _):
+        if log.calls % 51 == 0 or not stays_open:
+            if log.file:
+                log.file.close()
+            log.file = (tmp_path / "log").open("a" if log.calls else "w")
+        print(*batch["row"], file=log.file)
+        log.calls += 1
+        if not stays_open:
+            log.file.close()
+            log.file = None
+        return {"x": batch["row"]}
+
+    assert values(way, numbers(300), function, 1) == list(range(300))
+    if log.file:
+        log.file.close()
+    assert set(map(int, (tmp_path / "log").read_text().split())) == set(range(300))
+
+
 class Switcher:
     """Switches a model that we cannot watch, but only when it needs to."""
 
