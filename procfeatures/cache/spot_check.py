@@ -18,7 +18,7 @@ from procfeatures.columns.views import viewer
 from procfeatures.compat.hf_processor import drops_merges
 from procfeatures.errors import ProcFeaturesError, TransientError
 from procfeatures.hashing.equality import same_bits
-from procfeatures.hashing.repeats import repeats
+from procfeatures.hashing.repeats import always_gives
 from procfeatures.sources import spread
 from procfeatures.transform.pipeline import CRASHED, Pipeline
 
@@ -66,7 +66,7 @@ def is_order_independent(pipeline: Pipeline, rows: Dataset, shards: Sequence[Sha
         return True
     for stored, again in _trials(pipeline, rows, shards, _changing_rows(shards)):
         fresh = again()
-        if not same_bits(fresh, stored) and all(same_bits(fresh, again()) for _ in repeats()):
+        if not same_bits(fresh, stored) and always_gives(again, fresh):
             return False
     return True
 

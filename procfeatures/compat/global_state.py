@@ -27,6 +27,10 @@ class _OpenBlocks:
     first: tuple
 
 
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def next_draws() -> tuple[object, ...]:
     """Draw from each global generator. That tells two states apart, and is ten times quicker than reading them."""
     return random.random(), np.random.random(), torch.randint(2**62, (), device="cpu").item(), _cuda_states()

@@ -160,14 +160,18 @@ def attention_of(config: object) -> str:
 
 def is_whispers(processor: HFProcessor, extractor: SubProcessor) -> bool:
     """Whether these are Whisper's own classes, and not subclasses of them."""
-    kinds = {(type(each).__module__.rpartition(".")[0], type(each).__name__) for each in (processor, extractor)}
-    return kinds <= {("transformers.models.whisper", name) for name in ("WhisperProcessor", "WhisperFeatureExtractor")}
+    classes = "WhisperProcessor", "WhisperFeatureExtractor"
+    return _is_exactly(processor, "whisper", *classes) and _is_exactly(extractor, "whisper", *classes)
 
 
 def is_wav2vec2s(extractor: SubProcessor) -> bool:
     """Whether this is wav2vec2's own feature extractor, which HuBERT and WavLM use too, and not a subclass of it."""
-    is_in_package = type(extractor).__module__.startswith("transformers.models.wav2vec2.")
-    return is_in_package and type(extractor).__name__ == "Wav2Vec2FeatureExtractor"
+    return _is_exactly(extractor, "wav2vec2", "Wav2Vec2FeatureExtractor")
+
+
+def _is_exactly(value: object, model: str, *classes: str) -> bool:
+    package = type(value).__module__.rpartition(".")[0]
+    return package == f"transformers.models.{model}" and type(value).__name__ in classes
 
 
 def whisper_languages() -> dict[str, str]:

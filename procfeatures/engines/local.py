@@ -17,6 +17,7 @@ from typing import cast
 
 import torch
 
+from procfeatures.compat.global_state import is_main_thread
 from procfeatures.engines import machine
 from procfeatures.engines.base import Load, Progress, Ranges, Rows, Work, WorkerDied, split_ranges
 from procfeatures.errors import ProcFeaturesError
@@ -89,7 +90,7 @@ def _process_count(load: Load) -> int | None:
         return None
     if not load.may_fork or sys.platform != "linux" or _context().get_start_method() != "fork":
         return None
-    if multiprocessing.current_process().daemon or threading.current_thread() is not threading.main_thread():
+    if multiprocessing.current_process().daemon or not is_main_thread():
         return None
     if torch.cuda.is_initialized():  # A forked process cannot use CUDA once its parent has.
         return None

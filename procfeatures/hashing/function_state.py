@@ -48,7 +48,8 @@ class HeldState:
         left_out = set(map(id, unwatched))
         holders = islice(_holders_among(self.reachable()), _MOST_HOLDERS)
         self.holders = [holder for holder in holders if id(holder) not in left_out]
-        self.first = self.contents(range(len(self.holders)))
+        #: What each set held at first. A set has no order to show which of its members are new.
+        self.first_members = {at: set(holder) for at, holder in enumerate(self.holders) if isinstance(holder, set)}
         self._latest = list(map(_snapshot, self.holders))
 
     def reachable(self) -> Iterator[object]:

@@ -1,7 +1,9 @@
 """Repeating a trial, to tell a real difference from the draws of a generator that we cannot seed."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+from procfeatures.hashing.equality import same_bits
 
 _FEWEST = 3
 _MOST = 200
@@ -15,3 +17,7 @@ def repeats() -> Iterator[int]:
         if number >= _FEWEST and time.monotonic() > deadline:
             return
         yield number
+
+
+def always_gives(make: Callable[[], object], value: object) -> bool:
+    return all(same_bits(value, make()) for _ in repeats())

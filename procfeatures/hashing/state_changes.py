@@ -72,7 +72,7 @@ def with_stand_ins(state: HeldState, changes: Mapping[int, Snapshot], after: Con
         holder = state.holders[number]
         items = after[number]
         if isinstance(holder, set) and len(items) > size:
-            known = set(state.first[number])
+            known = state.first_members[number]
             contents[number] = [item if item in known else _stand_in(item) for item in items]
         elif isinstance(holder, (list, deque)) and len(items) > size and _are_light(items[size:]):
             contents[number] = [*items[:size], *map(_stand_in, items[size:])]

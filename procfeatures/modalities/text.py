@@ -83,7 +83,7 @@ class TextModality(Modality):
     def load(self, value: str | list, feature: Feature | None) -> str | list:
         if isinstance(value, list) and not all(value) and None in value:  # `all` is much quicker than the search.
             raise BadInput(f"expected words, found None at position {value.index(None)}")
-        size_limits.check_text(len(value) if isinstance(value, str) else len("".join(value)))
+        size_limits.check_text(len(value) if isinstance(value, str) else sum(map(len, value)))
         return value
 
     def cells(self, column: pa.ChunkedArray, feature: Feature) -> Iterator[object]:

@@ -20,7 +20,7 @@ from procfeatures.compat.hf_processor import drops_merges
 from procfeatures.errors import BadRowError, ProcFeaturesError, TransientError
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.objects import captured_by
-from procfeatures.hashing.repeats import repeats
+from procfeatures.hashing.repeats import always_gives
 from procfeatures.planning.plan import Plan
 from procfeatures.sources import arrow_rows, spread, tables_in
 from procfeatures.transform.function import FunctionCall
@@ -204,13 +204,16 @@ def _with_any_token_count(pipeline: Pipeline, schema: Schema) -> Schema:
 
 def _batch_size(pipeline: Pipeline, draws: bool, row_bytes: float, seconds: float) -> int:
     if pipeline.calls_each_row:
-        return max(1, int(min(_HELD_ROWS, CHUNK_BYTES / max(row_bytes, 1), _HELD_SECONDS / max(seconds, 1e-9))))
-    if not pipeline.transform.row_wise:
+        most_rows = _HELD_ROWS
+        most_seconds = _HELD_SECONDS
+    elif not pipeline.transform.row_wise:
         return pipeline.batch_size
-    if draws:
+    elif draws:
         return 1  # Each batch is seeded, so a row's draws would depend on the rows before it.
-    most = min(CHUNK_BYTES / max(row_bytes, 1), _BATCH_SECONDS / max(seconds, 1e-9))
-    return max(1, min(pipeline.batch_size, int(most)))
+    else:
+        most_rows = pipeline.batch_size
+        most_seconds = _BATCH_SECONDS
+    return max(1, int(min(most_rows, CHUNK_BYTES / max(row_bytes, 1), most_seconds / max(seconds, 1e-9))))
 
 
 def _coded(chunks: list[Chunk]) -> frozenset[str]:
@@ -273,7 +276,7 @@ def _check_ignores_earlier_batches(pipeline: Pipeline, batch: Batch, before: lis
     again = outcome()
     if same_bits(again, _tables(before)):
         return
-    if all(same_bits(again, outcome()) for _ in repeats()):
+    if always_gives(outcome, again):
         raise ProcFeaturesError(REMEMBERS)
     # Allow a function that, say, reads the clock: its outputs differ on every call, but its state does not change.
     held = pipeline.transform.code.function, pipeline.transform.processor.original

@@ -14,15 +14,15 @@ import pyarrow as pa
 import torch.distributed
 import torch.utils.data
 
-from procfeatures.compat.global_state import keep_random_state
+from procfeatures.compat.global_state import is_main_thread, keep_random_state
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.function_state import HeldState, Snapshot
 from procfeatures.sources import Split
 from procfeatures.transform.base import Outputs
-from procfeatures.transform.state_trials import Call, StateTrials, is_main_thread
+from procfeatures.transform.state_trials import Call, StateTrials
 from procfeatures.transform.user_code import UserCode
 
-# A check processes up to ten more batches. A counter changes on every call, so most changes must go unchecked.
+# Passing a check takes about ten batches. A counter changes on every call, so most changes must go unchecked.
 _CHECKED_CHANGES = frozenset({1, 100, 10_000, 1_000_000})
 # In each holder, changes to this many sets of places are counted apart, so that a counter hides no other variable.
 _MOST_KINDS = 4

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from procfeatures.compat.global_state import next_draws, seed_all
+from procfeatures.compat.global_state import is_main_thread, next_draws, seed_all
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.function_state import Contents, HeldState, Snapshot
 from procfeatures.hashing.held_arrays import copies_of, holding_values, writable_arrays
@@ -148,7 +147,3 @@ def _always_differs(trial: _Trial) -> bool:
         columns &= _differing(first, second)
         columns -= _differing(usual, first)
     return bool(columns)
-
-
-def is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
