@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 
 from procfeatures.compat.memos import Memo, results_of
 from procfeatures.hashing import code
@@ -171,10 +171,12 @@ def keys_and_values(items: list) -> tuple[list, list]:
 def _fill(holder: Holder, items: list) -> None:
     """The inverse of `_items`."""
     if isinstance(holder, dict):
-        wanted = dict(zip(*keys_and_values(items), strict=True))
-        for key in holder.keys() - wanted.keys():
+        keys, values = keys_and_values(items)
+        # Keys that are in their place stay, since another thread may be reading them, as among a module's variables.
+        in_place = sum(takewhile(bool, map(operator.is_, holder, keys)))
+        for key in list(holder)[in_place:]:
             del holder[key]
-        for key, value in wanted.items():
+        for key, value in zip(keys, values, strict=True):
             holder[key] = value
     elif isinstance(holder, set):
         holder.clear()

@@ -218,8 +218,9 @@ def _parts(value: Any) -> Iterator[object]:
     elif type(value) in (dict, types.MappingProxyType):
         yield list(map(_as_name, value)) if len(value) < _SHORT else list(value)
         yield list(value.values())
-    elif isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype != object):
-        yield str(value.dtype), str(value.shape), xxhash.xxh3_128_hexdigest(to_numpy(value).tobytes())
+    elif isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+        memory = to_numpy(value).ravel().view(np.uint8)  # A large table is usually contiguous, and then not copied.
+        yield str(value.dtype), str(value.shape), xxhash.xxh3_128_hexdigest(memory.data)
     elif isinstance(value, Dataset):
         yield value.features.to_dict(), hf_dataset.indices(value), value.format["format_kwargs"].get("transform")
         yield [digest_table(block.table) for block in hf_dataset.blocks(value)]

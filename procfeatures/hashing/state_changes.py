@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import operator
 import types
-from collections import deque
-from collections.abc import Iterable, Mapping
-from numbers import Number
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from numbers import Integral, Number
 from pathlib import PurePath
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from procfeatures.compat.memos import Memo
@@ -18,6 +20,7 @@ from procfeatures.hashing import code
 from procfeatures.hashing.function_state import MOST_ITEMS, Contents, HeldState, Holder, Snapshot, keys_and_values
 
 _SCALARS = (type(None), str, bytes, Number, np.generic, PurePath)
+_EXACT = (type(None), str, bytes, Integral, PurePath)
 _MOST_LEVELS = 3
 _MOST_NUMBERS = 4096
 
@@ -65,37 +68,80 @@ def _has_risen(old: object, new: object) -> bool:
     return type(old) is int and type(new) is int and new > old
 
 
-def with_stand_ins(state: HeldState, changes: Mapping[int, Snapshot], after: Contents) -> Contents:
-    """The containers that the batch added to, as if it had added other keys. The function must add its own again."""
+def with_stand_ins(state: HeldState, sizes: Mapping[int, int], after: Contents) -> Contents:
+    """The containers that have grown from `sizes`, as if they had gained other keys. The function must add its own."""
     contents: Contents = {}
-    for number, (size, _) in changes.items():
+    for number, size in sizes.items():
         holder = state.holders[number]
         items = after[number]
         if isinstance(holder, set) and len(items) > size:
             known = state.first_members[number]
-            contents[number] = [item if item in known else _stand_in(item) for item in items]
+            contents[number] = [item if item in known else stand_in(item) for item in items]
         elif isinstance(holder, (list, deque)) and len(items) > size and _are_light(items[size:]):
-            contents[number] = [*items[:size], *map(_stand_in, items[size:])]
+            contents[number] = [*items[:size], *map(stand_in, items[size:])]
         elif isinstance(holder, dict):
             keys, values = keys_and_values(items)
             if len(keys) > size and _are_light(values[size:]):
-                contents[number] = [*keys[:size], *map(_stand_in, keys[size:]), *values]
+                contents[number] = [*keys[:size], *map(stand_in, keys[size:]), *values]
     return {number: items for number, items in contents.items() if any(isinstance(each, _StandIn) for each in items)}
 
 
-def _are_light(values: Iterable[object], levels: int = _MOST_LEVELS) -> bool:
-    """Whether these are only data. Anything else, such as a model or an open file, is not made a second time."""
+def have_all_grown(state: HeldState, earlier: Contents) -> bool:
+    """Whether the function has added to each of these holders. Reading a `defaultdict` adds an entry, but no value."""
+    for number, items in state.contents(earlier).items():
+        if len(items) <= len(earlier[number]):
+            return False
+        if isinstance(state.holders[number], defaultdict):
+            added = keys_and_values(items)[1][len(earlier[number]) // 2 :]
+            if all(isinstance(value, (int, float, str, list, set, dict)) and not value for value in added):
+                return False
+    return True
+
+
+def columns_kept(table: pa.Table, state: HeldState, sizes: Mapping[int, int], after: Contents) -> list[str]:
+    """The columns with a cell, such as a row's id, among the values that the dicts have gained since `sizes`."""
+    dicts = [number for number in sizes if isinstance(state.holders[number], dict)]
+    added = _leaves(value for number in dicts for value in keys_and_values(after[number])[1][sizes[number] :])
+    kept = {leaf for leaf in added if type(leaf) in _STAND_INS}
+    flat = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
+    return [name for name in flat if kept and not kept.isdisjoint(table[name].to_pylist())]
+
+
+def are_small_and_exact(items: list, size: int) -> bool:
+    """Whether each value that a dict has gained since `size` is a few names or whole numbers.
+
+    A table is not worth loading again, and a model's floats differ a little from batch to batch.
+    """
+    for value in keys_and_values(items)[1][size:]:
+        leaves = list(islice(_leaves([value]), _MOST_NUMBERS + 1))
+        if len(leaves) > _MOST_NUMBERS or not all(isinstance(leaf, _EXACT) for leaf in leaves):
+            return False
+    return True
+
+
+def _leaves(values: Iterable[object], levels: int = _MOST_LEVELS) -> Iterator[object]:
     for value in values:
-        if isinstance(value, _SCALARS):
-            continue
-        if isinstance(value, (np.ndarray, torch.Tensor)):
-            is_light = math.prod(value.shape) <= _MOST_NUMBERS
-        elif isinstance(value, (dict, list, tuple, set)):
-            is_light = levels > 0 and _are_light(value.values() if isinstance(value, dict) else value, levels - 1)
-        else:
-            is_record = isinstance(value, types.SimpleNamespace) or code.is_user_code(type(value))
-            is_light = is_record and _are_light([getattr(value, "__dict__", {})], levels)
-        if not is_light:
+        parts = _parts_of_data(value) if levels > 0 else None
+        yield from [value] if parts is None else _leaves(parts, levels - 1)
+
+
+def _parts_of_data(value: object) -> Iterable[object] | None:
+    """What a container or a record of the user's holds. None for anything else."""
+    if isinstance(value, _SCALARS):
+        return None
+    if isinstance(value, (list, tuple, set)):
+        return value
+    if isinstance(value, dict):
+        return value.values()
+    is_record = isinstance(value, types.SimpleNamespace) or code.is_user_code(type(value))
+    return getattr(value, "__dict__", {}).values() if is_record else None
+
+
+def _are_light(values: Iterable[object]) -> bool:
+    """Whether these are only data. Anything else, such as a model or an open file, is not made a second time."""
+    for leaf in _leaves(values):
+        is_small_array = isinstance(leaf, (np.ndarray, torch.Tensor)) and math.prod(leaf.shape) <= _MOST_NUMBERS
+        if not (is_small_array or isinstance(leaf, _SCALARS)):
             return False
     return True
 
@@ -120,7 +166,7 @@ _STAND_INS: dict[type, type] = {
 }
 
 
-def _stand_in(value: object) -> object:
+def stand_in(value: object) -> object:
     """A value of another type stays as it is."""
     plain = value.item() if isinstance(value, np.generic) else value
     return _STAND_INS[type(plain)](plain) if type(plain) in _STAND_INS else value

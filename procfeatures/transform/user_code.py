@@ -11,6 +11,7 @@ from functools import cached_property
 import torch.utils.data
 
 from procfeatures.compat.global_state import reseed
+from procfeatures.hashing.grown_dicts import GrownDicts
 from procfeatures.hashing.objects import Captured, captured_by
 from procfeatures.hashing.opened_files import Opened, files_opened
 from procfeatures.sources import Split
@@ -46,6 +47,7 @@ class UserCode:
     def __init__(self, function: Callable | None) -> None:
         self.function = function
         self.effects = Effects()
+        self.grown_dicts = GrownDicts()
         self._worker_seed: int | None = None
         self._turns: dict[int, Turns] = {}
 

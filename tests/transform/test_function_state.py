@@ -1,10 +1,13 @@
 """A function whose outputs depend on earlier batches is refused in every kind of run. One that keeps notes is not."""
 
+import ctypes
 import functools
+import gzip
 import itertools
 import random
 import threading
 import time
+import tracemalloc
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -446,9 +449,9 @@ def test_a_cache_that_drops_its_oldest_entries(way):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
-@pytest.mark.parametrize("size", [1, 5])
-def test_a_cache_whose_values_are_in_an_array(way, zeros, size):
-    slots, cache = {}, zeros(8)
+@pytest.mark.parametrize(("size", "length"), [(1, 8), (5, 8), (5, 5_000_000)])
+def test_a_cache_whose_values_are_in_an_array(way, zeros, size, length):
+    slots, cache = {}, zeros(length)
 
     def cached(number):
         if number not in slots:
@@ -505,3 +508,232 @@ def test_switching_a_model_only_when_needed(way, size):
     for seed in range(4):
         languages = np.random.default_rng(seed).integers(3, size=200).tolist()
         assert values(way, Dataset.from_dict({"language": languages}), Switcher(), size) == languages
+
+
+LARGE = [np.zeros, torch.zeros, lambda size: torch.zeros(size).numpy(), lambda size: torch.zeros(size).share_memory_()]
+
+
+@pytest.mark.parametrize("zeros", LARGE)
+@pytest.mark.parametrize("make", [by_setdefault, by_a_counter, by_a_running_maximum])
+def test_rare_state_is_found_beside_a_large_table(zeros, make):
+    table, number = zeros(20_000_000), make(["cat"])
+    lazy = mapped("lazy", NAMES, for_each_name(lambda name: number(name) + float(table[0])))
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        list(DataLoader(lazy, batch_size=None, num_workers=2))
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_rare_state_is_found_in_a_function_that_fills_a_large_array(zeros):
+    counts, number = zeros(20_000_000), by_setdefault(["cat"])
+
+    def counted(name):
+        counts[number(name)] += 1
+        return number(name)
+
+    with pytest.raises(ProcFeaturesError, match="Row 71: The function remembers"):
+        list(mapped("lazy", NAMES, for_each_name(counted)))
+
+
+def test_a_large_table_that_is_only_read_is_not_copied_and_stays_writable():
+    table, squares = np.zeros((2000, 5000)), {}
+    half = table[1000:]
+
+    def function(batch, _):
+        (row,) = batch["row"]
+        return {"x": [squares.setdefault(row, row**2) + int(torch.from_numpy(table[row])[0] + half[row, 0])]}
+
+    tracemalloc.start()
+    found = values("lazy", numbers(), function, 1)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert found == [row**2 for row in range(100)]
+    assert peak < table.nbytes / 2 and table.flags.writeable and half.flags.writeable
+
+
+def test_the_check_does_not_undo_what_another_process_writes_to_shared_memory():
+    shared, calls, finished = torch.zeros(1).share_memory_(), Counter(), itertools.count(1)
+    # The check cannot see this way to the memory, just as it cannot see another process.
+    write = functools.partial(ctypes.memset, shared.data_ptr())
+
+    def function(batch, _):
+        calls["all"] += 1
+        if calls["all"] > 1_000_000:
+            write(next(finished), 1)
+        return {"x": batch["row"], "y": shared * 0}
+
+    assert values("lazy", numbers(3), function, 1) == [0, 1, 2] and shared.item() != 0
+
+
+def test_a_function_that_cannot_be_tried_without_writing_to_its_mapped_file_is_refused(tmp_path):
+    cache, done = np.memmap(tmp_path / "cache", np.int64, "w+", shape=100), set()
+
+    def function(batch, _):
+        (row,) = batch["row"]
+        if row not in done:
+            cache[row] = row
+            done.add(row)
+        return {"x": [cache[row]]}
+
+    with pytest.raises(ProcFeaturesError, match="writes to shared memory or a mapped file"):
+        values("lazy", numbers(), function, 1)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_cache_that_is_all_in_shared_memory_may_be_counted(way):
+    cache, calls = torch.zeros(100, dtype=torch.int64).share_memory_(), Counter()
+
+    def function(batch, _):
+        (row,) = batch["row"]
+        calls["all"] += 1
+        if not cache[row]:
+            cache[row] = row + 1
+        return {"x": [int(cache[row])]}
+
+    assert values(way, numbers(), function, 1) == list(range(1, 101))
+
+
+def flags_by_id():
+    first = {}
+    return lambda text, row, path: first.setdefault(text, row) != row
+
+
+def flags_by_path():
+    first = {}
+    return lambda text, row, path: first.setdefault(hash(text.lower()), (path, 0)) == (path, 0)
+
+
+def flags_by_groups():
+    groups = defaultdict(list)
+    return lambda text, row, path: groups[text].append(row) or groups[text][0] < row
+
+
+def for_each_text(value):
+    return lambda batch, _: {"x": list(map(value, batch["text"], batch["row"], batch["path"]))}
+
+
+def texts(distinct):
+    rows = range(400)
+    return Dataset.from_dict(
+        {"text": [f"text {row % distinct}" for row in rows], "row": rows, "path": [f"{row}.txt" for row in rows]}
+    )
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize("make", [flags_by_id, flags_by_path, flags_by_groups])
+def test_flagging_duplicates_is_refused_though_no_worker_meets_one(way, size, make):
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values(way, texts(400), for_each_text(make()), size)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("size", [1, 16])
+def test_a_memo_whose_keys_leave_out_an_input_is_refused(way, size):
+    first = {}
+    function = for_each_text(lambda text, row, path: first.setdefault(text, row + 1000))
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values(way, texts(300), function, size)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("size", [1, 16])
+def test_a_memo_may_give_values_that_are_also_in_the_row(way, size):
+    cleaned = {}
+    predict = functools.cache(lambda text: int(text[5:]))
+
+    def value(text, row, path):
+        return (predict(text) == row) + len(cleaned.setdefault(path, text.strip()))
+
+    wanted = [(row < 50) + len(f"text {row % 50}") for row in range(400)]
+    assert values(way, texts(50), for_each_text(value), size) == wanted
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_memo_of_floats_may_round_differently_in_another_batch(way):
+    scores = {}
+
+    def function(batch, _):
+        missing = [text for text in batch["text"] if text not in scores]
+        scores.update(dict.fromkeys(missing, 1 + 1e-12 * len(missing)))
+        return {"x": [scores[text] for text in batch["text"]]}
+
+    assert values(way, texts(50), function, 16) == pytest.approx([1] * 400)
+
+
+class Parts:
+    """A log that starts a new file after every 30 rows."""
+
+    def __init__(self, folder, start):
+        self.folder, self.start, self.rows, self.file = folder, start, 0, None
+
+    def add(self, row):
+        if self.rows % 30 == 0:
+            self.close()
+            self.file = self.start(self.folder / f"{self.rows // 30}")
+        self.file.write(f"{row}\n")
+        self.rows += 1
+
+    def close(self):
+        if self.file is not None:
+            self.file.close()
+
+
+def capped():
+    counts = Counter()
+    return lambda name: counts.update([name]) or counts[name] <= 5000
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("make", [capped, lambda: by_a_running_maximum(["cat"])])
+def test_state_is_found_beside_an_open_log(way, make, tmp_path):
+    log, value = Parts(tmp_path, lambda path: path.open("w")), make()
+    source = Dataset.from_dict({"name": [*["cat"] * 120, *NAMES["name"]]})
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values(way, source, for_each_name(lambda name: log.add(name) or value(name)), 1)
+    log.close()
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("size", [1, 7, 40])
+@pytest.mark.parametrize("opener", [open, gzip.open])
+def test_a_log_in_numbered_parts_loses_no_row(way, size, opener, tmp_path):
+    log = Parts(tmp_path, lambda path: opener(path, "wt"))
+    count = 120 * size
+    found = values(way, numbers(count), lambda batch, _: {"x": [log.add(row) or row for row in batch["row"]]}, size)
+    log.close()
+    logged = set()
+    for path in tmp_path.glob("[0-9]*"):
+        with opener(path, "rt") as file:
+            logged.update(map(int, file))
+    assert found == sorted(logged) == list(range(count))
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize("notes_each_file", [False, True])
+def test_annotations_may_be_loaded_into_a_defaultdict_file_by_file(way, size, notes_each_file):
+    labels, loaded, last = defaultdict(list), set(), SimpleNamespace(file=-1)
+
+    def load(file):
+        for row in range(file * 50, file * 50 + 50):
+            labels[row].append(row % 3 + 1)
+
+    def total(row):
+        if notes_each_file and row // 50 not in loaded:
+            load(row // 50)
+            loaded.add(row // 50)
+        while not notes_each_file and last.file < row // 50:
+            last.file += 1
+            load(last.file)
+        return sum(labels[row])
+
+    found = values(way, numbers(300), lambda batch, _: {"x": list(map(total, batch["row"]))}, size)
+    assert found == [row % 3 + 1 for row in range(300)]
+
+
+def test_a_memo_keeps_its_order():
+    squares, given = {}, np.random.default_rng(0).integers(100, size=300).tolist()
+    prepare = Preprocessor(ANY, function=lambda batch, _: {"x": [squares.setdefault(*batch["row"] * 2)]})
+    for row in given:
+        prepare({"row": row})
+    assert list(squares) == list(dict.fromkeys(given))
