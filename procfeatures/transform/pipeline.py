@@ -136,17 +136,7 @@ class Pipeline:
 
     def _row_by_row(self, table: pa.Table, positions: np.ndarray, schema: Schema) -> Iterator[Chunk]:
         """Call a function on each row. Rows that come out alike make one chunk, which is much quicker to convert."""
-        waiting: list[HeldRow] = []
-        has_drawn = False
-
-        def finish_waiting(stop: int) -> Iterator[Chunk]:
-            if waiting:
-                span = slice(stop - len(waiting), stop)
-                yield from finish(span, joined(waiting))
-                waiting.clear()
-
-        def finish(span: slice, outcome: Outputs | Exception) -> Iterator[Chunk]:
-            nonlocal schema
+        for span, outcome, has_drawn in self._grouped_calls(table, positions):
             made = self._fitted(outcome, table[span], positions[span], schema)
             chunks: Iterable[Chunk]
             if isinstance(made, Chunk):
@@ -159,19 +149,27 @@ class Pipeline:
                 schema = chunk.schema
                 yield replace(chunk, has_drawn=has_drawn)
 
+    def _grouped_calls(
+        self, table: pa.Table, positions: np.ndarray
+    ) -> Iterator[tuple[slice, Outputs | Exception, bool]]:
+        """For each stretch of rows that come out alike: where it is, its outputs, and whether any row has drawn yet."""
+        waiting: list[HeldRow] = []
+        has_drawn = False
         for at in range(len(table)):
             span = slice(at, at + 1)
             with one_torch_thread():
                 outcome = self._call(table[span], positions[span])
                 row = held(outcome) if isinstance(outcome, Outputs) else None
             has_drawn = has_drawn or self._has_drawn(positions[span])
-            if row is None or (waiting and row.kind != waiting[0].kind):
-                yield from finish_waiting(at)
+            if waiting and (row is None or row.kind != waiting[0].kind):
+                yield slice(at - len(waiting), at), joined(waiting), has_drawn
+                waiting = []
             if row is None:
-                yield from finish(span, outcome)
+                yield span, outcome, has_drawn
             else:
                 waiting.append(row)
-        yield from finish_waiting(len(table))
+        if waiting:
+            yield slice(len(table) - len(waiting), len(table)), joined(waiting), has_drawn
 
     def attempt(self, table: pa.Table, positions: np.ndarray) -> None:
         """Process rows and discard the result, to see whether they crash the process."""

@@ -5,8 +5,10 @@ import functools
 import gzip
 import itertools
 import random
+import re
 import threading
 import time
+import traceback
 import tracemalloc
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -156,6 +158,14 @@ def mapped(way, source, function, **options):
     return processed.shuffle(seed=0, buffer_size=10) if way == "shuffled stream" else processed
 
 
+def error_in_epoch(processed, workers):
+    with pytest.raises(ProcFeaturesError) as caught:
+        list(DataLoader(processed, batch_size=None, num_workers=workers))
+    # The traceback holds the loader. Left to the garbage collector, it would wait 5 s for each worker.
+    traceback.clear_frames(caught.tb)
+    return str(caught.value)
+
+
 def for_each_name(value):
     return lambda batch, _: {"x": list(map(value, batch["name"]))}
 
@@ -205,14 +215,12 @@ def test_a_function_may_count_memoize_and_load_on_first_use(num_proc):
 def test_rare_state_is_found_while_rows_are_read(make, way, workers):
     source = NAMES if way == "lazy" else Dataset.from_dict({"name": [*["cat"] * 120, *NAMES["name"]]})
     processed = mapped(way, source, for_each_name(make(["cat"])))
-    with pytest.raises(ProcFeaturesError, match=r"Row \d+: The function remembers earlier batches"):
-        list(DataLoader(processed, batch_size=None, num_workers=workers))
+    assert re.search(r"Row \d+: The function remembers earlier batches", error_in_epoch(processed, workers))
 
 
 def test_the_threads_of_a_shuffled_stream_are_checked_in_a_worker():
     processed = mapped("shuffled stream", NAMES, for_each_name(by_setdefault(["cat"])))
-    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
-        list(DataLoader(processed, batch_size=None, num_workers=1))
+    assert "remembers earlier batches" in error_in_epoch(processed, workers=1)
 
 
 def test_a_refused_row_is_not_given_on_a_second_try():
@@ -518,8 +526,7 @@ LARGE = [np.zeros, torch.zeros, lambda size: torch.zeros(size).numpy(), lambda s
 def test_rare_state_is_found_beside_a_large_table(zeros, make):
     table, number = zeros(20_000_000), make(["cat"])
     lazy = mapped("lazy", NAMES, for_each_name(lambda name: number(name) + float(table[0])))
-    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
-        list(DataLoader(lazy, batch_size=None, num_workers=2))
+    assert "remembers earlier batches" in error_in_epoch(lazy, workers=2)
 
 
 @pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
