@@ -1,9 +1,17 @@
 """`GrownDicts`: the dicts that a function adds to, and which batches seem to find an earlier batch's entry in one."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from procfeatures.hashing.function_state import HeldState, Snapshot
+
+# A hit that follows a miss may be a rare duplicate, so this many of those are checked before we thin them out.
+_FIRST_CHECKED = 32
+# Checks may take this long, and then this share of the time that has passed.
+_FREE_SECONDS = 1.0
+_SHARE_OF_TIME = 0.02
 
 
 @dataclass
@@ -19,10 +27,33 @@ class GrownDicts:
 
     def __init__(self) -> None:
         self._by_id: dict[int, _Grown] = {}
-        self.hits = 0
+        self._hits = 0
+        self._hits_after_a_miss = 0
+        self._was_hit = False
+        self._started = time.monotonic()
+        self._seconds_in_checks = 0.0
 
     def note(self, state: HeldState, changes: Mapping[int, Snapshot], rows: int) -> bool:
-        """Note what a batch has changed. It is a hit if it has added fewer entries to some dict than it has rows."""
+        """Note what a batch has changed, and say whether to process it again without the earlier entries."""
+        was_hit = self._was_hit
+        self._was_hit = self._is_hit(state, changes, rows)
+        if not self._was_hit:
+            return False
+        self._hits += 1
+        is_due = self._hits > 1 and _is_power_of_two(self._hits)
+        if not was_hit:
+            self._hits_after_a_miss += 1
+            is_due |= self._hits_after_a_miss <= _FIRST_CHECKED or _is_power_of_two(self._hits_after_a_miss)
+        return is_due and self._seconds_in_checks < _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._started)
+
+    @contextmanager
+    def timing_a_check(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._seconds_in_checks += time.monotonic() - began
+
+    def _is_hit(self, state: HeldState, changes: Mapping[int, Snapshot], rows: int) -> bool:
+        """Whether a batch has added fewer entries to one of the dicts than it has rows."""
         sizes_before = {id(state.holders[number]): size for number, (size, _) in changes.items()}
         is_hit = False
         for key, grown in list(self._by_id.items()):
@@ -35,9 +66,12 @@ class GrownDicts:
             holder = state.holders[number]
             if isinstance(holder, dict) and len(holder) > size:
                 self._by_id.setdefault(id(holder), _Grown(holder, size, len(holder)))
-        self.hits += is_hit
         return is_hit
 
     def first_sizes(self, state: HeldState) -> dict[int, int]:
         found = enumerate(self._by_id.get(id(holder)) for holder in state.holders)
         return {number: grown.first_size for number, grown in found if grown is not None}
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number.bit_count() == 1

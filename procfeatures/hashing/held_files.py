@@ -1,42 +1,74 @@
-"""Keeping a function's files whole while it is tried from a state that it was never in.
+"""Keeping a function's files whole during calls whose changes to its variables are then undone.
 
-From another count, a function may close its log and start the next one, or one that it has already filled.
+Such a call may close a log and start another, or drop the oldest file of a cache. The function would not know it.
 """
 
+import io
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 
 from procfeatures.hashing import code
 
+# The clock that stamps files lags by up to this many seconds.
+_CLOCK_TICK = 0.01
 _thread = threading.local()
 
 
-@contextmanager
-def kept_open(values: Iterable[object]) -> Iterator[None]:
-    """A context in which `close` does nothing to the files and other libraries' writers among `values`."""
-    with ExitStack() as stack:
-        for value in values:
-            is_writer = hasattr(type(value), "close") and not code.is_user_code(type(value))
-            if is_writer and hasattr(value, "__dict__") and "close" not in vars(value):
-                vars(value)["close"] = lambda *_, **__: None
-                stack.callback(vars(value).pop, "close")
-        yield
+class StopTrial(BaseException):
+    """Ends a call that is about to harm a file. It is no `Exception`, so that the function does not catch it."""
 
 
-@contextmanager
-def before_overwriting(check: Callable[[str], None]) -> Iterator[None]:
-    """Call `check` with each path that this thread is about to truncate, remove or rename. It may raise."""
-    _install_hook()
-    outer = getattr(_thread, "check", None)
-    _thread.check = check
-    try:
-        yield
-    finally:
-        _thread.check = outer
+class HeldFiles:
+    """The open files and other libraries' writers among `values`, and the files that are now on disk."""
+
+    def __init__(self, values: Iterable[object]) -> None:
+        self._writers = list(filter(_is_writer, values))
+        #: For each file that a call has been allowed to write from its start: whether it was there before.
+        self._written: dict[str, bool] = {}
+        self._began = time.time()
+        time.sleep(_CLOCK_TICK)  # Every file that the calls make is then newer, also if native code makes it.
+
+    @contextmanager
+    def protected(self, may_overwrite: bool) -> Iterator[None]:
+        """A context in which the writers stay open, and this thread's call is stopped before it removes an older file.
+
+        Without `may_overwrite`, it is also stopped before it empties a file that no earlier call has written.
+        """
+        _install_hook()
+        with ExitStack() as stack:
+            stack.callback(setattr, _thread, "check", getattr(_thread, "check", None))
+            _thread.check = partial(self._check, may_overwrite)
+            for writer in self._writers:
+                if "close" not in vars(writer):
+                    # Having closed a pipe, a function would go on to wait for the process at its other end.
+                    is_pipe = isinstance(writer, io.IOBase) and not writer.closed and not writer.seekable()
+                    vars(writer)["close"] = _stop if is_pipe else lambda *_, **__: None
+                    stack.callback(vars(writer).pop, "close")
+            yield
+
+    def _check(self, may_overwrite: bool, path: str, is_removal: bool) -> None:
+        exists = os.path.isfile(path)
+        is_older = self._written.get(path, exists and os.path.getctime(path) < self._began)
+        if is_removal:
+            if is_older:
+                raise StopTrial
+        elif may_overwrite or path in self._written or not (exists and os.path.getsize(path)):
+            self._written[path] = is_older
+        else:
+            raise StopTrial
+
+
+def _is_writer(value: object) -> bool:
+    return hasattr(type(value), "close") and hasattr(value, "__dict__") and not code.is_user_code(type(value))
+
+
+def _stop() -> None:
+    raise StopTrial
 
 
 @cache
@@ -49,6 +81,6 @@ def _check_event(event: str, arguments: tuple) -> None:
         return
     if event == "open" and not arguments[2] & (os.O_TRUNC | os.O_EXCL):
         return
-    for path in arguments[: 2 if event == "os.rename" else 1]:
-        if isinstance(path, (str, bytes, os.PathLike)):
-            check(os.path.abspath(os.fsdecode(path)))
+    path = arguments[1] if event == "os.rename" else arguments[0]
+    if isinstance(path, (str, bytes, os.PathLike)):
+        check(os.path.abspath(os.fsdecode(path)), is_removal=event == "os.remove")

@@ -12,7 +12,6 @@ from numbers import Integral, Number
 from pathlib import PurePath
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from procfeatures.compat.memos import Memo
@@ -21,6 +20,7 @@ from procfeatures.hashing.function_state import MOST_ITEMS, Contents, HeldState,
 
 _SCALARS = (type(None), str, bytes, Number, np.generic, PurePath)
 _EXACT = (type(None), str, bytes, Integral, PurePath)
+_SAMPLED = 16
 _MOST_LEVELS = 3
 _MOST_NUMBERS = 4096
 
@@ -76,13 +76,13 @@ def with_stand_ins(state: HeldState, sizes: Mapping[int, int], after: Contents) 
         items = after[number]
         if isinstance(holder, set) and len(items) > size:
             known = state.first_members[number]
-            contents[number] = [item if item in known else stand_in(item) for item in items]
+            contents[number] = [item if item in known else _stand_in(item) for item in items]
         elif isinstance(holder, (list, deque)) and len(items) > size and _are_light(items[size:]):
-            contents[number] = [*items[:size], *map(stand_in, items[size:])]
+            contents[number] = [*items[:size], *map(_stand_in, items[size:])]
         elif isinstance(holder, dict):
             keys, values = keys_and_values(items)
-            if len(keys) > size and _are_light(values[size:]):
-                contents[number] = [*keys[:size], *map(stand_in, keys[size:]), *values]
+            if len(keys) > size and _are_light(_sample(values[size:])):
+                contents[number] = [*keys[:size], *map(_stand_in, keys[size:]), *values]
     return {number: items for number, items in contents.items() if any(isinstance(each, _StandIn) for each in items)}
 
 
@@ -98,25 +98,21 @@ def have_all_grown(state: HeldState, earlier: Contents) -> bool:
     return True
 
 
-def columns_kept(table: pa.Table, state: HeldState, sizes: Mapping[int, int], after: Contents) -> list[str]:
-    """The columns with a cell, such as a row's id, among the values that the dicts have gained since `sizes`."""
-    dicts = [number for number in sizes if isinstance(state.holders[number], dict)]
-    added = _leaves(value for number in dicts for value in keys_and_values(after[number])[1][sizes[number] :])
-    kept = {leaf for leaf in added if type(leaf) in _STAND_INS}
-    flat = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
-    return [name for name in flat if kept and not kept.isdisjoint(table[name].to_pylist())]
-
-
 def are_small_and_exact(items: list, size: int) -> bool:
     """Whether each value that a dict has gained since `size` is a few names or whole numbers.
 
     A table is not worth loading again, and a model's floats differ a little from batch to batch.
     """
-    for value in keys_and_values(items)[1][size:]:
+    for value in _sample(keys_and_values(items)[1][size:]):
         leaves = list(islice(_leaves([value]), _MOST_NUMBERS + 1))
         if len(leaves) > _MOST_NUMBERS or not all(isinstance(leaf, _EXACT) for leaf in leaves):
             return False
     return True
+
+
+def _sample(values: list) -> list:
+    """Some of a dict's values. They are usually alike, and a large memo holds millions of numbers."""
+    return values[:: len(values) // _SAMPLED + 1]
 
 
 def _leaves(values: Iterable[object], levels: int = _MOST_LEVELS) -> Iterator[object]:
@@ -166,7 +162,7 @@ _STAND_INS: dict[type, type] = {
 }
 
 
-def stand_in(value: object) -> object:
+def _stand_in(value: object) -> object:
     """A value of another type stays as it is."""
     plain = value.item() if isinstance(value, np.generic) else value
     return _STAND_INS[type(plain)](plain) if type(plain) in _STAND_INS else value

@@ -29,7 +29,6 @@ from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.base import TEXT_BATCH, Outputs, Portable, encode_output, length_of
 from procfeatures.transform.function_hooks import AudioLengthHook, ImageFastPathHook, with_hook
 from procfeatures.transform.state_guard import StateGuard
-from procfeatures.transform.state_trials import Edit
 from procfeatures.transform.user_code import UserCode
 
 
@@ -55,10 +54,8 @@ class FunctionCall(Portable):
     def __getstate__(self) -> bytes:
         return Portable.__getstate__(self._without_hook())
 
-    def __call__(self, table: pa.Table, edit: Edit | None = None) -> Outputs:
+    def __call__(self, table: pa.Table) -> Outputs:
         batch = _Batch(self.inputs, table)
-        if edit is not None:
-            edit(batch)
         calls = self._audio_hook.calls
         result = self.code.run(batch, self._hooked_processor)
         self._check_vocabulary()

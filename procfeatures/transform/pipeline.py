@@ -39,7 +39,8 @@ from procfeatures.sources import Source, Split
 from procfeatures.transform.base import Outputs, Transform
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.held_rows import HeldRow, held, joined
-from procfeatures.transform.state_guard import FailedCheck
+from procfeatures.transform.state_guard import Remembers
+from procfeatures.transform.user_code import REMEMBERS
 
 #: The most output to hold in memory, and to write, in one piece.
 CHUNK_BYTES = 8 << 20
@@ -260,8 +261,8 @@ class Pipeline:
         place = None if self.seed is None else (self.split, int(positions[0]))
         try:
             return self.transform.guard.run(self.transform, table, place)
-        except FailedCheck as error:
-            raise ProcFeaturesError(f"{self.where(positions)}: {error}") from None
+        except Remembers:
+            raise ProcFeaturesError(f"{self.where(positions)}: {REMEMBERS}") from None
 
     def _seeded_call(self, table: pa.Table, positions: np.ndarray, seed: int) -> Outputs:
         code = self.transform.code

@@ -7,8 +7,8 @@ have given other outputs. It does so by processing a batch again when that batch
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import pyarrow as pa
@@ -20,25 +20,17 @@ from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.function_state import HeldState, Snapshot
 from procfeatures.sources import Split
 from procfeatures.transform.base import Outputs
-from procfeatures.transform.state_trials import Call, StateTrials, WriteBlocked
-from procfeatures.transform.user_code import REMEMBERS, UserCode
+from procfeatures.transform.state_trials import Call, StateTrials
+from procfeatures.transform.user_code import UserCode
 
 # Passing a check takes about ten batches. A counter changes on every call, so most changes must go unchecked.
 _CHECKED_CHANGES = frozenset({1, 100, 10_000, 1_000_000})
 # In each holder, changes to this many sets of places are counted apart, so that a counter hides no other variable.
 _MOST_KINDS = 4
-# Of the batches that seem to find an earlier batch's entry in a dict, these are processed again without that entry.
-_CHECKED_HITS = frozenset(2**power for power in range(1, 32))
-
-_WRITES_SHARED_MEMORY = (
-    "The function changes its own variables and also writes to shared memory or a mapped file. We cannot undo such a "
-    "write, so we cannot test whether the function's outputs depend on earlier batches. Keep all of its state, such as "
-    "counts and which rows are done, in the shared arrays, or return the values as columns."
-)
 
 
-class FailedCheck(ProcFeaturesError):
-    """The function remembers earlier batches, or cannot be tested for that."""
+class Remembers(ProcFeaturesError):
+    """The function failed a check."""
 
 
 class StateGuard:
@@ -51,7 +43,7 @@ class StateGuard:
         #: For each holder: how often each set of its places has changed.
         self._counts: dict[int, Counter[tuple[int, ...]]] = {}
         self._previous: pa.Table | None = None
-        self._refusal: str | None = None
+        self._has_refused = False
 
     def run(self, call: Call, table: pa.Table, place: tuple[Split, int] | None) -> Outputs:
         """Process a batch, and check it if it changes the state. Once a check has failed, every call raises.
@@ -72,18 +64,10 @@ class StateGuard:
                 if place is not None:
                     self._code.effects.add_changes(changes, *place)
         is_setting_up = place is not None and self._state is None
-        if not (is_setting_up or self._refusal):
-            trials = partial(StateTrials, call, self._code, table, state, changes)
-            dicts = self._code.grown_dicts
-            is_hit = dicts.note(state, changes, len(table))
-            if changes and _may_check() and self._is_due(state, changes):
-                # Going back to the batch before would undo what the main thread changes meanwhile.
-                previous = self._previous if is_main_thread() else None
-                self._check(state, lambda copies: trials(copies).remembers(previous))
-            if is_hit and dicts.hits in _CHECKED_HITS and _may_check() and not self._refusal:
-                self._check(state, lambda copies: trials(copies).depends_on_entries(dicts.first_sizes(state)))
-        if self._refusal:
-            raise FailedCheck(self._refusal)
+        if not (is_setting_up or self._has_refused):
+            self._has_refused = self._fails_a_check(call, table, state, changes)
+        if self._has_refused:
+            raise Remembers
         if self._state is None:
             # A first call may have made more containers. It also had no batch before it, so the counts start again.
             self._state = self._watch() if changes else state
@@ -98,18 +82,23 @@ class StateGuard:
     def _watch(self) -> HeldState:
         # A tokenizer notes which warnings it has given. That affects no output, so it needs no batches to be repeated.
         warnings = [attributes.get("deprecation_warnings") for attributes in self._attributes]
-        return HeldState([self._code.function, *self._attributes], unwatched=warnings)
+        state = HeldState([self._code.function, *self._attributes], unwatched=warnings)
+        self._code.large_arrays.note(state.reachable())
+        return state
 
-    def _check(self, state: HeldState, remembers: Callable[[bool], bool]) -> None:
-        """Run some trials. Large arrays are copied for them only if the function turns out to write to one."""
-        with self._code.turns().alone(), keep_random_state(self._code.captured.generators):
-            for copies_large_arrays in (False, True):
-                with suppress(WriteBlocked):
-                    self._refusal = REMEMBERS if remembers(copies_large_arrays) else None
-                    break
-            else:
-                self._refusal = _WRITES_SHARED_MEMORY
-            state.changes()
+    def _fails_a_check(self, call: Call, table: pa.Table, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
+        trials = partial(StateTrials, call, self._code, table, state)
+        dicts = self._code.grown_dicts
+        if changes and _may_check() and self._is_due(state, changes):
+            # Going back to the batch before would undo what the main thread changes meanwhile.
+            previous = self._previous if is_main_thread() else None
+            with self._code.turns().alone(), keep_random_state(self._code.captured.generators):
+                if trials().remembers(changes, previous):
+                    return True
+        if not (dicts.note(state, changes, len(table)) and _may_check()):
+            return False
+        with dicts.timing_a_check(), self._code.turns().alone(), keep_random_state(self._code.captured.generators):
+            return trials().depends_on_entries(dicts.first_sizes(state))
 
     def _is_due(self, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
         is_due = False

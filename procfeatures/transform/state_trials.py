@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -15,7 +14,7 @@ from procfeatures.hashing import state_changes
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.function_state import Contents, HeldState, Snapshot
 from procfeatures.hashing.held_arrays import HeldArrays
-from procfeatures.hashing.held_files import before_overwriting, kept_open
+from procfeatures.hashing.held_files import HeldFiles, StopTrial
 from procfeatures.hashing.objects import digest_table
 from procfeatures.hashing.repeats import repeats
 from procfeatures.transform.base import Outputs
@@ -24,16 +23,7 @@ from procfeatures.transform.user_code import UserCode
 # 0 is left out, because a function may take it for its first call and start a file again.
 _OTHER_COUNTS = (1, 1_000_003)
 
-#: Changes a batch before the function gets it.
-Edit = Callable[[MutableMapping], None]
-
-
-class Call(Protocol):
-    def __call__(self, table: pa.Table, edit: Edit | None = None) -> Outputs: ...
-
-
-class WriteBlocked(Exception):
-    """A trial could not finish, because the function writes to an array that was made read-only for it."""
+Call = Callable[[pa.Table], Outputs]
 
 
 class _Outcome(NamedTuple):
@@ -48,137 +38,111 @@ _Trial = Callable[[], tuple[_Outcome, _Outcome]]
 
 
 class StateTrials:
-    """Processes `table` again from other states. `changes` are what it has just changed, as that was before."""
+    """Processes `table` again from other states, right after the function has processed it. Every call is undone."""
 
-    def __init__(
-        self,
-        call: Call,
-        code: UserCode,
-        table: pa.Table,
-        state: HeldState,
-        changes: Mapping[int, Snapshot],
-        copies_large_arrays: bool,
-    ) -> None:
+    def __init__(self, call: Call, code: UserCode, table: pa.Table, state: HeldState) -> None:
         self._call = call
         self._code = code
         self._table = table
         self._state = state
-        self._changes = changes
-        self._after = state.contents(changes)
-        self._arrays = HeldArrays(state.reachable(), copies_large_arrays)
-        #: The files that these trials have made, or that the function also overwrites from its real state.
-        self._scratch_files: set[str] = set()
+        self._held = list(state.reachable())
+        self._arrays = HeldArrays(self._held, code.large_arrays)
+        self._files = HeldFiles(self._held)
 
-    def remembers(self, previous: pa.Table | None) -> bool:
-        """Memos, counters and logs pass every trial. `previous` is the batch that came just before, if it is known."""
-        usual = self._real_outcome(self._table)
-        again = self._state.contents(self._changes)
+    def remembers(self, changes: Mapping[int, Snapshot], previous: pa.Table | None) -> bool:
+        """Whether the batch's changes can reach the outputs. Memos, counters and logs pass every trial.
+
+        `changes` are the holders as they were before the batch, and `previous` is the batch before, if it is known.
+        """
+        after = self._state.contents(changes)
+        with self._undoing({}):
+            usual = self._outcome(self._table)
+            again = self._state.contents(changes)
+            repeated = self._outcome(self._table)
         # A running count, or a cap on the rows of each class.
-        others = [state_changes.with_counts_at(count, self._state, self._after, again) for count in _OTHER_COUNTS]
-        if any(self._differs_from(usual, contents) for contents in others if contents):
+        others = [state_changes.with_counts_at(count, self._state, after, again) for count in _OTHER_COUNTS]
+        if any(self._differs_from(usual, partial(self._with_counts, counts)) for counts in others if counts):
             return True
         # Numbering, as with `ids.setdefault(name, len(ids))`, or a set of seen texts.
-        sizes = {number: size for number, (size, _) in self._changes.items()}
-        stand_ins = state_changes.with_stand_ins(self._state, sizes, self._after)
-        if stand_ins and self._differs_from(usual, stand_ins, must_grow=True):
+        sizes = {number: size for number, (size, _) in changes.items()}
+        stand_ins = state_changes.with_stand_ins(self._state, sizes, after)
+        if stand_ins and self._differs_from(usual, partial(self._with_stand_ins, stand_ins)):
             return True
-        # A dict of first occurrences, as with `seen.setdefault(text, row_id) != row_id`. Given ids that equal nothing
-        # else, the function takes each row for a duplicate of itself, unless it has to add the row's entry again.
-        for name in state_changes.columns_kept(self._table, self._state, sizes, self._after) if stand_ins else ():
-            edit = partial(_with_stand_in_cells, name)
-            if self._differs_from(self._with({}, edit=edit), stand_ins, must_grow=True, edit=edit):
-                return True
         # Anything else that each call moves on, such as a buffer of left-over tokens.
-        if _differing(usual, self._real_outcome(self._table)) and _always_differs(self._twice):
+        if _differing(usual, repeated) and _always_differs(self._twice):
             return True
         # A running maximum, or a setting that a rare row leaves behind.
-        return previous is not None and self._changes_earlier_outputs(previous)
+        return previous is not None and self._changes_earlier_outputs(previous, changes, after)
 
     def depends_on_entries(self, first_sizes: Mapping[int, int]) -> bool:
         """Whether the outputs change without the entries that some dicts have gained since they had these sizes.
 
-        They do if the keys leave out something that the values depend on, as with `first.setdefault(text, row_id)`.
+        They do if the keys leave out something that the values depend on, as when finding duplicates with
+        `seen.setdefault(text, row_id) != row_id`.
         """
         after = self._state.contents(first_sizes)
         sizes = {at: size for at, size in first_sizes.items() if state_changes.are_small_and_exact(after[at], size)}
         stand_ins = state_changes.with_stand_ins(self._state, sizes, after)
-        return bool(stand_ins) and self._differs_from(self._real_outcome(self._table), stand_ins, must_grow=True)
+        return bool(stand_ins) and self._differs_from(self._usual(), partial(self._with_stand_ins, stand_ins))
 
-    def _differs_from(
-        self, usual: _Outcome, contents: Contents, must_grow: bool = False, edit: Edit | None = None
-    ) -> bool:
-        other = partial(self._with, contents, must_grow, edit)
-        return bool(_differing(usual, other())) and _always_differs(lambda: (self._with({}, edit=edit), other()))
+    def _differs_from(self, usual: _Outcome, other: Callable[[], _Outcome]) -> bool:
+        return bool(_differing(usual, other())) and _always_differs(lambda: (self._usual(), other()))
 
-    def _with(self, contents: Contents, must_grow: bool = False, edit: Edit | None = None) -> _Outcome:
-        with self._undoing(self._after | contents):
-            outcome = self._outcome(self._table, edit)
+    def _usual(self) -> _Outcome:
+        with self._undoing({}):
+            return self._outcome(self._table)
+
+    def _with_counts(self, counts: Contents) -> _Outcome:
+        # From an earlier count, a function might start a file again that it has already filled.
+        with self._undoing(counts, may_overwrite=False):
+            return self._outcome(self._table)
+
+    def _with_stand_ins(self, stand_ins: Contents) -> _Outcome:
+        with self._undoing(stand_ins):
+            outcome = self._outcome(self._table)
             # A function that fills a table only once does not add its entries again, and then lacks them.
-            lacks_entries = must_grow and not state_changes.have_all_grown(self._state, contents)
-        return _Outcome({}) if lacks_entries else outcome
+            return outcome if state_changes.have_all_grown(self._state, stand_ins) else _Outcome({})
 
     def _twice(self) -> tuple[_Outcome, _Outcome]:
-        with self._undoing(self._after):
+        with self._undoing({}):
             return self._outcome(self._table), self._outcome(self._table)
 
-    def _changes_earlier_outputs(self, previous: pa.Table) -> bool:
-        before = state_changes.earlier_contents(self._state, self._changes, self._after)
-        if before is None:
-            return False
+    def _changes_earlier_outputs(self, previous: pa.Table, changes: Mapping[int, Snapshot], after: Contents) -> bool:
+        before = state_changes.earlier_contents(self._state, changes, after)
         # We do not know what the arrays held before the batch, and a container may be an index into them.
-        if self._arrays.may_change and not state_changes.are_variables(self._state, before, self._after):
+        if before is None or (self._arrays.may_change and not state_changes.are_variables(self._state, before, after)):
             return False
 
         def around_the_batch() -> tuple[_Outcome, _Outcome]:
-            with self._undoing(before, from_first_values=False):
+            with arrays.unchanged(), self._state.holding(before), self._files.protected(may_overwrite=False):
                 without = self._outcome(previous)
                 self._outcome(self._table)
                 return without, self._outcome(previous)
 
-        # What we cannot put back, such as a model's adapter, must be as the batch before left it, and in the end as
+        # What `before` leaves out, such as a model's adapter, must be as the batch before left it, and in the end as
         # this batch leaves it.
-        self._real_outcome(previous)
-        try:
-            return _always_differs(around_the_batch)
-        finally:
-            self._real_outcome(self._table)
+        with self._undoing({}):
+            self._outcome(previous)
+            arrays = HeldArrays(self._held, self._code.large_arrays)
+            differs = _always_differs(around_the_batch)
+            self._outcome(self._table)
+        return differs
 
     @contextmanager
-    def _undoing(self, contents: Contents, from_first_values: bool = True) -> Iterator[None]:
+    def _undoing(self, contents: Contents, may_overwrite: bool = True) -> Iterator[None]:
         """Put `contents` in their holders, and leave the holders, arrays and files as they were."""
-        with (
-            self._arrays.unchanged(from_first_values),
-            self._state.holding(contents),
-            kept_open(self._state.reachable()),
-            before_overwriting(self._check_is_scratch),
-        ):
+        with self._arrays.unchanged(), self._state.holding(contents), self._files.protected(may_overwrite):
             yield
 
-    def _check_is_scratch(self, path: str) -> None:
-        if path not in self._scratch_files and os.path.isfile(path):
-            raise PermissionError(f"procfeatures is trying the function from another state, which must spare {path}")
-        self._scratch_files.add(path)
-
-    def _real_outcome(self, table: pa.Table) -> _Outcome:
-        """Call the function from its real state. Nothing that it does is undone."""
-        with before_overwriting(self._scratch_files.add):
-            return self._outcome(table)
-
-    def _outcome(self, table: pa.Table, edit: Edit | None = None) -> _Outcome:
+    def _outcome(self, table: pa.Table) -> _Outcome:
         seed_all(0)
         self._code.seed(0)
         try:
-            columns = self._call(table, edit).encoded().columns
-        except Exception as error:
-            if self._arrays.has_blocked(error):
-                raise WriteBlocked from error
+            columns = self._call(table).encoded().columns
+        except (Exception, StopTrial):
             return _Outcome({})
         digests = {name: digest_table(pa.table([array], [name])) for name, (array, _) in columns.items()}
         return _Outcome(digests, None if is_main_thread() else next_draws())
-
-
-def _with_stand_in_cells(name: str, batch: MutableMapping) -> None:
-    batch[name] = list(map(state_changes.stand_in, batch[name]))
 
 
 def _differing(first: _Outcome, second: _Outcome) -> set[str]:

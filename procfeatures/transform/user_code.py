@@ -12,6 +12,7 @@ import torch.utils.data
 
 from procfeatures.compat.global_state import reseed
 from procfeatures.hashing.grown_dicts import GrownDicts
+from procfeatures.hashing.held_arrays import LargeArrays
 from procfeatures.hashing.objects import Captured, captured_by
 from procfeatures.hashing.opened_files import Opened, files_opened
 from procfeatures.sources import Split
@@ -48,6 +49,7 @@ class UserCode:
         self.function = function
         self.effects = Effects()
         self.grown_dicts = GrownDicts()
+        self.large_arrays = LargeArrays()
         self._worker_seed: int | None = None
         self._turns: dict[int, Turns] = {}
 

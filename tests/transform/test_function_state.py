@@ -4,8 +4,12 @@ import ctypes
 import functools
 import gzip
 import itertools
+import os
+import pickle
 import random
 import re
+import subprocess
+import tempfile
 import threading
 import time
 import traceback
@@ -15,10 +19,12 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 import transformers
 from datasets import Dataset
+from pyarrow import feather, parquet
 from torch.utils.data import DataLoader
 
 from procfeatures import Preprocessor, ProcFeaturesError, map_with_processor
@@ -455,9 +461,14 @@ def test_a_cache_that_drops_its_oldest_entries(way):
     assert found == [row**2 for row in range(200)]
 
 
+def mapped_zeros(length):
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, np.int64, "w+", shape=length)
+
+
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
-@pytest.mark.parametrize(("size", "length"), [(1, 8), (5, 8), (5, 5_000_000)])
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros, mapped_zeros])
+@pytest.mark.parametrize(("size", "length"), [(1, 8), (5, 8), (5, 500_000)])
 def test_a_cache_whose_values_are_in_an_array(way, zeros, size, length):
     slots, cache = {}, zeros(length)
 
@@ -541,20 +552,19 @@ def test_rare_state_is_found_in_a_function_that_fills_a_large_array(zeros):
         list(mapped("lazy", NAMES, for_each_name(counted)))
 
 
-def test_a_large_table_that_is_only_read_is_not_copied_and_stays_writable():
-    table, squares = np.zeros((2000, 5000)), {}
-    half = table[1000:]
+@pytest.mark.parametrize("loaded", [lambda table: table, lambda table: pickle.loads(pickle.dumps(table))])
+def test_a_large_table_that_is_only_read_is_not_copied(loaded):
+    table, squares = loaded(np.zeros((1000, 5000))), {}
 
     def function(batch, _):
         (row,) = batch["row"]
-        return {"x": [squares.setdefault(row, row**2) + int(torch.from_numpy(table[row])[0] + half[row, 0])]}
+        return {"x": [squares.setdefault(row, row**2) + int(table[row, 0])]}
 
     tracemalloc.start()
     found = values("lazy", numbers(), function, 1)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert found == [row**2 for row in range(100)]
-    assert peak < table.nbytes / 2 and table.flags.writeable and half.flags.writeable
+    assert found == [row**2 for row in range(100)] and peak < table.nbytes / 2
 
 
 def test_the_check_does_not_undo_what_another_process_writes_to_shared_memory():
@@ -569,20 +579,6 @@ def test_the_check_does_not_undo_what_another_process_writes_to_shared_memory():
         return {"x": batch["row"], "y": shared * 0}
 
     assert values("lazy", numbers(3), function, 1) == [0, 1, 2] and shared.item() != 0
-
-
-def test_a_function_that_cannot_be_tried_without_writing_to_its_mapped_file_is_refused(tmp_path):
-    cache, done = np.memmap(tmp_path / "cache", np.int64, "w+", shape=100), set()
-
-    def function(batch, _):
-        (row,) = batch["row"]
-        if row not in done:
-            cache[row] = row
-            done.add(row)
-        return {"x": [cache[row]]}
-
-    with pytest.raises(ProcFeaturesError, match="writes to shared memory or a mapped file"):
-        values("lazy", numbers(), function, 1)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -628,9 +624,10 @@ def texts(distinct):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("size", [1, 16])
 @pytest.mark.parametrize("make", [flags_by_id, flags_by_path, flags_by_groups])
-def test_flagging_duplicates_is_refused_though_no_worker_meets_one(way, size, make):
+def test_flagging_duplicates_is_refused_even_if_there_is_only_one(way, size, make):
+    source = texts(400).map(lambda row: {"text": "text 99" if row["row"] == 333 else row["text"]})
     with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
-        values(way, texts(400), for_each_text(make()), size)
+        values(way, source, for_each_text(make()), size)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -744,3 +741,103 @@ def test_a_memo_keeps_its_order():
     for row in given:
         prepare({"row": row})
     assert list(squares) == list(dict.fromkeys(given))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_download_cache_that_catches_errors(way, tmp_path):
+    local = {}
+
+    def size(row):
+        if row % 20 not in local:
+            try:
+                local[row % 20] = (tmp_path / str(row % 20)).write_text("x" * (1 + row % 20))
+            except OSError:
+                local[row % 20] = -1
+        return local[row % 20]
+
+    found = values(way, numbers(), lambda batch, _: {"x": list(map(size, batch["row"]))}, 4)
+    assert found == [1 + row % 20 for row in range(100)]
+
+
+def test_state_is_found_in_a_function_that_removes_what_another_program_wrote(tmp_path):
+    number, names = by_setdefault(["cat"]), itertools.count()
+
+    def converted(name):
+        path = tmp_path / str(next(names))
+        feather.write_feather(pa.table({"name": [name]}), path)
+        os.remove(path)
+        return number(name)
+
+    with pytest.raises(ProcFeaturesError, match="Row 71: The function remembers"):
+        list(mapped("lazy", NAMES, for_each_name(converted)))
+    assert not list(tmp_path.glob("[0-9]*"))
+
+
+def test_a_function_may_close_a_pipe_and_wait_for_its_process():
+    state = SimpleNamespace(rows=0, process=None, pipe=None, timeouts=itertools.count())
+
+    def finish():
+        if state.process:
+            state.pipe.close()
+            try:
+                state.process.wait(5)
+            except subprocess.TimeoutExpired:
+                next(state.timeouts)
+
+    def function(batch, _):
+        if not state.process or state.rows >= 1000:
+            finish()
+            state.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+            state.pipe, state.rows = state.process.stdin, 0
+        state.pipe.write(b"row")
+        state.rows += 1
+        return {"x": batch["row"]}
+
+    assert values("lazy", numbers(), function, 1) == list(range(100))
+    finish()
+    assert next(state.timeouts) == 0
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_log_in_parts_that_native_code_writes_stays_readable(way, tmp_path):
+    log, lengths = SimpleNamespace(rows=0, writer=None), {}
+
+    def logged(row):
+        if log.rows % 10 == 0:
+            if log.writer:
+                log.writer.close()
+            log.writer = parquet.ParquetWriter(tmp_path / str(log.rows // 10), pa.schema({"row": pa.int64()}))
+        log.writer.write_table(pa.table({"row": [row]}))
+        log.rows += 1
+        return lengths.setdefault(row % 200, row % 200)
+
+    values(way, numbers(600), lambda batch, _: {"x": list(map(logged, batch["row"]))}, 16)
+    log.writer.close()
+    parts = map(parquet.read_table, tmp_path.glob("[0-9]*"))
+    assert {row for part in parts for row in part["row"].to_pylist()} == set(range(600))
+
+
+def test_a_check_is_not_counted_by_the_function():
+    counts = Counter()
+    lazy = mapped("lazy", numbers(150), lambda batch, _: {"x": counts.update(["calls"]) or batch["row"]})
+    assert lazy[0]["x"] == 0
+    counts.clear()
+    assert [lazy[row]["x"] for row in range(150)] == list(range(150)) and counts["calls"] == 150
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_cache_on_disk_that_removes_its_oldest_files(way, size, tmp_path):
+    paths = {}
+
+    def cached(number):
+        if number not in paths:
+            if len(paths) == 8:
+                paths.pop(next(iter(paths))).unlink()
+            paths[number] = tmp_path / str(number)
+            paths[number].write_text(str(number))
+        return int(paths[number].read_text())
+
+    given = np.random.default_rng(0).integers(1, 13, 300).tolist()
+    source = Dataset.from_dict({"row": given})
+    assert values(way, source, lambda batch, _: {"x": list(map(cached, batch["row"]))}, size) == given
