@@ -20,6 +20,8 @@ class _Grown:
     #: Its size before the function's first entry, and after the function's latest call.
     first_size: int
     size: int
+    #: A dict that only one call has added to holds settings or a table, and is left alone.
+    has_grown_again: bool = False
 
 
 class GrownDicts:
@@ -46,6 +48,12 @@ class GrownDicts:
             is_due |= self._hits_after_a_miss <= _FIRST_CHECKED or _is_power_of_two(self._hits_after_a_miss)
         return is_due and self._seconds_in_checks < _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._started)
 
+    def note_first_call(self, state: HeldState, changes: Mapping[int, Snapshot], rows: int) -> None:
+        """A first call that adds more entries than it has rows is loading a table, whose entries must stay."""
+        dicts = [(state.holders[at], size) for at, (size, _) in changes.items()]
+        if all(len(holder) - size <= rows for holder, size in dicts if isinstance(holder, dict)):
+            self._is_hit(state, changes, rows)
+
     @contextmanager
     def timing_a_check(self) -> Iterator[None]:
         began = time.monotonic()
@@ -60,7 +68,9 @@ class GrownDicts:
             if sizes_before.get(key, len(grown.entries)) != grown.size:
                 self._by_id.pop(key, None)  # Other code has changed it, so we cannot tell whose the entries are.
                 continue
-            is_hit |= len(grown.entries) - grown.size < rows
+            added = len(grown.entries) - grown.size
+            grown.has_grown_again |= added > 0
+            is_hit |= grown.has_grown_again and added < rows
             grown.size = len(grown.entries)
         for number, (size, _) in changes.items():
             holder = state.holders[number]
@@ -69,8 +79,9 @@ class GrownDicts:
         return is_hit
 
     def first_sizes(self, state: HeldState) -> dict[int, int]:
+        """For each dict to check, by its number among the holders: its size before the function's first entry."""
         found = enumerate(self._by_id.get(id(holder)) for holder in state.holders)
-        return {number: grown.first_size for number, grown in found if grown is not None}
+        return {number: grown.first_size for number, grown in found if grown and grown.has_grown_again}
 
 
 def _is_power_of_two(number: int) -> bool:

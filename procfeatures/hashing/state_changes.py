@@ -21,6 +21,8 @@ from procfeatures.hashing.function_state import MOST_ITEMS, Contents, HeldState,
 _SCALARS = (type(None), str, bytes, Number, np.generic, PurePath)
 _EXACT = (type(None), str, bytes, Integral, PurePath)
 _SAMPLED = 16
+# A batch that changes more lists than this is filling a table, such as one with the boxes of each image.
+_MOST_LISTS = 16
 _MOST_LEVELS = 3
 _MOST_NUMBERS = 4096
 
@@ -71,13 +73,14 @@ def _has_risen(old: object, new: object) -> bool:
 def with_stand_ins(state: HeldState, sizes: Mapping[int, int], after: Contents) -> Contents:
     """The containers that have grown from `sizes`, as if they had gained other keys. The function must add its own."""
     contents: Contents = {}
+    has_few_lists = sum(isinstance(state.holders[number], list) for number in sizes) <= _MOST_LISTS
     for number, size in sizes.items():
         holder = state.holders[number]
         items = after[number]
         if isinstance(holder, set) and len(items) > size:
             known = state.first_members[number]
             contents[number] = [item if item in known else _stand_in(item) for item in items]
-        elif isinstance(holder, (list, deque)) and len(items) > size and _are_light(items[size:]):
+        elif isinstance(holder, (list, deque)) and len(items) > size and has_few_lists and _are_light(items[size:]):
             contents[number] = [*items[:size], *map(_stand_in, items[size:])]
         elif isinstance(holder, dict):
             keys, values = keys_and_values(items)

@@ -63,8 +63,9 @@ class StateGuard:
                 changes = state.changes()
                 if place is not None:
                     self._code.effects.add_changes(changes, *place)
-        is_setting_up = place is not None and self._state is None
-        if not (is_setting_up or self._has_refused):
+        if place is not None and self._state is None:
+            self._code.grown_dicts.note_first_call(state, changes, len(table))
+        elif not self._has_refused:
             self._has_refused = self._fails_a_check(call, table, state, changes)
         if self._has_refused:
             raise Remembers

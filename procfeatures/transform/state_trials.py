@@ -15,6 +15,7 @@ from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.function_state import Contents, HeldState, Snapshot
 from procfeatures.hashing.held_arrays import HeldArrays
 from procfeatures.hashing.held_files import HeldFiles, StopTrial
+from procfeatures.hashing.held_lists import HeldLists
 from procfeatures.hashing.objects import digest_table
 from procfeatures.hashing.repeats import repeats
 from procfeatures.transform.base import Outputs
@@ -48,6 +49,9 @@ class StateTrials:
         self._held = list(state.reachable())
         self._arrays = HeldArrays(self._held, code.large_arrays)
         self._files = HeldFiles(self._held)
+        self._lists = HeldLists(self._held)
+        #: The ids of the lists that the function appends to when it gets the same batch again.
+        self._logs: set[int] = set()
 
     def remembers(self, changes: Mapping[int, Snapshot], previous: pa.Table | None) -> bool:
         """Whether the batch's changes can reach the outputs. Memos, counters and logs pass every trial.
@@ -58,6 +62,7 @@ class StateTrials:
         with self._undoing({}):
             usual = self._outcome(self._table)
             again = self._state.contents(changes)
+            self._logs = self._lists.grown()
             repeated = self._outcome(self._table)
         # A running count, or a cap on the rows of each class.
         others = [state_changes.with_counts_at(count, self._state, after, again) for count in _OTHER_COUNTS]
@@ -86,11 +91,18 @@ class StateTrials:
         return bool(stand_ins) and self._differs_from(self._usual(), partial(self._with_stand_ins, stand_ins))
 
     def _differs_from(self, usual: _Outcome, other: Callable[[], _Outcome]) -> bool:
-        return bool(_differing(usual, other())) and _always_differs(lambda: (self._usual(), other()))
+        if not _differing(usual, other()):
+            return False
+        if _always_differs(lambda: (self._usual(), other())):
+            return True
+        # If the usual outputs have changed for good, the trial has reached some state that we cannot put back.
+        return _always_differs(lambda: (self._usual(), usual))
 
     def _usual(self) -> _Outcome:
         with self._undoing({}):
-            return self._outcome(self._table)
+            outcome = self._outcome(self._table)
+            self._logs = self._lists.grown()
+        return outcome
 
     def _with_counts(self, counts: Contents) -> _Outcome:
         # From an earlier count, a function might start a file again that it has already filled.
@@ -101,7 +113,10 @@ class StateTrials:
         with self._undoing(stand_ins):
             outcome = self._outcome(self._table)
             # A function that fills a table only once does not add its entries again, and then lacks them.
-            return outcome if state_changes.have_all_grown(self._state, stand_ins) else _Outcome({})
+            lacks_entries = not state_changes.have_all_grown(self._state, stand_ins)
+            # One that notes which files it has loaded now loads them again, and then has their entries twice.
+            loads_again = self._lists.grown() - self._logs - {id(self._state.holders[at]) for at in stand_ins}
+        return _Outcome({}) if lacks_entries or loads_again else outcome
 
     def _twice(self) -> tuple[_Outcome, _Outcome]:
         with self._undoing({}):
@@ -131,7 +146,12 @@ class StateTrials:
     @contextmanager
     def _undoing(self, contents: Contents, may_overwrite: bool = True) -> Iterator[None]:
         """Put `contents` in their holders, and leave the holders, arrays and files as they were."""
-        with self._arrays.unchanged(), self._state.holding(contents), self._files.protected(may_overwrite):
+        with (
+            self._arrays.unchanged(),
+            self._lists.unchanged(),
+            self._state.holding(contents),
+            self._files.protected(may_overwrite),
+        ):
             yield
 
     def _outcome(self, table: pa.Table) -> _Outcome:

@@ -841,3 +841,48 @@ def test_a_cache_on_disk_that_removes_its_oldest_files(way, size, tmp_path):
     given = np.random.default_rng(0).integers(1, 13, 300).tolist()
     source = Dataset.from_dict({"row": given})
     assert values(way, source, lambda batch, _: {"x": list(map(cached, batch["row"]))}, size) == given
+
+
+class Annotations:
+    """Loads each file's boxes when one of its rows is first seen. Loading a file twice would double them."""
+
+    def __init__(self, boxes, make_box):
+        self.boxes, self.make_box, self.loaded = boxes, make_box, {}
+
+    def __call__(self, batch, _):
+        for file in {row // 300 for row in batch["row"]} - self.loaded.keys():
+            for row in range(file * 300, file * 300 + 300):
+                self.boxes[row].append(self.make_box())
+            self.loaded[file] = True
+        return {"x": [len(self.boxes[row]) for row in batch["row"]]}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("make_box", [int, float, object])
+def test_annotations_are_not_loaded_twice(way, make_box):
+    assert values(way, numbers(1200), Annotations(defaultdict(list), make_box), 16) == [1] * 1200
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_annotations_are_not_loaded_twice_into_lists_that_were_made_beforehand(way):
+    function = Annotations({row: [] for row in range(1200)}, float)
+    assert values(way, numbers(1200), function, 16) == [1] * 1200
+
+
+def test_a_worker_finds_duplicates_of_the_rows_that_the_probe_has_seen():
+    processed = mapped("stream", texts(390), for_each_text(flags_by_id()), batch_size=16)
+    assert "remembers earlier batches" in error_in_epoch(processed, workers=2)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_what_a_first_call_sets_up_is_not_set_up_again(way, tmp_path):
+    done = {}
+
+    def function(batch, _):
+        with (tmp_path / "log").open("a" if "header" in done else "w") as log:
+            print(*batch["row"], file=log)
+        done["header"] = True
+        return {"x": batch["row"]}
+
+    assert values(way, numbers(), function, 4) == list(range(100))
+    assert set(map(int, (tmp_path / "log").read_text().split())) == set(range(100))
