@@ -68,7 +68,7 @@ class HeldState:
         before = self._latest
         self._latest = list(map(_snapshot, self.holders))
         pairs = enumerate(zip(before, self._latest, strict=True))
-        return {number: old for number, (old, new) in pairs if old[0] != new[0] or not _are_same(old[1], new[1])}
+        return {number: old for number, (old, new) in pairs if old[0] != new[0] or not are_same(old[1], new[1])}
 
     def replaced_places(self, number: int, before: Snapshot) -> tuple[int, ...]:
         """Where a holder that has kept its size has other items than `before`, as of the last call of `changes`."""
@@ -77,22 +77,26 @@ class HeldState:
             return ()
         return tuple(at for at, (old, new) in enumerate(zip(before[1], items, strict=False)) if old is not new)
 
+    def size(self, number: int) -> int:
+        """A holder's size, as of the last call of `changes`."""
+        return self._latest[number][0]
+
     def contents(self, numbers: Iterable[int]) -> Contents:
         return {number: _items(self.holders[number]) for number in numbers}
 
     @contextmanager
-    def holding(self, contents: Mapping[int, list]) -> Iterator[None]:
-        """Put `contents` in their holders. When the block ends, every holder gets its present items back."""
+    def holding(self, contents: Mapping[int, list]) -> Iterator[Contents]:
+        """Put `contents` in their holders. This yields the present items, which every holder gets back at the end."""
         current = self.contents(range(len(self.holders)))
         self._put(contents)
         try:
-            yield
+            yield current
         finally:
             self._put(current)
 
     def _put(self, contents: Mapping[int, list]) -> None:
         for number, items in contents.items():
-            if not _are_same(_items(self.holders[number]), items):
+            if not are_same(_items(self.holders[number]), items):
                 _fill(self.holders[number], items)
         self.changes()
 
@@ -192,5 +196,5 @@ def _fill(holder: Holder, items: list) -> None:
         holder.cell_contents = items[0]
 
 
-def _are_same(first: list, second: list) -> bool:
+def are_same(first: list, second: list) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))

@@ -43,7 +43,8 @@ class HeldArrays:
         large.note(values)
         self._blocks = [block for array in arrays for block in _blocks_of(array)]
         self._values: list[Any] = list(map(_copy, self._blocks))
-        self._mapped = [each for each in values if isinstance(each, np.memmap) and each.flags.writeable]
+        mapped = [each for each in values if isinstance(each, np.memmap) and _is_shared(each)]
+        self._mapped = [each for each in mapped if each.flags.writeable]
 
     @property
     def may_change(self) -> bool:
@@ -105,4 +106,7 @@ def _digests(array: Array) -> list[str]:
 
 
 def _copy(array: Array) -> Array:
+    """A cache that is made beforehand is mostly zeros at first, and those take no memory here."""
+    if type(array) is np.ndarray and array.dtype.kind in "biuf" and not array.ravel().view(np.uint8).any():
+        return np.broadcast_to(np.zeros((), array.dtype), array.shape)
     return array.copy() if isinstance(array, np.ndarray) else array.detach().clone()

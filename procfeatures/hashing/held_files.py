@@ -16,6 +16,7 @@ from procfeatures.hashing import code
 
 # The clock that stamps files lags by up to this many seconds.
 _CLOCK_TICK = 0.01
+_REMOVALS = ("os.remove", "shutil.rmtree")
 _thread = threading.local()
 
 
@@ -24,18 +25,27 @@ class StopTrial(BaseException):
 
 
 class HeldFiles:
-    """The open files and other libraries' writers among `values`, and the files that are now on disk."""
+    """The open files and other libraries' handles among `values`, and the files that are now on disk."""
 
     def __init__(self, values: Iterable[object]) -> None:
-        self._writers = list(filter(_is_writer, values))
+        self._handles = list(filter(_can_stay_open, values))
         #: For each file that a call has been allowed to write from its start: whether it was there before.
         self._written: dict[str, bool] = {}
         self._began = time.time()
         time.sleep(_CLOCK_TICK)  # Every file that the calls make is then newer, also if native code makes it.
 
+    @property
+    def has_written(self) -> bool:
+        return bool(self._written)
+
+    def may_be_closed(self, value: object) -> bool:
+        """Whether this is a handle that we cannot keep open, such as a native video reader."""
+        has_method = hasattr(type(value), "close") or hasattr(type(value), "release")
+        return has_method and not any(value is handle for handle in self._handles)
+
     @contextmanager
     def protected(self, may_overwrite: bool) -> Iterator[None]:
-        """A context in which the writers stay open, and this thread's call is stopped before it removes an older file.
+        """A context in which the handles stay open, and this thread's call is stopped before it removes an older file.
 
         Without `may_overwrite`, it is also stopped before it empties a file that no earlier call has written.
         """
@@ -43,16 +53,16 @@ class HeldFiles:
         with ExitStack() as stack:
             stack.callback(setattr, _thread, "check", getattr(_thread, "check", None))
             _thread.check = partial(self._check, may_overwrite)
-            for writer in self._writers:
-                if "close" not in vars(writer):
+            for handle in self._handles:
+                if "close" not in vars(handle):
                     # Having closed a pipe, a function would go on to wait for the process at its other end.
-                    is_pipe = isinstance(writer, io.IOBase) and not writer.closed and not writer.seekable()
-                    vars(writer)["close"] = _stop if is_pipe else lambda *_, **__: None
-                    stack.callback(vars(writer).pop, "close")
+                    is_pipe = isinstance(handle, io.IOBase) and not handle.closed and not handle.seekable()
+                    vars(handle)["close"] = _stop if is_pipe else lambda *_, **__: None
+                    stack.callback(vars(handle).pop, "close")
             yield
 
     def _check(self, may_overwrite: bool, path: str, is_removal: bool) -> None:
-        exists = os.path.isfile(path)
+        exists = os.path.exists(path)
         is_older = self._written.get(path, exists and os.path.getctime(path) < self._began)
         if is_removal:
             if is_older:
@@ -63,7 +73,7 @@ class HeldFiles:
             raise StopTrial
 
 
-def _is_writer(value: object) -> bool:
+def _can_stay_open(value: object) -> bool:
     return hasattr(type(value), "close") and hasattr(value, "__dict__") and not code.is_user_code(type(value))
 
 
@@ -77,10 +87,10 @@ def _install_hook() -> None:
 
 
 def _check_event(event: str, arguments: tuple) -> None:
-    if event not in ("open", "os.remove", "os.rename") or (check := getattr(_thread, "check", None)) is None:
+    if event not in ("open", "os.rename", *_REMOVALS) or (check := getattr(_thread, "check", None)) is None:
         return
     if event == "open" and not arguments[2] & (os.O_TRUNC | os.O_EXCL):
         return
     path = arguments[1] if event == "os.rename" else arguments[0]
     if isinstance(path, (str, bytes, os.PathLike)):
-        check(os.path.abspath(os.fsdecode(path)), is_removal=event == "os.remove")
+        check(os.path.abspath(os.fsdecode(path)), is_removal=event in _REMOVALS)

@@ -6,7 +6,7 @@ import math
 import operator
 import types
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from numbers import Integral, Number
 from pathlib import PurePath
@@ -16,30 +16,52 @@ import torch
 
 from procfeatures.compat.memos import Memo
 from procfeatures.hashing import code
-from procfeatures.hashing.function_state import MOST_ITEMS, Contents, HeldState, Holder, Snapshot, keys_and_values
+from procfeatures.hashing.function_state import (
+    MOST_ITEMS,
+    Contents,
+    HeldState,
+    Holder,
+    Snapshot,
+    are_same,
+    keys_and_values,
+)
 
 _SCALARS = (type(None), str, bytes, Number, np.generic, PurePath)
 _EXACT = (type(None), str, bytes, Integral, PurePath)
+_HIGH_COUNT = 1_000_003
 _SAMPLED = 16
 # A batch that changes more lists than this is filling a table, such as one with the boxes of each image.
 _MOST_LISTS = 16
 _MOST_LEVELS = 3
 _MOST_NUMBERS = 4096
 
+#: Indices into the items of some holders.
+Places = dict[int, list[int]]
 
-def earlier_contents(state: HeldState, changes: Mapping[int, Snapshot], after: Contents) -> Contents | None:
-    """What the holders contained before the batch. None if that is unknown, or if the batch loaded something."""
+
+def earlier_contents(state: HeldState, changes: Mapping[int, Snapshot], counters: Places) -> Contents:
+    """What the holders contained before the batch. Nothing if that is unknown, or if the batch loaded something.
+
+    Counters do not go back, since the function may have named files by them.
+    """
+    after = state.contents(changes)
+    before = {}
     for number, (size, items) in changes.items():
         if size > MOST_ITEMS or isinstance(state.holders[number], Memo):
-            return None
+            return {}
         known = set(map(id, items))
         if not _are_light(item for item in after[number] if id(item) not in known):
-            return None
-    return {number: items for number, (_, items) in changes.items()}
+            return {}
+        before[number] = list(items)
+        if _has_same_places(state.holders[number], items, after[number]):
+            for at in counters.get(number, ()):
+                before[number][at] = after[number][at]
+    return {number: items for number, items in before.items() if not are_same(items, after[number])}
 
 
-def are_variables(state: HeldState, before: Contents, after: Contents) -> bool:
+def are_variables(state: HeldState, before: Contents) -> bool:
     """Whether the changes only gave variables, or the keys of a dict, other values."""
+    after = state.contents(before)
     return all(_has_same_places(state.holders[number], items, after[number]) for number, items in before.items())
 
 
@@ -50,20 +72,45 @@ def _has_same_places(holder: Holder, first: list, second: list) -> bool:
     return not isinstance(holder, dict) or all(map(operator.is_, keys_and_values(first)[0], second))
 
 
-def with_counts_at(count: int, state: HeldState, once: Contents, twice: Contents) -> Contents:
-    """The holders with each counter set to `count`. A counter is a number that the same batch has changed again."""
-    contents = {}
+def counters_in(state: HeldState, once: Contents, twice: Contents) -> Places:
+    """For each holder, the places of its counters. A counter is a number that the same batch has raised again."""
+    counters = {}
     for number, items in twice.items():
-        holder = state.holders[number]
-        if not _has_same_places(holder, once[number], items):
-            continue
-        first_value = len(keys_and_values(items)[0]) if isinstance(holder, dict) else 0
-        counters = [at for at in range(first_value, len(items)) if _has_risen(once[number][at], items[at])]
-        if counters:
-            contents[number] = list(items)
-            for at in counters:
-                contents[number][at] = count
+        if _has_same_places(state.holders[number], once[number], items):
+            counters[number] = [
+                at for at, pair in enumerate(zip(once[number], items, strict=True)) if _has_risen(*pair)
+            ]
+    return {number: places for number, places in counters.items() if places}
+
+
+def with_high_counts(state: HeldState, counters: Places) -> Contents:
+    """Low counts are not tried, since the function may have named files by them. The probe has seen those."""
+    contents = state.contents(counters)
+    for number, places in counters.items():
+        for at in places:
+            contents[number][at] = _HIGH_COUNT
     return contents
+
+
+def with_new_handles(state: HeldState, earlier: Contents, is_handle: Callable[[object], bool]) -> Contents:
+    """What to keep of a call that has dropped a handle, such as the reader of the current video. Otherwise nothing.
+
+    The old handle may be closed now. We therefore keep the new one, and the variables that say what it is for.
+    Counters still go back, together with the containers whose entries they may count.
+    """
+    kept: Contents = {}
+    has_dropped = False
+    for number, items in state.contents(earlier).items():
+        if len(items) > MOST_ITEMS or are_same(earlier[number], items):
+            continue
+        dropped = {id(item) for item in earlier[number] if is_handle(item)} - set(map(id, items))
+        has_dropped |= bool(dropped)
+        if _has_same_places(state.holders[number], earlier[number], items):
+            pairs = zip(earlier[number], items, strict=True)
+            kept[number] = [old if _has_risen(old, new) else new for old, new in pairs]
+        elif dropped:
+            kept[number] = items
+    return kept if has_dropped else {}
 
 
 def _has_risen(old: object, new: object) -> bool:
@@ -89,10 +136,11 @@ def with_stand_ins(state: HeldState, sizes: Mapping[int, int], after: Contents) 
     return {number: items for number, items in contents.items() if any(isinstance(each, _StandIn) for each in items)}
 
 
-def have_all_grown(state: HeldState, earlier: Contents) -> bool:
-    """Whether the function has added to each of these holders. Reading a `defaultdict` adds an entry, but no value."""
+def have_all_grown(state: HeldState, earlier: Contents, fewest: Mapping[int, int]) -> bool:
+    """Whether these holders have gained `fewest` items, or any. Reading a `defaultdict` adds a key, but no value."""
     for number, items in state.contents(earlier).items():
-        if len(items) <= len(earlier[number]):
+        places = 2 if isinstance(state.holders[number], dict) else 1  # for a key and its value
+        if len(items) - len(earlier[number]) < places * max(1, fewest.get(number, 0)):
             return False
         if isinstance(state.holders[number], defaultdict):
             added = keys_and_values(items)[1][len(earlier[number]) // 2 :]
@@ -155,6 +203,11 @@ class _StandIn:
 
     def __ne__(self, other: object) -> bool:
         return self is not other
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        """A function may save its cache with `pickle`. It then saves the plain value."""
+        base = type(self).__bases__[1]
+        return base, base.__getnewargs__(self)  # type: ignore[attr-defined]
 
     def __lt__(self, other: object) -> bool:
         return self <= other  # type: ignore[operator]

@@ -64,7 +64,7 @@ class StateGuard:
                 if place is not None:
                     self._code.effects.add_changes(changes, *place)
         if place is not None and self._state is None:
-            self._code.grown_dicts.note_first_call(state, changes, len(table))
+            self._code.added_entries.note(state, changes, len(table))
         elif not self._has_refused:
             self._has_refused = self._fails_a_check(call, table, state, changes)
         if self._has_refused:
@@ -76,7 +76,7 @@ class StateGuard:
         self._previous = table
         return outputs
 
-    def undoing(self) -> AbstractContextManager[None]:
+    def undoing(self) -> AbstractContextManager[object]:
         """A context at whose end the watched state is put back."""
         return nullcontext() if self._state is None else self._state.holding({})
 
@@ -89,17 +89,17 @@ class StateGuard:
 
     def _fails_a_check(self, call: Call, table: pa.Table, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
         trials = partial(StateTrials, call, self._code, table, state)
-        dicts = self._code.grown_dicts
+        entries = self._code.added_entries
         if changes and _may_check() and self._is_due(state, changes):
             # Going back to the batch before would undo what the main thread changes meanwhile.
             previous = self._previous if is_main_thread() else None
             with self._code.turns().alone(), keep_random_state(self._code.captured.generators):
                 if trials().remembers(changes, previous):
                     return True
-        if not (dicts.note(state, changes, len(table)) and _may_check()):
+        if not (entries.note(state, changes, len(table)) and _may_check()):
             return False
-        with dicts.timing_a_check(), self._code.turns().alone(), keep_random_state(self._code.captured.generators):
-            return trials().depends_on_entries(dicts.first_sizes(state))
+        with entries.timing_a_check(), self._code.turns().alone(), keep_random_state(self._code.captured.generators):
+            return trials().depends_on_entries(entries.first_sizes(state))
 
     def _is_due(self, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
         is_due = False

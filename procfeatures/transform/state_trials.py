@@ -21,9 +21,6 @@ from procfeatures.hashing.repeats import repeats
 from procfeatures.transform.base import Outputs
 from procfeatures.transform.user_code import UserCode
 
-# 0 is left out, because a function may take it for its first call and start a file again.
-_OTHER_COUNTS = (1, 1_000_003)
-
 Call = Callable[[pa.Table], Outputs]
 
 
@@ -50,7 +47,7 @@ class StateTrials:
         self._arrays = HeldArrays(self._held, code.large_arrays)
         self._files = HeldFiles(self._held)
         self._lists = HeldLists(self._held)
-        #: The ids of the lists that the function appends to when it gets the same batch again.
+        #: The ids of the lists that the function appends to as a matter of course.
         self._logs: set[int] = set()
 
     def remembers(self, changes: Mapping[int, Snapshot], previous: pa.Table | None) -> bool:
@@ -62,22 +59,25 @@ class StateTrials:
         with self._undoing({}):
             usual = self._outcome(self._table)
             again = self._state.contents(changes)
-            self._logs = self._lists.grown()
+            self._logs |= self._lists.grown()
             repeated = self._outcome(self._table)
         # A running count, or a cap on the rows of each class.
-        others = [state_changes.with_counts_at(count, self._state, after, again) for count in _OTHER_COUNTS]
-        if any(self._differs_from(usual, partial(self._with_counts, counts)) for counts in others if counts):
+        counters = state_changes.counters_in(self._state, after, again)
+        if counters and self._differs_from(usual, partial(self._with_high_counts, counters)):
             return True
         # Numbering, as with `ids.setdefault(name, len(ids))`, or a set of seen texts.
         sizes = {number: size for number, (size, _) in changes.items()}
         stand_ins = state_changes.with_stand_ins(self._state, sizes, after)
-        if stand_ins and self._differs_from(usual, partial(self._with_stand_ins, stand_ins)):
+        # The same batch must add about as much again. If it adds much less, it had loaded a table.
+        fewest = {number: (self._state.size(number) - sizes[number]) // 2 for number in stand_ins}
+        if stand_ins and self._differs_from(usual, partial(self._with_stand_ins, stand_ins, fewest)):
             return True
         # Anything else that each call moves on, such as a buffer of left-over tokens.
         if _differing(usual, repeated) and _always_differs(self._twice):
             return True
         # A running maximum, or a setting that a rare row leaves behind.
-        return previous is not None and self._changes_earlier_outputs(previous, changes, after)
+        before = state_changes.earlier_contents(self._state, changes, counters)
+        return previous is not None and bool(before) and self._changes_earlier_outputs(previous, before)
 
     def depends_on_entries(self, first_sizes: Mapping[int, int]) -> bool:
         """Whether the outputs change without the entries that some dicts have gained since they had these sizes.
@@ -86,12 +86,17 @@ class StateTrials:
         `seen.setdefault(text, row_id) != row_id`.
         """
         after = self._state.contents(first_sizes)
-        sizes = {at: size for at, size in first_sizes.items() if state_changes.are_small_and_exact(after[at], size)}
+        dicts = {at: size for at, size in first_sizes.items() if isinstance(self._state.holders[at], dict)}
+        sizes = {at: size for at, size in dicts.items() if state_changes.are_small_and_exact(after[at], size)}
         stand_ins = state_changes.with_stand_ins(self._state, sizes, after)
-        return bool(stand_ins) and self._differs_from(self._usual(), partial(self._with_stand_ins, stand_ins))
+        self._logs = {id(self._state.holders[at]) for at in first_sizes}
+        return bool(stand_ins) and self._differs_from(self._usual(), partial(self._with_stand_ins, stand_ins, {}))
 
     def _differs_from(self, usual: _Outcome, other: Callable[[], _Outcome]) -> bool:
-        if not _differing(usual, other()):
+        differs = bool(_differing(usual, other()))
+        if self._files.has_written:
+            self._usual()  # A file that the function saves on every call must end with its real state.
+        if not differs:
             return False
         if _always_differs(lambda: (self._usual(), other())):
             return True
@@ -101,19 +106,18 @@ class StateTrials:
     def _usual(self) -> _Outcome:
         with self._undoing({}):
             outcome = self._outcome(self._table)
-            self._logs = self._lists.grown()
+            self._logs |= self._lists.grown()
         return outcome
 
-    def _with_counts(self, counts: Contents) -> _Outcome:
-        # From an earlier count, a function might start a file again that it has already filled.
-        with self._undoing(counts, may_overwrite=False):
+    def _with_high_counts(self, counters: state_changes.Places) -> _Outcome:
+        with self._undoing(state_changes.with_high_counts(self._state, counters)):
             return self._outcome(self._table)
 
-    def _with_stand_ins(self, stand_ins: Contents) -> _Outcome:
+    def _with_stand_ins(self, stand_ins: Contents, fewest: Mapping[int, int]) -> _Outcome:
         with self._undoing(stand_ins):
             outcome = self._outcome(self._table)
             # A function that fills a table only once does not add its entries again, and then lacks them.
-            lacks_entries = not state_changes.have_all_grown(self._state, stand_ins)
+            lacks_entries = not state_changes.have_all_grown(self._state, stand_ins, fewest)
             # One that notes which files it has loaded now loads them again, and then has their entries twice.
             loads_again = self._lists.grown() - self._logs - {id(self._state.holders[at]) for at in stand_ins}
         return _Outcome({}) if lacks_entries or loads_again else outcome
@@ -122,10 +126,9 @@ class StateTrials:
         with self._undoing({}):
             return self._outcome(self._table), self._outcome(self._table)
 
-    def _changes_earlier_outputs(self, previous: pa.Table, changes: Mapping[int, Snapshot], after: Contents) -> bool:
-        before = state_changes.earlier_contents(self._state, changes, after)
+    def _changes_earlier_outputs(self, previous: pa.Table, before: Contents) -> bool:
         # We do not know what the arrays held before the batch, and a container may be an index into them.
-        if before is None or (self._arrays.may_change and not state_changes.are_variables(self._state, before, after)):
+        if self._arrays.may_change and not state_changes.are_variables(self._state, before):
             return False
 
         def around_the_batch() -> tuple[_Outcome, _Outcome]:
@@ -136,23 +139,28 @@ class StateTrials:
 
         # What `before` leaves out, such as a model's adapter, must be as the batch before left it, and in the end as
         # this batch leaves it.
-        with self._undoing({}):
+        with self._undoing({}) as current:
             self._outcome(previous)
             arrays = HeldArrays(self._held, self._code.large_arrays)
-            differs = _always_differs(around_the_batch)
+            has_closed_a_handle = state_changes.with_new_handles(self._state, current, self._files.may_be_closed)
+            differs = not has_closed_a_handle and _always_differs(around_the_batch)
             self._outcome(self._table)
         return differs
 
     @contextmanager
-    def _undoing(self, contents: Contents, may_overwrite: bool = True) -> Iterator[None]:
-        """Put `contents` in their holders, and leave the holders, arrays and files as they were."""
+    def _undoing(self, contents: Contents) -> Iterator[Contents]:
+        """Put `contents` in their holders, and leave the holders, arrays and files as they were.
+
+        This yields what the holders had. Only from its real state may the function overwrite a file.
+        """
         with (
             self._arrays.unchanged(),
             self._lists.unchanged(),
-            self._state.holding(contents),
-            self._files.protected(may_overwrite),
+            self._state.holding(contents) as current,
+            self._files.protected(may_overwrite=not contents),
         ):
-            yield
+            yield current
+            current |= state_changes.with_new_handles(self._state, current, self._files.may_be_closed)
 
     def _outcome(self, table: pa.Table) -> _Outcome:
         seed_all(0)

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch.utils.data
 
 from procfeatures.compat.global_state import reseed
-from procfeatures.hashing.grown_dicts import GrownDicts
+from procfeatures.hashing.added_entries import AddedEntries
 from procfeatures.hashing.held_arrays import LargeArrays
 from procfeatures.hashing.objects import Captured, captured_by
 from procfeatures.hashing.opened_files import Opened, files_opened
@@ -48,7 +48,7 @@ class UserCode:
     def __init__(self, function: Callable | None) -> None:
         self.function = function
         self.effects = Effects()
-        self.grown_dicts = GrownDicts()
+        self.added_entries = AddedEntries()
         self.large_arrays = LargeArrays()
         self._worker_seed: int | None = None
         self._turns: dict[int, Turns] = {}

@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import re
+import shutil
 import subprocess
 import tempfile
 import threading
@@ -610,6 +611,18 @@ def flags_by_groups():
     return lambda text, row, path: groups[text].append(row) or groups[text][0] < row
 
 
+def flags_and_kept_rows():
+    first, kept = {}, []
+
+    def is_duplicate(text, row, path):
+        if text not in first:
+            first[text] = row
+            kept.append(row)
+        return first[text] != row
+
+    return is_duplicate
+
+
 def for_each_text(value):
     return lambda batch, _: {"x": list(map(value, batch["text"], batch["row"], batch["path"]))}
 
@@ -623,7 +636,7 @@ def texts(distinct):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("size", [1, 16])
-@pytest.mark.parametrize("make", [flags_by_id, flags_by_path, flags_by_groups])
+@pytest.mark.parametrize("make", [flags_by_id, flags_by_path, flags_by_groups, flags_and_kept_rows])
 def test_flagging_duplicates_is_refused_even_if_there_is_only_one(way, size, make):
     source = texts(400).map(lambda row: {"text": "text 99" if row["row"] == 333 else row["text"]})
     with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
@@ -886,3 +899,133 @@ def test_what_a_first_call_sets_up_is_not_set_up_again(way, tmp_path):
 
     assert values(way, numbers(), function, 4) == list(range(100))
     assert set(map(int, (tmp_path / "log").read_text().split())) == set(range(100))
+
+
+class ShardReader:
+    """Keeps the current shard open, through a handle that has no attributes to set."""
+
+    def __init__(self, folder, memo):
+        self.folder, self.memo, self.calls, self.shard, self.file = folder, memo, 0, None, None
+
+    def read(self, row):
+        if row // 10 != self.shard:
+            if self.file is not None:
+                self.file.close()
+            self.shard, self.file = row // 10, pa.memory_map(str(self.folder / str(row // 10)))
+        return self.file.read_at(1, row % 10)[0]
+
+    def __call__(self, batch, _):
+        self.calls += 1
+        if self.memo is None:
+            return {"x": list(map(self.read, batch["row"]))}
+        self.memo.update((row, self.read(row)) for row in batch["row"] if row not in self.memo)
+        return {"x": [self.memo[row] for row in batch["row"]]}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("size", [1, 4, 16])
+@pytest.mark.parametrize("has_memo", [False, True])
+def test_a_reader_that_keeps_the_current_shard_open(way, size, has_memo, tmp_path):
+    for shard in range(20):
+        (tmp_path / str(shard)).write_bytes(bytes(range(shard * 10, shard * 10 + 10)))
+    given = [*range(100), *range(50, 200), *np.random.default_rng(0).integers(200, size=50).tolist()]
+    assert (
+        values(way, Dataset.from_dict({"row": given}), ShardReader(tmp_path, {} if has_memo else None), size) == given
+    )
+
+
+def test_state_is_found_beside_a_reader_that_changes_shards_in_each_batch(tmp_path):
+    for shard in range(20):
+        (tmp_path / str(shard)).write_bytes(bytes(10))
+    reader, number = ShardReader(tmp_path, None), by_setdefault(["cat"])
+
+    def function(batch, _):
+        return reader(batch, _) | {"id": list(map(number, batch["name"]))}
+
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values("lazy", NAMES.add_column("row", range(200)), function, 16)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("saves_always", [False, True])
+def test_a_memo_that_is_saved_to_disk(way, saves_always, tmp_path):
+    squares = {}
+
+    def function(batch, _):
+        new = {row: row**2 for row in batch["row"] if row not in squares}
+        squares.update(new)
+        if new or saves_always:
+            with (tmp_path / "memo").open("wb") as file:
+                pickle.dump(squares, file)
+        return {"x": [squares[row] for row in batch["row"]]}
+
+    source = Dataset.from_dict({"row": [row % 40 for row in range(200)]})
+    for _ in mapped(way, source, function, batch_size=4).iter(4):
+        saved = pickle.loads((tmp_path / "memo").read_bytes())
+        assert saved == squares and set(map(type, saved)) == {int}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_function_that_unpacks_one_shard_at_a_time(way, tmp_path):
+    state = SimpleNamespace(folder=None)
+
+    def read(row):
+        if (folder := tmp_path / f"shard {row // 10}") != state.folder:
+            if state.folder:
+                shutil.rmtree(state.folder)
+            folder.mkdir()
+            (folder / "first").write_text(str(row // 10 * 10))
+            state.folder = folder
+        return int((folder / "first").read_text()) + row % 10
+
+    assert values(way, numbers(), lambda batch, _: {"x": list(map(read, batch["row"]))}, 16) == list(range(100))
+
+
+def test_files_that_native_code_names_by_a_counter_keep_their_rows(tmp_path):
+    rows = []
+    state = SimpleNamespace(count=0)
+
+    def function(batch, _):
+        torch.save(batch["row"], tmp_path / str(state.count))
+        rows.append(batch["row"])
+        state.count += 1
+        return {"x": batch["row"]}
+
+    values("lazy", numbers(150), function, 1)
+    assert [torch.load(tmp_path / str(count)) for count in range(state.count)] == rows
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_lexicon_may_load_on_first_use_and_take_in_unknown_words(way):
+    lexicon, languages = {}, SimpleNamespace(last=-1)
+
+    def look_up(row):
+        while languages.last < row // 100:
+            languages.last += 1
+            lexicon.update({languages.last * 100 + word: 1 for word in range(0, 100, 2)})
+        return lexicon.setdefault(row, 0)
+
+    found = values(way, numbers(300), lambda batch, _: {"x": list(map(look_up, batch["row"]))}, 4)
+    assert found == [1, 0] * 150
+
+
+def test_a_cache_that_is_still_empty_is_not_copied():
+    cache, calls = np.zeros((1000, 5000)), Counter()
+
+    def function(batch, _):
+        calls["all"] += 1
+        cache[batch["row"]] = 1
+        return {"x": batch["row"]}
+
+    tracemalloc.start()
+    values("lazy", numbers(20), function, 1)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < cache.nbytes / 2 and cache.sum() == 20 * 5000
+
+
+def test_a_copy_of_a_mapped_array_and_a_view_of_it():
+    table, calls = mapped_zeros(100).astype(np.float32), Counter()
+    grid = table.reshape(10, 10)
+    function = for_each_name(lambda name: calls.update([name]) or int(grid[0, 0] + table[0]))
+    assert values("lazy", NAMES, function, 4) == [0] * 200

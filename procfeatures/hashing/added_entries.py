@@ -1,6 +1,7 @@
-"""`GrownDicts`: the dicts that a function adds to, and which batches seem to find an earlier batch's entry in one."""
+"""`AddedEntries`: what a function has added to its dicts and lists, and which batches to try without those entries."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,19 +17,23 @@ _SHARE_OF_TIME = 0.02
 
 @dataclass
 class _Grown:
-    entries: dict
+    entries: dict | list | set | deque
     #: Its size before the function's first entry, and after the function's latest call.
     first_size: int
     size: int
-    #: A dict that only one call has added to holds settings or a table, and is left alone.
+    #: A container that only one call has added to holds settings or a table, and is left alone.
     has_grown_again: bool = False
 
 
-class GrownDicts:
-    """One process has one for each function, so that a run also knows the entries that the probe has added."""
+class AddedEntries:
+    """One process has one for each function, so that a run also knows the entries that the probe has added.
+
+    A batch is a hit if it adds fewer entries to one of the dicts than it has rows.
+    """
 
     def __init__(self) -> None:
         self._by_id: dict[int, _Grown] = {}
+        self._only_adds = True
         self._hits = 0
         self._hits_after_a_miss = 0
         self._was_hit = False
@@ -38,7 +43,7 @@ class GrownDicts:
     def note(self, state: HeldState, changes: Mapping[int, Snapshot], rows: int) -> bool:
         """Note what a batch has changed, and say whether to process it again without the earlier entries."""
         was_hit = self._was_hit
-        self._was_hit = self._is_hit(state, changes, rows)
+        self._was_hit = self._only_adds and self._is_hit(state, changes, rows)
         if not self._was_hit:
             return False
         self._hits += 1
@@ -48,40 +53,38 @@ class GrownDicts:
             is_due |= self._hits_after_a_miss <= _FIRST_CHECKED or _is_power_of_two(self._hits_after_a_miss)
         return is_due and self._seconds_in_checks < _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._started)
 
-    def note_first_call(self, state: HeldState, changes: Mapping[int, Snapshot], rows: int) -> None:
-        """A first call that adds more entries than it has rows is loading a table, whose entries must stay."""
-        dicts = [(state.holders[at], size) for at, (size, _) in changes.items()]
-        if all(len(holder) - size <= rows for holder, size in dicts if isinstance(holder, dict)):
-            self._is_hit(state, changes, rows)
-
     @contextmanager
     def timing_a_check(self) -> Iterator[None]:
         began = time.monotonic()
         yield
         self._seconds_in_checks += time.monotonic() - began
 
+    def first_sizes(self, state: HeldState) -> dict[int, int]:
+        """For each growing container, by its number among the holders: its size before the function's first entry."""
+        found = enumerate(self._by_id.get(id(holder)) for holder in state.holders)
+        return {number: grown.first_size for number, grown in found if grown and grown.has_grown_again}
+
     def _is_hit(self, state: HeldState, changes: Mapping[int, Snapshot], rows: int) -> bool:
-        """Whether a batch has added fewer entries to one of the dicts than it has rows."""
-        sizes_before = {id(state.holders[number]): size for number, (size, _) in changes.items()}
+        new = {}
+        for number, (size, _) in changes.items():
+            holder = state.holders[number]
+            # A table that the function has loaded must stay. And a variable may describe something that we cannot put
+            # back, such as the position in a video, which a trial would move on.
+            if not (isinstance(holder, (dict, list, set, deque)) and size < len(holder) <= size + rows):
+                self._only_adds = False
+                return False
+            new[id(holder)] = _Grown(holder, size, len(holder))
         is_hit = False
         for key, grown in list(self._by_id.items()):
-            if sizes_before.get(key, len(grown.entries)) != grown.size:
+            if (new[key].first_size if key in new else len(grown.entries)) != grown.size:
                 self._by_id.pop(key, None)  # Other code has changed it, so we cannot tell whose the entries are.
                 continue
             added = len(grown.entries) - grown.size
             grown.has_grown_again |= added > 0
-            is_hit |= grown.has_grown_again and added < rows
             grown.size = len(grown.entries)
-        for number, (size, _) in changes.items():
-            holder = state.holders[number]
-            if isinstance(holder, dict) and len(holder) > size:
-                self._by_id.setdefault(id(holder), _Grown(holder, size, len(holder)))
+            is_hit |= isinstance(grown.entries, dict) and grown.has_grown_again and added < rows
+        self._by_id = new | self._by_id
         return is_hit
-
-    def first_sizes(self, state: HeldState) -> dict[int, int]:
-        """For each dict to check, by its number among the holders: its size before the function's first entry."""
-        found = enumerate(self._by_id.get(id(holder)) for holder in state.holders)
-        return {number: grown.first_size for number, grown in found if grown and grown.has_grown_again}
 
 
 def _is_power_of_two(number: int) -> bool:
