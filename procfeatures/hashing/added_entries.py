@@ -1,5 +1,6 @@
 """`AddedEntries`: what a function has added to its dicts and lists, and which batches to try without those entries."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -28,7 +29,7 @@ class _Grown:
 class AddedEntries:
     """One process has one for each function, so that a run also knows the entries that the probe has added.
 
-    A batch is a hit if it adds fewer entries to one of the dicts than it has rows.
+    A batch is a hit if it may have found an earlier entry in one of the dicts: it did not add exactly one for each row.
     """
 
     def __init__(self) -> None:
@@ -68,9 +69,10 @@ class AddedEntries:
         new = {}
         for number, (size, _) in changes.items():
             holder = state.holders[number]
-            # A table that the function has loaded must stay. And a variable may describe something that we cannot put
-            # back, such as the position in a video, which a trial would move on.
-            if not (isinstance(holder, (dict, list, set, deque)) and size < len(holder) <= size + rows):
+            # A variable may describe something that we cannot put back, such as the position in a video, which a trial
+            # would move on. And many entries that come with a note elsewhere are a table, which a trial would lack.
+            most = size + rows if len(changes) > 1 else math.inf
+            if not (isinstance(holder, (dict, list, set, deque)) and size < len(holder) <= most):
                 self._only_adds = False
                 return False
             new[id(holder)] = _Grown(holder, size, len(holder))
@@ -82,8 +84,11 @@ class AddedEntries:
             added = len(grown.entries) - grown.size
             grown.has_grown_again |= added > 0
             grown.size = len(grown.entries)
-            is_hit |= isinstance(grown.entries, dict) and grown.has_grown_again and added < rows
-        self._by_id = new | self._by_id
+            is_hit |= isinstance(grown.entries, dict) and grown.has_grown_again and added != rows
+        for key in new.keys() - self._by_id.keys():
+            grown = self._by_id[key] = new[key]
+            if grown.size - grown.first_size > rows:  # So many first entries may be a table too.
+                grown.first_size = grown.size
         return is_hit
 
 

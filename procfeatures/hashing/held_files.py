@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 
@@ -29,7 +29,7 @@ class HeldFiles:
 
     def __init__(self, values: Iterable[object]) -> None:
         self._handles = list(filter(_can_stay_open, values))
-        #: For each file that a call has been allowed to write from its start: whether it was there before.
+        #: For each file that a call has been allowed to write to: whether it was there before.
         self._written: dict[str, bool] = {}
         self._began = time.time()
         time.sleep(_CLOCK_TICK)  # Every file that the calls make is then newer, also if native code makes it.
@@ -44,33 +44,52 @@ class HeldFiles:
         return has_method and not any(value is handle for handle in self._handles)
 
     @contextmanager
-    def protected(self, may_overwrite: bool) -> Iterator[None]:
+    def protected(self, is_real_state: bool) -> Iterator[None]:
         """A context in which the handles stay open, and this thread's call is stopped before it removes an older file.
 
-        Without `may_overwrite`, it is also stopped before it empties a file that no earlier call has written.
+        From a state that is not the real one, the call may write only to new files and to those of the earlier calls.
         """
         _install_hook()
         with ExitStack() as stack:
             stack.callback(setattr, _thread, "check", getattr(_thread, "check", None))
-            _thread.check = partial(self._check, may_overwrite)
+            _thread.check = partial(self._check, is_real_state)
             for handle in self._handles:
-                if "close" not in vars(handle):
-                    # Having closed a pipe, a function would go on to wait for the process at its other end.
-                    is_pipe = isinstance(handle, io.IOBase) and not handle.closed and not handle.seekable()
-                    vars(handle)["close"] = _stop if is_pipe else lambda *_, **__: None
-                    stack.callback(vars(handle).pop, "close")
+                for name, method in _guarded_methods(handle).items():
+                    if name not in vars(handle):
+                        vars(handle)[name] = method
+                        stack.callback(vars(handle).pop, name)
             yield
 
-    def _check(self, may_overwrite: bool, path: str, is_removal: bool) -> None:
+    def _check(self, is_real_state: bool, path: str, is_removal: bool) -> None:
         exists = os.path.exists(path)
         is_older = self._written.get(path, exists and os.path.getctime(path) < self._began)
         if is_removal:
             if is_older:
                 raise StopTrial
-        elif may_overwrite or path in self._written or not (exists and os.path.getsize(path)):
+        elif is_real_state or path in self._written or not (exists and os.path.getsize(path)):
             self._written[path] = is_older
         else:
             raise StopTrial
+
+
+def _guarded_methods(handle: object) -> dict[str, Callable]:
+    if not isinstance(handle, io.IOBase) or handle.closed:
+        return {"close": _do_nothing}
+    if not handle.seekable():
+        return {
+            "close": _stop
+        }  # Having closed a pipe, a function would go on to wait for the process at its other end.
+    write = handle.write
+
+    def checked_write(data: object) -> object:
+        _check_path(getattr(handle, "name", None), is_removal=False)
+        return write(data)
+
+    return {"close": _do_nothing, "write": checked_write}
+
+
+def _do_nothing(*arguments: object, **options: object) -> None:
+    """Takes the place of `close`."""
 
 
 def _can_stay_open(value: object) -> bool:
@@ -87,10 +106,15 @@ def _install_hook() -> None:
 
 
 def _check_event(event: str, arguments: tuple) -> None:
-    if event not in ("open", "os.rename", *_REMOVALS) or (check := getattr(_thread, "check", None)) is None:
-        return
-    if event == "open" and not arguments[2] & (os.O_TRUNC | os.O_EXCL):
-        return
-    path = arguments[1] if event == "os.rename" else arguments[0]
-    if isinstance(path, (str, bytes, os.PathLike)):
-        check(os.path.abspath(os.fsdecode(path)), is_removal=event in _REMOVALS)
+    if event in _REMOVALS:
+        _check_path(arguments[0], is_removal=True)
+    elif event == "os.rename":
+        _check_path(arguments[1], is_removal=False)
+    elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        _check_path(arguments[0], is_removal=False)
+
+
+def _check_path(path: object, is_removal: bool) -> None:
+    check = getattr(_thread, "check", None)
+    if check is not None and isinstance(path, (str, bytes, os.PathLike)):
+        check(os.path.abspath(os.fsdecode(path)), is_removal)

@@ -132,7 +132,7 @@ class StateTrials:
             return False
 
         def around_the_batch() -> tuple[_Outcome, _Outcome]:
-            with arrays.unchanged(), self._state.holding(before), self._files.protected(may_overwrite=False):
+            with arrays.unchanged(), self._state.holding(before), self._files.protected(is_real_state=False):
                 without = self._outcome(previous)
                 self._outcome(self._table)
                 return without, self._outcome(previous)
@@ -151,13 +151,13 @@ class StateTrials:
     def _undoing(self, contents: Contents) -> Iterator[Contents]:
         """Put `contents` in their holders, and leave the holders, arrays and files as they were.
 
-        This yields what the holders had. Only from its real state may the function overwrite a file.
+        This yields what the holders had.
         """
         with (
             self._arrays.unchanged(),
             self._lists.unchanged(),
             self._state.holding(contents) as current,
-            self._files.protected(may_overwrite=not contents),
+            self._files.protected(is_real_state=not contents),
         ):
             yield current
             current |= state_changes.with_new_handles(self._state, current, self._files.may_be_closed)

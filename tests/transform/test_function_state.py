@@ -17,6 +17,7 @@ import traceback
 import tracemalloc
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -1029,3 +1030,51 @@ def test_a_copy_of_a_mapped_array_and_a_view_of_it():
     grid = table.reshape(10, 10)
     function = for_each_name(lambda name: calls.update([name]) or int(grid[0, 0] + table[0]))
     assert values("lazy", NAMES, function, 4) == [0] * 200
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("stays_open", [False, True])
+def test_a_cache_that_appends_to_one_file_and_counts_its_bytes(way, stays_open, tmp_path):
+    path, offsets = tmp_path / "blobs", {}
+    state = SimpleNamespace(end=0, file=path.open("ab", buffering=0))
+
+    def cached(number):
+        if number not in offsets:
+            with nullcontext(state.file) if stays_open else path.open("ab") as file:
+                file.write(bytes([number]))
+            offsets[number] = state.end
+            state.end += 1
+        return path.read_bytes()[offsets[number]]
+
+    given = [row % 150 for row in range(300)]
+    found = values(way, Dataset.from_dict({"row": given}), lambda batch, _: {"x": list(map(cached, batch["row"]))}, 4)
+    state.file.close()
+    assert found == given
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_removing_duplicate_lines_is_refused(way):
+    first = {}
+
+    def count_new_lines(text, row, path):
+        return sum(first.setdefault(line, row) == row for line in (text, path, path.upper(), path.title()))
+
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values(way, texts(50), for_each_text(count_new_lines), 8)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("notes_languages", [False, True])
+def test_a_lexicon_may_load_without_a_variable_to_say_so(way, notes_languages):
+    lexicon, languages = {}, set()
+
+    def look_up(row):
+        if notes_languages and row // 100 not in languages:
+            languages.add(row // 100)
+            lexicon.update({row // 100 * 100 + word: 1 for word in range(0, 100, 2)})
+        if not lexicon:
+            lexicon.update(dict.fromkeys(range(0, 300, 2), 1))
+        return lexicon.setdefault(row, 0)
+
+    found = values(way, numbers(300), lambda batch, _: {"x": list(map(look_up, batch["row"]))}, 4)
+    assert found == [1, 0] * 150
