@@ -110,6 +110,16 @@ def _on_a_result(bench: Bench, folder: Path) -> Iterator[Job]:
         lambda: read_slices(source.with_transform(plain_function)),
     )
 
+    def read_lazily(is_ours: bool, size: int) -> None:
+        if is_ours:
+            dataset = map_with_processor(source, tokenizer, function=tokenize, lazy=True)
+        else:
+            dataset = source.with_transform(plain_function)
+        drain(DataLoader(dataset, size, shuffle=True, collate_fn=list))
+
+    for name, size in (("in batches of 32", 32), ("row by row", 1)):
+        yield f"a lazy `function=` on text, {name}", partial(read_lazily, True, size), partial(read_lazily, False, size)
+
 
 def _against_trl(bench: Bench, folder: Path) -> Iterator[Job]:
     for name in ("short chats", "agent chats"):

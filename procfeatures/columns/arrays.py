@@ -23,6 +23,8 @@ Column: TypeAlias = pa.Array | pa.ChunkedArray
 MAX_VALUES = 2**31 - 1  # Arrow's list offsets are int32.
 
 _ARRAYS = (np.ndarray, torch.Tensor)
+# Arrow takes ten times as long over a list of numbers if it has to infer their type.
+_ARROW_TYPES = {frozenset({int}): pa.int64(), frozenset({float}): pa.float64()}
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 
 
@@ -138,7 +140,7 @@ def convert(array: Column, kind: pa.DataType, path: str) -> Column:
 
 def _from_scalars(values: Sequence[object], kinds: set[type]) -> tuple[pa.Array, Spec]:
     try:
-        array = pa.array(values)
+        array = pa.array(values, _ARROW_TYPES.get(frozenset(kinds)))
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise Unstorable(f"found {_names(kinds)} ({error})") from error
     return array, _scalar_spec(array.type)

@@ -100,16 +100,18 @@ class DirectOutputs:
         return None if any(field is None for field in fields.values()) else fields
 
     def _tensor(self, value: object, planned: _Array) -> torch.Tensor | None:
-        if type(value) is list and set(map(type, value)) == {int}:
-            value = np.array(value)
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            value = torch.from_numpy(value.copy())
-        if type(value) is not torch.Tensor or (value.dtype, value.ndim) != planned or not value.is_cpu:
+        if isinstance(value, np.ndarray) or (type(value) is list and set(map(type, value)) == {int}):
+            array = np.array(value, order="C")
+            if array.dtype.kind not in "biuf":
+                return None
+            tensor = torch.from_numpy(array)
+        elif type(value) is not torch.Tensor or not value.is_cpu:
             return None
-        if self._row_wise:
-            return value.detach()
-        # A user's function may keep a reference to what it returns.
-        return value.detach().clone(memory_format=torch.contiguous_format)
+        elif self._row_wise:
+            tensor = value.detach()
+        else:  # A user's function may keep a reference to what it returns.
+            tensor = value.detach().clone(memory_format=torch.contiguous_format)
+        return tensor if (tensor.dtype, tensor.ndim) == planned else None
 
 
 def _planned(feature: Feature) -> _Planned:

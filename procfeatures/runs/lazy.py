@@ -201,7 +201,7 @@ class _LazyReader:
         pipeline = for_this_thread(self.pipeline)
         schema = pipeline.schema
         table = pipeline.source[positions.tolist()]
-        if pipeline.transform.vectorised:
+        if pipeline.transform.vectorised or not pipeline.transform.row_wise:
             table = table.combine_chunks()  # Each row comes as a chunk, and each chunk would need a viewer.
         if schema.outputs.keys().isdisjoint(wanted):
             yield table
