@@ -90,7 +90,7 @@ def _is_lru_entry(value: object) -> bool:
     return type(value).__name__ == "_lru_list_elem"
 
 
-def digest_array(array: np.ndarray | torch.Tensor) -> str:
+def _digest_array(array: np.ndarray | torch.Tensor) -> str:
     """Hash an array's memory, without copying it if it is contiguous. For objects, that is only their addresses."""
     flat = to_numpy(array).ravel()
     return xxhash.xxh3_128_hexdigest(flat.tobytes() if flat.dtype.hasobject else flat.view(np.uint8).data)
@@ -225,7 +225,7 @@ def _parts(value: Any) -> Iterator[object]:
         yield list(map(_as_name, value)) if len(value) < _SHORT else list(value)
         yield list(value.values())
     elif isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
-        yield str(value.dtype), str(value.shape), digest_array(value)
+        yield str(value.dtype), str(value.shape), _digest_array(value)
     elif isinstance(value, Dataset):
         yield value.features.to_dict(), hf_dataset.indices(value), value.format["format_kwargs"].get("transform")
         yield [digest_table(block.table) for block in hf_dataset.blocks(value)]

@@ -280,10 +280,7 @@ def _check_ignores_earlier_batches(pipeline: Pipeline, batch: Batch, before: lis
         raise ProcFeaturesError(REMEMBERS)
     # Allow a function that, say, reads the clock: its outputs differ on every call, but its state does not change.
     held = pipeline.transform.code.function, pipeline.transform.processor.original
-    digest = captured_by(held).digest
-    with pipeline.transform.guard.undoing():
-        outcome()
-    if captured_by(held).digest != digest:
+    if pipeline.transform.guard.misses_a_change(outcome, lambda: captured_by(held).digest):
         raise ProcFeaturesError(REMEMBERS)
 
 

@@ -28,7 +28,7 @@ from procfeatures.options import Options
 from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.base import TEXT_BATCH, Outputs, Portable, encode_output, length_of
 from procfeatures.transform.function_hooks import AudioLengthHook, ImageFastPathHook, with_hook
-from procfeatures.transform.state_guard import StateGuard
+from procfeatures.transform.state.guard import StateGuard
 from procfeatures.transform.user_code import UserCode
 
 

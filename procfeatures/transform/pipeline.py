@@ -39,7 +39,7 @@ from procfeatures.sources import Source, Split
 from procfeatures.transform.base import Outputs, Transform
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.held_rows import HeldRow, held, joined
-from procfeatures.transform.state_guard import Remembers
+from procfeatures.transform.state.guard import Remembers
 from procfeatures.transform.user_code import REMEMBERS
 
 #: The most output to hold in memory, and to write, in one piece.

@@ -11,12 +11,11 @@ from functools import cached_property
 import torch.utils.data
 
 from procfeatures.compat.global_state import reseed
-from procfeatures.hashing.added_entries import AddedEntries
-from procfeatures.hashing.held_arrays import LargeArrays
 from procfeatures.hashing.objects import Captured, captured_by
 from procfeatures.hashing.opened_files import Opened, files_opened
 from procfeatures.sources import Split
-from procfeatures.transform.turns import Turns
+from procfeatures.transform.state.added_entries import AddedEntries
+from procfeatures.transform.state.turns import Turns
 
 REMEMBERS = (
     "The function remembers earlier batches: given the same rows in another order, it returned something else. Batches "
@@ -49,7 +48,6 @@ class UserCode:
         self.function = function
         self.effects = Effects()
         self.added_entries = AddedEntries()
-        self.large_arrays = LargeArrays()
         self._worker_seed: int | None = None
         self._turns: dict[int, Turns] = {}
 

@@ -1,4 +1,4 @@
-"""Detecting changes to the variables and containers that a user's function holds, and undoing them temporarily."""
+"""`HeldState`: watches the variables and containers that a user's function holds, and reads and sets them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import operator
 import types
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, takewhile
@@ -32,11 +32,13 @@ Holder = dict | list | set | deque | types.CellType | _Global | Memo
 Snapshot = tuple[int, list]
 #: The items of some holders, by the holder's index. Those of a dict are its keys, followed by its values.
 Contents = dict[int, list]
+#: A holder's index, and the key if it is a dict.
+Variable = tuple[int, object]
 
-# These limits bound the cost of the check after every batch. For a container with more than `MOST_ITEMS` items, only
+# These limits bound the cost of the check after every batch. For a container with more than `_MOST_ITEMS` items, only
 # the length is watched.
 _MOST_HOLDERS = 500
-MOST_ITEMS = 500
+_MOST_ITEMS = 500
 _MOST_VISITS = 20_000
 
 
@@ -44,24 +46,10 @@ class HeldState:
     """Watches the mutable containers that can be reached from `roots`, except those in `unwatched`."""
 
     def __init__(self, roots: Iterable[object], unwatched: Iterable[object]) -> None:
-        self._roots = list(roots)
         left_out = set(map(id, unwatched))
-        holders = islice(_holders_among(self.reachable()), _MOST_HOLDERS)
+        holders = islice(_holders_among(_reachable(roots)), _MOST_HOLDERS)
         self.holders = [holder for holder in holders if id(holder) not in left_out]
-        #: What each set held at first. A set has no order to show which of its members are new.
-        self.first_members = {at: set(holder) for at, holder in enumerate(self.holders) if isinstance(holder, set)}
         self._latest = list(map(_snapshot, self.holders))
-
-    def reachable(self) -> Iterator[object]:
-        """The objects that can now be reached from the roots, breadth first, apart from strings and numbers."""
-        waiting = deque(self._roots)
-        seen: dict[int, object] = {}  # Keeping the objects alive stops their ids from being reused.
-        while waiting and len(seen) < _MOST_VISITS:
-            value = waiting.popleft()
-            if id(value) not in seen:
-                seen[id(value)] = value
-                yield value
-                waiting += (part for part in _parts(value) if not isinstance(part, (str, int, float, bytes)))
 
     def changes(self) -> dict[int, Snapshot]:
         """For each holder that has changed since the previous call: what it was then."""
@@ -84,21 +72,75 @@ class HeldState:
     def contents(self, numbers: Iterable[int]) -> Contents:
         return {number: _items(self.holders[number]) for number in numbers}
 
-    @contextmanager
-    def holding(self, contents: Mapping[int, list]) -> Iterator[Contents]:
-        """Put `contents` in their holders. This yields the present items, which every holder gets back at the end."""
-        current = self.contents(range(len(self.holders)))
-        self._put(contents)
-        try:
-            yield current
-        finally:
-            self._put(current)
-
-    def _put(self, contents: Mapping[int, list]) -> None:
+    def put(self, contents: Mapping[int, list]) -> None:
         for number, items in contents.items():
             if not are_same(_items(self.holders[number]), items):
                 _fill(self.holders[number], items)
-        self.changes()
+
+    def keys_and_values(self, number: int, items: list) -> tuple[list, list]:
+        """Split a holder's items. Those of a list or a set all count as keys."""
+        return _halves(items) if isinstance(self.holders[number], dict) else (items, [])
+
+    def keys(self, number: int) -> list:
+        return self.keys_and_values(number, _items(self.holders[number]))[0]
+
+    def added_keys(self, changes: Mapping[int, Snapshot]) -> dict[int, list]:
+        """For each container that has grown since `changes`: its new keys. Those of a large set are not known."""
+        added = {}
+        for number, (size, items) in changes.items():
+            holder = self.holders[number]
+            if isinstance(holder, (dict, list, deque)):
+                added[number] = list(islice(holder, size, None))
+            elif isinstance(holder, set) and size <= _MOST_ITEMS:
+                added[number] = list(holder.difference(items))
+        return {number: keys for number, keys in added.items() if keys}
+
+    def keeps_its_keys(self, number: int, before: list) -> bool:
+        """Whether a dict has dropped no key since it had these items. A cache may give a key another place later."""
+        if not isinstance(self.holders[number], dict):
+            return True
+        keys, _ = _halves(before)
+        return are_same(keys, self.keys(number)[: len(keys)])
+
+    def replaced(self, before: Mapping[int, list]) -> dict[Variable, tuple[object, object]]:
+        """The old and the new value of each variable that has changed since its holder had these items."""
+        old = self._variables({number: items for number, items in before.items() if self.keeps_its_keys(number, items)})
+        return {name: (old[name], new) for name, new in self.values(old).items() if new is not old[name]}
+
+    def values(self, names: Collection[Variable]) -> dict[Variable, object]:
+        """The present values of those variables that still exist."""
+        present = self._variables(self.contents({number for number, _ in names}))
+        return {name: present[name] for name in names if name in present}
+
+    def assign(self, values: Mapping[Variable, object]) -> None:
+        for (number, key), value in values.items():
+            holder = self.holders[number]
+            if isinstance(holder, dict):
+                holder[key] = value
+            else:
+                _fill(holder, [value])
+
+    def _variables(self, contents: Mapping[int, list]) -> dict[Variable, object]:
+        """The values of the variables among `contents`. Each key of a dict counts as a variable."""
+        found: dict[Variable, object] = {}
+        for number, items in contents.items():
+            if isinstance(self.holders[number], dict):
+                found |= {(number, key): value for key, value in zip(*_halves(items), strict=True)}
+            elif isinstance(self.holders[number], (types.CellType, _Global)) and items:
+                found[number, None] = items[0]
+        return found
+
+
+def _reachable(roots: Iterable[object]) -> Iterator[object]:
+    """The objects that can be reached from `roots`, breadth first, apart from strings and numbers."""
+    waiting = deque(roots)
+    seen: dict[int, object] = {}  # Keeping the objects alive stops their ids from being reused.
+    while waiting and len(seen) < _MOST_VISITS:
+        value = waiting.popleft()
+        if id(value) not in seen:
+            seen[id(value)] = value
+            yield value
+            waiting += (part for part in _parts(value) if not isinstance(part, (str, int, float, bytes)))
 
 
 def _holders_among(values: Iterable[object]) -> Iterator[Holder]:
@@ -128,9 +170,9 @@ def _assigned_globals(function: types.FunctionType) -> Iterator[Holder]:
 def _parts(value: object) -> Iterable[object]:
     """What a value holds. A library's objects, such as loggers and sessions, are not looked into."""
     if isinstance(value, (dict, types.MappingProxyType)):
-        return list(islice(value.values(), MOST_ITEMS))
+        return list(islice(value.values(), _MOST_ITEMS))
     if isinstance(value, (list, tuple, deque)):
-        return list(islice(value, MOST_ITEMS))
+        return list(islice(value, _MOST_ITEMS))
     if isinstance(value, types.FunctionType):
         return [value.__closure__, *code.function_parts(value)]
     if isinstance(value, (types.MethodType, types.BuiltinMethodType)):
@@ -150,7 +192,7 @@ def _snapshot(holder: Holder) -> Snapshot:
     if isinstance(holder, Memo):
         return holder.cache_info().currsize, []
     size = 1 if isinstance(holder, (types.CellType, _Global)) else len(holder)
-    return size, _items(holder) if size <= MOST_ITEMS else []
+    return size, _items(holder) if size <= _MOST_ITEMS else []
 
 
 def _items(holder: Holder) -> list:
@@ -167,15 +209,14 @@ def _items(holder: Holder) -> list:
     return []
 
 
-def keys_and_values(items: list) -> tuple[list, list]:
-    """The two halves of a dict's items."""
+def _halves(items: list) -> tuple[list, list]:
     return items[: len(items) // 2], items[len(items) // 2 :]
 
 
 def _fill(holder: Holder, items: list) -> None:
     """The inverse of `_items`."""
     if isinstance(holder, dict):
-        keys, values = keys_and_values(items)
+        keys, values = _halves(items)
         # Keys that are in their place stay, since another thread may be reading them, as among a module's variables.
         in_place = sum(takewhile(bool, map(operator.is_, holder, keys)))
         for key in list(holder)[in_place:]:

@@ -7,9 +7,7 @@ have given other outputs. It does so by processing a batch again when that batch
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 
 import pyarrow as pa
 import torch.distributed
@@ -17,13 +15,14 @@ import torch.utils.data
 
 from procfeatures.compat.global_state import is_main_thread, keep_random_state
 from procfeatures.errors import ProcFeaturesError
-from procfeatures.hashing.function_state import HeldState, Snapshot
 from procfeatures.sources import Split
 from procfeatures.transform.base import Outputs
-from procfeatures.transform.state_trials import Call, StateTrials
+from procfeatures.transform.state.held_state import HeldState, Snapshot
+from procfeatures.transform.state.rerun import Call, Rerun
+from procfeatures.transform.state.trials import changes_reach_outputs, earlier_entries_reach_outputs
 from procfeatures.transform.user_code import UserCode
 
-# Passing a check takes about ten batches. A counter changes on every call, so most changes must go unchecked.
+# Passing a check takes up to ten batches. A counter changes on every call, so most changes must go unchecked.
 _CHECKED_CHANGES = frozenset({1, 100, 10_000, 1_000_000})
 # In each holder, changes to this many sets of places are counted apart, so that a counter hides no other variable.
 _MOST_KINDS = 4
@@ -63,9 +62,9 @@ class StateGuard:
                 changes = state.changes()
                 if place is not None:
                     self._code.effects.add_changes(changes, *place)
-        if place is not None and self._state is None:
-            self._code.added_entries.note(state, changes, len(table))
-        elif not self._has_refused:
+        self._code.added_entries.note(state, changes, len(table))
+        is_setting_up = place is not None and self._state is None
+        if not (is_setting_up or self._has_refused):
             self._has_refused = self._fails_a_check(call, table, state, changes)
         if self._has_refused:
             raise Remembers
@@ -76,30 +75,42 @@ class StateGuard:
         self._previous = table
         return outputs
 
-    def undoing(self) -> AbstractContextManager[object]:
-        """A context at whose end the watched state is put back."""
-        return nullcontext() if self._state is None else self._state.holding({})
+    def misses_a_change(self, run: Callable[[], object], digest: Callable[[], str]) -> bool:
+        """Whether `run` changes the `digest` of the function through something that is not watched."""
+        state = self._state or self._watch()
+        first = digest()
+        before = state.contents(range(len(state.holders)))
+        run()
+        after = state.contents(before)
+        state.put(before)
+        try:
+            return digest() != first
+        finally:
+            state.put(after)
 
     def _watch(self) -> HeldState:
         # A tokenizer notes which warnings it has given. That affects no output, so it needs no batches to be repeated.
         warnings = [attributes.get("deprecation_warnings") for attributes in self._attributes]
-        state = HeldState([self._code.function, *self._attributes], unwatched=warnings)
-        self._code.large_arrays.note(state.reachable())
-        return state
+        return HeldState([self._code.function, *self._attributes], unwatched=warnings)
 
     def _fails_a_check(self, call: Call, table: pa.Table, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
-        trials = partial(StateTrials, call, self._code, table, state)
         entries = self._code.added_entries
-        if changes and _may_check() and self._is_due(state, changes):
-            # Going back to the batch before would undo what the main thread changes meanwhile.
-            previous = self._previous if is_main_thread() else None
-            with self._code.turns().alone(), keep_random_state(self._code.captured.generators):
-                if trials().remembers(changes, previous):
-                    return True
-        if not (entries.note(state, changes, len(table)) and _may_check()):
+        may_have_hit = entries.is_due(state, changes, len(table))
+        has_new_change = self._is_due(state, changes)
+        if not (may_have_hit or has_new_change) or not _may_check():
             return False
-        with entries.timing_a_check(), self._code.turns().alone(), keep_random_state(self._code.captured.generators):
-            return trials().depends_on_entries(entries.first_sizes(state))
+        rerun = Rerun(call, self._code, table)
+        # Giving a variable its old value would undo what the main thread changes meanwhile.
+        previous = self._previous if is_main_thread() else None
+        with self._code.turns().alone(), keep_random_state(self._code.captured.generators):
+            remembers = has_new_change and changes_reach_outputs(rerun, state, changes, previous)
+            if may_have_hit and not remembers:
+                with entries.timing_a_check():
+                    added = entries.keys(state)
+                    memos = [number for number in entries.memos(state) if added.get(number)]
+                    remembers = any(earlier_entries_reach_outputs(rerun, state, number, added) for number in memos)
+            entries.note(state, state.changes(), len(table))
+        return remembers
 
     def _is_due(self, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
         is_due = False

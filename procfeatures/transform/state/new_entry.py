@@ -1,0 +1,116 @@
+"""`NewEntry`: tries whether a new entry depends on the entries before it, as the number of a class does."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Integral
+
+from procfeatures.hashing.equality import same_bits
+from procfeatures.transform.state.held_state import Contents, HeldState
+from procfeatures.transform.state.hidden_keys import HiddenKeys, save_again, stand_in_for
+from procfeatures.transform.state.plain_data import are_alike, is_empty, is_plain
+from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
+
+_MISSING = object()
+
+
+class NewEntry:
+    """The last entry that a batch has added to one container. `added` has the keys that it has added to each."""
+
+    def __init__(self, rerun: Rerun, state: HeldState, number: int, added: Mapping[int, list]) -> None:
+        self._rerun = rerun
+        self._state = state
+        self._number = number
+        self._holder = state.holders[number]
+        self._added = added
+        self._key = added[number][-1]
+        self._hidden = HiddenKeys(state, added)
+        #: Whether the function makes the entry when it lacks it, and in the same way whatever else the dict holds.
+        self.is_memo = False
+
+    def may_reach(self, usual: Outcome) -> bool:
+        """Whether the outputs may hold the entry's value. If it only notes a load, that must not be repeated."""
+        if stand_in_for(self._key) is None:
+            return False
+        if not isinstance(self._holder, dict):
+            moved = self._with_next_number()
+            return moved.has_failed or bool(usual.differences(moved))
+        value = self._value()
+        if value is None or isinstance(value, bool) or not is_plain(value):
+            return False
+        # A load adds more entries elsewhere than to its note, but so does a memo of words beside a few classes.
+        counts_entries = isinstance(value, Integral) and abs(int(value) - len(self._holder)) <= 1
+        return counts_entries or len(self._added[self._number]) == max(map(len, self._added.values()))
+
+    def depends_on_others(self, usual: Outcome) -> bool:
+        """Whether the entry gets another value each time that it is made again, and the outputs change with it."""
+        first = self._value()
+        second = self._made_again(seed=0)
+        is_same = second is _MISSING or are_alike(first, second)
+        # A table that is loaded only once now lacks the entry, which then gets the same default each time.
+        if is_same or are_alike(second, self._made_again(seed=1)):
+            self.is_memo = second is not _MISSING and (is_same or not is_empty(second))
+            self._hidden.take_back()
+            if second is not _MISSING:
+                self._save_again()
+            return False
+        if self._hidden.has_lost_entries(self._number):
+            return False  # A full cache has given the place of another entry to this one, so there is no way back.
+        altered = self._state.contents(self._added)
+
+        def pair() -> tuple[Outcome, Outcome]:
+            self._state.put(self._hidden.real)
+            with_real_value = self._rerun()
+            self._state.put(altered)
+            return with_real_value, self._rerun()
+
+        differs = bool(usual.differences(self._rerun())) and always_differ(pair)
+        if differs or not self._numbers_an_outside_store(altered):
+            self._state.put(self._hidden.real)
+            self._save_again()
+        return differs
+
+    def _save_again(self) -> None:
+        save_again(self._rerun, self._state, self._number, self._key, self._added)
+
+    def _numbers_an_outside_store(self, altered: Contents) -> bool:
+        """Whether the number is a place in a store that grows and that we cannot put back, such as a database.
+
+        That now has records for the stand-ins, so they must stay. An array that was made beforehand has a place for the
+        next number too, and may need all of its places.
+        """
+        if not isinstance(self._value(), Integral) or not self._with_next_number().has_failed:
+            return False
+        self._state.put(self._hidden.real | {self._number: altered[self._number]})
+        is_outside = not self._rerun().has_failed
+        self._state.put(altered)
+        return is_outside
+
+    def _made_again(self, seed: int) -> object:
+        self._hidden.hide(self._number, [self._key])
+        self._rerun(seed)
+        return self._value()
+
+    def _value(self) -> object:
+        """A dict's value for the key. In a list it is the key's place, and in a set the number of members."""
+        if isinstance(self._holder, dict):
+            return self._holder.get(self._key, _MISSING)
+        keys = self._state.keys(self._number)
+        place = next((at for at in reversed(range(len(keys))) if same_bits(keys[at], self._key)), _MISSING)
+        return len(keys) if isinstance(self._holder, set) and place is not _MISSING else place
+
+    def _with_next_number(self) -> Outcome:
+        """The outcome with the entry's number raised by one. The function still finds it, and makes nothing again."""
+        present = self._state.contents([self._number])
+        value = self._value()
+        assert isinstance(value, Integral)
+        if isinstance(self._holder, dict):
+            self._holder[self._key] = value + 1
+        else:
+            keys = list(present[self._number])
+            keys.insert(int(value), stand_in_for(self._key))
+            self._state.put({self._number: keys})
+        try:
+            return self._rerun()
+        finally:
+            self._state.put(present)

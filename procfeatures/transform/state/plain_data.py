@@ -1,0 +1,73 @@
+"""Telling small, plain values from those that are costly or stand for something else, such as a model or a file."""
+
+import math
+import types
+from collections.abc import Iterator
+from itertools import islice
+from numbers import Number
+from pathlib import PurePath
+
+import numpy as np
+import torch
+
+from procfeatures.hashing import code
+from procfeatures.hashing.equality import same_bits
+
+_SCALARS = (type(None), str, bytes, Number, np.generic, PurePath)
+_MOST_LEVELS = 3
+_MOST_NUMBERS = 4096
+# In half precision, a model's result for a row moves by up to this much with the other rows of its batch.
+_RELATIVE_ROUNDING = 0.02
+_ABSOLUTE_ROUNDING = 0.1
+# A float above this is a time or an id, and not a model's result.
+_LARGEST_RESULT = 1e6
+
+
+def is_plain(value: object) -> bool:
+    """Whether this is a few strings, numbers or small arrays, which may be in containers or records."""
+    leaves = list(islice(_leaves(value), _MOST_NUMBERS + 1))
+    return len(leaves) <= _MOST_NUMBERS and all(isinstance(leaf, _SCALARS) for leaf in leaves)
+
+
+def are_alike(first: object, second: object) -> bool:
+    """Whether two plain values are equal apart from rounding."""
+    firsts = list(_leaves(first))
+    seconds = list(_leaves(second))
+    return len(firsts) == len(seconds) and all(map(_are_alike_leaves, firsts, seconds))
+
+
+def is_empty(value: object) -> bool:
+    """Whether this is what a `defaultdict` gives for a key that it lacks, such as 0 or []."""
+    return not any(_leaves(value))
+
+
+def _are_alike_leaves(first: object, second: object) -> bool:
+    if isinstance(first, (float, np.floating)) and isinstance(second, (float, np.floating)):
+        relative = _RELATIVE_ROUNDING if abs(float(first)) < _LARGEST_RESULT else 0.0
+        if math.isclose(first, second, rel_tol=relative, abs_tol=_ABSOLUTE_ROUNDING):
+            return True
+    return same_bits(first, second)
+
+
+def _leaves(value: object, levels: int = _MOST_LEVELS) -> Iterator[object]:
+    parts = _parts(value) if levels else None
+    if parts is None:
+        yield value
+    else:
+        for part in parts:
+            yield from _leaves(part, levels - 1)
+
+
+def _parts(value: object) -> Iterator[object] | None:
+    """What a container, a small array or a record of the user's holds. None for anything else."""
+    if isinstance(value, _SCALARS):
+        return None
+    if isinstance(value, (list, tuple, set)):
+        return iter(value)
+    if isinstance(value, dict):
+        return iter(value.values())
+    if isinstance(value, (np.ndarray, torch.Tensor)):
+        return iter(value.flatten().tolist()) if math.prod(value.shape) <= _MOST_NUMBERS else None
+    if isinstance(value, types.SimpleNamespace) or code.is_user_code(type(value)):
+        return iter(getattr(value, "__dict__", {}).values())
+    return None

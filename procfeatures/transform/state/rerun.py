@@ -1,0 +1,72 @@
+"""`Rerun`: processes a batch again under a fixed seed, so that its outputs can be compared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from procfeatures.compat.global_state import is_main_thread, next_draws, seed_all
+from procfeatures.hashing.equality import same_bits
+from procfeatures.hashing.objects import digest_table
+from procfeatures.hashing.repeats import repeats
+from procfeatures.transform.base import Outputs
+from procfeatures.transform.user_code import UserCode
+
+Call = Callable[[pa.Table], Outputs]
+
+
+class Outcome(NamedTuple):
+    #: A hash of each output column. It is empty if the call failed.
+    digests: dict[str, str]
+    #: Where the global random generators ended, if another thread may have drawn from them.
+    draws: object = None
+
+    @property
+    def has_failed(self) -> bool:
+        return not self.digests
+
+    def differences(self, other: Outcome) -> set[str]:
+        """The columns that are known to differ. None are if another thread has drawn from the generators meanwhile."""
+        if not same_bits(self.draws, other.draws):
+            return set()
+        return {name for name, digest in self.digests.items() if other.digests.get(name, digest) != digest}
+
+
+#: What a trial gives if it proves nothing.
+FAILED = Outcome({})
+
+
+@dataclass(frozen=True)
+class Rerun:
+    call: Call
+    code: UserCode
+    table: pa.Table
+
+    def __call__(self, seed: int = 0) -> Outcome:
+        seed_all(seed)
+        self.code.seed(seed)
+        try:
+            columns = self.call(self.table).encoded().columns
+        except Exception:
+            return FAILED
+        digests = {name: digest_table(pa.table([array], [name])) for name, (array, _) in columns.items()}
+        return Outcome(digests, None if is_main_thread() else next_draws())
+
+
+def always_differ(pair: Callable[[], tuple[Outcome, Outcome]]) -> bool:
+    """Whether in every round, some column has one value in the first outcome and not in the second.
+
+    A column that holds the time, or the draws of a generator that we cannot seed, has no one value.
+    """
+    usual, other = pair()
+    columns = usual.differences(other)
+    for _ in repeats():
+        if not columns:
+            break
+        first, second = pair()
+        columns &= first.differences(second)
+        columns -= usual.differences(first)
+    return bool(columns)

@@ -1,0 +1,374 @@
+"""A function may keep memos, counters and tables, and the check leaves them whole."""
+
+import functools
+import itertools
+import tempfile
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from datasets import Dataset
+
+from procfeatures import Preprocessor, map_with_processor
+
+pytestmark = pytest.mark.slow
+ANY = transformers.ViTImageProcessor(do_resize=False)
+# Neither the probe nor a hit processes these rows.
+RARE, ALSO_RARE = 41, 71
+# Each of two workers meets only one of the new names, so that neither sees a clash.
+NAMES = Dataset.from_dict({"name": [{71: "owl", 170: "eel"}.get(row, "cat") for row in range(200)]})
+
+
+@pytest.mark.parametrize("num_proc", [None, 2])
+def test_a_function_may_count_memoize_and_load_on_first_use(num_proc, numbers):
+    squares, counts, loads, model = {}, Counter(), [], None
+
+    def function(batch, _):
+        nonlocal model
+        if model is None:
+            loads.append(1)
+            model = {"bias": 1}
+        (row,) = batch["row"]
+        counts["rows"] += 1
+        return {"x": [squares.setdefault(row, row**2) + model["bias"]]}
+
+    processed = map_with_processor(numbers(), ANY, function=function, num_proc=num_proc)
+    assert processed[:]["x"].tolist() == [row**2 + 1 for row in range(100)]
+    assert len(loads) == 1 and counts["rows"] >= len(squares) >= (100 if num_proc is None else 4)
+
+
+def test_a_check_leaves_the_random_draws_and_loads_no_model_again(mapped, numbers):
+    def draws(keeps_notes):
+        squares, models, loads = {}, {}, itertools.count()
+
+        def function(batch, _):
+            (row,) = batch["row"]
+            if keeps_notes:
+                squares.setdefault(row, row**2)
+            if row == RARE and not models:
+                models["rare"] = torch.nn.Dropout(next(loads))
+            return {"x": torch.rand(1)}
+
+        lazy = mapped("lazy", numbers(), function)
+        torch.manual_seed(0)
+        return [row["x"].item() for row in lazy], next(loads)
+
+    assert draws(True) == draws(False) and draws(True)[1] == 1
+
+
+def test_the_training_loop_may_change_what_the_function_reads(mapped, numbers):
+    settings = SimpleNamespace(size=0, calls=0)
+
+    def function(batch, _):
+        settings.calls += 1
+        return {"x": [settings.size]}
+
+    lazy = mapped("lazy", numbers(150), function)
+    for row in range(150):
+        settings.size = row
+        assert lazy[row]["x"] == row
+
+
+def test_a_check_waits_for_the_calls_of_other_threads(mapped, numbers):
+    squares, started, seen = {}, threading.Event(), []
+
+    def function(batch, _):
+        (row,) = batch["row"]
+        if row == RARE:
+            started.set()
+            time.sleep(0.3)
+        elif row == ALSO_RARE:
+            squares[row] = row**2
+        if row in (RARE, ALSO_RARE):
+            seen.append(row)
+        return {"x": [row]}
+
+    lazy = mapped("lazy", numbers(), function)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(lazy.__getitem__, RARE)
+        started.wait()
+        assert lazy[ALSO_RARE]["x"] == ALSO_RARE and slow.result()["x"] == RARE
+    assert seen[:3] == [ALSO_RARE, RARE, ALSO_RARE]
+
+
+@pytest.mark.parametrize("most", [None, 8])
+def test_what_a_memo_has_loaded_is_not_loaded_again(way, most, values, for_each_name):
+    loads = itertools.count()
+
+    @functools.lru_cache(most)
+    def model(name):
+        return torch.nn.Linear(1, 1 + next(loads))
+
+    assert values(way, NAMES, for_each_name(lambda name: model(name).in_features), 4) == [1] * 200
+    assert next(loads) == 3
+
+
+@pytest.mark.parametrize("size", [20, 32, 40])
+def test_a_log_that_is_flushed_holds_only_what_the_function_put_in(way, size, values, numbers):
+    pending, flushed = [], []
+
+    def function(batch, _):
+        pending.extend([*batch["row"], *({"row": row} for row in batch["row"])])
+        if len(pending) >= 3 * size:
+            flushed.extend(pending)
+            pending.clear()
+        return {"x": batch["row"]}
+
+    assert values(way, numbers(200), function, 16) == list(range(200))
+    assert set(map(type, flushed)) == {int, dict}
+
+
+@pytest.mark.parametrize("keeps_a_log", [False, True])
+def test_a_coin_that_cannot_be_seeded_is_not_taken_for_state(way, keeps_a_log, values, numbers):
+    for _ in range(8):
+        log = []
+
+        def function(batch, _, log=log):
+            log.extend(row for row in batch["row"] if keeps_a_log and row % 7 == 0)
+            return {"x": [int(np.random.default_rng().random() < 0.5) for _ in batch["row"]]}
+
+        assert set(values(way, numbers(30), function, 1)) == {0, 1}
+
+
+def test_a_cache_that_drops_its_oldest_entries(way, values, numbers):
+    squares = {}
+
+    def square(row):
+        if row not in squares and len(squares) == 20:
+            del squares[next(iter(squares))]
+        return squares.setdefault(row, row**2)
+
+    found = values(way, numbers(200), lambda batch, _: {"x": list(map(square, batch["row"]))}, 32)
+    assert found == [row**2 for row in range(200)]
+
+
+def mapped_zeros(length):
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, np.int64, "w+", shape=length)
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros, mapped_zeros])
+@pytest.mark.parametrize(("size", "length"), [(1, 8), (5, 8), (5, 500_000)])
+def test_a_cache_whose_values_are_in_an_array(way, zeros, size, length, values):
+    slots, cache = {}, zeros(length)
+
+    def cached(number):
+        if number not in slots:
+            slots[number] = len(slots) if len(slots) < 8 else slots.pop(next(iter(slots)))
+            cache[slots[number]] = number
+        return int(cache[slots[number]])
+
+    given = np.random.default_rng(0).integers(1, 13, 600).tolist()
+    source = Dataset.from_dict({"row": given})
+    assert values(way, source, lambda batch, _: {"x": list(map(cached, batch["row"]))}, size) == given
+
+
+class Switcher:
+    """Switches a model that we cannot watch, but only when it needs to."""
+
+    def __init__(self):
+        self.language, self.model = None, np.zeros(1, np.int64)
+
+    def __call__(self, batch, _):
+        return {"x": list(map(self.value, batch["language"]))}
+
+    def value(self, language):
+        if language != self.language:
+            self.model[0] = self.language = language
+        return int(self.model[0])
+
+
+@pytest.mark.parametrize("size", [1, 32])
+def test_switching_a_model_only_when_needed(way, size, values):
+    for seed in range(4):
+        languages = np.random.default_rng(seed).integers(3, size=200).tolist()
+        assert values(way, Dataset.from_dict({"language": languages}), Switcher(), size) == languages
+
+
+def test_a_cache_that_is_all_in_shared_memory_may_be_counted(way, values, numbers):
+    cache, calls = torch.zeros(100, dtype=torch.int64).share_memory_(), Counter()
+
+    def function(batch, _):
+        (row,) = batch["row"]
+        calls["all"] += 1
+        if not cache[row]:
+            cache[row] = row + 1
+        return {"x": [int(cache[row])]}
+
+    assert values(way, numbers(), function, 1) == list(range(1, 101))
+
+
+def for_each_text(value):
+    return lambda batch, _: {"x": list(map(value, batch["text"], batch["row"], batch["path"]))}
+
+
+def texts(distinct):
+    rows = range(400)
+    return Dataset.from_dict(
+        {"text": [f"text {row % distinct}" for row in rows], "row": rows, "path": [f"{row}.txt" for row in rows]}
+    )
+
+
+@pytest.mark.parametrize("size", [1, 16])
+def test_a_memo_may_give_values_that_are_also_in_the_row(way, size, values):
+    cleaned = {}
+    predict = functools.cache(lambda text: int(text[5:]))
+
+    def value(text, row, path):
+        return (predict(text) == row) + len(cleaned.setdefault(path, text.strip()))
+
+    wanted = [(row < 50) + len(f"text {row % 50}") for row in range(400)]
+    assert values(way, texts(50), for_each_text(value), size) == wanted
+
+
+def test_a_memo_of_floats_may_round_differently_in_another_batch(way, values):
+    scores = {}
+
+    def function(batch, _):
+        missing = [text for text in batch["text"] if text not in scores]
+        scores.update(dict.fromkeys(missing, 1 + 1e-12 * len(missing)))
+        return {"x": [scores[text] for text in batch["text"]]}
+
+    assert values(way, texts(50), function, 16) == pytest.approx([1] * 400)
+
+
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize("notes_each_file", [False, True])
+def test_annotations_may_be_loaded_into_a_defaultdict_file_by_file(way, size, notes_each_file, values, numbers):
+    labels, loaded, last = defaultdict(list), set(), SimpleNamespace(file=-1)
+
+    def load(file):
+        for row in range(file * 50, file * 50 + 50):
+            labels[row].append(row % 3 + 1)
+
+    def total(row):
+        if notes_each_file and row // 50 not in loaded:
+            load(row // 50)
+            loaded.add(row // 50)
+        while not notes_each_file and last.file < row // 50:
+            last.file += 1
+            load(last.file)
+        return sum(labels[row])
+
+    found = values(way, numbers(300), lambda batch, _: {"x": list(map(total, batch["row"]))}, size)
+    assert found == [row % 3 + 1 for row in range(300)]
+
+
+def test_a_memo_keeps_its_order():
+    squares, given = {}, np.random.default_rng(0).integers(100, size=300).tolist()
+    prepare = Preprocessor(ANY, function=lambda batch, _: {"x": [squares.setdefault(*batch["row"] * 2)]})
+    for row in given:
+        prepare({"row": row})
+    assert list(squares) == list(dict.fromkeys(given))
+
+
+class Annotations:
+    """Loads each file's boxes when one of its rows is first seen. Loading a file twice would double them."""
+
+    def __init__(self, boxes, make_box):
+        self.boxes, self.make_box, self.loaded = boxes, make_box, {}
+
+    def __call__(self, batch, _):
+        for file in {row // 300 for row in batch["row"]} - self.loaded.keys():
+            for row in range(file * 300, file * 300 + 300):
+                self.boxes[row].append(self.make_box())
+            self.loaded[file] = True
+        return {"x": [len(self.boxes[row]) for row in batch["row"]]}
+
+
+@pytest.mark.parametrize("make_box", [int, float, object])
+def test_annotations_are_not_loaded_twice(way, make_box, values, numbers):
+    assert values(way, numbers(1200), Annotations(defaultdict(list), make_box), 16) == [1] * 1200
+
+
+def test_annotations_are_not_loaded_twice_into_lists_that_were_made_beforehand(way, values, numbers):
+    function = Annotations({row: [] for row in range(1200)}, float)
+    assert values(way, numbers(1200), function, 16) == [1] * 1200
+
+
+def test_a_lexicon_may_load_on_first_use_and_take_in_unknown_words(way, values, numbers):
+    lexicon, languages = {}, SimpleNamespace(last=-1)
+
+    def look_up(row):
+        while languages.last < row // 100:
+            languages.last += 1
+            lexicon.update({languages.last * 100 + word: 1 for word in range(0, 100, 2)})
+        return lexicon.setdefault(row, 0)
+
+    found = values(way, numbers(300), lambda batch, _: {"x": list(map(look_up, batch["row"]))}, 4)
+    assert found == [1, 0] * 150
+
+
+@pytest.mark.parametrize("notes_languages", [False, True])
+def test_a_lexicon_may_load_without_a_variable_to_say_so(way, notes_languages, values, numbers):
+    lexicon, languages = {}, set()
+
+    def look_up(row):
+        if notes_languages and row // 100 not in languages:
+            languages.add(row // 100)
+            lexicon.update({row // 100 * 100 + word: 1 for word in range(0, 100, 2)})
+        if not lexicon:
+            lexicon.update(dict.fromkeys(range(0, 300, 2), 1))
+        return lexicon.setdefault(row, 0)
+
+    found = values(way, numbers(300), lambda batch, _: {"x": list(map(look_up, batch["row"]))}, 4)
+    assert found == [1, 0] * 150
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_classes_may_be_numbered_on_the_side(way, size, values, for_each_name):
+    ids = {}
+    function = for_each_name(lambda name: ids.setdefault(name, len(ids)) * 0 + len(name))
+    assert values(way, NAMES, function, size) == [3] * 200 and ids == {"cat": 0, "owl": 1, "eel": 2}
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_cache_may_need_every_place_of_its_array(way, size, values, numbers):
+    slots, cache = {}, np.zeros(150, np.int64)
+
+    def cached(row):
+        if row not in slots:
+            slots[row] = len(slots)
+            cache[slots[row]] = row
+        return int(cache[slots[row]])
+
+    assert values(way, numbers(150), lambda batch, _: {"x": list(map(cached, batch["row"]))}, size) == list(range(150))
+
+
+@pytest.mark.parametrize(("size", "most"), [(1, 2), (1, 101), (5, 10), (5, 40), (16, 32)])
+def test_a_cache_with_a_queue_of_its_keys(way, size, most, values):
+    squares, queue = {}, deque()
+
+    def square(row):
+        if row not in squares:
+            if len(queue) == most:
+                del squares[queue.popleft()]
+            squares[row] = row**2
+            queue.append(row)
+        return squares[row]
+
+    given = [row - row % 3 // 2 * 4 for row in range(400)]
+    found = values(
+        way, Dataset.from_dict({"row": given}), lambda batch, _: {"x": list(map(square, batch["row"]))}, size
+    )
+    assert found == [row**2 for row in given] and list(queue) == list(squares) and set(map(type, queue)) == {int}
+
+
+@pytest.mark.parametrize("note", [True, None, 300])
+def test_a_file_that_is_noted_as_loaded_is_not_added_up_twice(way, note, values, numbers):
+    totals, names, loaded = np.zeros(1200, np.int64), {}, {}
+
+    def total(row):
+        if (file := row // 300) not in loaded:
+            totals[file * 300 : file * 300 + 300] += 1
+            names.update((each, f"row {each}") for each in range(file * 300, file * 300 + 300))
+            loaded[file] = note
+        return int(totals[row])
+
+    assert values(way, numbers(1200), lambda batch, _: {"x": list(map(total, batch["row"]))}, 16) == [1] * 1200
