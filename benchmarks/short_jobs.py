@@ -88,6 +88,15 @@ def _on_a_result(bench: Bench, folder: Path) -> Iterator[Job]:
     results = ours(), plain()
     yield "a cache hit of `function=`", ours, plain
 
+    def with_a_memo(is_ours: bool) -> None:
+        function = partial(_tokenize_words, {})
+        if is_ours:
+            map_with_processor(source, tokenizer, function=function, cache_dir=folder, load_from_cache_file=False)
+        else:
+            source.map(lambda batch: function(batch, tokenizer), batched=True, load_from_cache_file=False)
+
+    yield "a `function=` with a memo of words", partial(with_a_memo, True), partial(with_a_memo, False)
+
     calls: dict[str, tuple[str, Callable, bool]] = {
         "`filter` by a label": ("filter", lambda row: row["label"] == 0, False),
         "`filter` by length": ("filter", lambda row: len(row["input_ids"]) < 100, False),
@@ -119,6 +128,13 @@ def _on_a_result(bench: Bench, folder: Path) -> Iterator[Job]:
 
     for name, size in (("in batches of 32", 32), ("row by row", 1)):
         yield f"a lazy `function=` on text, {name}", partial(read_lazily, True, size), partial(read_lazily, False, size)
+
+
+def _tokenize_words(memo: dict[str, list[int]], batch: Any, tokenizer: Any) -> dict[str, list]:
+    texts = [text.split() for text in batch["text"]]
+    if new := list(dict.fromkeys(word for words in texts for word in words if word not in memo)):
+        memo.update(zip(new, tokenizer(new, add_special_tokens=False)["input_ids"], strict=True))
+    return {"input_ids": [[token for word in words for token in memo[word]] for words in texts]}
 
 
 def _against_trl(bench: Bench, folder: Path) -> Iterator[Job]:

@@ -5,15 +5,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from procfeatures.columns.compact import could_code, to_coded
+from procfeatures.columns.dtypes import INTEGERS
+from procfeatures.columns.roles import dtypes_of
 from procfeatures.columns.schema import Schema, padding_in, row_spec
-from procfeatures.columns.shapes import Axis
+from procfeatures.columns.shapes import Axis, Spec, unwrap
 from procfeatures.columns.views import viewer
 from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import drops_merges
@@ -80,7 +82,7 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
     with keep_random_state(pipeline.transform.code.captured.generators):
         seeded = replace(pipeline, seed=0)
         try:
-            short = _short_trials(seeded) if brief else None
+            short = _short_trials(seeded, brief)
             trials, first = _run_trials(seeded, *sample(pipeline, brief)) if short is None else short
         except BadRowError as error:
             _check_few_rows_fail(seeded, error)
@@ -96,14 +98,20 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
         return _plan(pipeline, trials, _is_random(pipeline, good, trials))
 
 
-def _short_trials(pipeline: Pipeline) -> _Trials | None:
+def _short_trials(pipeline: Pipeline, brief: bool) -> _Trials | None:
     """Try a function on only the first rows of its batches. None if that does not give one row for each.
 
-    Whole batches are also needed to tell whether `dtypes=` and `casts=` name columns that exist.
+    Whole batches are also needed to tell whether `dtypes=` and `casts=` name columns that exist. If features cannot be
+    widened later, a few rows suffice only for lists of tokens: any other column may have a rare float or null.
     """
+    if isinstance(pipeline.source, IterableDataset):
+        return None
     if pipeline.transform.row_wise or pipeline.batch_size <= _ROWS or pipeline.schema.dtypes or pipeline.schema.casts:
         return None
-    size = int(np.clip(len(arrow_rows(pipeline.source)) // 64, _FEWEST_ROWS, _ROWS))
+    share = len(pipeline.source) // 64
+    size = int(np.clip(share, _FEWEST_ROWS, _ROWS)) if brief else max(share, _ROWS)
+    if size >= pipeline.batch_size:
+        return None
     starts = [(table[:size], positions[:size]) for table, positions in sample(pipeline, brief=True)[0]]
     try:
         trials, first = _run_trials(pipeline, starts, ())
@@ -111,7 +119,14 @@ def _short_trials(pipeline: Pipeline) -> _Trials | None:
         raise
     except ProcFeaturesError:
         return None
-    return (trials, first) if all(trial.made == len(trial.batch[0]) for trial in trials) else None
+    if not trials or any(trial.made != len(trial.batch[0]) for trial in trials):
+        return None
+    return (trials, first) if brief or all(starmap(_holds_tokens, trials[-1].schema.outputs.items())) else None
+
+
+def _holds_tokens(name: str, spec: Spec) -> bool:
+    shape, item, has_holes = unwrap(row_spec(spec))
+    return len(shape) == 1 and not has_holes and item in INTEGERS and bool(dtypes_of(name, str(item)).why)
 
 
 def _run_trials(pipeline: Pipeline, chosen: Iterable[Batch], rest: Iterable[Batch]) -> _Trials:

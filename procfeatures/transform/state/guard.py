@@ -17,9 +17,10 @@ from procfeatures.compat.global_state import is_main_thread, keep_random_state
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.sources import Split
 from procfeatures.transform.base import Outputs
+from procfeatures.transform.state.earlier_entries import earlier_entries_reach_outputs
 from procfeatures.transform.state.held_state import HeldState, Snapshot
 from procfeatures.transform.state.rerun import Call, Rerun
-from procfeatures.transform.state.trials import changes_reach_outputs, earlier_entries_reach_outputs
+from procfeatures.transform.state.trials import changes_reach_outputs
 from procfeatures.transform.user_code import UserCode
 
 # Passing a check takes up to ten batches. A counter changes on every call, so most changes must go unchecked.
@@ -106,9 +107,7 @@ class StateGuard:
             remembers = has_new_change and changes_reach_outputs(rerun, state, changes, previous)
             if may_have_hit and not remembers:
                 with entries.timing_a_check():
-                    added = entries.keys(state)
-                    memos = [number for number in entries.memos(state) if added.get(number)]
-                    remembers = any(earlier_entries_reach_outputs(rerun, state, number, added) for number in memos)
+                    remembers = earlier_entries_reach_outputs(rerun, state, changes)
             entries.note(state, state.changes(), len(table))
         return remembers
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 
 from procfeatures.compat.memos import Memo, results_of
 from procfeatures.hashing import code
@@ -49,10 +49,13 @@ class HeldState:
         left_out = set(map(id, unwatched))
         holders = islice(_holders_among(_reachable(roots)), _MOST_HOLDERS)
         self.holders = [holder for holder in holders if id(holder) not in left_out]
+        self._glance = _Glance(self.holders)
         self._latest = list(map(_snapshot, self.holders))
 
     def changes(self) -> dict[int, Snapshot]:
         """For each holder that has changed since the previous call: what it was then."""
+        if not self._glance.sees_a_change():
+            return {}
         before = self._latest
         self._latest = list(map(_snapshot, self.holders))
         pairs = enumerate(zip(before, self._latest, strict=True))
@@ -129,6 +132,33 @@ class HeldState:
             elif isinstance(self.holders[number], (types.CellType, _Global)) and items:
                 found[number, None] = items[0]
         return found
+
+
+class _Glance:
+    """Tells whether any holder has changed, in one pass over them all. That is much quicker than their snapshots."""
+
+    def __init__(self, holders: list[Holder]) -> None:
+        self._containers = [holder for holder in holders if isinstance(holder, (dict, list, set, deque))]
+        self._others = [holder for holder in holders if not isinstance(holder, (dict, list, set, deque))]
+        self._sizes: list[int] = []
+        #: Live views of the containers whose items are watched.
+        self._views: list[Iterable[object]] = []
+        self._items: list[object] = []
+        self.sees_a_change()
+
+    def sees_a_change(self) -> bool:
+        sizes = list(map(len, self._containers))
+        if sizes != self._sizes[: len(sizes)]:
+            small = [each for each in self._containers if len(each) <= _MOST_ITEMS]
+            self._views = [*small, *(each.values() for each in small if isinstance(each, dict))]
+        items = list(chain.from_iterable(self._views))
+        for size, own in map(_snapshot, self._others):
+            sizes.append(size)
+            items += own
+        has_changed = sizes != self._sizes or not are_same(items, self._items)
+        self._sizes = sizes
+        self._items = items
+        return has_changed
 
 
 def _reachable(roots: Iterable[object]) -> Iterator[object]:

@@ -1,4 +1,4 @@
-"""The trials of a batch that has changed a function's state, and of one that may have found an earlier entry."""
+"""The trials of a batch that has changed a function's state."""
 
 from __future__ import annotations
 
@@ -9,10 +9,8 @@ from itertools import islice
 import pyarrow as pa
 
 from procfeatures.transform.state.held_state import HeldState, Snapshot, are_same
-from procfeatures.transform.state.hidden_keys import HiddenKeys, save_again
 from procfeatures.transform.state.new_entry import NewEntry
-from procfeatures.transform.state.plain_data import are_alike, is_empty
-from procfeatures.transform.state.rerun import FAILED, Outcome, Rerun, always_differ
+from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
 from procfeatures.transform.state.variable_trials import changes_earlier_outputs, moves_on
 
 # A batch that adds to more containers than this is filling a table, such as one with a list of boxes for each image.
@@ -56,29 +54,3 @@ def _new_entries_reach(rerun: Rerun, state: HeldState, usual: Outcome, added: Ma
     last = rerun()  # The function may save its containers on every call, so the last call gets the real ones.
     # If the outputs have changed for good, making an entry again has changed something else that they depend on.
     return has_made_again and bool(usual.differences(last)) and always_differ(lambda: (rerun(), usual))
-
-
-def earlier_entries_reach_outputs(rerun: Rerun, state: HeldState, number: int, added: Mapping[int, list]) -> bool:
-    """Whether the outputs change when the function has to make a memo's entries again.
-
-    They do if the keys leave out something that the values depend on, as when finding duplicates with
-    `seen.setdefault(text, row_id) != row_id`. `added` has the keys that the function has added to each container.
-    """
-    memo = state.holders[number]
-    assert isinstance(memo, dict)
-
-    def without_entries() -> Outcome:
-        real = dict(memo)
-        hidden = HiddenKeys(state, added)
-        hidden.hide(number, added[number])
-        outcome = rerun()
-        made = {key: memo[key] for key in added[number] if key in memo and key in real}
-        hidden.take_back()
-        if made:
-            save_again(rerun, state, number, next(iter(made)), added)
-        else:
-            rerun()  # The function may save its memo on every call.
-        has_other_values = any(not is_empty(new) and not are_alike(real[key], new) for key, new in made.items())
-        return outcome if has_other_values else FAILED
-
-    return not without_entries().has_failed and always_differ(lambda: (without_entries(), rerun()))

@@ -1,0 +1,68 @@
+"""The trial of a batch that may have found entries that earlier batches added to a memo."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from procfeatures.transform.state.held_state import HeldState, Snapshot
+from procfeatures.transform.state.hidden_keys import HiddenKeys, save_again
+from procfeatures.transform.state.plain_data import are_alike, is_empty
+from procfeatures.transform.state.rerun import FAILED, Outcome, Rerun, always_differ
+
+# If new rows make this many of the earlier entries again and in the same way, the memo needs no further trial.
+_ENOUGH_ALIKE = 500
+
+
+def earlier_entries_reach_outputs(rerun: Rerun, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
+    """Whether the outputs change when the function has to make a memo's entries again.
+
+    They do if the keys leave out something that the values depend on, as when finding duplicates with
+    `seen.setdefault(text, row_id) != row_id`. `changes` are the holders as they were before the batch.
+    """
+    entries = rerun.code.added_entries
+    added = entries.keys(state)
+    own = state.added_keys(changes)
+    for number in entries.memos(state):
+        keys = added.get(number, [])
+        earlier = keys[: max(0, len(keys) - len(own.get(number, [])))]
+        if not earlier:
+            continue
+        trial = _WithoutEntries(rerun, state, number, earlier, added)
+        if not trial.outcome().has_failed and always_differ(trial.pair):
+            return True
+        if number in own and trial.made_again >= _ENOUGH_ALIKE:
+            entries.note_memo(state.holders[number], is_memo=False)
+    return False
+
+
+class _WithoutEntries:
+    """Hides `keys` in one memo. `added` has the keys that the function has added to each container."""
+
+    def __init__(self, rerun: Rerun, state: HeldState, number: int, keys: list, added: Mapping[int, list]) -> None:
+        self._rerun = rerun
+        self._state = state
+        self._number = number
+        self._keys = keys
+        self._added = added
+        self.made_again = 0
+
+    def pair(self) -> tuple[Outcome, Outcome]:
+        return self.outcome(), self._rerun()
+
+    def outcome(self) -> Outcome:
+        """This proves nothing unless some entry gets another value, and one that is no `defaultdict`'s default."""
+        memo = self._state.holders[self._number]
+        assert isinstance(memo, dict)
+        real = dict(memo)
+        hidden = HiddenKeys(self._state, self._added)
+        hidden.hide(self._number, self._keys)
+        outcome = self._rerun()
+        made = {key: memo[key] for key in self._keys if key in memo and key in real}
+        self.made_again = len(made)
+        hidden.take_back()
+        if made:
+            save_again(self._rerun, self._state, self._number, next(iter(made)), self._added)
+        else:
+            self._rerun()  # The function may save its memo on every call.
+        has_other_values = any(not are_alike(real[key], new) and not is_empty(new) for key, new in made.items())
+        return outcome if has_other_values else FAILED
