@@ -214,3 +214,23 @@ def test_a_detectors_labels_do_not_pass_through_arrow(monkeypatch, assert_same, 
     lazy = map_with_processor(boxes_dataset(), small_detr(), lazy=True)
     monkeypatch.delattr("procfeatures.runs.lazy._LazyReader._made")
     assert_same(list(lazy), list(stored))
+
+
+def test_a_function_of_tokens_is_probed_on_a_share_of_a_small_dataset(bert):
+    seen = []
+
+    def function(batch, tokenizer):
+        seen.extend(batch["text"])
+        return tokenizer(batch["text"])
+
+    source = Dataset.from_dict({"text": [f"row {row}" + " more" * (row % 5) for row in range(4000)]})
+    lazy = map_with_processor(source, bert, function=function, lazy=True)
+    assert len(set(seen)) < 200 and lazy[500]["input_ids"].tolist() == bert(source[500]["text"])["input_ids"]
+
+
+def test_a_function_with_another_column_is_probed_on_whole_batches(bert):
+    def function(batch, tokenizer):
+        return {**tokenizer(batch["text"]), "weight": [0.5 if text == "row 500" else 1 for text in batch["text"]]}
+
+    source = Dataset.from_dict({"text": [f"row {row}" for row in range(4000)]})
+    assert map_with_processor(source, bert, function=function, lazy=True)[500]["weight"] == 0.5

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from procfeatures.transform.state.held_state import HeldState, Snapshot
-from procfeatures.transform.state.hidden_keys import HiddenKeys, save_again
-from procfeatures.transform.state.plain_data import are_alike, is_empty
+from procfeatures.transform.state.hidden_keys import HiddenKeys
+from procfeatures.transform.state.plain_data import are_alike, is_empty, is_plain
 from procfeatures.transform.state.rerun import FAILED, Outcome, Rerun, always_differ
 
 # If new rows make this many of the earlier entries again and in the same way, the memo needs no further trial.
@@ -27,7 +27,7 @@ def earlier_entries_reach_outputs(rerun: Rerun, state: HeldState, changes: Mappi
         earlier = keys[: max(0, len(keys) - len(own.get(number, [])))]
         if not earlier:
             continue
-        trial = _WithoutEntries(rerun, state, number, earlier, added)
+        trial = _WithoutEntries(rerun, state, number, earlier, list(added))
         if not trial.outcome().has_failed and always_differ(trial.pair):
             return True
         if number in own and trial.made_again >= _ENOUGH_ALIKE:
@@ -36,14 +36,14 @@ def earlier_entries_reach_outputs(rerun: Rerun, state: HeldState, changes: Mappi
 
 
 class _WithoutEntries:
-    """Hides `keys` in one memo. `added` has the keys that the function has added to each container."""
+    """Hides `keys` in one memo. `others` are the containers that the function adds to."""
 
-    def __init__(self, rerun: Rerun, state: HeldState, number: int, keys: list, added: Mapping[int, list]) -> None:
+    def __init__(self, rerun: Rerun, state: HeldState, number: int, keys: list, others: list[int]) -> None:
         self._rerun = rerun
         self._state = state
         self._number = number
         self._keys = keys
-        self._added = added
+        self._others = others
         self.made_again = 0
 
     def pair(self) -> tuple[Outcome, Outcome]:
@@ -54,15 +54,16 @@ class _WithoutEntries:
         memo = self._state.holders[self._number]
         assert isinstance(memo, dict)
         real = dict(memo)
-        hidden = HiddenKeys(self._state, self._added)
-        hidden.hide(self._number, self._keys)
+        hidden = HiddenKeys(self._state, self._number, self._others)
+        hidden.hide(self._keys)
         outcome = self._rerun()
         made = {key: memo[key] for key in self._keys if key in memo and key in real}
         self.made_again = len(made)
         hidden.take_back()
-        if made:
-            save_again(self._rerun, self._state, self._number, next(iter(made)), self._added)
+        if left := [key for key in made if key in memo]:
+            HiddenKeys(self._state, self._number, self._others).make_again(self._rerun, left[0])
         else:
             self._rerun()  # The function may save its memo on every call.
-        has_other_values = any(not are_alike(real[key], new) and not is_empty(new) for key, new in made.items())
+        pairs = ((real[key], new) for key, new in made.items() if is_plain(new) and is_plain(real[key]))
+        has_other_values = any(not are_alike(old, new) and not is_empty(new) for old, new in pairs)
         return outcome if has_other_values else FAILED

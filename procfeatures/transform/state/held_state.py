@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import operator
 import types
 from argparse import Namespace
-from collections import deque
+from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,9 +26,10 @@ class _Global:
     name: str
 
 
+Container = dict | list | set | deque
 #: A mutable container of state. An object's variables are a dict, and a closure's variable is a cell.
 #: Of a function under a bounded `lru_cache`, only the number of results can be watched.
-Holder = dict | list | set | deque | types.CellType | _Global | Memo
+Holder = Container | types.CellType | _Global | Memo
 #: A holder's size, and its items unless there are too many.
 Snapshot = tuple[int, list]
 #: The items of some holders, by the holder's index. Those of a dict are its keys, followed by its values.
@@ -99,11 +101,15 @@ class HeldState:
         return {number: keys for number, keys in added.items() if keys}
 
     def keeps_its_keys(self, number: int, before: list) -> bool:
-        """Whether a dict has dropped no key since it had these items. A cache may give a key another place later."""
+        """Whether a dict has dropped no key since it had these items. A cache may give a key another's place later."""
         if not isinstance(self.holders[number], dict):
             return True
-        keys, _ = _halves(before)
-        return are_same(keys, self.keys(number)[: len(keys)])
+        keys, values = _halves(before)
+        present, present_values = _halves(_items(self.holders[number]))
+        old = list(map(id, values))
+        new = list(map(id, present_values[: len(values)]))
+        have_swapped_places = old != new and sorted(old) == sorted(new)
+        return are_same(keys, present[: len(keys)]) and not have_swapped_places
 
     def replaced(self, before: Mapping[int, list]) -> dict[Variable, tuple[object, object]]:
         """The old and the new value of each variable that has changed since its holder had these items."""
@@ -138,8 +144,8 @@ class _Glance:
     """Tells whether any holder has changed, in one pass over them all. That is much quicker than their snapshots."""
 
     def __init__(self, holders: list[Holder]) -> None:
-        self._containers = [holder for holder in holders if isinstance(holder, (dict, list, set, deque))]
-        self._others = [holder for holder in holders if not isinstance(holder, (dict, list, set, deque))]
+        self._containers = [holder for holder in holders if isinstance(holder, Container)]
+        self._others = [holder for holder in holders if not isinstance(holder, Container)]
         self._sizes: list[int] = []
         #: Live views of the containers whose items are watched.
         self._views: list[Iterable[object]] = []
@@ -213,8 +219,9 @@ def _parts(value: object) -> Iterable[object]:
         return [value.__wrapped__]  # type: ignore[attr-defined]
     if isinstance(value, type):
         return [vars(value), value.__bases__] if code.is_user_code(value) else []
-    if isinstance(value, (types.SimpleNamespace, Namespace)) or code.is_user_code(type(value)):
-        return [getattr(value, "__dict__", None), type(value)]
+    if isinstance(value, (types.SimpleNamespace, Namespace, UserDict, UserList)) or code.is_user_code(type(value)):
+        slots = [each for cls in type(value).__mro__ for each in vars(cls).values() if inspect.ismemberdescriptor(each)]
+        return [getattr(value, "__dict__", None), type(value), *(getattr(value, each.__name__, None) for each in slots)]
     return []
 
 
@@ -249,10 +256,12 @@ def _fill(holder: Holder, items: list) -> None:
         keys, values = _halves(items)
         # Keys that are in their place stay, since another thread may be reading them, as among a module's variables.
         in_place = sum(takewhile(bool, map(operator.is_, holder, keys)))
+        # A subclass's own methods may write or remove files.
+        base: type[dict] = OrderedDict if isinstance(holder, OrderedDict) else dict
         for key in list(holder)[in_place:]:
-            del holder[key]
+            base.__delitem__(holder, key)
         for key, value in zip(keys, values, strict=True):
-            holder[key] = value
+            base.__setitem__(holder, key, value)
     elif isinstance(holder, set):
         holder.clear()
         holder.update(items)

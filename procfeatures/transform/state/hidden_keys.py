@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import compress
+from pathlib import Path
 
 import numpy as np
 
-from procfeatures.transform.state.held_state import HeldState, are_same
+from procfeatures.transform.state.held_state import Container, HeldState
 from procfeatures.transform.state.rerun import Rerun
 
 
 class StandIn:
-    """A string, number or tuple that equals nothing else. It sorts just before the value that it stands for."""
+    """A key that equals nothing else. It sorts just before the value that it stands for."""
 
     __hash__ = object.__hash__
 
@@ -29,10 +30,11 @@ class StandIn:
     def __reduce__(self) -> tuple[type, tuple]:
         """A function may save its cache with `pickle`. It then saves the plain value."""
         base = type(self).__bases__[1]
-        return base, base.__getnewargs__(self)  # type: ignore[attr-defined]
+        return base, (base(self),)
 
 
-_TYPES: dict[type, type] = {base: type(base.__name__, (StandIn, base), {}) for base in (str, bytes, int, float, tuple)}
+_KEYS = (str, bytes, int, float, tuple, frozenset, type(Path()))
+_TYPES: dict[type, type] = {base: type(base.__name__, (StandIn, base), {}) for base in _KEYS}
 
 
 def stand_in_for(key: object) -> StandIn | None:
@@ -45,61 +47,74 @@ def stand_in_for(key: object) -> StandIn | None:
 
 
 class HiddenKeys:
-    """Puts stand-ins in the place of keys. `added` has the keys that the function has added to each container."""
+    """Hides keys in one container, and in any other that has the same keys, such as a cache's queue.
 
-    def __init__(self, state: HeldState, added: Mapping[int, list]) -> None:
+    What the function then adds to those, or to the containers in `others`, can be taken back.
+    """
+
+    def __init__(self, state: HeldState, number: int, others: Iterable[int]) -> None:
         self._state = state
-        self._added = added
+        self._number = number
+        self._alike = [number, *self._with_the_same_keys()]
         #: What the containers had at first.
-        self.real = state.contents(added)
+        self.real = state.contents([*self._alike, *others])
         #: The keys of `real`, or the stand-ins that first took their places.
-        self._places = {number: state.keys(number) for number in added}
+        self._places = {at: state.keys(at) for at in self.real}
         self._has_hidden = False
 
-    def hide(self, number: int, keys: Iterable[object]) -> None:
-        """Hide these keys in one container, and in those that have gained the same keys, such as a cache's queue."""
-        stand_ins = {key: stand_in for key in keys if (stand_in := stand_in_for(key)) is not None}
-        own = set(map(id, self._added[number]))
-        is_dict = isinstance(self._state.holders[number], dict)
-        for other, items in self._state.contents(self._added).items():
-            present, values = self._state.keys_and_values(other, items)
-            if other == number or (is_dict and set(map(id, self._added[other])) == own):
-                present = [_looked_up(key, stand_ins) for key in present]
-                self._state.put({other: present + values})
-                if not self._has_hidden:
-                    self._places[other] = present
+    def hide(self, keys: Iterable[object]) -> None:
+        stand_ins: dict[object, object] = {key: each for key in keys if (each := stand_in_for(key)) is not None}
+        for at, items in self._state.contents(self._alike).items():
+            present, values = self._state.keys_and_values(at, items)
+            present = [stand_ins.get(_hashable(key), key) for key in present]
+            self._state.put({at: present + values})
+            if not self._has_hidden:
+                self._places[at] = present
         self._has_hidden = True
 
-    def has_lost_entries(self, number: int) -> bool:
-        """Whether the function has dropped an entry of any container, or made one of this dict's a second time."""
-        _, real = self._state.keys_and_values(number, self.real[number])
-        _, present = self._state.keys_and_values(number, self._state.contents([number])[number])
-        return not are_same(real, present[: len(real)]) or not all(all(self._are_left(at)) for at in self._places)
+    def has_lost_entries(self) -> bool:
+        """Whether the function has dropped an entry of any container, or made one of the dict's a second time."""
+        _, real = self._state.keys_and_values(self._number, self.real[self._number])
+        _, present = self._state.keys_and_values(self._number, self._state.contents([self._number])[self._number])
+        has_other_values = not set(map(id, real)) <= set(map(id, present))
+        return has_other_values or not all(all(self._are_left(at)) for at in self._places)
 
-    def take_back(self) -> None:
+    def take_back(self, keeping: Collection[object] = ()) -> None:
         """Give the containers their real entries, but none that the function has dropped, perhaps with its file."""
-        for number in self._places:
-            are_left = self._are_left(number)
-            self._state.put({number: list(compress(self.real[number], are_left * 2))})
+        for at, items in self.real.items():
+            self._put_some(at, items, self._are_left(at, keeping))
 
-    def _are_left(self, number: int) -> list[bool]:
-        present = set(map(id, self._state.keys(number)))
-        return [id(key) in present for key in self._places[number]]
-
-
-def save_again(rerun: Rerun, state: HeldState, number: int, key: object, added: Mapping[int, list]) -> None:
-    """Have the function make one entry again among its real ones, since it may save its cache after each new entry."""
-    cache = state.holders[number]
-    if isinstance(cache, dict) and key in cache:
-        real = HiddenKeys(state, added)
-        value = cache.pop(key)
+    def make_again(self, rerun: Rerun, key: object) -> None:
+        """Have the function make one entry again with no stand-in, since it may save its cache after each new entry."""
+        for at in self._alike:
+            self._put_some(at, self.real[at], [_hashable(each) not in {key} for each in self._places[at]])
         rerun()
-        cache.pop(key, None)
-        cache[key] = value
-        real.take_back()
+        self.take_back(keeping=[key])
+
+    def _with_the_same_keys(self) -> list[int]:
+        own = self._state.holders[self._number]
+        if not isinstance(own, dict):
+            return []
+        found = []
+        for at, other in enumerate(self._state.holders):
+            is_as_long = isinstance(other, Container) and other is not own and len(other) == len(own)
+            if is_as_long and set(map(_hashable, self._state.keys(at))) == set(map(_hashable, own)):
+                found.append(at)
+        return found
+
+    def _are_left(self, at: int, keeping: Collection[object] = ()) -> list[bool]:
+        present = {*map(_hashable, self._state.keys(at)), *keeping}
+        return [_hashable(key) in present for key in self._places[at]]
+
+    def _put_some(self, at: int, items: list, chosen: list[bool]) -> None:
+        keys, values = self._state.keys_and_values(at, items)
+        self._state.put({at: [*compress(keys, chosen), *compress(values, chosen)]})
 
 
-def _looked_up(key: object, stand_ins: Mapping[object, StandIn]) -> object:
-    with suppress(TypeError):  # A list may hold values that cannot be hashed.
-        return stand_ins.get(key, key)
-    return key
+def _hashable(key: object) -> object:
+    """A list may hold values that cannot be hashed or compared, such as arrays. Those go by their identity."""
+    if isinstance(key, (StandIn, np.generic, *_KEYS)):
+        with suppress(TypeError):
+            hash(key)
+            return key
+    return type(key), id(key)

@@ -7,7 +7,7 @@ from numbers import Integral
 
 from procfeatures.hashing.equality import same_bits
 from procfeatures.transform.state.held_state import Contents, HeldState
-from procfeatures.transform.state.hidden_keys import HiddenKeys, save_again, stand_in_for
+from procfeatures.transform.state.hidden_keys import HiddenKeys, stand_in_for
 from procfeatures.transform.state.plain_data import are_alike, is_empty, is_plain
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
 
@@ -15,7 +15,10 @@ _MISSING = object()
 
 
 class NewEntry:
-    """The last entry that a batch has added to one container. `added` has the keys that it has added to each."""
+    """The last entry that a batch has added to one container. `added` has the keys that it has added to each.
+
+    A container that the batch has taken from, such as a list of free places, is in `added` with no keys.
+    """
 
     def __init__(self, rerun: Rerun, state: HeldState, number: int, added: Mapping[int, list]) -> None:
         self._rerun = rerun
@@ -24,9 +27,10 @@ class NewEntry:
         self._holder = state.holders[number]
         self._added = added
         self._key = added[number][-1]
-        self._hidden = HiddenKeys(state, added)
+        self._hidden = HiddenKeys(state, number, added)
         #: Whether the function makes the entry when it lacks it, and in the same way whatever else the dict holds.
         self.is_memo = False
+        self.has_lost_entries = False
 
     def may_reach(self, usual: Outcome) -> bool:
         """Whether the outputs may hold the entry's value. If it only notes a load, that must not be repeated."""
@@ -50,13 +54,15 @@ class NewEntry:
         # A table that is loaded only once now lacks the entry, which then gets the same default each time.
         if is_same or are_alike(second, self._made_again(seed=1)):
             self.is_memo = second is not _MISSING and (is_same or not is_empty(second))
+            self.has_lost_entries = self._hidden.has_lost_entries()
             self._hidden.take_back()
             if second is not _MISSING:
                 self._save_again()
             return False
-        if self._hidden.has_lost_entries(self._number):
+        self.has_lost_entries = self._hidden.has_lost_entries()
+        if self.has_lost_entries:
             return False  # A full cache has given the place of another entry to this one, so there is no way back.
-        altered = self._state.contents(self._added)
+        altered = self._state.contents(self._hidden.real)
 
         def pair() -> tuple[Outcome, Outcome]:
             self._state.put(self._hidden.real)
@@ -71,7 +77,8 @@ class NewEntry:
         return differs
 
     def _save_again(self) -> None:
-        save_again(self._rerun, self._state, self._number, self._key, self._added)
+        if isinstance(self._holder, dict) and self._key in self._holder:
+            HiddenKeys(self._state, self._number, self._added).make_again(self._rerun, self._key)
 
     def _numbers_an_outside_store(self, altered: Contents) -> bool:
         """Whether the number is a place in a store that grows and that we cannot put back, such as a database.
@@ -87,7 +94,7 @@ class NewEntry:
         return is_outside
 
     def _made_again(self, seed: int) -> object:
-        self._hidden.hide(self._number, [self._key])
+        self._hidden.hide([self._key])
         self._rerun(seed)
         return self._value()
 

@@ -58,6 +58,10 @@ def _leaves(value: object, levels: int = _MOST_LEVELS) -> Iterator[object]:
             yield from _leaves(part, levels - 1)
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+
+
 def _parts(value: object) -> Iterator[object] | None:
     """What a container, a small array or a record of the user's holds. None for anything else."""
     if isinstance(value, _SCALARS):
@@ -66,8 +70,8 @@ def _parts(value: object) -> Iterator[object] | None:
         return iter(value)
     if isinstance(value, dict):
         return iter(value.values())
-    if isinstance(value, (np.ndarray, torch.Tensor)):
-        return iter(value.flatten().tolist()) if math.prod(value.shape) <= _MOST_NUMBERS else None
+    if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and _is_dense(value)):
+        return iter(value.reshape(-1).tolist()) if math.prod(value.shape) <= _MOST_NUMBERS else None
     if isinstance(value, types.SimpleNamespace) or code.is_user_code(type(value)):
         return iter(getattr(value, "__dict__", {}).values())
     return None

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
+import pyarrow as pa
+
 from procfeatures.hashing.equality import same_bits
 from procfeatures.transform.state.held_state import Contents, HeldState, Variable
 from procfeatures.transform.state.plain_data import is_plain
@@ -22,7 +24,7 @@ def moves_on(rerun: Rerun, state: HeldState, usual: Outcome, earlier: Contents) 
     `earlier` is what the holders that the call for `usual` changed had before it.
     """
     changed = state.replaced(earlier)
-    counts = {name: new for name, (old, new) in changed.items() if type(old) is int and type(new) is int and old < new}
+    counts = {name: new for name, (old, new) in changed.items() if isinstance(new, int) and has_risen(old, new)}
     others = {name: new for name, (_, new) in changed.items() if name not in counts and is_plain(new)}
     buffers = state.contents(number for number in earlier if isinstance(state.holders[number], (list, deque)))
 
@@ -36,10 +38,11 @@ def moves_on(rerun: Rerun, state: HeldState, usual: Outcome, earlier: Contents) 
         with _counting_from(state, counts):
             return rerun(), rerun_with(later)
 
-    # A cache that is too small for the batch stores entries on every call, and those may hold a count.
-    may_raise_counts = bool(counts) and all(state.keeps_its_keys(number, items) for number, items in earlier.items())
-    high = {name: count + _MANY for name, count in counts.items()}
-    for later in [high, {}] if may_raise_counts else [{}]:
+    # Only counts of the batch's own values, such as its classes, are raised. Another may name files or pace requests.
+    cells = _cells(rerun.table) if counts else set()
+    high = {name: count + _MANY for name, count in counts.items() if name[1] in cells}
+    have_all_risen = all(name in counts for name in changed if name[1] in cells)
+    for later in [high, {}] if high and have_all_risen else [{}]:
         if usual.differences(rerun_with(later)) and always_differ(partial(twice_from_the_start, later)):
             return True
     return False
@@ -76,6 +79,17 @@ def changes_earlier_outputs(
             state.assign(new)
 
     return bool(lasting) and always_differ(lambda: (with_old_values(), previous()))
+
+
+def has_risen(old: object, new: object) -> bool:
+    return type(old) is type(new) and type(new) in (int, float) and old < new  # type: ignore[operator]
+
+
+def _cells(table: pa.Table) -> set[object]:
+    """The strings and whole numbers in a batch."""
+    checks = (pa.types.is_integer, pa.types.is_string, pa.types.is_large_string)
+    columns = [column for column in table.columns if any(check(column.type) for check in checks)]
+    return {cell for column in columns for cell in column.drop_null().to_pylist()}
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import itertools
 import tempfile
 import threading
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -372,3 +372,84 @@ def test_a_file_that_is_noted_as_loaded_is_not_added_up_twice(way, note, values,
         return int(totals[row])
 
     assert values(way, numbers(1200), lambda batch, _: {"x": list(map(total, batch["row"]))}, 16) == [1] * 1200
+
+
+class ListedCache:
+    """Keeps the order of use in a list. Each call makes its key anew, so equal keys are different objects."""
+
+    def __init__(self, most):
+        self.most, self.values, self.order = most, {}, []
+
+    def __call__(self, row):
+        if (key := f"row {row}") in self.values:
+            self.order.remove(key)
+        else:
+            if len(self.values) == self.most:
+                del self.values[self.order.pop(0)]
+            self.values[key] = row
+        self.order.append(key)
+        return self.values[key]
+
+    def is_whole(self):
+        return sorted(self.order) == sorted(self.values)
+
+
+class CacheOfBytes:
+    def __init__(self, most):
+        self.most, self.values, self.used = 8 * most, OrderedDict(), 0
+
+    def __call__(self, row):
+        if row not in self.values:
+            while self.used + 8 > self.most:
+                self.used -= self.values.popitem(last=False)[1].nbytes
+            self.values[row] = np.array([row])
+            self.used += 8
+        return int(self.values[row][0])
+
+    def is_whole(self):
+        """A check that happens to fill the cache may leave a few entries counted twice."""
+        return 0 <= self.used // 8 - len(self.values) <= 4
+
+
+class CacheWithFreePlaces:
+    def __init__(self, most):
+        self.places, self.free, self.values = OrderedDict(), list(range(most)), np.zeros(most, np.int64)
+
+    def __call__(self, row):
+        if row not in self.places:
+            self.places[row] = self.free.pop() if self.free else self.places.popitem(last=False)[1]
+            self.values[self.places[row]] = row
+        self.places.move_to_end(row)
+        return int(self.values[self.places[row]])
+
+    def is_whole(self):
+        return sorted([*self.places.values(), *self.free]) == list(range(len(self.values)))
+
+
+@pytest.mark.parametrize("kind", [ListedCache, CacheOfBytes, CacheWithFreePlaces])
+@pytest.mark.parametrize(("size", "most"), [(1, 20), (16, 8), (16, 20), (16, 64), (16, 1000)])
+def test_a_cache_that_keeps_its_own_accounts(way, kind, size, most, values):
+    cache, given = kind(most), np.random.default_rng(0).integers(150, size=400).tolist()
+    found = values(way, Dataset.from_dict({"row": given}), lambda batch, _: {"x": list(map(cache, batch["row"]))}, size)
+    assert found == given and cache.is_whole()
+
+
+@pytest.mark.parametrize("make", [lambda row: np.ones(10 + row % 3 * 5000), lambda row: torch.eye(3).to_sparse()])
+def test_a_memo_of_large_or_sparse_arrays(way, make, values):
+    memo, given = {}, [row % 100 - row % 7 for row in range(300)]
+
+    def function(batch, _):
+        return {"x": [len(memo.setdefault(row, make(row))) for row in batch["row"]]}
+
+    assert values(way, Dataset.from_dict({"row": given}), function, 16) == [len(make(row)) for row in given]
+
+
+def test_a_counter_that_paces_requests_holds_only_real_counts(way, values, numbers):
+    state, counts = SimpleNamespace(requests=0), []
+
+    def function(batch, _):
+        state.requests += 1
+        counts.append(state.requests)
+        return {"x": batch["row"]}
+
+    assert values(way, numbers(200), function, 1) == list(range(200)) and counts == list(range(1, len(counts) + 1))

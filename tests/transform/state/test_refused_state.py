@@ -6,7 +6,9 @@ import random
 import re
 import time
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter, UserDict, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -121,10 +123,24 @@ def by_a_maximum_beside_a_counter(known):
     return share
 
 
+def by_paths(known):
+    number = by_setdefault(map(Path, known))
+    return lambda name: number(Path(name))
+
+
+@dataclass(slots=True)
+class InASlot:
+    known: list
+    ids: UserDict = field(default_factory=UserDict)
+
+    def __call__(self, name):
+        return 0 if name in self.known else self.ids.setdefault(name, len(self.ids) + 1)
+
+
 COUNT = 0
 REMEMBERING = [by_setdefault, by_defaultdict, Numbering, by_a_counter, by_a_memo, by_sorting, by_a_global]
 REMEMBERING += [by_a_large_vocabulary, by_a_running_maximum]
-REMEMBERING += [by_tensors, by_records, by_a_maximum_beside_a_counter]
+REMEMBERING += [by_tensors, by_records, by_a_maximum_beside_a_counter, by_paths, InASlot]
 # Each of two workers meets only one of the new names, so that neither sees a clash.
 NAMES = Dataset.from_dict({"name": [{71: "owl", 170: "eel"}.get(row, "cat") for row in range(200)]})
 

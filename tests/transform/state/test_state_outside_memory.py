@@ -327,7 +327,7 @@ def test_files_that_native_code_names_by_a_counter_keep_their_rows(tmp_path, val
         return {"x": batch["row"]}
 
     values("lazy", numbers(150), function, 1)
-    assert sorted(map(torch.load, tmp_path.glob("[0-9]*"))) == sorted(rows)
+    assert [torch.load(tmp_path / str(count)) for count in range(state.count)] == rows
 
 
 @pytest.mark.parametrize("stays_open", [False, True])
@@ -409,3 +409,21 @@ def test_a_memo_that_is_saved_to_disk(way, saves_always, tmp_path, mapped):
     source = Dataset.from_dict({"row": [row % 40 for row in range(200)]})
     for _ in mapped(way, source, function, batch_size=4).iter(4):
         assert torch.load(tmp_path / "memo") == squares and set(map(type, squares)) == {int}
+
+
+def test_a_dict_that_removes_a_file_with_each_key(way, tmp_path, values):
+    class Files(dict):
+        def __delitem__(self, row):
+            super().__getitem__(row).unlink()
+            super().__delitem__(row)
+
+    files, given = Files(), [row % 100 - row % 7 for row in range(300)]
+
+    def cached(row):
+        if row not in files:
+            files[row] = tmp_path / str(row)
+            files[row].write_text(str(row))
+        return int(files[row].read_text())
+
+    found = values(way, Dataset.from_dict({"row": given}), lambda batch, _: {"x": list(map(cached, batch["row"]))}, 16)
+    assert found == given and all(path.exists() for path in files.values())
