@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from procfeatures.columns.token_columns import TokenColumns
 from procfeatures.compat import hf_processor
 from procfeatures.fastpath.tokenizer_base import (
     TextBatch,
     Tokenized,
     TokenizerPath,
     only_calls_rust,
-    token_columns,
     warn_if_too_long,
     with_positions,
 )
@@ -71,4 +71,4 @@ class RustTokenizerPath(TokenizerPath["tokenizers.Tokenizer"]):
             else:
                 rows = (getattr(encoding, _FIELDS[name]) for encoding in encodings)
                 values[name] = np.fromiter(chain.from_iterable(rows), np.int64, total)
-        return with_positions(token_columns(values, lengths), encodings, value)
+        return with_positions(TokenColumns(values, lengths.tolist()), encodings, value)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from procfeatures.columns.token_columns import TokenColumns
 from procfeatures.compat import hf_processor
 from procfeatures.compat.tokenizer_copies import bare_backend
 from procfeatures.fastpath.edge_case_texts import edge_case_texts
@@ -19,7 +20,6 @@ from procfeatures.fastpath.tokenizer_base import (
     Tokenized,
     TokenizerPath,
     only_calls_rust,
-    token_columns,
     warn_if_too_long,
 )
 from procfeatures.processor import Processor
@@ -175,5 +175,5 @@ def _tokenized(encoder: Encoder, call: _Call, processor: Processor, batch: TextB
         return None
     values, rows = made
     warn_if_too_long(processor, rows.lengths)
-    columns = token_columns(values, rows.lengths)
+    columns = TokenColumns(values, rows.lengths.tolist())
     return Tokenized(columns, None, rows.positions) if batch.needs_word_starts else Tokenized(columns, rows.positions)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from procfeatures.columns.arrays import to_arrow
 from procfeatures.columns.shapes import Axis, Spec
+from procfeatures.columns.token_columns import TokenColumns
 from procfeatures.compat import hf_processor
 from procfeatures.fastpath.base import FastPath, Sample, State
 from procfeatures.processor import Processor
@@ -38,11 +39,16 @@ class TextBatch(NamedTuple):
 class Tokenized(NamedTuple):
     """A tokenizer's outputs. The arrays are None unless asked for, and line up with the flattened `input_ids`."""
 
-    columns: Columns
+    made: Columns | TokenColumns
     #: Each token's start and stop in its text, in characters. Special tokens and padding have (0, 0).
     offsets: np.ndarray | None = None
     #: For each token, the index of the word that it starts, or `NO_WORD`. The second text of a pair has no words.
     word_starts: np.ndarray | None = None
+
+    @property
+    def columns(self) -> Columns:
+        """The outputs in Arrow, in a new dict."""
+        return dict(self.made.in_arrow if isinstance(self.made, TokenColumns) else self.made)
 
 
 class TokenizerPath(FastPath[TextBatch, Tokenized, State]):
@@ -82,7 +88,9 @@ def _column(name: str, rows: list, is_from_rust: bool) -> tuple[pa.Array, Spec]:
     return pa.array(rows, _VECTOR), Axis(min(lengths) if len(lengths) == 1 else None, "int64")
 
 
-def with_positions(columns: Columns, encodings: Sequence[Encoding] | None, batch: TextBatch) -> Tokenized:
+def with_positions(
+    columns: Columns | TokenColumns, encodings: Sequence[Encoding] | None, batch: TextBatch
+) -> Tokenized:
     """Add the offsets and word starts that the batch asks for. A tokenizer written in Python has no `encodings`."""
     if encodings is None:
         return Tokenized(columns)
@@ -107,14 +115,6 @@ def _word_starts(encoding: Encoding) -> list[int]:
         starts.append(NO_WORD if word is None or word == previous or is_cut else word)
         previous = word
     return starts
-
-
-def token_columns(values: Mapping[str, np.ndarray], lengths: np.ndarray) -> Columns:
-    """Build list columns from each output's concatenated values and the length of each row."""
-    sizes = lengths.tolist()
-    spec = Axis(sizes[0] if len(set(sizes)) == 1 else None, "int64")
-    bounds = pa.array(list(accumulate(sizes, initial=0)), pa.int32())
-    return {name: (pa.ListArray.from_arrays(bounds, pa.array(each)), spec) for name, each in values.items()}
 
 
 def only_calls_rust(processor: Processor) -> bool:

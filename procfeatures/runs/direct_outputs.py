@@ -47,30 +47,32 @@ class DirectOutputs:
             planned = _planned(schema.features[name])
             self._expected[name.removeprefix(schema.prefix)] = planned, has_batch_axis(spec)
             arrays += planned.values() if isinstance(planned, dict) else [planned]
+        self._are_all_tokens = all(each == _TOKENS for each in self._expected.values())
         self.is_possible = not schema.dtypes and not schema.compact and all(array.dtype for array in arrays)
 
     def rows(self, outputs: Outputs, count: int) -> list[Row] | None:
         """One row for each of `count` source rows, or None if the outputs need the full conversion."""
         if outputs.origins is not None or (outputs.columns and outputs.rows):
             return None
-        rows = self._vectors(outputs) if outputs.columns else list(map(self._tensors, outputs.rows))
+        rows = list(map(self._tensors, outputs.rows)) if outputs.rows else self._vectors(outputs)
         return [row for row in rows if row] if len(rows) == count and all(rows) else None
 
     def token_arrays(self, outputs: Outputs) -> dict[str, Joined] | None:
         """The columns of a batch of tokens, or None if the outputs hold anything else."""
-        if outputs.origins is not None or outputs.rows or outputs.columns.keys() != self._expected.keys():
+        if outputs.origins is not None or outputs.rows or not self._are_all_tokens:
             return None
         arrays = {}
+        if outputs.tokens is not None:
+            arrays = {name: Joined(values, outputs.tokens.lengths) for name, values in outputs.tokens.values.items()}
         for name, (array, _) in outputs.columns.items():
-            if self._expected[name] != _TOKENS or array.type not in _INTEGER_LISTS or array.null_count:
-                return None
-            items = array.values
-            if items.null_count:
+            if array.type not in _INTEGER_LISTS or array.null_count or (items := array.values).null_count:
                 return None
             bounds = array.offsets.to_pylist()
             lengths = [stop - start for start, stop in pairwise(bounds)]
-            arrays[self._prefix + name] = Joined(items.to_numpy()[bounds[0] : bounds[-1]], lengths)
-        return arrays
+            arrays[name] = Joined(items.to_numpy()[bounds[0] : bounds[-1]], lengths)
+        if arrays.keys() != self._expected.keys():
+            return None
+        return {self._prefix + name: rows for name, rows in arrays.items()}
 
     def _vectors(self, outputs: Outputs) -> list[Row | None]:
         arrays = self.token_arrays(outputs)

@@ -12,6 +12,7 @@ from procfeatures.columns.arrays import list_lengths, nest
 from procfeatures.columns.dtypes import INTEGERS
 from procfeatures.columns.features import LISTS, is_leaf
 from procfeatures.columns.roles import IGNORED, LABELS, ORIGINS
+from procfeatures.columns.token_columns import TokenColumns
 from procfeatures.compat import hf_processor
 from procfeatures.compat.hf_dataset import Feature
 from procfeatures.compat.hf_stream import Row
@@ -74,20 +75,28 @@ class WordLabels(Target):
             )
 
 
-def with_word_labels(tokenized: Tokenized, labels: Sequence[Sequence[int]]) -> Columns:
+def with_word_labels(tokenized: Tokenized, labels: Sequence[Sequence[int]]) -> Columns | TokenColumns:
     """The tokenizer's columns, and `labels` with each word's label on its first token."""
-    columns = tokenized.columns
+    columns = tokenized.made
     words = tokenized.word_starts
     assert words is not None
+    if isinstance(columns, TokenColumns):
+        aligned = _aligned(labels, words, np.arange(len(labels)).repeat(columns.lengths))
+        return TokenColumns({**columns.values, "labels": aligned}, columns.lengths)
     ids, spec = columns["input_ids"]
     lengths = list_lengths(ids)
-    firsts = np.cumsum([0, *map(len, labels)])[:-1]  # where each row's labels start among those of all rows
-    if ORIGINS in columns:
-        firsts = firsts[columns[ORIGINS][0].to_numpy()]
+    origins = columns[ORIGINS][0].to_numpy() if ORIGINS in columns else np.arange(len(labels))
+    aligned = _aligned(labels, words, origins.repeat(lengths))
+    return {**columns, "labels": (nest(pa.array(aligned), lengths), spec)}
+
+
+def _aligned(labels: Sequence[Sequence[int]], words: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A label for each token. `words` says which word a token starts, and `rows` which row of `labels` it is from."""
+    firsts = np.cumsum([0, *map(len, labels)])  # where each row's labels start among those of all rows
     is_start = words != NO_WORD
     aligned = np.full(len(words), IGNORED, np.int64)
-    aligned[is_start] = np.fromiter(chain.from_iterable(labels), np.int64)[(firsts.repeat(lengths) + words)[is_start]]
-    return {**columns, "labels": (nest(pa.array(aligned), lengths), spec)}
+    aligned[is_start] = np.fromiter(chain.from_iterable(labels), np.int64)[(firsts[rows] + words)[is_start]]
+    return aligned
 
 
 def _holds_classes(feature: Feature | None) -> bool:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from procfeatures.columns.arrays import to_arrow
 from procfeatures.columns.shapes import MOST_LEVELS, Axis, Spec, depth_of
+from procfeatures.columns.token_columns import TokenColumns
 from procfeatures.compat.tokenizer_copies import exact_pickle
 from procfeatures.errors import SchemaError
 from procfeatures.processor import Processor
@@ -37,11 +38,15 @@ class Outputs:
     returned: set[str] = field(default_factory=set)
     #: The raw outputs of calls on single rows. `encoded` turns them into more columns.
     rows: list[Mapping[str, object]] = field(default_factory=list)
+    #: A tokenizer's outputs for a batch. `encoded` turns them into more columns too.
+    tokens: TokenColumns | None = None
 
     def encoded(self) -> "Outputs":
         names = dict.fromkeys(name for row in self.rows for name in row)
         columns = {name: single_row_outputs(name, [row.get(name) for row in self.rows]) for name in names}
-        return replace(self, columns={**self.columns, **columns}, rows=[])
+        if self.tokens is not None:
+            columns |= {name: (array, Axis(1, spec)) for name, (array, spec) in self.tokens.in_arrow.items()}
+        return replace(self, columns={**self.columns, **columns}, rows=[], tokens=None)
 
 
 class Transform(Protocol):

@@ -115,7 +115,9 @@ class LanguageCall(ProcessorCall):
         processor = self._encoder()
         is_one_for_one = len(texts) == origins[-1] + 1
         batch = TextBatch({"text": [text.text for text in texts]}, needs_offsets=self.labels not in (None, "all"))
-        columns, offsets, _ = self.tokenize(processor, batch)
+        tokenized = self.tokenize(processor, batch)
+        columns = tokenized.columns
+        offsets = tokenized.offsets
         is_windowed = ORIGINS in columns
         if is_windowed:
             windows = columns.pop(ORIGINS)[0].to_numpy()

@@ -13,6 +13,7 @@ from datasets import Features
 
 from procfeatures.columns.roles import ORIGINS
 from procfeatures.columns.shapes import Axis
+from procfeatures.columns.token_columns import TokenColumns
 from procfeatures.compat.hf_stream import Row
 from procfeatures.compat.tokenizer_copies import exact_copy
 from procfeatures.errors import cause, for_each_row
@@ -146,7 +147,7 @@ class ProcessorCall(Portable):
             labels = arguments.pop(WORD_LABELS)
             tokenized = self.tokenize(self.processor, TextBatch(arguments, needs_word_starts=True))
             return outputs_of(with_word_labels(tokenized, labels))
-        return outputs_of(self.tokenize(self.processor, TextBatch(arguments)).columns)
+        return outputs_of(self.tokenize(self.processor, TextBatch(arguments)).made)
 
     def tokenize(self, processor: Processor, batch: TextBatch) -> Tokenized:
         output = first_output(self.fast_paths.tokenize, processor, batch)
@@ -207,8 +208,10 @@ class ProcessorCall(Portable):
         return outputs
 
 
-def outputs_of(columns: Columns) -> Outputs:
+def outputs_of(columns: Columns | TokenColumns) -> Outputs:
     """Convert a tokenizer's columns for a batch to `Outputs`."""
+    if isinstance(columns, TokenColumns):
+        return Outputs({}, tokens=columns)
     origins = columns.pop(ORIGINS)[0].to_numpy() if ORIGINS in columns else None
     return Outputs({name: (array, Axis(1, spec)) for name, (array, spec) in columns.items()}, origins)
 
