@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -45,22 +45,33 @@ def keep_random_state(generators: Sequence[RandomGenerator] = ()) -> Iterator[No
         if not _OpenBlocks.count:
             _OpenBlocks.first = saved
         _OpenBlocks.count += 1
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         with _OpenBlocks.lock:
             _OpenBlocks.count -= 1
-            python, numpy, tensors, cuda = saved if _OpenBlocks.count else _OpenBlocks.first
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(tensors)
-            if cuda:
-                torch.cuda.set_rng_state_all(cuda)
-            elif torch.cuda.is_initialized():
-                # CUDA started inside the block, so no state was saved. Give it the CPU's seed, as `set_seed` does.
-                torch.cuda.manual_seed_all(torch.initial_seed())
+            _restore_globals(*(saved if _OpenBlocks.count else _OpenBlocks.first))
         for generator, state in zip(generators, states, strict=True):
             _restore(generator, state)
+
+    try:
+        yield
+    except BaseException:
+        # After an error on the GPU, setting its generators raises that error again. That would hide the block's own.
+        with suppress(RuntimeError):
+            restore()
+        raise
+    restore()
+
+
+def _restore_globals(python: tuple, numpy: Any, tensors: torch.Tensor, cuda: list[torch.Tensor]) -> None:
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(tensors)
+    if cuda:
+        torch.cuda.set_rng_state_all(cuda)
+    elif torch.cuda.is_initialized():
+        # CUDA started inside the block, so no state was saved. Give it the CPU's seed, as `set_seed` does.
+        torch.cuda.manual_seed_all(torch.initial_seed())
 
 
 def _cuda_states() -> list[torch.Tensor]:

@@ -40,6 +40,29 @@ def test_an_error_of_the_gpu_stops_the_job(fault, is_stream):
         list(map_with_processor(source, ANY, function=function, on_error="skip"))
 
 
+@pytest.mark.parametrize("bad_row", [0, 70], ids=["in the probe", "in the run"])
+def test_the_error_names_its_row_although_the_generators_fail_too(monkeypatch, bad_row):
+    """After a device-side assert, every call to CUDA raises it again."""
+    monkeypatch.setattr(torch.cuda, "is_broken", False, raising=False)
+
+    def call_cuda(*_):
+        if torch.cuda.is_broken:
+            raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+        return [torch.zeros(1)]
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    for name in ("manual_seed_all", "get_rng_state_all", "set_rng_state_all"):
+        monkeypatch.setattr(torch.cuda, name, call_cuda)
+
+    def function(batch, _):
+        torch.cuda.is_broken |= batch["row"] == [bad_row]
+        torch.cuda.get_rng_state_all()
+        return {"x": batch["row"]}
+
+    with pytest.raises(ProcFeaturesError, match=rf"Row {bad_row}: .* the job stops and no row is skipped"):
+        map_with_processor(SOURCE, ANY, function=function, on_error="skip")
+
+
 class Gpu:
     """Its state is not the function's, just as CUDA's is not."""
 
