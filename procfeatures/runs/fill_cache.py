@@ -54,7 +54,9 @@ def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reusable: Re
                 break
         reusable = NOTHING  # Earlier results may have the same fault.
         code.effects.opened = deepcopy(opened)
-    if not spot_check.is_order_independent(entry.seeded(), entry.rows, entry.shards):
+    # If other processes did the work, the first round only gives this one the state that they ended with.
+    rounds = 2 if engine.is_isolated else 1
+    if not all(spot_check.is_order_independent(entry.seeded(), entry.rows, entry.shards) for _ in range(rounds)):
         entry.start_again()
         entry.begin(pipeline, is_seeded)  # so that no later call takes these shards
         raise ProcFeaturesError(REMEMBERS)

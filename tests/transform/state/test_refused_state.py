@@ -348,9 +348,10 @@ def test_the_time_since_a_first_occurrence_is_refused(way, size, start, values):
 
 
 @pytest.mark.parametrize("num_proc", [None, 2])
-def test_a_set_of_seen_names_is_refused(way, num_proc, mapped, for_each_name):
+@pytest.mark.parametrize("second", [RARE + 1, ALSO_RARE], ids=["in one worker", "in any worker"])
+def test_a_set_of_seen_names_is_refused(way, num_proc, second, mapped, for_each_name):
     # Only a stored run processes a rare batch again from the state that it ends with.
-    rows = (RARE, ALSO_RARE) if way == "stored" else range(100)
+    rows = (RARE, second) if way == "stored" else range(100)
     source, seen = Dataset.from_dict({"name": ["owl" if row in rows else "cat" for row in range(100)]}), {"cat"}
     function = for_each_name(lambda name: name in seen or bool(seen.add(name)))
     with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
