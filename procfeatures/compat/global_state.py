@@ -5,13 +5,14 @@ from __future__ import annotations
 import random
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
 from procfeatures.compat.hf_processor import Tokenizer, rust_tokenizer
+from procfeatures.errors import device_fault
 
 RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
@@ -49,16 +50,21 @@ def keep_random_state(generators: Sequence[RandomGenerator] = ()) -> Iterator[No
     def restore() -> None:
         with _OpenBlocks.lock:
             _OpenBlocks.count -= 1
-            _restore_globals(*(saved if _OpenBlocks.count else _OpenBlocks.first))
-        for generator, state in zip(generators, states, strict=True):
-            _restore(generator, state)
+            try:
+                for generator, state in zip(generators, states, strict=True):
+                    _restore(generator, state)
+            finally:
+                _restore_globals(*(saved if _OpenBlocks.count else _OpenBlocks.first))
 
     try:
         yield
     except BaseException:
-        # After an error on the GPU, setting its generators raises that error again. That would hide the block's own.
-        with suppress(RuntimeError):
+        try:
             restore()
+        except RuntimeError as error:
+            # After an error on the GPU, setting its generators raises that error again and would hide the block's own.
+            if device_fault(error) is None:
+                raise
         raise
     restore()
 

@@ -1,5 +1,6 @@
 """A GPU's errors and generators, with a stand-in for CUDA."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -54,13 +55,17 @@ def test_the_error_names_its_row_although_the_generators_fail_too(monkeypatch, b
     for name in ("manual_seed_all", "get_rng_state_all", "set_rng_state_all"):
         monkeypatch.setattr(torch.cuda, name, call_cuda)
 
+    own = np.random.default_rng(0)
+
     def function(batch, _):
         torch.cuda.is_broken |= batch["row"] == [bad_row]
+        noise = own.random()
         torch.cuda.get_rng_state_all()
-        return {"x": batch["row"]}
+        return {"x": [noise]}
 
     with pytest.raises(ProcFeaturesError, match=rf"Row {bad_row}: .* the job stops and no row is skipped"):
         map_with_processor(SOURCE, ANY, function=function, on_error="skip")
+    assert own.random() == np.random.default_rng(0).random()
 
 
 class Gpu:
