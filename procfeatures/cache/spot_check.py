@@ -57,14 +57,19 @@ def reproduces(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bo
     return True
 
 
-def is_order_independent(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard]) -> bool:
+def is_order_independent(pipeline: Pipeline, rows: Dataset, shards: Sequence[Shard], by_other_processes: bool) -> bool:
     """Whether the batches that changed a function's state, in any worker, come out the same in one process.
 
-    Outputs that differ from call to call prove nothing here.
+    If the shards were made `by_other_processes`, this one first processes those batches to get the state that they
+    left. For an earlier run's shards, `reproduces` has done so. Outputs that differ from call to call prove nothing.
     """
     if drops_merges(pipeline.transform.processor.tokenizer):
         return True
-    for stored, again in _trials(pipeline, rows, shards, _changing_rows(shards)):
+    trials = list(_trials(pipeline, rows, shards, _changing_rows(shards)))
+    if by_other_processes:
+        for _, again in trials:
+            again()
+    for stored, again in trials:
         fresh = again()
         if not same_bits(fresh, stored) and always_gives(again, fresh):
             return False

@@ -54,9 +54,7 @@ def fill(entry: CacheEntry, plan: Plan, engine: Engine, label: str, reusable: Re
                 break
         reusable = NOTHING  # Earlier results may have the same fault.
         code.effects.opened = deepcopy(opened)
-    # If other processes did the work, the first round only gives this one the state that they ended with.
-    rounds = 2 if engine.is_isolated else 1
-    if not all(spot_check.is_order_independent(entry.seeded(), entry.rows, entry.shards) for _ in range(rounds)):
+    if not spot_check.is_order_independent(entry.seeded(), entry.rows, entry.shards, engine.is_isolated):
         entry.start_again()
         entry.begin(pipeline, is_seeded)  # so that no later call takes these shards
         raise ProcFeaturesError(REMEMBERS)

@@ -18,7 +18,7 @@ from procfeatures.errors import ProcFeaturesError
 from procfeatures.sources import Split
 from procfeatures.transform.base import Outputs
 from procfeatures.transform.state.earlier_entries import earlier_entries_reach_outputs
-from procfeatures.transform.state.held_state import HeldState, Snapshot
+from procfeatures.transform.state.held_state import HeldState, Places, Snapshot
 from procfeatures.transform.state.rerun import Call, Rerun
 from procfeatures.transform.state.trials import changes_reach_outputs
 from procfeatures.transform.user_code import UserCode
@@ -41,7 +41,7 @@ class StateGuard:
         self._attributes = list(map(vars, processors))
         self._state: HeldState | None = None
         #: For each holder: how often each set of its places has changed.
-        self._counts: dict[int, Counter[tuple[int, ...]]] = {}
+        self._counts: dict[int, Counter[Places]] = {}
         self._previous: pa.Table | None = None
         self._has_refused = False
 
@@ -66,7 +66,7 @@ class StateGuard:
         self._code.added_entries.note(state, changes, len(table))
         is_setting_up = place is not None and self._state is None
         if not (is_setting_up or self._has_refused):
-            self._has_refused = self._fails_a_check(call, table, state, changes)
+            self._has_refused = self._fails_a_check(Rerun(call, self._code, table), outputs, state, changes)
         if self._has_refused:
             raise Remembers
         if self._state is None:
@@ -94,21 +94,20 @@ class StateGuard:
         warnings = [attributes.get("deprecation_warnings") for attributes in self._attributes]
         return HeldState([self._code.function, *self._attributes], unwatched=warnings)
 
-    def _fails_a_check(self, call: Call, table: pa.Table, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
+    def _fails_a_check(self, rerun: Rerun, outputs: Outputs, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
         entries = self._code.added_entries
-        may_have_hit = entries.is_due(state, changes, len(table))
+        may_have_hit = entries.is_due(state, changes, len(rerun.table))
         has_new_change = self._is_due(state, changes)
         if not (may_have_hit or has_new_change) or not _may_check():
             return False
-        rerun = Rerun(call, self._code, table)
         # Giving a variable its old value would undo what the main thread changes meanwhile.
         previous = self._previous if is_main_thread() else None
         with self._code.turns().alone(), keep_random_state(self._code.captured.generators):
-            remembers = has_new_change and changes_reach_outputs(rerun, state, changes, previous)
+            remembers = has_new_change and changes_reach_outputs(rerun, outputs, state, changes, previous)
             if may_have_hit and not remembers:
                 with entries.timing_a_check():
                     remembers = earlier_entries_reach_outputs(rerun, state, changes)
-            entries.note(state, state.changes(), len(table))
+            entries.note(state, state.changes(), len(rerun.table))
         return remembers
 
     def _is_due(self, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:

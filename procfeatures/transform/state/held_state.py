@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dis
 import inspect
 import operator
@@ -16,6 +17,7 @@ from itertools import chain, islice, takewhile
 
 from procfeatures.compat.memos import Memo, results_of
 from procfeatures.hashing import code
+from procfeatures.transform.state.listing import Listing, has_grown
 
 
 @dataclass
@@ -29,13 +31,15 @@ class _Global:
 Container = dict | list | set | deque
 #: A mutable container of state. An object's variables are a dict, and a closure's variable is a cell.
 #: Of a function under a bounded `lru_cache`, only the number of results can be watched.
-Holder = Container | types.CellType | _Global | Memo
+Holder = Container | types.CellType | _Global | Memo | Listing
 #: A holder's size, and its items unless there are too many.
 Snapshot = tuple[int, list]
 #: The items of some holders, by the holder's index. Those of a dict are its keys, followed by its values.
 Contents = dict[int, list]
 #: A holder's index, and the key if it is a dict.
 Variable = tuple[int, object]
+#: Places among a holder's items, and whether each was given a longer collection.
+Places = tuple[tuple[int, bool], ...]
 
 # These limits bound the cost of the check after every batch. For a container with more than `_MOST_ITEMS` items, only
 # the length is watched.
@@ -63,12 +67,27 @@ class HeldState:
         pairs = enumerate(zip(before, self._latest, strict=True))
         return {number: old for number, (old, new) in pairs if old[0] != new[0] or not are_same(old[1], new[1])}
 
-    def replaced_places(self, number: int, before: Snapshot) -> tuple[int, ...]:
+    def replaced_places(self, number: int, before: Snapshot) -> Places:
         """Where a holder that has kept its size has other items than `before`, as of the last call of `changes`."""
         size, items = self._latest[number]
         if size != before[0]:
             return ()
-        return tuple(at for at, (old, new) in enumerate(zip(before[1], items, strict=False)) if old is not new)
+        pairs = enumerate(zip(before[1], items, strict=False))
+        return tuple((at, has_grown(old, new)) for at, (old, new) in pairs if old is not new)
+
+    def extended(self, listings: Iterable[Listing]) -> HeldState:
+        """A copy for a trial, with these as its last holders. It cannot tell `changes`."""
+        copied = copy.copy(self)
+        copied.holders = [*self.holders, *listings]
+        return copied
+
+    def distinct(self, numbers: Iterable[int]) -> list[int]:
+        """The first of these holders for each collection. A listing may show one that is a holder itself."""
+        first: dict[int, int] = {}
+        for number in numbers:
+            holder = self.holders[number]
+            first.setdefault(id(holder.get() if isinstance(holder, Listing) else holder), number)
+        return list(first.values())
 
     def size(self, number: int) -> int:
         """A holder's size, as of the last call of `changes`."""
@@ -237,6 +256,8 @@ def _items(holder: Holder) -> list:
         return [*holder.keys(), *holder.values()]
     if isinstance(holder, Memo):
         return []
+    if isinstance(holder, Listing):
+        return holder.entries()
     if isinstance(holder, _Global):
         return [holder.variables[holder.name]] if holder.name in holder.variables else []
     if not isinstance(holder, types.CellType):
@@ -268,6 +289,8 @@ def _fill(holder: Holder, items: list) -> None:
     elif isinstance(holder, (list, deque)):
         holder.clear()
         holder.extend(items)
+    elif isinstance(holder, Listing):
+        holder.fill(items)
     elif not items or isinstance(holder, Memo):
         return  # The variable was not assigned yet, or the results cannot be put back.
     elif isinstance(holder, _Global):

@@ -3,47 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from itertools import compress
-from pathlib import Path
-
-import numpy as np
 
 from procfeatures.transform.state.held_state import Container, HeldState
+from procfeatures.transform.state.listing import Listing
 from procfeatures.transform.state.rerun import Rerun
-
-
-class StandIn:
-    """A key that equals nothing else. It sorts just before the value that it stands for."""
-
-    __hash__ = object.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    def __ne__(self, other: object) -> bool:
-        return self is not other
-
-    def __lt__(self, other: object) -> bool:
-        return self <= other  # type: ignore[operator]
-
-    def __reduce__(self) -> tuple[type, tuple]:
-        """A function may save its cache with `pickle`. It then saves the plain value."""
-        base = type(self).__bases__[1]
-        return base, (base(self),)
-
-
-_KEYS = (str, bytes, int, float, tuple, frozenset, type(Path()))
-_TYPES: dict[type, type] = {base: type(base.__name__, (StandIn, base), {}) for base in _KEYS}
-
-
-def stand_in_for(key: object) -> StandIn | None:
-    """None for a key of another type, or one that cannot be hashed."""
-    plain = key.item() if isinstance(key, np.generic) else key
-    with suppress(KeyError, TypeError):
-        hash(plain)
-        return _TYPES[type(plain)](plain)
-    return None
+from procfeatures.transform.state.stand_ins import disguised, hashable, stand_in_for
 
 
 class HiddenKeys:
@@ -55,18 +20,20 @@ class HiddenKeys:
     def __init__(self, state: HeldState, number: int, others: Iterable[int]) -> None:
         self._state = state
         self._number = number
-        self._alike = [number, *self._with_the_same_keys()]
+        self._alike = state.distinct([number, *self._with_the_same_keys()])
         #: What the containers had at first.
-        self.real = state.contents([*self._alike, *others])
+        self.real = state.contents(state.distinct([*self._alike, *others]))
         #: The keys of `real`, or the stand-ins that first took their places.
         self._places = {at: state.keys(at) for at in self.real}
         self._has_hidden = False
 
     def hide(self, keys: Iterable[object]) -> None:
-        stand_ins: dict[object, object] = {key: each for key in keys if (each := stand_in_for(key)) is not None}
+        stand_ins = {hashable(key): each for key in keys if (each := stand_in_for(key)) is not None}
         for at, items in self._state.contents(self._alike).items():
             present, values = self._state.keys_and_values(at, items)
-            present = [stand_ins.get(_hashable(key), key) for key in present]
+            present = [
+                disguised(key, stand_ins[hashable(key)]) if hashable(key) in stand_ins else key for key in present
+            ]
             self._state.put({at: present + values})
             if not self._has_hidden:
                 self._places[at] = present
@@ -87,34 +54,25 @@ class HiddenKeys:
     def make_again(self, rerun: Rerun, key: object) -> None:
         """Have the function make one entry again with no stand-in, since it may save its cache after each new entry."""
         for at in self._alike:
-            self._put_some(at, self.real[at], [_hashable(each) not in {key} for each in self._places[at]])
+            self._put_some(at, self.real[at], [hashable(each) not in {key} for each in self._places[at]])
         rerun()
         self.take_back(keeping=[key])
 
     def _with_the_same_keys(self) -> list[int]:
-        own = self._state.holders[self._number]
-        if not isinstance(own, dict):
+        if not isinstance(self._state.holders[self._number], dict | Listing):
             return []
+        own = self._state.keys(self._number)
         found = []
         for at, other in enumerate(self._state.holders):
-            is_as_long = isinstance(other, Container) and other is not own and len(other) == len(own)
-            if is_as_long and set(map(_hashable, self._state.keys(at))) == set(map(_hashable, own)):
+            is_as_long = isinstance(other, Container | Listing) and len(other) == len(own)
+            if is_as_long and set(map(hashable, self._state.keys(at))) == set(map(hashable, own)):
                 found.append(at)
         return found
 
     def _are_left(self, at: int, keeping: Collection[object] = ()) -> list[bool]:
-        present = {*map(_hashable, self._state.keys(at)), *keeping}
-        return [_hashable(key) in present for key in self._places[at]]
+        present = {*map(hashable, self._state.keys(at)), *keeping}
+        return [hashable(key) in present for key in self._places[at]]
 
     def _put_some(self, at: int, items: list, chosen: list[bool]) -> None:
         keys, values = self._state.keys_and_values(at, items)
         self._state.put({at: [*compress(keys, chosen), *compress(values, chosen)]})
-
-
-def _hashable(key: object) -> object:
-    """A list may hold values that cannot be hashed or compared, such as arrays. Those go by their identity."""
-    if isinstance(key, (StandIn, np.generic, *_KEYS)):
-        with suppress(TypeError):
-            hash(key)
-            return key
-    return type(key), id(key)

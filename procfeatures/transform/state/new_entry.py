@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from numbers import Integral
 
-from procfeatures.hashing.equality import same_bits
 from procfeatures.transform.state.held_state import Contents, HeldState
-from procfeatures.transform.state.hidden_keys import HiddenKeys, stand_in_for
+from procfeatures.transform.state.hidden_keys import HiddenKeys
+from procfeatures.transform.state.listing import Listing
 from procfeatures.transform.state.plain_data import are_alike, is_empty, is_plain
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
+from procfeatures.transform.state.stand_ins import disguised, hashable, stand_in_for
 
 _MISSING = object()
 
@@ -34,7 +35,7 @@ class NewEntry:
 
     def may_reach(self, usual: Outcome) -> bool:
         """Whether the outputs may hold the entry's value. If it only notes a load, that must not be repeated."""
-        if stand_in_for(self._key) is None:
+        if stand_in_for(self._key) is None or self._value() is _MISSING:
             return False
         if not isinstance(self._holder, dict):
             moved = self._with_next_number()
@@ -103,21 +104,23 @@ class NewEntry:
         if isinstance(self._holder, dict):
             return self._holder.get(self._key, _MISSING)
         keys = self._state.keys(self._number)
-        place = next((at for at in reversed(range(len(keys))) if same_bits(keys[at], self._key)), _MISSING)
-        return len(keys) if isinstance(self._holder, set) and place is not _MISSING else place
+        wanted = {hashable(self._key)}
+        place = next((at for at in reversed(range(len(keys))) if hashable(keys[at]) in wanted), _MISSING)
+        collection = self._holder.get() if isinstance(self._holder, Listing) else self._holder
+        return len(keys) if isinstance(collection, (set, frozenset)) and place is not _MISSING else place
 
     def _with_next_number(self) -> Outcome:
         """The outcome with the entry's number raised by one. The function still finds it, and makes nothing again."""
-        present = self._state.contents([self._number])
+        hidden = HiddenKeys(self._state, self._number, [])
         value = self._value()
         assert isinstance(value, Integral)
         if isinstance(self._holder, dict):
             self._holder[self._key] = value + 1
         else:
-            keys = list(present[self._number])
-            keys.insert(int(value), stand_in_for(self._key))
+            keys = self._state.keys(self._number)
+            keys.insert(int(value), disguised(self._key, stand_in_for(self._key)))
             self._state.put({self._number: keys})
         try:
             return self._rerun()
         finally:
-            self._state.put(present)
+            hidden.take_back()

@@ -48,12 +48,23 @@ class Rerun:
     def __call__(self, seed: int = 0) -> Outcome:
         seed_all(seed)
         self.code.seed(seed)
-        try:
-            columns = self.call(self.table).encoded().columns
-        except Exception:
-            return FAILED
-        digests = {name: digest_table(pa.table([array], [name])) for name, (array, _) in columns.items()}
-        return Outcome(digests, None if is_main_thread() else next_draws())
+        return outcome_of(lambda: self.call(self.table))
+
+    def draws(self) -> bool:
+        """Whether the function may have drawn random numbers for this batch, from a generator that we know."""
+        seed_all(0)
+        untouched = next_draws()
+        after = self(seed=0).draws or next_draws()
+        return bool(self.code.captured.generators) or not same_bits(after, untouched)
+
+
+def outcome_of(make: Callable[[], Outputs]) -> Outcome:
+    try:
+        columns = make().encoded().columns
+    except Exception:
+        return FAILED
+    digests = {name: digest_table(pa.table([array], [name])) for name, (array, _) in columns.items()}
+    return Outcome(digests, None if is_main_thread() else next_draws())
 
 
 def always_differ(pair: Callable[[], tuple[Outcome, Outcome]]) -> bool:

@@ -3,29 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 import pyarrow as pa
 
+from procfeatures.transform.base import Outputs
+from procfeatures.transform.state.first_occurrences import changed_by_state, keys_reach_outputs
+from procfeatures.transform.state.grown_collections import grown_by_assignment, grown_in_place
 from procfeatures.transform.state.held_state import HeldState, Snapshot, Variable, are_same
 from procfeatures.transform.state.new_entry import NewEntry
-from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
+from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ, outcome_of
 from procfeatures.transform.state.variable_trials import changes_earlier_outputs, has_risen, moves_on
 
 # A batch that adds to more containers than this is filling a table, such as one with a list of boxes for each image.
 _MOST_CONTAINERS = 8
 
 
+@dataclass(frozen=True)
+class _Growth:
+    """What a batch has added to a function's state."""
+
+    #: The state, with a listing as a further holder for each collection that needs one.
+    state: HeldState
+    #: The new keys of each container. One that the batch has taken from has none.
+    added: dict[int, list]
+    #: The new entries of each listing.
+    listed: dict[int, list]
+    #: The holders as they were before the batch.
+    before: Mapping[int, Snapshot]
+    #: The numbers that have risen with the new entries, such as the bytes in a cache.
+    totals: Mapping[Variable, object]
+
+
 def changes_reach_outputs(
-    rerun: Rerun, state: HeldState, changes: Mapping[int, Snapshot], previous: pa.Table | None
+    rerun: Rerun, outputs: Outputs, state: HeldState, changes: Mapping[int, Snapshot], previous: pa.Table | None
 ) -> bool:
     """Whether what a batch has just changed can reach the outputs. Memos, counters and logs pass.
 
-    `changes` are the holders as they were before the batch, and `previous` is the batch before, if it is known.
+    `outputs` are the batch's own, and `changes` are the holders as they were before it. `previous` is the batch before,
+    if it is known.
     """
     after = state.contents(changes)
     replaced = state.replaced({number: items for number, (_, items) in changes.items()})
+    first = outcome_of(lambda: outputs)
     usual = rerun()
     if usual.has_failed:
         return False
@@ -35,27 +56,40 @@ def changes_reach_outputs(
     if moving and moves_on(rerun, state, usual, moving):
         return True
     settled = {number: before for number, before in changes.items() if number not in moving}
-    present = state.values(replaced)
-    totals = {name: new for name, (old, new) in replaced.items() if has_risen(old, new) and present.get(name) is new}
-    if _new_entries_reach(rerun, state, usual, settled, totals):
+    if _new_entries_reach(rerun, _growth(state, settled, replaced), first, usual):
         return True
     return previous is not None and changes_earlier_outputs(replace(rerun, table=previous), state, replaced)
 
 
-def _new_entries_reach(
-    rerun: Rerun, state: HeldState, usual: Outcome, changes: Mapping[int, Snapshot], totals: Mapping[Variable, object]
-) -> bool:
-    """`totals` are the numbers that have risen with the new entries, such as the bytes in a cache."""
-    added = state.added_keys(changes)
-    if not added:
+def _growth(
+    state: HeldState, before: Mapping[int, Snapshot], replaced: Mapping[Variable, tuple[object, object]]
+) -> _Growth:
+    present = state.values(replaced)
+    totals = {name: new for name, (old, new) in replaced.items() if has_risen(old, new) and present.get(name) is new}
+    shrunk: dict[int, list] = {number: [] for number, (size, _) in before.items() if state.size(number) < size}
+    grown = dict(islice(chain(grown_by_assignment(state, replaced), grown_in_place(state, before)), _MOST_CONTAINERS))
+    listed = dict(enumerate(grown.values(), len(state.holders)))
+    return _Growth(state.extended(grown), shrunk | state.added_keys(before), listed, before, totals)
+
+
+def _new_entries_reach(rerun: Rerun, growth: _Growth, first: Outcome, usual: Outcome) -> bool:
+    """`first` is the outcome of the call that made the entries, and `usual` that of a call that found them."""
+    state = growth.state
+    totals = growth.totals
+    containers = [number for number, keys in growth.added.items() if keys]
+    if not (containers or growth.listed):
         return False
-    shrunk: dict[int, list] = {number: [] for number, (size, _) in changes.items() if state.size(number) < size}
-    has_one_dict = sum(isinstance(state.holders[number], dict) for number in added) == 1
+    has_one_dict = sum(isinstance(state.holders[number], dict) for number in containers) == 1
     has_made_again = False
-    for number in islice(added, _MOST_CONTAINERS):
-        entry = NewEntry(rerun, state, number, shrunk | added)
+    markers = {}
+    for number in [*containers[:_MOST_CONTAINERS], *growth.listed]:
         # A cache that is full would drop an entry for each one that it makes again.
-        if not (state.keeps_its_keys(number, changes[number][1]) and entry.may_reach(usual)):
+        if number in growth.before and not state.keeps_its_keys(number, growth.before[number][1]):
+            continue
+        added = growth.added | {number: growth.listed[number]} if number in growth.listed else growth.added
+        entry = NewEntry(rerun, state, number, added)
+        if not entry.may_reach(usual):
+            markers[number] = added
             continue
         has_made_again = True
         if entry.depends_on_others(usual):
@@ -65,6 +99,10 @@ def _new_entries_reach(
         if entry.is_memo and has_one_dict and not entry.has_lost_entries:
             state.assign(risen)
         rerun.code.added_entries.note_memo(state.holders[number], entry.is_memo and not risen)
+    if markers and changed_by_state(rerun, first, usual):
+        has_made_again = True
+        if any(keys_reach_outputs(rerun, state, number, added) for number, added in markers.items()):
+            return True
     last = rerun()  # The function may save its containers on every call, so the last call gets the real ones.
     # If the outputs have changed for good, making an entry again has changed something else that they depend on.
     return has_made_again and bool(usual.differences(last)) and always_differ(lambda: (rerun(), usual))

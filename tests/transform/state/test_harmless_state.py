@@ -453,3 +453,102 @@ def test_a_counter_that_paces_requests_holds_only_real_counts(way, values, numbe
         return {"x": batch["row"]}
 
     assert values(way, numbers(200), function, 1) == list(range(200)) and counts == list(range(1, len(counts) + 1))
+
+
+class KeysAndValues:
+    """A cache in two collections, which it replaces for each new key."""
+
+    def __init__(self, make):
+        self.make, self.keys, self.values = make, make([-1]), make([1])
+
+    def __call__(self, row):
+        if row not in self.keys:
+            self.keys = self.make([*map(int, self.keys), row])
+            self.values = self.make([*map(int, self.values), row**2])
+        return int(self.values[list(self.keys).index(row)])
+
+
+class KeysOfAnArray:
+    def __init__(self):
+        self.keys, self.values = [], np.zeros(60, np.int64)
+
+    def __call__(self, row):
+        if row not in self.keys:
+            self.values[len(self.keys)] = row**2
+            self.keys = [*self.keys, row]
+        return int(self.values[self.keys.index(row)])
+
+
+class ListOfRecords:
+    def __init__(self, most):
+        self.most, self.records = most, []
+
+    def __call__(self, row):
+        if all(record["row"] != row for record in self.records):
+            if len(self.records) == self.most:
+                del self.records[0]
+            self.records.append({"row": row, "square": row**2})
+        return next(record["square"] for record in self.records if record["row"] == row)
+
+
+class ReplacedMemo:
+    def __init__(self, most):
+        self.most, self.squares = most, {}
+
+    def __call__(self, row):
+        if row not in self.squares:
+            self.squares = {**(self.squares if len(self.squares) < self.most else {}), row: row**2}
+        return self.squares[row]
+
+
+GROWING = {
+    "lists": lambda: KeysAndValues(list),
+    "arrays": lambda: KeysAndValues(np.array),
+    "tensors": lambda: KeysAndValues(torch.tensor),
+    "keys of an array": KeysOfAnArray,
+    "records": lambda: ListOfRecords(1000),
+    "the last records": lambda: ListOfRecords(20),
+    "a dict": lambda: ReplacedMemo(1000),
+    "a dict that is emptied": lambda: ReplacedMemo(20),
+}
+
+
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize("make", GROWING.values(), ids=GROWING)
+def test_a_cache_may_find_its_values_by_their_place(way, size, make, values):
+    cache, given = make(), [*range(60), *np.random.default_rng(0).integers(60, size=240).tolist()]
+    given.sort(key=lambda row: row // 10)
+    found = values(way, Dataset.from_dict({"row": given}), lambda batch, _: {"x": list(map(cache, batch["row"]))}, size)
+    assert found == [row**2 for row in given]
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_classes_may_be_collected_on_the_side_in_any_collection(way, size, values, for_each_name):
+    found = SimpleNamespace(names=("cat",), array=np.array(["cat"]), id2label={0: "cat"}, categories=[(0, "cat")])
+
+    def length(name):
+        if name not in found.names:
+            found.id2label[len(found.names)] = name
+            found.categories.append((len(found.names), name))
+            found.names = (*found.names, name)
+            found.array = np.append(found.array, name)
+        return len(name)
+
+    assert values(way, NAMES, for_each_name(length), size) == [3] * 200
+    wanted = ["cat", "owl", "eel"]
+    assert list(found.names) == found.array.tolist() == wanted and set(map(type, found.names)) == {str}
+    assert list(found.id2label.items()) == found.categories == list(enumerate(wanted))
+
+
+def test_a_variable_may_switch_to_a_longer_table(way, values, for_each_name):
+    tables = {"cat": ["cat"], "owl": ["cat", "owl"], "eel": ["cat", "owl", "eel"]}
+    state = SimpleNamespace(name="cat", table=tables["cat"])
+
+    def place(name):
+        if name != state.name:
+            state.name, state.table = name, tables[name]
+        assert state.table is tables[name] or name in state.table
+        return state.table.index(name)
+
+    assert values(way, NAMES, for_each_name(place), 1) == [list(tables).index(name) for name in NAMES["name"]]
+    assert list(map(len, tables.values())) == [1, 2, 3]

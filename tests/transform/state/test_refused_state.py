@@ -1,6 +1,6 @@
 """A function whose outputs depend on earlier batches is refused in every kind of run."""
 
-import functools
+import bisect
 import itertools
 import random
 import re
@@ -8,10 +8,13 @@ import time
 import traceback
 from collections import Counter, UserDict, defaultdict
 from dataclasses import dataclass, field
+from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -61,7 +64,7 @@ def by_a_counter(known):
 def by_a_memo(known):
     counter = itertools.count()
 
-    @functools.cache
+    @cache
     def number(name):
         return next(counter)
 
@@ -137,6 +140,121 @@ class InASlot:
         return 0 if name in self.known else self.ids.setdefault(name, len(self.ids) + 1)
 
 
+class Rebound:
+    """Gives its variable a new collection for each new name, which `add` makes."""
+
+    def __init__(self, make, add, find, known):
+        self.names, self.add, self.find = make(known), add, find
+
+    def __call__(self, name):
+        if name not in self.names:
+            self.names = self.add(self.names, name)
+        return int(self.find(self.names, name))
+
+
+def place_in(names, name):
+    return list(names).index(name)
+
+
+def by_a_list_made_on_every_call(known):
+    names = list(known)
+
+    def number(name):
+        nonlocal names
+        names = list(dict.fromkeys([*names, name]))
+        return names.index(name)
+
+    return number
+
+
+def by_a_tensor_of_codes(known):
+    codes = torch.tensor([ord(name[0]) for name in known])
+
+    def number(name):
+        nonlocal codes
+        if ord(name[0]) not in codes:
+            codes = torch.cat([codes, torch.tensor([ord(name[0])])])
+        return codes.tolist().index(ord(name[0]))
+
+    return number
+
+
+def by_id2label(known):
+    id2label = dict(enumerate(known))
+
+    def number(name):
+        if name not in id2label.values():
+            id2label[len(id2label)] = name
+        return next(number for number, label in id2label.items() if label == name)
+
+    return number
+
+
+@dataclass
+class Category:
+    id: int
+    name: str
+
+
+def by_a_list_of_records(make, fields, known):
+    categories = [make(id=number, name=name) for number, name in enumerate(known, 1)]
+
+    def number(name):
+        if all(label != name for _, label in map(fields, categories)):
+            categories.append(make(id=len(categories) + 1, name=name))
+        return next(number for number, label in map(fields, categories) if label == name)
+
+    return number
+
+
+def by_the_place_of_a_key(known):
+    names = dict.fromkeys(known)
+    return lambda name: names.setdefault(name) or place_in(names, name)
+
+
+def by_a_sorted_list(known):
+    names = sorted(known, reverse=True)
+
+    def number(name):
+        if name not in names:
+            bisect.insort(names, name, key=lambda each: -ord(each[0]))
+        return names.index(name) + 10 * len(names) * (name not in known)
+
+    return number
+
+
+class ClassesAndTheirIndex:
+    def __init__(self, known):
+        self.classes = list(known)
+        self.class_to_idx = {name: number for number, name in enumerate(known)}
+
+    def __call__(self, name):
+        if name not in self.class_to_idx:
+            self.classes = sorted([*self.classes, name])
+            self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
+        return self.class_to_idx[name]
+
+
+BY_PLACE = {
+    "a new list": partial(Rebound, list, lambda names, name: [*names, name], place_in),
+    "a new tuple": partial(Rebound, tuple, lambda names, name: (*names, name), place_in),
+    "a new sorted list": partial(Rebound, list, lambda names, name: sorted({*names, name}), place_in),
+    "a new set": partial(Rebound, set, lambda names, name: names | {name}, lambda all, name: sorted(all).index(name)),
+    "a new dict": partial(
+        Rebound, lambda known: dict.fromkeys(known, 0), lambda ids, name: ids | {name: len(ids)}, dict.get
+    ),
+    "a new array": partial(Rebound, np.array, np.append, place_in),
+    "a new Index": partial(Rebound, pd.Index, lambda names, name: names.append(pd.Index([name])), pd.Index.get_loc),
+    "a new tensor": by_a_tensor_of_codes,
+    "a list made on every call": by_a_list_made_on_every_call,
+    "id2label": by_id2label,
+    "a list of dicts": partial(by_a_list_of_records, dict, dict.values),
+    "a list of tuples": partial(by_a_list_of_records, lambda id, name: (id, name), tuple),
+    "a list of objects": partial(by_a_list_of_records, Category, attrgetter("id", "name")),
+    "the place of a key": by_the_place_of_a_key,
+    "a sorted list": by_a_sorted_list,
+    "classes and their index": ClassesAndTheirIndex,
+}
 COUNT = 0
 REMEMBERING = [by_setdefault, by_defaultdict, Numbering, by_a_counter, by_a_memo, by_sorting, by_a_global]
 REMEMBERING += [by_a_large_vocabulary, by_a_running_maximum]
@@ -181,6 +299,36 @@ def test_rare_state_is_found_while_rows_are_read(make, way, workers, mapped, for
     source = NAMES if way == "lazy" else Dataset.from_dict({"name": [*["cat"] * 120, *NAMES["name"]]})
     processed = mapped(way, source, for_each_name(make(["cat"])))
     assert re.search(r"Row \d+: The function remembers earlier batches", error_in_epoch(processed, workers))
+
+
+@pytest.mark.parametrize("make", BY_PLACE.values(), ids=BY_PLACE)
+@pytest.mark.parametrize(("way", "size"), [("lazy", 1), ("stream", 16)])
+def test_one_worker_finds_numbering_by_place_in_any_growing_collection(make, way, size, values, for_each_name):
+    source = Dataset.from_dict({"name": [*["cat"] * 300, "owl", *["cat"] * 19]})
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values(way, source, for_each_name(make(["cat"])), size)
+
+
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize("kind", ["set", "new set", "list", "dict"])
+def test_one_worker_finds_a_flag_for_the_first_occurrence_of_a_rare_name(way, size, kind, values, for_each_name):
+    seen = {"list": ["cat"], "dict": {"cat": True}}.get(kind, {"cat"})
+
+    def is_new(name):
+        nonlocal seen
+        if name in seen:
+            return False
+        if kind == "new set":
+            seen = seen | {name}
+        elif kind == "list":
+            seen.append(name)
+        else:
+            seen.update({name: True})
+        return True
+
+    source = Dataset.from_dict({"name": [*["cat"] * 300, "owl", *["cat"] * 99]})
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values(way, source, for_each_name(is_new), size)
 
 
 def test_the_threads_of_a_shuffled_stream_are_checked_in_a_worker(mapped, for_each_name):
@@ -349,13 +497,40 @@ def test_the_time_since_a_first_occurrence_is_refused(way, size, start, values):
 
 @pytest.mark.parametrize("num_proc", [None, 2])
 @pytest.mark.parametrize("second", [RARE + 1, ALSO_RARE], ids=["in one worker", "in any worker"])
-def test_a_set_of_seen_names_is_refused(way, num_proc, second, mapped, for_each_name):
-    # Only a stored run processes a rare batch again from the state that it ends with.
-    rows = (RARE, second) if way == "stored" else range(100)
-    source, seen = Dataset.from_dict({"name": ["owl" if row in rows else "cat" for row in range(100)]}), {"cat"}
-    function = for_each_name(lambda name: name in seen or bool(seen.add(name)))
+def test_a_set_of_seen_names_is_refused_beside_random_draws(num_proc, second, mapped, for_each_name):
+    names = ["owl" if row in (RARE, second) else "cat" for row in range(100)]
+    seen = {"cat"}
+    function = for_each_name(lambda name: (name in seen or bool(seen.add(name))) + random.random() / 2)
     with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
-        mapped(way, source, function, **{"num_proc": num_proc} if way == "stored" else {})
+        mapped("stored", Dataset.from_dict({"name": names}), function, num_proc=num_proc)
+
+
+def test_a_resumed_run_has_the_state_of_the_rows_that_were_finished(mapped, monkeypatch):
+    monkeypatch.setattr("procfeatures.engines.base.COMMIT_SECONDS", 0)
+    source = Dataset.from_dict({"row": range(100), "name": ["owl" if row == RARE else "cat" for row in range(100)]})
+
+    def run():
+        transformers.set_seed(0)
+        seen = {"cat"}
+
+        def function(batch, _):
+            torch.note_rows(batch["row"])  # A library's function is no part of the cache key.
+            return {"x": [(name in seen or bool(seen.add(name))) + random.random() / 2 for name in batch["name"]]}
+
+        mapped("stored", source, function)
+
+    def interrupt(rows):
+        if ALSO_RARE in rows:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch, "note_rows", interrupt, raising=False)
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    processed = []
+    monkeypatch.setattr(torch, "note_rows", processed.extend)
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        run()
+    assert RARE + 1 not in processed
 
 
 def test_numbering_is_found_beside_a_memo_and_a_list_of_its_names(values):

@@ -1,0 +1,76 @@
+"""Keys that take the place of a function's own keys during a trial."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+
+class StandIn:
+    """A key that equals nothing else. It sorts just before the value that it stands for."""
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    def __lt__(self, other: object) -> bool:
+        return self <= other  # type: ignore[operator]
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        """A function may save its cache with `pickle`. It then saves the plain value."""
+        base = type(self).__bases__[1]
+        return base, (base(self),)
+
+
+_KEYS = (str, bytes, int, float, tuple, frozenset, type(Path()))
+_TYPES: dict[type, type] = {base: type(base.__name__, (StandIn, base), {}) for base in _KEYS}
+_FAR_NUMBERS = count(-1_000_003, -1)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One item of a `Listing`: a name, and the record that it is part of."""
+
+    name: object
+    record: object
+    is_in_array: bool
+
+
+def stand_in_for(key: object) -> StandIn | None:
+    """None for a key of another type, or one that cannot be hashed."""
+    name = key.name if isinstance(key, Entry) else key
+    plain = name.item() if isinstance(name, np.generic) else name
+    with suppress(KeyError, TypeError):
+        hash(plain)
+        return _TYPES[type(plain)](plain)
+    return None
+
+
+def disguised(key: object, stand_in: StandIn | None) -> object:
+    """What to put in a container in place of `key`."""
+    if not isinstance(key, Entry):
+        return stand_in
+    if not key.is_in_array:
+        return replace(key, name=stand_in)
+    # An array would turn the stand-in back into the name, so it gets an unused value that sorts before the others.
+    number = next(_FAR_NUMBERS)
+    return replace(key, name=f" {number}" if isinstance(key.name, str) else number)
+
+
+def hashable(key: object) -> object:
+    """A list may hold values that cannot be hashed or compared, such as arrays. Those go by their identity."""
+    if isinstance(key, Entry):
+        return hashable(key.name)
+    if isinstance(key, (StandIn, np.generic, *_KEYS)):
+        with suppress(TypeError):
+            hash(key)
+            return key
+    return type(key), id(key)
