@@ -1,9 +1,10 @@
 """Building Arrow arrays from a processor's outputs, and changing their type without losing a value."""
 
 import dataclasses
+import struct
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, reduce
-from itertools import chain
+from operator import countOf
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -62,8 +63,22 @@ def add_axis(array: pa.Array) -> pa.Array:
     return nest(array.drop_null(), ~missing, missing)
 
 
+def as_int64(values: Sequence[object]) -> np.ndarray | None:
+    """None unless there are values, and all are Python integers that fit. Token ids come in such lists."""
+    if not len(values) or type(values[0]) is not int or countOf(map(type, values), int) != len(values):
+        return None
+    array = np.empty(len(values), np.int64)
+    try:
+        struct.pack_into(f"{len(values)}q", array.data, 0, *values)  # NumPy and Arrow take three times as long.
+    except struct.error:
+        return None
+    return array
+
+
 def to_arrow(values: Sequence[Any]) -> tuple[pa.Array, Spec]:
     """One value per row as an array of plain nested lists and structs, and the narrowest spec that fits."""
+    if (integers := as_int64(values)) is not None:
+        return pa.array(integers), "int64"
     kinds = set(map(type, values)) - {type(None)}
     if not kinds:
         return pa.nulls(len(values)), None
@@ -83,7 +98,10 @@ def to_arrow(values: Sequence[Any]) -> tuple[pa.Array, Spec]:
     if not all(value is None or isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) for value in values):
         raise Unstorable(f"found a mix of {_names(kinds)}")
     lengths = [0 if value is None else len(value) for value in values]
-    items, spec = to_arrow(list(chain.from_iterable(value for value in values if value is not None)))
+    flat: list[object] = []
+    for value in values:
+        flat.extend(() if value is None else value)
+    items, spec = to_arrow(flat)
     seen = {length for length, absent in zip(lengths, missing, strict=True) if not absent}
     return nest(items, lengths, missing), Axis(seen.pop() if len(seen) == 1 else None, spec, items.null_count > 0)
 

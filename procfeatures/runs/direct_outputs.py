@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from procfeatures.columns.arrays import as_int64
 from procfeatures.columns.read_dtypes import read_dtype
 from procfeatures.columns.schema import Schema, has_batch_axis
 from procfeatures.columns.shapes import rank_of
@@ -102,11 +103,10 @@ class DirectOutputs:
         return None if any(field is None for field in fields.values()) else fields
 
     def _tensor(self, value: object, planned: _Array) -> torch.Tensor | None:
-        if isinstance(value, np.ndarray) or (type(value) is list and set(map(type, value)) == {int}):
-            array = np.array(value, order="C")
-            if array.dtype.kind not in "biuf":
-                return None
-            tensor = torch.from_numpy(array)
+        if type(value) is list and (integers := as_int64(value)) is not None:
+            tensor = torch.from_numpy(integers)
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            tensor = torch.from_numpy(np.array(value, order="C"))
         elif type(value) is not torch.Tensor or not value.is_cpu:
             return None
         elif self._row_wise:

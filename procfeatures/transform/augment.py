@@ -98,9 +98,7 @@ class Augmenter:
 
     def _images(self, images: Sequence[object], row: Row) -> tuple[list, Row, Done]:
         """The transformed images, and the targets that moved with them."""
-        from torchvision import tv_tensors
-
-        given = [tv_tensors.Image(as_tensor(image)) for image in images]
+        given = list(map(as_tensor, images))
         if self._targets and len({image.shape[1:] for image in given}) > 1:
             raise BadInput("expected images of one size, on which the row's targets lie, found several sizes")
         samples = [self._with_targets(image, row) for image in given]
@@ -116,15 +114,15 @@ class Augmenter:
         return list(map(self._for_the_processor, pixels)), moved, done
 
     def _with_targets(self, image: torch.Tensor, row: Row) -> Sample:
-        sample = {"image": image}
-        for target in self._targets:
-            sample |= target.to_tv_tensors(row, tuple(image.shape[1:]), self.inputs.processor)
-        return sample if self._targets else image
-
-    def _image_trials(self, row: Row, image: torch.Tensor) -> list[torch.Tensor]:
         from torchvision import tv_tensors
 
-        return list(map(image_of, self.transform.trials(self._with_targets(tv_tensors.Image(image), row), _TRIALS)))
+        sample: dict[str, torch.Tensor] = {"image": tv_tensors.Image(image)}
+        for target in self._targets:
+            sample |= target.to_tv_tensors(row, tuple(image.shape[1:]), self.inputs.processor)
+        return sample if self._targets else sample["image"]
+
+    def _image_trials(self, row: Row, image: torch.Tensor) -> list[torch.Tensor]:
+        return list(map(image_of, self.transform.trials(self._with_targets(image, row), _TRIALS)))
 
     def _videos(self, videos: Sequence[VideoFrames]) -> tuple[list[VideoFrames], Done]:
         given = [torch.from_numpy(video.pixels) for video in videos]
@@ -157,11 +155,12 @@ class Augmenter:
 
 def _checked_pixels(result: object, given: torch.Tensor) -> torch.Tensor:
     channels = given.shape[-3]
-    if not isinstance(result, torch.Tensor) or result.ndim != given.ndim or result.shape[-3] not in (1, 3, channels):
+    # Each attribute of torchvision's tensor types is read through a slow hook.
+    pixels = result.as_subclass(torch.Tensor) if isinstance(result, torch.Tensor) else None
+    if pixels is None or pixels.ndim != given.ndim or pixels.shape[-3] not in (1, 3, channels):
         raise SchemaError(f"augment= must return pixels like those it got, and returned {described(result)}")
-    if result.dtype not in (given.dtype, torch.uint8) and not result.is_floating_point():
+    if pixels.dtype not in (given.dtype, torch.uint8) and not pixels.is_floating_point():
         raise SchemaError(f"augment= must return uint8 or float pixels, and returned {described(result)}")
-    pixels = result.as_subclass(torch.Tensor)
     return pixels.repeat_interleave(channels, dim=-3) if pixels.shape[-3] == 1 < channels else pixels
 
 

@@ -67,6 +67,8 @@ def disguised(key: object, stand_in: StandIn | None) -> object:
 
 def hashable(key: object) -> object:
     """A list may hold values that cannot be hashed or compared, such as arrays. Those go by their identity."""
+    if type(key) is str:  # the usual case, of which there may be millions
+        return key
     if isinstance(key, Entry):
         return hashable(key.name)
     if isinstance(key, (StandIn, np.generic, *_KEYS)):
