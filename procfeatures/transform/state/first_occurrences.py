@@ -13,7 +13,7 @@ from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
 def changed_by_state(rerun: Rerun, first: Outcome, usual: Outcome) -> bool:
     """Whether the `first` outcome differs from the `usual` one in a way that chance cannot explain."""
     columns = usual.differences(first._replace(draws=usual.draws))
-    if not columns or rerun.draws():
+    if not columns or rerun.may_be_random():
         return False
     for _ in repeats():
         columns -= usual.differences(rerun())

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from procfeatures.transform.state.held_state import HeldState, Snapshot, Variable
-from procfeatures.transform.state.listing import Listing, has_grown, rebuilt, records_in
+from procfeatures.transform.state.listing import Listing, has_grown, marks_of, rebuilt, records_in
 from procfeatures.transform.state.stand_ins import Entry
 
 # A longer collection is a cache or a table.
 _MOST_RECORDS = 5_000
+# A dict's records are pairs, and this field of them is the key.
+_KEY = 0
 
-#: A listing, and the entries that the batch has added to it.
+#: A listing, and the entries that the batch has added to it. There are none if it has no names. It may then hold the
+#: values for another collection's names, and is put back together with that.
 Grown = tuple[Listing, list[Entry]]
 
 
@@ -24,7 +28,7 @@ def grown_in_place(state: HeldState, changes: Mapping[int, Snapshot]) -> Iterato
         listing = _of_holder(state, number)
         if isinstance(holder, dict):
             added = listing.added_since(records_in(holder)[:size])
-            is_tried = listing.name == 0 and bool(listing.numbers)
+            is_tried = listing.name == _KEY and bool(listing.numbers)
         else:
             added = listing.added_since(items or holder[:size])
             is_tried = bool(added) and added[-1].name is holder[-1]
@@ -32,14 +36,27 @@ def grown_in_place(state: HeldState, changes: Mapping[int, Snapshot]) -> Iterato
             yield listing, added
 
 
-def grown_by_assignment(state: HeldState, replaced: Mapping[Variable, tuple[object, object]]) -> Iterator[Grown]:
-    """`replaced` has the old and new values of variables. One that has grown again since then is a log."""
-    for name, present in state.values(replaced).items():
-        old, new = replaced[name]
-        if has_grown(old, present) and len(records_in(present)) == len(records_in(new)) <= _MOST_RECORDS:
-            listing = _of_variable(state, name)
-            if added := listing.added_since(records_in(old)):
-                yield listing, added
+class GrownByAssignment:
+    """The variables that a batch has given longer collections. `replaced` has their old and new values.
+
+    Make this before the batch is processed again, and iterate over it afterwards.
+    """
+
+    def __init__(self, state: HeldState, replaced: Mapping[Variable, tuple[Any, Any]]) -> None:
+        self._state = state
+        self._replaced = replaced
+        grown = {name: new for name, (old, new) in replaced.items() if has_grown(old, new)}
+        self._marks = {name: marks_of(new) for name, new in grown.items() if len(new) <= _MOST_RECORDS}
+
+    def __iter__(self) -> Iterator[Grown]:
+        for name, present in self._state.values(self._marks).items():
+            marks = marks_of(present)
+            if len(marks) != len(self._marks[name]):
+                continue  # It has grown again, so it is a log.
+            listing = _of_variable(self._state, name)
+            if marks != self._marks[name]:
+                listing.name = None  # It has been written to, so it holds counts or the like.
+            yield listing, listing.added_since(records_in(self._replaced[name][0]))
 
 
 def _of_holder(state: HeldState, number: int) -> Listing:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import compress
 
@@ -26,9 +27,12 @@ class HiddenKeys:
         #: The keys of `real`, or the stand-ins that first took their places.
         self._places = {at: state.keys(at) for at in self.real}
         self._has_hidden = False
+        self._stand_ins: set[object] = set()
+        self._sizes = [(holder, len(holder)) for holder in state.holders if isinstance(holder, (dict, set))]
 
     def hide(self, keys: Iterable[object]) -> None:
         stand_ins = {hashable(key): each for key in keys if (each := stand_in_for(key)) is not None}
+        self._stand_ins.update(stand_ins.values())
         for at, items in self._state.contents(self._alike).items():
             present, values = self._state.keys_and_values(at, items)
             present = [
@@ -38,6 +42,14 @@ class HiddenKeys:
             if not self._has_hidden:
                 self._places[at] = present
         self._has_hidden = True
+
+    def add_stand_in(self, key: object, place: int) -> None:
+        """Give a list, a set or a listing one more entry, which moves the later ones up."""
+        stand_in = stand_in_for(key)
+        self._stand_ins.add(stand_in)
+        keys = self._state.keys(self._number)
+        keys.insert(place, disguised(key, stand_in))
+        self._state.put({self._number: keys})
 
     def has_lost_entries(self) -> bool:
         """Whether the function has dropped an entry of any container, or made one of the dict's a second time."""
@@ -50,6 +62,13 @@ class HiddenKeys:
         """Give the containers their real entries, but none that the function has dropped, perhaps with its file."""
         for at, items in self.real.items():
             self._put_some(at, items, self._are_left(at, keeping))
+        # The function may have passed stand-ins on, as to a counter of what a memo holds.
+        for holder in (holder for holder, size in self._sizes if len(holder) > size):
+            for stand_in in self._stand_ins.intersection(holder):
+                if isinstance(holder, dict):
+                    del holder[stand_in]
+                else:
+                    holder.remove(stand_in)
 
     def make_again(self, rerun: Rerun, key: object) -> None:
         """Have the function make one entry again with no stand-in, since it may save its cache after each new entry."""
@@ -70,8 +89,11 @@ class HiddenKeys:
         return found
 
     def _are_left(self, at: int, keeping: Collection[object] = ()) -> list[bool]:
-        present = {*map(hashable, self._state.keys(at)), *keeping}
-        return [hashable(key) in present for key in self._places[at]]
+        present = Counter(map(hashable, self._state.keys(at))) | Counter(keeping)
+        real, _ = self._state.keys_and_values(at, self.real[at])
+        # A function that converts its keys, as `np.array` does, turns a stand-in into a second copy of the real key.
+        pairs = zip(self._places[at], real, strict=True)
+        return [hashable(place) in present or present[hashable(key)] > 1 for place, key in pairs]
 
     def _put_some(self, at: int, items: list, chosen: list[bool]) -> None:
         keys, values = self._state.keys_and_values(at, items)

@@ -12,12 +12,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
-from procfeatures.transform.state.stand_ins import Entry, hashable, stand_in_for
+from procfeatures.transform.state.stand_ins import Entry, StandIn, hashable, stand_in_for
 
-_ARRAYS = (np.ndarray, torch.Tensor, pd.Index)
+_ARRAYS = (np.ndarray, torch.Tensor)
 _CONTAINERS = (list, tuple, set, frozenset, dict, OrderedDict)
 _MOST_FIELDS = 16
 
@@ -45,9 +44,7 @@ class Listing:
         return len(records_in(self.get()))
 
     def entries(self) -> list[Entry]:
-        collection = self.get()
-        is_in_array = isinstance(collection, _ARRAYS)
-        return [Entry(_fields(record).get(self.name), record, is_in_array) for record in records_in(collection)]
+        return [Entry(_fields(record).get(self.name), record) for record in records_in(self.get())]
 
     def added_since(self, earlier: Iterable[object]) -> list[Entry]:
         """The entries that the `earlier` records lack. There are none if one of those is gone."""
@@ -73,38 +70,41 @@ class Listing:
 
 def has_grown(old: Any, new: Any) -> bool:
     """Whether a variable was given a longer collection, as in `names = names + new`."""
-    return _can_be_rebuilt(old) and _can_be_rebuilt(new) and len(old) < len(new)
+    return _is_collection(old) and _is_collection(new) and len(old) < len(new)
 
 
 def records_in(collection: object) -> list:
+    """An array that cannot hold stand-ins has records without names, so it can be put back but not edited."""
     if isinstance(collection, dict):
         return list(collection.items())
-    if isinstance(collection, _ARRAYS):
-        return collection.tolist() if collection.ndim == 1 else []
+    if isinstance(collection, _ARRAYS) and collection.ndim:
+        return collection.tolist() if _holds_names(collection) else [None] * len(collection)
     return list(collection) if isinstance(collection, _CONTAINERS) else []
+
+
+def marks_of(collection: object) -> list[list[object]]:
+    """A value that is equal for collections with the same records."""
+    return [list(map(hashable, _fields(record).values())) for record in records_in(collection)]
 
 
 def rebuilt(like: Any, records: list) -> object:
     """A collection of the type of `like`. That is `like` itself if it has these records."""
-    if list(map(_marks, records)) == list(map(_marks, records_in(like))):
+    if marks_of(records) == marks_of(like):
         return like
-    if isinstance(like, np.ndarray):
-        return np.array(records, dtype=object if like.dtype == object else None)
-    if isinstance(like, torch.Tensor):
-        return torch.tensor(records, device=like.device)
-    return pd.Index(records) if isinstance(like, pd.Index) else type(like)(records)
+    if not isinstance(like, _ARRAYS):
+        return type(like)(records)
+    if isinstance(like, torch.Tensor) or not _holds_names(like):
+        return like
+    has_stand_ins = any(isinstance(record, StandIn) for record in records)
+    return np.array(records, object if has_stand_ins else like.dtype)
 
 
-def _can_be_rebuilt(value: object) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.ndim == 1 and value.dtype == torch.int64 and value.layout == torch.strided and not value.is_meta
-    if type(value) in (np.ndarray, pd.Index):
-        return value.ndim == 1 and value.dtype.kind in "iUO"  # type: ignore[attr-defined]
-    return type(value) in _CONTAINERS
+def _is_collection(value: Any) -> bool:
+    return type(value) in _CONTAINERS or (type(value) in _ARRAYS and value.ndim > 0)
 
 
-def _marks(record: object) -> list[object]:
-    return list(map(hashable, _fields(record).values()))
+def _holds_names(array: object) -> bool:
+    return isinstance(array, np.ndarray) and array.ndim == 1 and array.dtype.kind in "iUO"
 
 
 def _fields(record: object) -> Mapping:

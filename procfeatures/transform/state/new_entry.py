@@ -10,7 +10,7 @@ from procfeatures.transform.state.hidden_keys import HiddenKeys
 from procfeatures.transform.state.listing import Listing
 from procfeatures.transform.state.plain_data import are_alike, is_empty, is_plain
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
-from procfeatures.transform.state.stand_ins import disguised, hashable, stand_in_for
+from procfeatures.transform.state.stand_ins import hashable, stand_in_for
 
 _MISSING = object()
 
@@ -111,15 +111,13 @@ class NewEntry:
 
     def _with_next_number(self) -> Outcome:
         """The outcome with the entry's number raised by one. The function still finds it, and makes nothing again."""
-        hidden = HiddenKeys(self._state, self._number, [])
+        hidden = HiddenKeys(self._state, self._number, self._added)
         value = self._value()
         assert isinstance(value, Integral)
         if isinstance(self._holder, dict):
             self._holder[self._key] = value + 1
         else:
-            keys = self._state.keys(self._number)
-            keys.insert(int(value), disguised(self._key, stand_in_for(self._key)))
-            self._state.put({self._number: keys})
+            hidden.add_stand_in(self._key, int(value))
         try:
             return self._rerun()
         finally:

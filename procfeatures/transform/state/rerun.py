@@ -50,12 +50,13 @@ class Rerun:
         self.code.seed(seed)
         return outcome_of(lambda: self.call(self.table))
 
-    def draws(self) -> bool:
-        """Whether the function may have drawn random numbers for this batch, from a generator that we know."""
+    def may_be_random(self) -> bool:
+        """Whether the function holds a random generator, or draws from a global one for this batch."""
+        if self.code.captured.generators:
+            return True
         seed_all(0)
         untouched = next_draws()
-        after = self(seed=0).draws or next_draws()
-        return bool(self.code.captured.generators) or not same_bits(after, untouched)
+        return not same_bits(self(seed=0).draws or next_draws(), untouched)
 
 
 def outcome_of(make: Callable[[], Outputs]) -> Outcome:

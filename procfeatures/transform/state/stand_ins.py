@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +31,6 @@ class StandIn:
 
 _KEYS = (str, bytes, int, float, tuple, frozenset, type(Path()))
 _TYPES: dict[type, type] = {base: type(base.__name__, (StandIn, base), {}) for base in _KEYS}
-_FAR_NUMBERS = count(-1_000_003, -1)
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,6 @@ class Entry:
 
     name: object
     record: object
-    is_in_array: bool
 
 
 def stand_in_for(key: object) -> StandIn | None:
@@ -56,13 +53,7 @@ def stand_in_for(key: object) -> StandIn | None:
 
 def disguised(key: object, stand_in: StandIn | None) -> object:
     """What to put in a container in place of `key`."""
-    if not isinstance(key, Entry):
-        return stand_in
-    if not key.is_in_array:
-        return replace(key, name=stand_in)
-    # An array would turn the stand-in back into the name, so it gets an unused value that sorts before the others.
-    number = next(_FAR_NUMBERS)
-    return replace(key, name=f" {number}" if isinstance(key.name, str) else number)
+    return replace(key, name=stand_in) if isinstance(key, Entry) else stand_in
 
 
 def hashable(key: object) -> object:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from procfeatures.transform.base import Outputs
 from procfeatures.transform.state.first_occurrences import changed_by_state, keys_reach_outputs
-from procfeatures.transform.state.grown_collections import grown_by_assignment, grown_in_place
+from procfeatures.transform.state.grown_collections import GrownByAssignment, grown_in_place
 from procfeatures.transform.state.held_state import HeldState, Snapshot, Variable, are_same
 from procfeatures.transform.state.new_entry import NewEntry
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ, outcome_of
@@ -35,6 +35,10 @@ class _Growth:
     #: The numbers that have risen with the new entries, such as the bytes in a cache.
     totals: Mapping[Variable, object]
 
+    def for_a_trial_of(self, number: int) -> dict[int, list]:
+        """The new keys of each holder that the trial must put back. Those of other listings do not matter to it."""
+        return self.added | {at: entries if at == number else [] for at, entries in self.listed.items()}
+
 
 def changes_reach_outputs(
     rerun: Rerun, outputs: Outputs, state: HeldState, changes: Mapping[int, Snapshot], previous: pa.Table | None
@@ -46,6 +50,7 @@ def changes_reach_outputs(
     """
     after = state.contents(changes)
     replaced = state.replaced({number: items for number, (_, items) in changes.items()})
+    assigned = GrownByAssignment(state, replaced)
     first = outcome_of(lambda: outputs)
     usual = rerun()
     if usual.has_failed:
@@ -56,18 +61,21 @@ def changes_reach_outputs(
     if moving and moves_on(rerun, state, usual, moving):
         return True
     settled = {number: before for number, before in changes.items() if number not in moving}
-    if _new_entries_reach(rerun, _growth(state, settled, replaced), first, usual):
+    if _new_entries_reach(rerun, _growth(state, settled, replaced, assigned), first, usual):
         return True
     return previous is not None and changes_earlier_outputs(replace(rerun, table=previous), state, replaced)
 
 
 def _growth(
-    state: HeldState, before: Mapping[int, Snapshot], replaced: Mapping[Variable, tuple[object, object]]
+    state: HeldState,
+    before: Mapping[int, Snapshot],
+    replaced: Mapping[Variable, tuple[object, object]],
+    assigned: GrownByAssignment,
 ) -> _Growth:
     present = state.values(replaced)
     totals = {name: new for name, (old, new) in replaced.items() if has_risen(old, new) and present.get(name) is new}
     shrunk: dict[int, list] = {number: [] for number, (size, _) in before.items() if state.size(number) < size}
-    grown = dict(islice(chain(grown_by_assignment(state, replaced), grown_in_place(state, before)), _MOST_CONTAINERS))
+    grown = dict(islice(chain(assigned, grown_in_place(state, before)), _MOST_CONTAINERS))
     listed = dict(enumerate(grown.values(), len(state.holders)))
     return _Growth(state.extended(grown), shrunk | state.added_keys(before), listed, before, totals)
 
@@ -77,16 +85,17 @@ def _new_entries_reach(rerun: Rerun, growth: _Growth, first: Outcome, usual: Out
     state = growth.state
     totals = growth.totals
     containers = [number for number, keys in growth.added.items() if keys]
-    if not (containers or growth.listed):
+    listings = [number for number, entries in growth.listed.items() if entries]
+    if not (containers or listings):
         return False
     has_one_dict = sum(isinstance(state.holders[number], dict) for number in containers) == 1
     has_made_again = False
     markers = {}
-    for number in [*containers[:_MOST_CONTAINERS], *growth.listed]:
+    for number in [*containers[:_MOST_CONTAINERS], *listings]:
         # A cache that is full would drop an entry for each one that it makes again.
         if number in growth.before and not state.keeps_its_keys(number, growth.before[number][1]):
             continue
-        added = growth.added | {number: growth.listed[number]} if number in growth.listed else growth.added
+        added = growth.for_a_trial_of(number)
         entry = NewEntry(rerun, state, number, added)
         if not entry.may_reach(usual):
             markers[number] = added

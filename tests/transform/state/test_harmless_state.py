@@ -552,3 +552,105 @@ def test_a_variable_may_switch_to_a_longer_table(way, values, for_each_name):
 
     assert values(way, NAMES, for_each_name(place), 1) == [list(tables).index(name) for name in NAMES["name"]]
     assert list(map(len, tables.values())) == [1, 2, 3]
+
+
+# The new classes come in no order, and some twice in a batch.
+ANIMALS = ["cat"] * 140 + ["horse", "cat", "ox", "zebras", "ox", "elephant", "bird", "horse"] * 8
+
+
+def code_of(name):
+    return sum(map(ord, name)) * 7 % 1009
+
+
+class CountsInAnArray:
+    def __init__(self, make, add):
+        self.names, self.add, self.counts = make([]), add, np.zeros(0, int)
+
+    def __call__(self, name):
+        if name not in list(self.names):
+            self.names = self.add(self.names, name)
+            self.counts = np.append(self.counts, 0)
+        self.counts[list(self.names).index(name)] += 1
+        return len(name)
+
+    def kept(self):
+        return sorted(self.names), set(map(type, self.names)), len(self.counts)
+
+
+class RowsOfATable:
+    def __init__(self, stack):
+        self.stack, self.slots, self.table = stack, {}, stack([torch.zeros(0, 2)])
+
+    def __call__(self, name):
+        if name not in self.slots:
+            self.slots[name] = len(self.slots)
+            self.table = self.stack([self.table, torch.tensor([[len(name), 1.0]])])
+        return int(self.table[self.slots[name], 0])
+
+    def kept(self):
+        return {name: self.table[slot].tolist() for name, slot in self.slots.items()}, len(self.table)
+
+
+class SortedCodes:
+    def __init__(self):
+        self.codes, self.lengths = np.zeros(0, np.int32), np.zeros(0)
+
+    def __call__(self, name):
+        at = np.searchsorted(self.codes, code_of(name))
+        if at == len(self.codes) or self.codes[at] != code_of(name):
+            self.codes = np.insert(self.codes, at, code_of(name))
+            self.lengths = np.insert(self.lengths, at, len(name))
+        return int(self.lengths[at])
+
+    def kept(self):
+        return self.codes.dtype, self.codes.tolist(), self.lengths.tolist()
+
+
+class Positions:
+    def __init__(self):
+        self.positions = np.arange(1, 3)
+
+    def __call__(self, name):
+        while self.positions[-1] < len(name):
+            assert self.positions[-1] > 0
+            self.positions = np.append(self.positions, self.positions[-1] + 1)
+        return int(self.positions[len(name) - 1])
+
+    def kept(self):
+        return self.positions.dtype, self.positions.tolist()
+
+
+class CountsOfAMemo:
+    def __init__(self):
+        self.upper, self.counts = {}, Counter(total=0)
+
+    def __call__(self, name):
+        number = list(dict.fromkeys(ANIMALS)).index(name)
+        if number not in self.upper:
+            self.upper[number] = name.upper()
+        self.counts[self.upper[number]] += 1
+        return len(self.upper[number])
+
+    def kept(self):
+        return self.upper, sorted(self.counts)
+
+
+SIDE_BY_SIDE = {
+    "counts by a list": lambda: CountsInAnArray(list, lambda names, name: names.append(name) or names),
+    "counts by a new list": lambda: CountsInAnArray(list, lambda names, name: [*names, name]),
+    "counts by an array": lambda: CountsInAnArray(lambda none: np.array(none, str), np.append),
+    "counts by an array made anew": lambda: CountsInAnArray(np.array, lambda names, name: np.array([*names, name])),
+    "rows of an array": lambda: RowsOfATable(np.vstack),
+    "rows of a tensor": lambda: RowsOfATable(torch.cat),
+    "sorted codes": SortedCodes,
+    "positions": Positions,
+    "counts of a memo": CountsOfAMemo,
+}
+
+
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize("make", SIDE_BY_SIDE.values(), ids=SIDE_BY_SIDE)
+def test_collections_that_grow_side_by_side_end_as_in_a_plain_loop(way, size, make, values, for_each_name):
+    checked, plain = make(), make()
+    assert values(way, Dataset.from_dict({"name": ANIMALS}), for_each_name(checked), size) == list(map(plain, ANIMALS))
+    assert checked.kept() == plain.kept()

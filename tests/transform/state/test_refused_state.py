@@ -14,7 +14,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 import transformers
@@ -167,14 +166,13 @@ def by_a_list_made_on_every_call(known):
     return number
 
 
-def by_a_tensor_of_codes(known):
-    codes = torch.tensor([ord(name[0]) for name in known])
+def by_a_sorted_array_of_codes(known):
+    codes = np.array([ord(name[0]) for name in known])
 
     def number(name):
         nonlocal codes
-        if ord(name[0]) not in codes:
-            codes = torch.cat([codes, torch.tensor([ord(name[0])])])
-        return codes.tolist().index(ord(name[0]))
+        codes = np.union1d(codes, [ord(name[0])])
+        return int(np.searchsorted(codes, ord(name[0])))
 
     return number
 
@@ -244,8 +242,7 @@ BY_PLACE = {
         Rebound, lambda known: dict.fromkeys(known, 0), lambda ids, name: ids | {name: len(ids)}, dict.get
     ),
     "a new array": partial(Rebound, np.array, np.append, place_in),
-    "a new Index": partial(Rebound, pd.Index, lambda names, name: names.append(pd.Index([name])), pd.Index.get_loc),
-    "a new tensor": by_a_tensor_of_codes,
+    "a sorted array": by_a_sorted_array_of_codes,
     "a list made on every call": by_a_list_made_on_every_call,
     "id2label": by_id2label,
     "a list of dicts": partial(by_a_list_of_records, dict, dict.values),
