@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
@@ -30,10 +30,16 @@ class _Growth:
     added: dict[int, list]
     #: The new entries of each listing.
     listed: dict[int, list]
+    #: The new keys of each dict of counts, which is not among `added` because every call changes it.
+    counted: dict[int, list]
     #: The holders as they were before the batch.
     before: Mapping[int, Snapshot]
     #: The numbers that have risen with the new entries, such as the bytes in a cache.
     totals: Mapping[Variable, object]
+
+    def to_try(self) -> list[int]:
+        containers = [number for number, keys in self.added.items() if keys]
+        return containers[:_MOST_CONTAINERS] + [number for number, entries in self.listed.items() if entries]
 
     def for_a_trial_of(self, number: int) -> dict[int, list]:
         """The new keys of each holder that the trial must put back. Those of other listings do not matter to it."""
@@ -60,58 +66,70 @@ def changes_reach_outputs(
     }
     if moving and moves_on(rerun, state, usual, moving):
         return True
-    settled = {number: before for number, before in changes.items() if number not in moving}
-    if _new_entries_reach(rerun, _growth(state, settled, replaced, assigned), first, usual):
+    if _new_entries_reach(rerun, _growth(state, changes, moving, replaced, assigned), first, usual):
         return True
     return previous is not None and changes_earlier_outputs(replace(rerun, table=previous), state, replaced)
 
 
 def _growth(
     state: HeldState,
-    before: Mapping[int, Snapshot],
+    changes: Mapping[int, Snapshot],
+    moving: Collection[int],
     replaced: Mapping[Variable, tuple[object, object]],
     assigned: GrownByAssignment,
 ) -> _Growth:
+    """`moving` are the holders that changed again when the batch was repeated."""
+    before = {number: snapshot for number, snapshot in changes.items() if number not in moving}
     present = state.values(replaced)
     totals = {name: new for name, (old, new) in replaced.items() if has_risen(old, new) and present.get(name) is new}
     shrunk: dict[int, list] = {number: [] for number, (size, _) in before.items() if state.size(number) < size}
     grown = dict(islice(chain(assigned, grown_in_place(state, before)), _MOST_CONTAINERS))
     listed = dict(enumerate(grown.values(), len(state.holders)))
-    return _Growth(state.extended(grown), shrunk | state.added_keys(before), listed, before, totals)
+    new_keys = state.added_keys({number: changes[number] for number in moving})
+    counted = {number: keys for number, keys in new_keys.items() if _has_counts(state.holders[number], keys)}
+    return _Growth(state.extended(grown), shrunk | state.added_keys(before), listed, counted, before, totals)
+
+
+def _has_counts(holder: object, keys: list) -> bool:
+    return isinstance(holder, dict) and all(isinstance(holder[key], int) for key in keys)
 
 
 def _new_entries_reach(rerun: Rerun, growth: _Growth, first: Outcome, usual: Outcome) -> bool:
     """`first` is the outcome of the call that made the entries, and `usual` that of a call that found them."""
-    state = growth.state
-    totals = growth.totals
-    containers = [number for number, keys in growth.added.items() if keys]
-    listings = [number for number, entries in growth.listed.items() if entries]
-    if not (containers or listings):
+    numbers = growth.to_try()
+    if not (numbers or growth.counted):
         return False
-    has_one_dict = sum(isinstance(state.holders[number], dict) for number in containers) == 1
     has_made_again = False
-    markers = {}
-    for number in [*containers[:_MOST_CONTAINERS], *listings]:
+    # These hold no value that can reach the outputs, but the function may ask whether they have a key.
+    markers = {number: growth.for_a_trial_of(number) | {number: keys} for number, keys in growth.counted.items()}
+    for number in numbers:
         # A cache that is full would drop an entry for each one that it makes again.
-        if number in growth.before and not state.keeps_its_keys(number, growth.before[number][1]):
+        if number in growth.before and not growth.state.keeps_its_keys(number, growth.before[number][1]):
             continue
-        added = growth.for_a_trial_of(number)
-        entry = NewEntry(rerun, state, number, added)
+        entry = NewEntry(rerun, growth.state, number, growth.for_a_trial_of(number))
         if not entry.may_reach(usual):
-            markers[number] = added
+            markers[number] = growth.for_a_trial_of(number)
             continue
         has_made_again = True
         if entry.depends_on_others(usual):
             return True
-        risen = {name: totals[name] for name, now in state.values(totals).items() if has_risen(totals[name], now)}
-        # With a second dict, a total may be the end of a file in which that one has offsets.
-        if entry.is_memo and has_one_dict and not entry.has_lost_entries:
-            state.assign(risen)
-        rerun.code.added_entries.note_memo(state.holders[number], entry.is_memo and not risen)
+        _settle_totals(rerun, growth, number, entry)
     if markers and changed_by_state(rerun, first, usual):
         has_made_again = True
-        if any(keys_reach_outputs(rerun, state, number, added) for number, added in markers.items()):
+        if any(keys_reach_outputs(rerun, growth.state, number, added) for number, added in markers.items()):
             return True
     last = rerun()  # The function may save its containers on every call, so the last call gets the real ones.
     # If the outputs have changed for good, making an entry again has changed something else that they depend on.
     return has_made_again and bool(usual.differences(last)) and always_differ(lambda: (rerun(), usual))
+
+
+def _settle_totals(rerun: Rerun, growth: _Growth, number: int, entry: NewEntry) -> None:
+    """Lower the totals that an entry's trial has raised, and note whether its container is a plain memo."""
+    state = growth.state
+    totals = growth.totals
+    risen = {name: totals[name] for name, now in state.values(totals).items() if has_risen(totals[name], now)}
+    # With a second dict, a total may be the end of a file in which that one has offsets.
+    has_one_dict = sum(isinstance(state.holders[at], dict) for at, keys in growth.added.items() if keys) == 1
+    if entry.is_memo and has_one_dict and not entry.has_lost_entries:
+        state.assign(risen)
+    rerun.code.added_entries.note_memo(state.holders[number], entry.is_memo and not risen)

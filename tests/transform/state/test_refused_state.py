@@ -328,6 +328,19 @@ def test_one_worker_finds_a_flag_for_the_first_occurrence_of_a_rare_name(way, si
         values(way, source, for_each_name(is_new), size)
 
 
+@pytest.mark.parametrize("size", [1, 16])
+def test_one_worker_finds_a_flag_for_a_count_of_one(way, size, values, for_each_name):
+    counts = Counter()
+
+    def is_new(name):
+        counts[name] += 1
+        return name != "cat" and counts[name] == 1
+
+    source = Dataset.from_dict({"name": [*["cat"] * 300, "owl", *["cat"] * 99]})
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values(way, source, for_each_name(is_new), size)
+
+
 def test_the_threads_of_a_shuffled_stream_are_checked_in_a_worker(mapped, for_each_name):
     processed = mapped("shuffled stream", NAMES, for_each_name(by_setdefault(["cat"])))
     assert "remembers earlier batches" in error_in_epoch(processed, workers=1)
