@@ -157,7 +157,10 @@ class _LazyReader:
         return self._rows([index])[0]
 
     def rows(self, keys: Iterable[int]) -> list[Row]:
-        return self._rows(np.atleast_1d(positions_of(keys, len(self.order))).tolist())
+        size = len(self.order)
+        if isinstance(keys, list) and all(type(key) is int and 0 <= key < size for key in keys):
+            return self._rows(keys)  # This is what a `DataLoader` passes.
+        return self._rows(np.atleast_1d(positions_of(keys, size)).tolist())
 
     def _rows(self, positions: list[int]) -> list[Row]:
         rows = []
