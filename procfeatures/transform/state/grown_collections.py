@@ -14,8 +14,7 @@ _MOST_RECORDS = 5_000
 # A dict's records are pairs, and this field of them is the key.
 _KEY = 0
 
-#: A listing, and the entries that the batch has added to it. There are none if it has no names. It may then hold the
-#: values for another collection's names, and is put back together with that.
+#: A listing, and the entries that the batch has added to it.
 Grown = tuple[Listing, list[Entry]]
 
 
@@ -50,13 +49,11 @@ class GrownByAssignment:
 
     def __iter__(self) -> Iterator[Grown]:
         for name, present in self._state.values(self._marks).items():
-            marks = marks_of(present)
-            if len(marks) != len(self._marks[name]):
-                continue  # It has grown again, so it is a log.
+            if marks_of(present) != self._marks[name]:
+                continue  # It has changed again, so it is a log or holds counts.
             listing = _of_variable(self._state, name)
-            if marks != self._marks[name]:
-                listing.name = None  # It has been written to, so it holds counts or the like.
-            yield listing, listing.added_since(records_in(self._replaced[name][0]))
+            if added := listing.added_since(records_in(self._replaced[name][0])):
+                yield listing, added
 
 
 def _of_holder(state: HeldState, number: int) -> Listing:

@@ -9,7 +9,7 @@ from itertools import compress
 from procfeatures.transform.state.held_state import Container, HeldState
 from procfeatures.transform.state.listing import Listing
 from procfeatures.transform.state.rerun import Rerun
-from procfeatures.transform.state.stand_ins import disguised, hashable, stand_in_for
+from procfeatures.transform.state.stand_ins import Entry, disguised, hashable, stand_in_for
 
 
 class HiddenKeys:
@@ -30,6 +30,10 @@ class HiddenKeys:
         self._stand_ins: set[object] = set()
         self._sizes = [(holder, len(holder)) for holder in state.holders if isinstance(holder, (dict, set))]
 
+    @property
+    def includes_a_listing(self) -> bool:
+        return any(isinstance(self._state.holders[at], Listing) for at in self._alike)
+
     def hide(self, keys: Iterable[object]) -> None:
         stand_ins = {hashable(key): each for key in keys if (each := stand_in_for(key)) is not None}
         self._stand_ins.update(stand_ins.values())
@@ -43,13 +47,16 @@ class HiddenKeys:
                 self._places[at] = present
         self._has_hidden = True
 
-    def add_stand_in(self, key: object, place: int) -> None:
-        """Give a list, a set or a listing one more entry, which moves the later ones up."""
-        stand_in = stand_in_for(key)
-        self._stand_ins.add(stand_in)
+    def add_stand_ins(self, key: object, place: int, count: int) -> None:
+        """Give a list, a set or a listing more entries, which moves the later ones up."""
+        stand_ins = [stand_in_for(key) for _ in range(count)]
+        self._stand_ins.update(stand_ins)
         keys = self._state.keys(self._number)
-        keys.insert(place, disguised(key, stand_in))
+        keys[place:place] = [disguised(key, stand_in) for stand_in in stand_ins]
         self._state.put({self._number: keys})
+        # A function that drops the copy of a record may close or remove what that holds, so the record goes too.
+        if isinstance(key, Entry) and key.record is not key.name:
+            self._places[self._number][place] = keys[place]
 
     def has_lost_entries(self) -> bool:
         """Whether the function has dropped an entry of any container, or made one of the dict's a second time."""

@@ -12,13 +12,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 
+from procfeatures.hashing import code
 from procfeatures.transform.state.stand_ins import Entry, StandIn, hashable, stand_in_for
 
-_ARRAYS = (np.ndarray, torch.Tensor)
 _CONTAINERS = (list, tuple, set, frozenset, dict, OrderedDict)
-_MOST_FIELDS = 16
+MOST_FIELDS = 16
 
 
 class Listing:
@@ -31,8 +30,8 @@ class Listing:
     def __init__(self, get: Callable[[], object], put: Callable[[list], None]) -> None:
         self.get = get
         self._put = put
-        rows = list(map(_fields, records_in(get())))
-        columns = {field: [row.get(field) for row in rows] for field in islice(rows[-1], _MOST_FIELDS)}
+        rows = list(map(fields_of, records_in(get())))
+        columns = {field: [row.get(field) for row in rows] for field in islice(rows[-1], MOST_FIELDS)}
         numbers = [field for field, values in columns.items() if _rise_by_one(values)]
         names = [field for field, values in columns.items() if _are_names(values)]
         #: The field that has the name, or None. It is one that does not rise by one, if there is a choice.
@@ -44,11 +43,11 @@ class Listing:
         return len(records_in(self.get()))
 
     def entries(self) -> list[Entry]:
-        return [Entry(_fields(record).get(self.name), record) for record in records_in(self.get())]
+        return [Entry(fields_of(record).get(self.name), record) for record in records_in(self.get())]
 
     def added_since(self, earlier: Iterable[object]) -> list[Entry]:
         """The entries that the `earlier` records lack. There are none if one of those is gone."""
-        old = {hashable(_fields(record).get(self.name)) for record in earlier}
+        old = {hashable(fields_of(record).get(self.name)) for record in earlier}
         entries = self.entries()
         has_kept_all = self.name is not None and old <= set(map(hashable, entries))
         return [entry for entry in entries if hashable(entry) not in old] if has_kept_all else []
@@ -58,12 +57,12 @@ class Listing:
         records: list[object] = []
         last: dict = {}
         for entry in entries:
-            own = _fields(entry.record)
+            own = fields_of(entry.record)
             changed = {} if own.get(self.name) is entry.name else {self.name: entry.name}
             for field in self.numbers:
                 if isinstance(own.get(field), Integral) and isinstance(last.get(field), Integral):
                     changed |= {field: last[field] + 1} if own[field] <= last[field] else {}
-            records.append(_with_fields(entry.record, changed) if changed else entry.record)
+            records.append(with_fields(entry.record, changed) if changed else entry.record)
             last = {**own, **changed}
         self._put(records)
 
@@ -74,40 +73,35 @@ def has_grown(old: Any, new: Any) -> bool:
 
 
 def records_in(collection: object) -> list:
-    """An array that cannot hold stand-ins has records without names, so it can be put back but not edited."""
     if isinstance(collection, dict):
         return list(collection.items())
-    if isinstance(collection, _ARRAYS) and collection.ndim:
-        return collection.tolist() if _holds_names(collection) else [None] * len(collection)
+    if isinstance(collection, np.ndarray):
+        return collection.tolist() if collection.ndim == 1 else []
     return list(collection) if isinstance(collection, _CONTAINERS) else []
 
 
 def marks_of(collection: object) -> list[list[object]]:
     """A value that is equal for collections with the same records."""
-    return [list(map(hashable, _fields(record).values())) for record in records_in(collection)]
+    return [list(map(hashable, fields_of(record).values())) for record in records_in(collection)]
 
 
 def rebuilt(like: Any, records: list) -> object:
     """A collection of the type of `like`. That is `like` itself if it has these records."""
     if marks_of(records) == marks_of(like):
         return like
-    if not isinstance(like, _ARRAYS):
+    if not isinstance(like, np.ndarray):
         return type(like)(records)
-    if isinstance(like, torch.Tensor) or not _holds_names(like):
-        return like
     has_stand_ins = any(isinstance(record, StandIn) for record in records)
     return np.array(records, object if has_stand_ins else like.dtype)
 
 
-def _is_collection(value: Any) -> bool:
-    return type(value) in _CONTAINERS or (type(value) in _ARRAYS and value.ndim > 0)
+def _is_collection(value: object) -> bool:
+    if type(value) is np.ndarray:
+        return value.ndim == 1 and value.dtype.kind in "iUO"
+    return type(value) in _CONTAINERS
 
 
-def _holds_names(array: object) -> bool:
-    return isinstance(array, np.ndarray) and array.ndim == 1 and array.dtype.kind in "iUO"
-
-
-def _fields(record: object) -> Mapping:
+def fields_of(record: object) -> Mapping:
     if type(record) is dict:
         return record
     if isinstance(record, (tuple, list)):
@@ -116,11 +110,14 @@ def _fields(record: object) -> Mapping:
 
 
 def _has_attributes(record: object) -> bool:
-    return type(record) is SimpleNamespace or (is_dataclass(type(record)) and hasattr(record, "__dict__"))
+    """A copy of an object with `__del__` might close or remove what the object holds."""
+    kind = type(record)
+    is_record = kind is SimpleNamespace or is_dataclass(kind) or code.is_user_code(kind)
+    return hasattr(record, "__dict__") and is_record and not (isinstance(record, StandIn) or hasattr(kind, "__del__"))
 
 
-def _with_fields(record: object, changed: Mapping) -> object:
-    fields = {**_fields(record), **changed}
+def with_fields(record: object, changed: Mapping) -> object:
+    fields = {**fields_of(record), **changed}
     if type(record) is dict:
         return fields
     if isinstance(record, tuple):

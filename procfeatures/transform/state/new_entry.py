@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from numbers import Integral
 
-from procfeatures.transform.state.held_state import Contents, HeldState
+from procfeatures.transform.state.held_state import HeldState
 from procfeatures.transform.state.hidden_keys import HiddenKeys
 from procfeatures.transform.state.listing import Listing
+from procfeatures.transform.state.number_use import counts_entries
 from procfeatures.transform.state.plain_data import are_alike, is_empty, is_plain
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
 from procfeatures.transform.state.stand_ins import hashable, stand_in_for
@@ -32,20 +32,21 @@ class NewEntry:
         #: Whether the function makes the entry when it lacks it, and in the same way whatever else the dict holds.
         self.is_memo = False
         self.has_lost_entries = False
+        #: Whether its keys are also in a collection that only this trial can hide them in, and put back.
+        self.needs_a_listing = self._hidden.includes_a_listing
 
-    def may_reach(self, usual: Outcome) -> bool:
+    def may_reach(self) -> bool:
         """Whether the outputs may hold the entry's value. If it only notes a load, that must not be repeated."""
         if stand_in_for(self._key) is None or self._value() is _MISSING:
             return False
         if not isinstance(self._holder, dict):
-            moved = self._with_next_number()
-            return moved.has_failed or bool(usual.differences(moved))
+            return True
         value = self._value()
         if value is None or isinstance(value, bool) or not is_plain(value):
             return False
         # A load adds more entries elsewhere than to its note, but so does a memo of words beside a few classes.
-        counts_entries = isinstance(value, Integral) and abs(int(value) - len(self._holder)) <= 1
-        return counts_entries or len(self._added[self._number]) == max(map(len, self._added.values()))
+        has_most = len(self._added[self._number]) == max(map(len, self._added.values()))
+        return has_most or counts_entries(value, self._holder)
 
     def depends_on_others(self, usual: Outcome) -> bool:
         """Whether the entry gets another value each time that it is made again, and the outputs change with it."""
@@ -72,27 +73,13 @@ class NewEntry:
             return with_real_value, self._rerun()
 
         differs = bool(usual.differences(self._rerun())) and always_differ(pair)
-        if differs or not self._numbers_an_outside_store(altered):
-            self._state.put(self._hidden.real)
-            self._save_again()
+        self._state.put(self._hidden.real)
+        self._save_again()
         return differs
 
     def _save_again(self) -> None:
         if isinstance(self._holder, dict) and self._key in self._holder:
             HiddenKeys(self._state, self._number, self._added).make_again(self._rerun, self._key)
-
-    def _numbers_an_outside_store(self, altered: Contents) -> bool:
-        """Whether the number is a place in a store that grows and that we cannot put back, such as a database.
-
-        That now has records for the stand-ins, so they must stay. An array that was made beforehand has a place for the
-        next number too, and may need all of its places.
-        """
-        if not isinstance(self._value(), Integral) or not self._with_next_number().has_failed:
-            return False
-        self._state.put(self._hidden.real | {self._number: altered[self._number]})
-        is_outside = not self._rerun().has_failed
-        self._state.put(altered)
-        return is_outside
 
     def _made_again(self, seed: int) -> object:
         self._hidden.hide([self._key])
@@ -108,17 +95,3 @@ class NewEntry:
         place = next((at for at in reversed(range(len(keys))) if hashable(keys[at]) in wanted), _MISSING)
         collection = self._holder.get() if isinstance(self._holder, Listing) else self._holder
         return len(keys) if isinstance(collection, (set, frozenset)) and place is not _MISSING else place
-
-    def _with_next_number(self) -> Outcome:
-        """The outcome with the entry's number raised by one. The function still finds it, and makes nothing again."""
-        hidden = HiddenKeys(self._state, self._number, self._added)
-        value = self._value()
-        assert isinstance(value, Integral)
-        if isinstance(self._holder, dict):
-            self._holder[self._key] = value + 1
-        else:
-            hidden.add_stand_in(self._key, int(value))
-        try:
-            return self._rerun()
-        finally:
-            hidden.take_back()

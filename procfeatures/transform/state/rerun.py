@@ -64,8 +64,18 @@ def outcome_of(make: Callable[[], Outputs]) -> Outcome:
         columns = make().encoded().columns
     except Exception:
         return FAILED
-    digests = {name: digest_table(pa.table([array], [name])) for name, (array, _) in columns.items()}
+    # Equal numbers may come in another dtype, as when a function loads what it has saved.
+    widened = {name: array.cast(_widest(array.type), safe=False) for name, (array, _) in columns.items()}
+    digests = {name: digest_table(pa.table([array], [name])) for name, array in widened.items()}
     return Outcome(digests, None if is_main_thread() else next_draws())
+
+
+def _widest(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(kind):
+        return pa.list_(_widest(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct({field.name: _widest(field.type) for field in kind})
+    return pa.int64() if pa.types.is_integer(kind) else pa.float64() if pa.types.is_floating(kind) else kind
 
 
 def always_differ(pair: Callable[[], tuple[Outcome, Outcome]]) -> bool:

@@ -13,6 +13,7 @@ from procfeatures.transform.state.first_occurrences import changed_by_state, key
 from procfeatures.transform.state.grown_collections import GrownByAssignment, grown_in_place
 from procfeatures.transform.state.held_state import HeldState, Snapshot, Variable, are_same
 from procfeatures.transform.state.new_entry import NewEntry
+from procfeatures.transform.state.number_use import NumberTrial, Use
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ, outcome_of
 from procfeatures.transform.state.variable_trials import changes_earlier_outputs, has_risen, moves_on
 
@@ -38,12 +39,14 @@ class _Growth:
     totals: Mapping[Variable, object]
 
     def to_try(self) -> list[int]:
-        containers = [number for number, keys in self.added.items() if keys]
-        return containers[:_MOST_CONTAINERS] + [number for number, entries in self.listed.items() if entries]
+        """A cache that is full is left out, since it would drop an entry for each one that it makes again."""
+        grown = [number for number, keys in self.added.items() if keys]
+        containers = [number for number in grown if self.state.keeps_its_keys(number, self.before[number][1])]
+        return containers[:_MOST_CONTAINERS] + list(self.listed)
 
     def for_a_trial_of(self, number: int) -> dict[int, list]:
-        """The new keys of each holder that the trial must put back. Those of other listings do not matter to it."""
-        return self.added | {at: entries if at == number else [] for at, entries in self.listed.items()}
+        """The new keys of each holder that the trial must put back."""
+        return self.added | {number: self.listed[number]} if number in self.listed else self.added
 
 
 def changes_reach_outputs(
@@ -66,7 +69,12 @@ def changes_reach_outputs(
     }
     if moving and moves_on(rerun, state, usual, moving):
         return True
-    if _new_entries_reach(rerun, _growth(state, changes, moving, replaced, assigned), first, usual):
+    growth = _growth(state, changes, moving, replaced, assigned)
+    uses = {at: NumberTrial(rerun, growth.state, at, growth.for_a_trial_of(at)).use(usual) for at in growth.to_try()}
+    if Use.PLACE in uses.values():
+        rerun()  # The function may save its containers on every call.
+        return False  # Any further trial could put the entries out of step with the store.
+    if _new_entries_reach(rerun, growth, uses, first, usual):
         return True
     return previous is not None and changes_earlier_outputs(replace(rerun, table=previous), state, replaced)
 
@@ -94,20 +102,16 @@ def _has_counts(holder: object, keys: list) -> bool:
     return isinstance(holder, dict) and all(isinstance(holder[key], int) for key in keys)
 
 
-def _new_entries_reach(rerun: Rerun, growth: _Growth, first: Outcome, usual: Outcome) -> bool:
+def _new_entries_reach(rerun: Rerun, growth: _Growth, uses: Mapping[int, Use], first: Outcome, usual: Outcome) -> bool:
     """`first` is the outcome of the call that made the entries, and `usual` that of a call that found them."""
-    numbers = growth.to_try()
-    if not (numbers or growth.counted):
+    if not (uses or growth.counted):
         return False
     has_made_again = False
     # These hold no value that can reach the outputs, but the function may ask whether they have a key.
     markers = {number: growth.for_a_trial_of(number) | {number: keys} for number, keys in growth.counted.items()}
-    for number in numbers:
-        # A cache that is full would drop an entry for each one that it makes again.
-        if number in growth.before and not growth.state.keeps_its_keys(number, growth.before[number][1]):
-            continue
+    for number, use in uses.items():
         entry = NewEntry(rerun, growth.state, number, growth.for_a_trial_of(number))
-        if not entry.may_reach(usual):
+        if use is Use.NONE or not entry.may_reach():
             markers[number] = growth.for_a_trial_of(number)
             continue
         has_made_again = True
@@ -132,4 +136,4 @@ def _settle_totals(rerun: Rerun, growth: _Growth, number: int, entry: NewEntry) 
     has_one_dict = sum(isinstance(state.holders[at], dict) for at, keys in growth.added.items() if keys) == 1
     if entry.is_memo and has_one_dict and not entry.has_lost_entries:
         state.assign(risen)
-    rerun.code.added_entries.note_memo(state.holders[number], entry.is_memo and not risen)
+    rerun.code.added_entries.note_memo(state.holders[number], entry.is_memo and not (risen or entry.needs_a_listing))

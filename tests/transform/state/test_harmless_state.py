@@ -1,5 +1,7 @@
 """A function may keep memos, counters and tables, and the check leaves them whole."""
 
+import array
+import bisect
 import functools
 import itertools
 import tempfile
@@ -7,6 +9,7 @@ import threading
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter, itemgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -635,7 +638,20 @@ class CountsOfAMemo:
         return self.upper, sorted(self.counts)
 
 
+class WrittenOnEveryCall:
+    def __init__(self):
+        self.slots, self.table = {}, np.zeros(len(set(ANIMALS)), int)
+
+    def __call__(self, name):
+        self.table[self.slots.setdefault(name, len(self.slots))] = code_of(name)
+        return len(name)
+
+    def kept(self):
+        return sorted((name, self.table[slot]) for name, slot in self.slots.items())
+
+
 SIDE_BY_SIDE = {
+    "a table that every call writes to": WrittenOnEveryCall,
     "counts by a list": lambda: CountsInAnArray(list, lambda names, name: names.append(name) or names),
     "counts by a new list": lambda: CountsInAnArray(list, lambda names, name: [*names, name]),
     "counts by an array": lambda: CountsInAnArray(lambda none: np.array(none, str), np.append),
@@ -654,3 +670,195 @@ def test_collections_that_grow_side_by_side_end_as_in_a_plain_loop(way, size, ma
     checked, plain = make(), make()
     assert values(way, Dataset.from_dict({"name": ANIMALS}), for_each_name(checked), size) == list(map(plain, ANIMALS))
     assert checked.kept() == plain.kept()
+
+
+class Store:
+    """A file to which records are appended. Nothing that watches variables can take one back."""
+
+    def __init__(self, folder):
+        self.path = folder / "store"
+        self.path.touch()
+
+    def __len__(self):
+        return self.path.stat().st_size // 8
+
+    def append(self, name):
+        with self.path.open("ab") as file:
+            file.write(np.int64(code_of(name)).tobytes())
+
+    def __getitem__(self, place):
+        return int(np.fromfile(self.path, np.int64)[place])
+
+    def read(self, start, stop):
+        """This gives 0 past the end of the file."""
+        return int.from_bytes(self.path.read_bytes()[start:stop], "little")
+
+
+class Row:
+    def __init__(self, number):
+        self.number = number
+
+
+def by_a_record(make, place, store):
+    records = {}
+
+    def code(name):
+        if name not in records:
+            store.append(name)
+            records[name] = make(len(records))
+        return store[place(records[name])]
+
+    return code
+
+
+def by_a_byte_offset(store):
+    starts = {}
+
+    def code(name):
+        if name not in starts:
+            store.append(name)
+            starts[name] = 8 * len(starts)
+        return store.read(starts[name], starts[name] + 8)
+
+    return code
+
+
+def by_a_list_of_ends(store):
+    slots, ends = {}, [0]
+
+    def code(name):
+        if name not in slots:
+            store.append(name)
+            slots[name] = len(slots)
+            ends.append(ends[-1] + 8)
+        return store.read(ends[slots[name]], ends[slots[name] + 1])
+
+    return code
+
+
+def beside_an_array_and_a_memo(store):
+    held = SimpleNamespace(slots={}, upper={}, lengths=np.zeros(0))
+
+    def code(name):
+        if name not in held.upper:
+            store.append(name)
+            held.slots[name], held.upper[name] = len(held.slots), name.upper()
+            held.lengths = np.append(held.lengths, len(name))
+        return store[held.slots[name]] + int(held.lengths[held.slots[name]]) - len(held.upper[name])
+
+    return code
+
+
+def by_an_array_of_codes(store):
+    held = SimpleNamespace(codes=np.zeros(0, int))
+
+    def code(name):
+        if code_of(name) not in held.codes:
+            store.append(name)
+            held.codes = np.append(held.codes, code_of(name))
+        return store[torch.from_numpy(held.codes).tolist().index(code_of(name))]
+
+    return code
+
+
+def filled_when_the_slot_is_new(store):
+    slots = {}
+
+    def code(name):
+        slot = slots.setdefault(name, len(slots))
+        if slot == len(store):
+            store.append(name)
+        return store[slot]
+
+    return code
+
+
+def in_files_named_by_their_slot(store):
+    slots = {}
+
+    def code(name):
+        path = store.path.with_name(f"{slots.setdefault(name, len(slots))}.txt")
+        if not path.exists():
+            path.write_text(str(code_of(name)))
+        return int(path.read_text())
+
+    return code
+
+
+def by_sorted_names(make, _):
+    held = SimpleNamespace(names=[], codes=make())
+
+    def code(name):
+        at = bisect.bisect_left(held.names, name)
+        if held.names[at : at + 1] != [name]:
+            held.names = [*held.names[:at], name, *held.names[at:]]
+            held.codes.insert(at, code_of(name))
+        return held.codes[at]
+
+    return code
+
+
+def with_a_set_of_saved_names(store):
+    saved = set()
+
+    def code(name):
+        path = store.path.with_name(f"{name}.npy")
+        if name in saved:
+            return np.load(path)[0]
+        np.save(path, np.array([code_of(name)], np.int32))
+        saved.add(name)
+        return np.int64(code_of(name))
+
+    return code
+
+
+def with_files_of_the_last_names(store):
+    paths = {}
+
+    def code(name):
+        for old in [old for old in paths if old not in ("cat", "horse", name)]:
+            paths.pop(old).unlink()
+        if name not in paths:
+            paths[name] = store.path.with_name(name)
+            paths[name].write_text(str(code_of(name)))
+        return int(paths[name].read_text())
+
+    return code
+
+
+def loaded_once(_):
+    held = SimpleNamespace(loaded=[], codes={})
+
+    def code(name):
+        if name not in held.loaded:
+            held.codes.setdefault(name, []).append(code_of(name))
+            held.loaded = [*held.loaded, name]
+        return sum(held.codes[name])
+
+    return code
+
+
+IN_A_STORE = {
+    "loaded once": loaded_once,
+    "a tuple": functools.partial(by_a_record, lambda row: (row, 1), itemgetter(0)),
+    "a dict": functools.partial(by_a_record, lambda row: {"row": row}, itemgetter("row")),
+    "an object": functools.partial(by_a_record, Row, attrgetter("number")),
+    "a byte offset": by_a_byte_offset,
+    "a list of ends": by_a_list_of_ends,
+    "beside an array and a memo": beside_an_array_and_a_memo,
+    "an array of codes": by_an_array_of_codes,
+    "files named by their slot": in_files_named_by_their_slot,
+    "filled when new": filled_when_the_slot_is_new,
+    "sorted beside a list": functools.partial(by_sorted_names, list),
+    "sorted beside an array": functools.partial(by_sorted_names, lambda: array.array("q")),
+    "saved in another dtype": with_a_set_of_saved_names,
+    "files that are removed": with_files_of_the_last_names,
+}
+
+
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize("make", IN_A_STORE.values(), ids=IN_A_STORE)
+def test_a_cache_stays_in_step_with_a_store_that_cannot_be_put_back(way, size, make, values, for_each_name, tmp_path):
+    names = [*ANIMALS, *(f"animal {number * 7 % 20}" for number in range(60))]
+    function = for_each_name(make(Store(tmp_path)))
+    assert values(way, Dataset.from_dict({"name": names}), function, size) == list(map(code_of, names))

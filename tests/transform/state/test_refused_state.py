@@ -233,7 +233,28 @@ class ClassesAndTheirIndex:
         return self.class_to_idx[name]
 
 
+class PlainCategory:
+    def __init__(self, id, name):
+        self.id, self.name = id, name
+
+
+def by_numbers_with_counts(known):
+    ids, counts, id2label = {}, [], {}
+
+    def number(name):
+        if name not in ids:
+            ids[name] = len(ids)
+            id2label[ids[name]] = name
+            counts.append(0)
+        counts[ids[name]] += 0
+        return ids[name] + len(id2label[ids[name]])
+
+    return number
+
+
 BY_PLACE = {
+    "numbers that are places too": by_numbers_with_counts,
+    "a list of plain objects": partial(by_a_list_of_records, PlainCategory, attrgetter("id", "name")),
     "a new list": partial(Rebound, list, lambda names, name: [*names, name], place_in),
     "a new tuple": partial(Rebound, tuple, lambda names, name: (*names, name), place_in),
     "a new sorted list": partial(Rebound, list, lambda names, name: sorted({*names, name}), place_in),
