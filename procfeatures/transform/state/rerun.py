@@ -75,7 +75,9 @@ def _widest(kind: pa.DataType) -> pa.DataType:
         return pa.list_(_widest(kind.value_type))
     if pa.types.is_struct(kind):
         return pa.struct({field.name: _widest(field.type) for field in kind})
-    return pa.int64() if pa.types.is_integer(kind) else pa.float64() if pa.types.is_floating(kind) else kind
+    if pa.types.is_integer(kind):
+        return pa.int64()
+    return pa.float64() if pa.types.is_floating(kind) else kind
 
 
 def always_differ(pair: Callable[[], tuple[Outcome, Outcome]]) -> bool:
