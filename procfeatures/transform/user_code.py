@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -46,6 +47,7 @@ class UserCode:
 
     def __init__(self, function: Callable | None) -> None:
         self.function = function
+        self.given_at = time.time()
         self.effects = Effects()
         self.added_entries = AddedEntries()
         self._worker_seed: int | None = None
@@ -53,7 +55,7 @@ class UserCode:
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out what was found by inspecting the function. Each process inspects it again."""
-        return vars(UserCode(self.function)) | {"effects": self.effects}
+        return vars(UserCode(self.function)) | {"given_at": self.given_at, "effects": self.effects}
 
     def __deepcopy__(self, memo: dict) -> UserCode:
         return self

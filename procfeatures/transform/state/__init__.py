@@ -1,5 +1,6 @@
 """Finds a function whose outputs depend on earlier batches, by processing a few batches again.
 
 A function's variables may describe something that we cannot see or put back, such as a database or a reader's position.
-So no trial undoes what the function does to them. A trial makes one small change, and takes only that change back.
+So entries are tried freely only if all of its state is in memory that we can put back (`own_memory.py`). Otherwise the
+outputs must first look wrong (`visible_entries.py`), and a trial takes back only its own change.
 """

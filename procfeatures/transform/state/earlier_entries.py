@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 from procfeatures.transform.state.held_state import HeldState, Snapshot
 from procfeatures.transform.state.hidden_keys import HiddenKeys
+from procfeatures.transform.state.own_memory import own_memory
 from procfeatures.transform.state.plain_data import are_alike, is_empty, is_plain
 from procfeatures.transform.state.rerun import FAILED, Outcome, Rerun, always_differ
 
@@ -28,8 +30,10 @@ def earlier_entries_reach_outputs(rerun: Rerun, state: HeldState, changes: Mappi
         if not earlier:
             continue
         trial = _WithoutEntries(rerun, state, number, earlier, list(added))
-        if not trial.outcome().has_failed and always_differ(trial.pair):
-            return True
+        memory = own_memory(rerun)
+        with nullcontext() if memory is None else memory.put_back():
+            if not trial.outcome().has_failed and always_differ(trial.pair):
+                return True
         if number in own and trial.made_again >= _ENOUGH_ALIKE:
             entries.note_memo(state.holders[number], is_memo=False)
     return False

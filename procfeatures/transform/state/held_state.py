@@ -6,6 +6,7 @@ import copy
 import dis
 import inspect
 import operator
+import re
 import types
 from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, deque
@@ -46,6 +47,7 @@ Places = tuple[tuple[int, bool], ...]
 _MOST_HOLDERS = 500
 _MOST_ITEMS = 500
 _MOST_VISITS = 20_000
+_PYTHONS_OWN = re.compile(r"__\w+__|_abc_impl")
 
 
 class HeldState:
@@ -53,7 +55,7 @@ class HeldState:
 
     def __init__(self, roots: Iterable[object], unwatched: Iterable[object]) -> None:
         left_out = set(map(id, unwatched))
-        holders = islice(_holders_among(_reachable(roots)), _MOST_HOLDERS)
+        holders = islice(_holders_among(reachable(roots)), _MOST_HOLDERS)
         self.holders = [holder for holder in holders if id(holder) not in left_out]
         self._glance = _Glance(self.holders)
         self._latest = list(map(_snapshot, self.holders))
@@ -186,7 +188,7 @@ class _Glance:
         return has_changed
 
 
-def _reachable(roots: Iterable[object]) -> Iterator[object]:
+def reachable(roots: Iterable[object]) -> Iterator[object]:
     """The objects that can be reached from `roots`, breadth first, apart from strings and numbers."""
     waiting = deque(roots)
     seen: dict[int, object] = {}  # Keeping the objects alive stops their ids from being reused.
@@ -195,7 +197,7 @@ def _reachable(roots: Iterable[object]) -> Iterator[object]:
         if id(value) not in seen:
             seen[id(value)] = value
             yield value
-            waiting += (part for part in _parts(value) if not isinstance(part, (str, int, float, bytes)))
+            waiting += (part for part in _parts(value) or () if not isinstance(part, (str, int, float, bytes)))
 
 
 def _holders_among(values: Iterable[object]) -> Iterator[Holder]:
@@ -222,8 +224,12 @@ def _assigned_globals(function: types.FunctionType) -> Iterator[Holder]:
         waiting += [inner for inner in body.co_consts if isinstance(inner, types.CodeType)]
 
 
-def _parts(value: object) -> Iterable[object]:
-    """What a value holds. A library's objects, such as loggers and sessions, are not looked into."""
+def is_looked_into(value: object) -> bool:
+    return isinstance(value, Holder) or _parts(value) is not None
+
+
+def _parts(value: object) -> Iterable[object] | None:
+    """What a value holds. None for a library's object, such as a logger or a session."""
     if isinstance(value, (dict, types.MappingProxyType)):
         return list(islice(value.values(), _MOST_ITEMS))
     if isinstance(value, (list, tuple, deque)):
@@ -237,11 +243,13 @@ def _parts(value: object) -> Iterable[object]:
     if isinstance(value, (staticmethod, classmethod)) or hasattr(type(value), "cache_clear"):
         return [value.__wrapped__]  # type: ignore[attr-defined]
     if isinstance(value, type):
-        return [vars(value), value.__bases__] if code.is_user_code(value) else []
+        # Python's own notes on a class, such as the fields of a dataclass, are no state.
+        members = [each for name, each in vars(value).items() if callable(each) or not _PYTHONS_OWN.fullmatch(name)]
+        return [*members, value.__bases__] if code.is_user_code(value) else []
     if isinstance(value, (types.SimpleNamespace, Namespace, UserDict, UserList)) or code.is_user_code(type(value)):
         slots = [each for cls in type(value).__mro__ for each in vars(cls).values() if inspect.ismemberdescriptor(each)]
         return [getattr(value, "__dict__", None), type(value), *(getattr(value, each.__name__, None) for each in slots)]
-    return []
+    return None
 
 
 def _snapshot(holder: Holder) -> Snapshot:

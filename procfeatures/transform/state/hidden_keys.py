@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import compress
@@ -76,6 +77,14 @@ class HiddenKeys:
                     del holder[stand_in]
                 else:
                     holder.remove(stand_in)
+
+    def keep_stand_ins(self) -> None:
+        """Give the stand-ins names of their own. In a saved index, they would otherwise merge with the real key."""
+        names = {each: f"unused {uuid.uuid4().hex}" for each in self._stand_ins}
+        for at, items in self._state.contents(self._alike).items():
+            keys, values = self._state.keys_and_values(at, items)
+            keys = [disguised(key, names[hashable(key)]) if hashable(key) in names else key for key in keys]
+            self._state.put({at: keys + values})
 
     def make_again(self, rerun: Rerun, key: object) -> None:
         """Have the function make one entry again with no stand-in, since it may save its cache after each new entry."""

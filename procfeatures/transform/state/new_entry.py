@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from procfeatures.transform.state.held_state import HeldState
 from procfeatures.transform.state.hidden_keys import HiddenKeys
 from procfeatures.transform.state.listing import Listing
-from procfeatures.transform.state.number_use import counts_entries
-from procfeatures.transform.state.plain_data import are_alike, is_empty, is_plain
+from procfeatures.transform.state.plain_data import are_alike, counts_entries, is_empty, is_plain
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
 from procfeatures.transform.state.stand_ins import hashable, stand_in_for
 
@@ -31,7 +30,6 @@ class NewEntry:
         self._hidden = HiddenKeys(state, number, added)
         #: Whether the function makes the entry when it lacks it, and in the same way whatever else the dict holds.
         self.is_memo = False
-        self.has_lost_entries = False
         #: Whether its keys are also in a collection that only this trial can hide them in, and put back.
         self.needs_a_listing = self._hidden.includes_a_listing
 
@@ -48,7 +46,7 @@ class NewEntry:
         has_most = len(self._added[self._number]) == max(map(len, self._added.values()))
         return has_most or counts_entries(value, self._holder)
 
-    def depends_on_others(self, usual: Outcome) -> bool:
+    def depends_on_others(self, usual: Outcome, may_have_a_store: bool) -> bool:
         """Whether the entry gets another value each time that it is made again, and the outputs change with it."""
         first = self._value()
         second = self._made_again(seed=0)
@@ -56,13 +54,11 @@ class NewEntry:
         # A table that is loaded only once now lacks the entry, which then gets the same default each time.
         if is_same or are_alike(second, self._made_again(seed=1)):
             self.is_memo = second is not _MISSING and (is_same or not is_empty(second))
-            self.has_lost_entries = self._hidden.has_lost_entries()
             self._hidden.take_back()
             if second is not _MISSING:
                 self._save_again()
             return False
-        self.has_lost_entries = self._hidden.has_lost_entries()
-        if self.has_lost_entries:
+        if self._hidden.has_lost_entries():
             return False  # A full cache has given the place of another entry to this one, so there is no way back.
         altered = self._state.contents(self._hidden.real)
 
@@ -73,8 +69,11 @@ class NewEntry:
             return with_real_value, self._rerun()
 
         differs = bool(usual.differences(self._rerun())) and always_differ(pair)
-        self._state.put(self._hidden.real)
-        self._save_again()
+        if may_have_a_store and not differs:
+            self._hidden.keep_stand_ins()  # The function has given out more places, which no later entry must get.
+        else:
+            self._state.put(self._hidden.real)
+            self._save_again()
         return differs
 
     def _save_again(self) -> None:

@@ -4,10 +4,11 @@ import math
 import types
 from collections.abc import Iterator
 from itertools import islice
-from numbers import Number
+from numbers import Integral, Number
 from pathlib import PurePath
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from procfeatures.hashing import code
@@ -25,20 +26,31 @@ _LARGEST_RESULT = 1e6
 
 def is_plain(value: object) -> bool:
     """Whether this is a few strings, numbers or small arrays, which may be in containers or records."""
-    leaves = list(islice(_leaves(value), _MOST_NUMBERS + 1))
-    return len(leaves) <= _MOST_NUMBERS and all(isinstance(leaf, _SCALARS) for leaf in leaves)
+    found = list(islice(leaves(value), _MOST_NUMBERS + 1))
+    return len(found) <= _MOST_NUMBERS and all(isinstance(leaf, _SCALARS) for leaf in found)
 
 
 def are_alike(first: object, second: object) -> bool:
     """Whether two plain values are equal apart from rounding."""
-    firsts = list(_leaves(first))
-    seconds = list(_leaves(second))
+    firsts = list(leaves(first))
+    seconds = list(leaves(second))
     return len(firsts) == len(seconds) and all(map(_are_alike_leaves, firsts, seconds))
 
 
 def is_empty(value: object) -> bool:
     """Whether this is what a `defaultdict` gives for a key that it lacks, such as 0 or []."""
-    return not any(_leaves(value))
+    return not any(leaves(value))
+
+
+def counts_entries(value: object, holder: dict) -> bool:
+    return isinstance(value, Integral) and abs(int(value) - len(holder)) <= 1
+
+
+def cells_of(table: pa.Table) -> set[object]:
+    """The strings and whole numbers in a batch."""
+    checks = (pa.types.is_integer, pa.types.is_string, pa.types.is_large_string)
+    columns = [column for column in table.columns if any(check(column.type) for check in checks)]
+    return {cell for column in columns for cell in column.drop_null().to_pylist()}
 
 
 def _are_alike_leaves(first: object, second: object) -> bool:
@@ -49,13 +61,13 @@ def _are_alike_leaves(first: object, second: object) -> bool:
     return same_bits(first, second)
 
 
-def _leaves(value: object, levels: int = _MOST_LEVELS) -> Iterator[object]:
+def leaves(value: object, levels: int = _MOST_LEVELS) -> Iterator[object]:
     parts = _parts(value) if levels else None
     if parts is None:
         yield value
     else:
         for part in parts:
-            yield from _leaves(part, levels - 1)
+            yield from leaves(part, levels - 1)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -51,7 +51,7 @@ def stand_in_for(key: object) -> StandIn | None:
     return None
 
 
-def disguised(key: object, stand_in: StandIn | None) -> object:
+def disguised(key: object, stand_in: object) -> object:
     """What to put in a container in place of `key`."""
     return replace(key, name=stand_in) if isinstance(key, Entry) else stand_in
 

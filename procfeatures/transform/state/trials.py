@@ -9,13 +9,15 @@ from itertools import chain, islice
 import pyarrow as pa
 
 from procfeatures.transform.base import Outputs
+from procfeatures.transform.state.entry_places import place_reaches_outputs
 from procfeatures.transform.state.first_occurrences import changed_by_state, keys_reach_outputs
 from procfeatures.transform.state.grown_collections import GrownByAssignment, grown_in_place
-from procfeatures.transform.state.held_state import HeldState, Snapshot, Variable, are_same
+from procfeatures.transform.state.held_state import HeldState, Snapshot, are_same
 from procfeatures.transform.state.new_entry import NewEntry
-from procfeatures.transform.state.number_use import NumberTrial, Use
+from procfeatures.transform.state.own_memory import own_memory
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ, outcome_of
-from procfeatures.transform.state.variable_trials import changes_earlier_outputs, has_risen, moves_on
+from procfeatures.transform.state.variable_trials import changes_earlier_outputs, moves_on
+from procfeatures.transform.state.visible_entries import VisibleEntries
 
 # A batch that adds to more containers than this is filling a table, such as one with a list of boxes for each image.
 _MOST_CONTAINERS = 8
@@ -35,8 +37,6 @@ class _Growth:
     counted: dict[int, list]
     #: The holders as they were before the batch.
     before: Mapping[int, Snapshot]
-    #: The numbers that have risen with the new entries, such as the bytes in a cache.
-    totals: Mapping[Variable, object]
 
     def to_try(self) -> list[int]:
         """A cache that is full is left out, since it would drop an entry for each one that it makes again."""
@@ -69,55 +69,64 @@ def changes_reach_outputs(
     }
     if moving and moves_on(rerun, state, usual, moving):
         return True
-    growth = _growth(state, changes, moving, replaced, assigned)
-    uses = {at: NumberTrial(rerun, growth.state, at, growth.for_a_trial_of(at)).use(usual) for at in growth.to_try()}
-    if Use.PLACE in uses.values():
-        rerun()  # The function may save its containers on every call.
-        return False  # Any further trial could put the entries out of step with the store.
-    if _new_entries_reach(rerun, growth, uses, first, usual):
-        return True
+    growth = _growth(state, changes, moving, assigned)
+    if growth.to_try() or growth.counted:
+        memory = own_memory(rerun)
+        if memory is None:
+            visible = VisibleEntries(rerun, outputs, previous)
+            shown = [at for at in growth.to_try() if visible.shows(growth.state, at, growth.for_a_trial_of(at)[at][-1])]
+            if _new_entries_reach(rerun, growth, first, usual, only=shown):
+                return True
+            if shown != growth.to_try():
+                return False  # A variable may say how far a store is filled, so it must not get its old value.
+        else:
+            with memory.put_back():
+                if _new_entries_reach(rerun, growth, first, usual):
+                    return True
     return previous is not None and changes_earlier_outputs(replace(rerun, table=previous), state, replaced)
 
 
 def _growth(
-    state: HeldState,
-    changes: Mapping[int, Snapshot],
-    moving: Collection[int],
-    replaced: Mapping[Variable, tuple[object, object]],
-    assigned: GrownByAssignment,
+    state: HeldState, changes: Mapping[int, Snapshot], moving: Collection[int], assigned: GrownByAssignment
 ) -> _Growth:
     """`moving` are the holders that changed again when the batch was repeated."""
     before = {number: snapshot for number, snapshot in changes.items() if number not in moving}
-    present = state.values(replaced)
-    totals = {name: new for name, (old, new) in replaced.items() if has_risen(old, new) and present.get(name) is new}
     shrunk: dict[int, list] = {number: [] for number, (size, _) in before.items() if state.size(number) < size}
     grown = dict(islice(chain(assigned, grown_in_place(state, before)), _MOST_CONTAINERS))
     listed = dict(enumerate(grown.values(), len(state.holders)))
     new_keys = state.added_keys({number: changes[number] for number in moving})
     counted = {number: keys for number, keys in new_keys.items() if _has_counts(state.holders[number], keys)}
-    return _Growth(state.extended(grown), shrunk | state.added_keys(before), listed, counted, before, totals)
+    return _Growth(state.extended(grown), shrunk | state.added_keys(before), listed, counted, before)
 
 
 def _has_counts(holder: object, keys: list) -> bool:
     return isinstance(holder, dict) and all(isinstance(holder[key], int) for key in keys)
 
 
-def _new_entries_reach(rerun: Rerun, growth: _Growth, uses: Mapping[int, Use], first: Outcome, usual: Outcome) -> bool:
-    """`first` is the outcome of the call that made the entries, and `usual` that of a call that found them."""
-    if not (uses or growth.counted):
-        return False
+def _new_entries_reach(
+    rerun: Rerun, growth: _Growth, first: Outcome, usual: Outcome, only: Collection[int] | None = None
+) -> bool:
+    """`first` is the outcome of the call that made the entries, and `usual` that of a call that found them.
+
+    For a function that may have a store, `only` are the containers whose entries look like a cause of wrong rows.
+    """
     has_made_again = False
-    # These hold no value that can reach the outputs, but the function may ask whether they have a key.
+    # Whatever their values are, the function may ask whether these have a key.
     markers = {number: growth.for_a_trial_of(number) | {number: keys} for number, keys in growth.counted.items()}
-    for number, use in uses.items():
-        entry = NewEntry(rerun, growth.state, number, growth.for_a_trial_of(number))
-        if use is Use.NONE or not entry.may_reach():
-            markers[number] = growth.for_a_trial_of(number)
+    for number in growth.to_try():
+        markers[number] = growth.for_a_trial_of(number)
+        if only is not None and number not in only:
+            continue
+        is_a_dict = isinstance(growth.state.holders[number], dict)
+        if not (is_a_dict or place_reaches_outputs(rerun, growth.state, number, markers[number], usual)):
+            continue
+        entry = NewEntry(rerun, growth.state, number, markers[number])
+        if not entry.may_reach():
             continue
         has_made_again = True
-        if entry.depends_on_others(usual):
+        if entry.depends_on_others(usual, may_have_a_store=only is not None):
             return True
-        _settle_totals(rerun, growth, number, entry)
+        rerun.code.added_entries.note_memo(growth.state.holders[number], entry.is_memo and not entry.needs_a_listing)
     if markers and changed_by_state(rerun, first, usual):
         has_made_again = True
         if any(keys_reach_outputs(rerun, growth.state, number, added) for number, added in markers.items()):
@@ -125,15 +134,3 @@ def _new_entries_reach(rerun: Rerun, growth: _Growth, uses: Mapping[int, Use], f
     last = rerun()  # The function may save its containers on every call, so the last call gets the real ones.
     # If the outputs have changed for good, making an entry again has changed something else that they depend on.
     return has_made_again and bool(usual.differences(last)) and always_differ(lambda: (rerun(), usual))
-
-
-def _settle_totals(rerun: Rerun, growth: _Growth, number: int, entry: NewEntry) -> None:
-    """Lower the totals that an entry's trial has raised, and note whether its container is a plain memo."""
-    state = growth.state
-    totals = growth.totals
-    risen = {name: totals[name] for name, now in state.values(totals).items() if has_risen(totals[name], now)}
-    # With a second dict, a total may be the end of a file in which that one has offsets.
-    has_one_dict = sum(isinstance(state.holders[at], dict) for at, keys in growth.added.items() if keys) == 1
-    if entry.is_memo and has_one_dict and not entry.has_lost_entries:
-        state.assign(risen)
-    rerun.code.added_entries.note_memo(state.holders[number], entry.is_memo and not (risen or entry.needs_a_listing))

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-import pyarrow as pa
-
 from procfeatures.hashing.equality import same_bits
 from procfeatures.transform.state.held_state import Contents, HeldState, Variable
-from procfeatures.transform.state.plain_data import is_plain
+from procfeatures.transform.state.listing import has_grown
+from procfeatures.transform.state.plain_data import cells_of, is_plain
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
 
 # This is added to a counter. It is a prime, so that it also changes what a count leaves when it is divided.
@@ -24,7 +23,7 @@ def moves_on(rerun: Rerun, state: HeldState, usual: Outcome, earlier: Contents) 
     `earlier` is what the holders that the call for `usual` changed had before it.
     """
     changed = state.replaced(earlier)
-    counts = {name: new for name, (old, new) in changed.items() if isinstance(new, int) and has_risen(old, new)}
+    counts = {name: new for name, (old, new) in changed.items() if isinstance(new, int) and _has_risen(old, new)}
     others = {name: new for name, (_, new) in changed.items() if name not in counts and is_plain(new)}
     buffers = state.contents(number for number in earlier if isinstance(state.holders[number], (list, deque)))
 
@@ -39,7 +38,7 @@ def moves_on(rerun: Rerun, state: HeldState, usual: Outcome, earlier: Contents) 
             return rerun(), rerun_with(later)
 
     # Only counts of the batch's own values, such as its classes, are raised. Another may name files or pace requests.
-    cells = _cells(rerun.table) if counts else set()
+    cells = cells_of(rerun.table) if counts else set()
     high = {name: count + _MANY for name, count in counts.items() if name[1] in cells}
     have_all_risen = all(name in counts for name in changed if name[1] in cells)
     for later in [high, {}] if high and have_all_risen else [{}]:
@@ -57,6 +56,9 @@ def changes_earlier_outputs(
     """
     # A variable that changes together with a model or a file may say which one that is.
     if not changes or not all(is_plain(old) and is_plain(new) for old, new in changes.values()):
+        return False
+    # A longer list of names may go with a longer list of their values.
+    if any(has_grown(old, new) for old, new in changes.values()):
         return False
 
     def unmoved() -> dict[Variable, object]:
@@ -81,15 +83,8 @@ def changes_earlier_outputs(
     return bool(lasting) and always_differ(lambda: (with_old_values(), previous()))
 
 
-def has_risen(old: object, new: object) -> bool:
+def _has_risen(old: object, new: object) -> bool:
     return type(old) is type(new) and type(new) in (int, float) and old < new  # type: ignore[operator]
-
-
-def _cells(table: pa.Table) -> set[object]:
-    """The strings and whole numbers in a batch."""
-    checks = (pa.types.is_integer, pa.types.is_string, pa.types.is_large_string)
-    columns = [column for column in table.columns if any(check(column.type) for check in checks)]
-    return {cell for column in columns for cell in column.drop_null().to_pylist()}
 
 
 @contextmanager

@@ -1,0 +1,105 @@
+"""`OwnMemory`: all of a function's state, if it keeps nothing where we could not put it back.
+
+A trial has the function make an entry again. If the entry is a place in a store, such as a file, a database or a large
+array, the function then fills another place. Later entries would read that record instead of their own.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+
+import numpy as np
+import torch
+import torch.utils.data
+
+from procfeatures.compat.global_state import RandomGenerator, is_main_thread
+from procfeatures.compat.memos import Memo, results_of
+from procfeatures.hashing.opened_files import Opened, files_opened
+from procfeatures.transform.state.held_state import HeldState, is_looked_into, reachable
+from procfeatures.transform.state.rerun import Rerun
+
+# Nothing can be stored in these and read back.
+_CONSTANTS = (type(None), Number, np.generic, np.dtype, torch.dtype, range, frozenset, Enum, PurePath, re.Pattern)
+_TOOLS = (types.ModuleType, types.CodeType, logging.Logger, np.random.Generator, RandomGenerator)
+_MOST_BYTES = 1 << 20
+_MOST_PATHS = 10_000
+# A file's time may be this many seconds behind our clock, as on a network drive.
+_CLOCK_SLACK = 60
+
+
+class OwnMemory:
+    def __init__(self, state: HeldState, arrays: list[np.ndarray]) -> None:
+        self._state = state
+        self._arrays = arrays
+
+    @contextmanager
+    def put_back(self) -> Iterator[None]:
+        """Undo all that the function changes inside this block."""
+        contents = self._state.contents(range(len(self._state.holders)))
+        copies = [array.copy() for array in self._arrays]
+        try:
+            yield
+        finally:
+            self._state.put(contents)
+            for array, copy in zip(self._arrays, copies, strict=True):
+                array[...] = copy
+
+
+def own_memory(rerun: Rerun) -> OwnMemory | None:
+    """None if the function may have a store, or if we might undo what a training loop changes meanwhile."""
+    if not is_main_thread() and torch.utils.data.get_worker_info() is None:
+        return None
+    arrays = []
+    for value in reachable([rerun.code.function]):
+        if (array := _own_array(value)) is not None:
+            arrays.append(array)
+        elif _may_be_a_store(value):
+            return None
+    if _uses_new_files(rerun):
+        return None
+    return OwnMemory(HeldState([rerun.code.function], unwatched=[]), arrays)
+
+
+def _own_array(value: object) -> np.ndarray | None:
+    """A small array or tensor that no other process can see."""
+    if type(value) is torch.Tensor:
+        with suppress(TypeError, RuntimeError):  # It is sparse, is on a GPU, or has a gradient.
+            return value.numpy() if value.nbytes <= _MOST_BYTES and not value.is_shared() else None
+    if type(value) is np.ndarray and value.flags.owndata and value.flags.writeable:
+        return value if value.nbytes <= _MOST_BYTES else None
+    return None
+
+
+def _may_be_a_store(value: object) -> bool:
+    if isinstance(value, Memo):
+        return results_of(value) is None
+    if isinstance(value, torch.nn.Module):
+        return bool(value.state_dict())
+    if is_looked_into(value) or isinstance(value, (*_CONSTANTS, *_TOOLS)):
+        return False
+    # A library's object that is called, such as a tokenizer or a transform, is a tool. A connection has to be closed.
+    is_code = callable(value) or hasattr(type(value), "__get__")
+    return not is_code or hasattr(type(value), "close")
+
+
+def _uses_new_files(rerun: Rerun) -> bool:
+    """Whether the function writes files, or reads or holds the path of any that have changed since we were given it."""
+    opened = Opened()
+    with files_opened(opened):
+        rerun()
+    nearby = set(os.listdir())
+    held = [string for string in rerun.code.captured.strings if os.sep in string or string in nearby]
+    if opened.written or len(held) > _MOST_PATHS:
+        return True
+    # A path that does not exist may be a template for the files of its folder.
+    paths = {*opened.read, *(path if os.path.exists(path) else os.path.dirname(path) for path in held)}
+    since = rerun.code.given_at - _CLOCK_SLACK
+    return any(os.path.exists(path) and os.path.getmtime(path) > since for path in paths)
