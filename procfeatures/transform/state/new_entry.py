@@ -9,6 +9,7 @@ from procfeatures.transform.state.hidden_keys import HiddenKeys
 from procfeatures.transform.state.listing import Listing
 from procfeatures.transform.state.plain_data import are_alike, counts_entries, is_empty, is_plain
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
+from procfeatures.transform.state.spare_rows import SpareRows
 from procfeatures.transform.state.stand_ins import hashable, stand_in_for
 
 _MISSING = object()
@@ -49,6 +50,7 @@ class NewEntry:
     def depends_on_others(self, usual: Outcome, may_have_a_store: bool) -> bool:
         """Whether the entry gets another value each time that it is made again, and the outputs change with it."""
         first = self._value()
+        spare_rows = SpareRows(self._rerun.code.function, len(self._state.keys(self._number)))
         second = self._made_again(seed=0)
         is_same = second is _MISSING or are_alike(first, second)
         # A table that is loaded only once now lacks the entry, which then gets the same default each time.
@@ -68,8 +70,10 @@ class NewEntry:
             self._state.put(altered)
             return with_real_value, self._rerun()
 
-        differs = bool(usual.differences(self._rerun())) and always_differ(pair)
-        if may_have_a_store and not differs:
+        outcome = self._rerun()
+        differs = bool(usual.differences(outcome)) and always_differ(pair)
+        is_in_a_table = spare_rows.put_back()
+        if may_have_a_store and not (differs or outcome.has_failed or is_in_a_table):
             self._hidden.keep_stand_ins()  # The function has given out more places, which no later entry must get.
         else:
             self._state.put(self._hidden.real)

@@ -22,13 +22,14 @@ import torch.utils.data
 
 from procfeatures.compat.global_state import RandomGenerator, is_main_thread
 from procfeatures.compat.memos import Memo, results_of
+from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.opened_files import Opened, files_opened
 from procfeatures.transform.state.held_state import HeldState, is_looked_into, reachable
 from procfeatures.transform.state.rerun import Rerun
 
 # Nothing can be stored in these and read back.
-_CONSTANTS = (type(None), Number, np.generic, np.dtype, torch.dtype, range, frozenset, Enum, PurePath, re.Pattern)
-_TOOLS = (types.ModuleType, types.CodeType, logging.Logger, np.random.Generator, RandomGenerator)
+_CONSTANTS = (type(None), Number, np.generic, np.dtype, torch.dtype, torch.device, range, frozenset, Enum, PurePath)
+_TOOLS = (types.ModuleType, types.CodeType, re.Pattern, logging.Logger, np.random.Generator, RandomGenerator)
 _MOST_BYTES = 1 << 20
 _MOST_PATHS = 10_000
 # A file's time may be this many seconds behind our clock, as on a network drive.
@@ -50,7 +51,8 @@ class OwnMemory:
         finally:
             self._state.put(contents)
             for array, copy in zip(self._arrays, copies, strict=True):
-                array[...] = copy
+                if not same_bits(array, copy):  # A tensor does not know that its memory is read-only.
+                    array[...] = copy
 
 
 def own_memory(rerun: Rerun) -> OwnMemory | None:
@@ -73,8 +75,9 @@ def _own_array(value: object) -> np.ndarray | None:
     if type(value) is torch.Tensor:
         with suppress(TypeError, RuntimeError):  # It is sparse, is on a GPU, or has a gradient.
             return value.numpy() if value.nbytes <= _MOST_BYTES and not value.is_shared() else None
-    if type(value) is np.ndarray and value.flags.owndata and value.flags.writeable:
-        return value if value.nbytes <= _MOST_BYTES else None
+    if type(value) is np.ndarray and value.nbytes <= _MOST_BYTES:
+        owner = value if value.base is None else value.base
+        return value if type(owner) is np.ndarray and owner.flags.owndata else None
     return None
 
 

@@ -70,7 +70,7 @@ def leaves(value: object, levels: int = _MOST_LEVELS) -> Iterator[object]:
             yield from leaves(part, levels - 1)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
@@ -82,7 +82,7 @@ def _parts(value: object) -> Iterator[object] | None:
         return iter(value)
     if isinstance(value, dict):
         return iter(value.values())
-    if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and _is_dense(value)):
+    if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and is_dense(value)):
         return iter(value.reshape(-1).tolist()) if math.prod(value.shape) <= _MOST_NUMBERS else None
     if isinstance(value, types.SimpleNamespace) or code.is_user_code(type(value)):
         return iter(getattr(value, "__dict__", {}).values())

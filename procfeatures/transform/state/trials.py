@@ -77,8 +77,6 @@ def changes_reach_outputs(
             shown = [at for at in growth.to_try() if visible.shows(growth.state, at, growth.for_a_trial_of(at)[at][-1])]
             if _new_entries_reach(rerun, growth, first, usual, only=shown):
                 return True
-            if shown != growth.to_try():
-                return False  # A variable may say how far a store is filled, so it must not get its old value.
         else:
             with memory.put_back():
                 if _new_entries_reach(rerun, growth, first, usual):

@@ -16,6 +16,11 @@ from procfeatures.transform.state.plain_data import cells_of, counts_entries, le
 from procfeatures.transform.state.rerun import Rerun
 from procfeatures.transform.state.stand_ins import hashable
 
+# A segmentation mask marks the pixels that have no class with this.
+_IGNORED = 255
+# A list of up to this many numbers may be a box with its class.
+_LONGEST_BOX = 6
+
 
 @dataclass
 class VisibleEntries:
@@ -36,15 +41,20 @@ class VisibleEntries:
         else:
             names = list(map(hashable, state.keys(number)))
             place = names.index(hashable(key)) if hashable(key) in names else 0
-            parts = [place, place + 1]
+            parts = [place]
         most = len(state.keys(number)) + 1
         numbers = {int(part) for part in parts if isinstance(part, (int, np.integer)) and 0 < part <= most}
-        return any(self._is_a_new_class(each, most) for each in numbers)
+        # The outputs may add one, to leave 0 for the background.
+        return any(self._is_a_new_class(each + start, range(start, most + 1)) for each in numbers for start in (0, 1))
 
-    def _is_a_new_class(self, number: int, most: int) -> bool:
-        """Whether a column of numbers up to `most` has this one, which it lacked in the batch before."""
-        columns = [name for name, found in self._classes.items() if number in found and found.max() <= most]
-        return any(number not in self._earlier_classes.get(name, ()) for name in columns)
+    def _is_a_new_class(self, number: int, classes: range) -> bool:
+        """Whether a column has this number and none above `classes`, and had other classes in the batch before."""
+        for name, found in self._classes.items():
+            if number in found and found[found != _IGNORED].max(initial=0) < classes.stop:
+                earlier = self._earlier_classes.get(name, np.zeros(0))
+                if not len(earlier) or (number not in earlier and np.isin(earlier, classes).any()):
+                    return True
+        return False
 
     @cached_property
     def _classes(self) -> dict[tuple[str, ...], np.ndarray]:
@@ -73,20 +83,25 @@ def _classes_in(make: Callable[[], Outputs]) -> dict[tuple[str, ...], np.ndarray
 
 
 def _numbers_in(array: pa.Array, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
-    """The numbers in each field of a column, and the places that are set if its lists may be one-hot."""
+    """The numbers in each field of a column, in each place of short lists, and the places set in one-hot lists."""
     if isinstance(array, pa.StructArray):
         for field, values in zip(array.type, array.flatten(), strict=True):
             yield from _numbers_in(values, (*path, field.name))
     elif isinstance(array, pa.ListArray):
         values = array.flatten()
         yield from _numbers_in(values, path)
-        if _are_numbers(values) and np.isin(flags := values.to_numpy(zero_copy_only=False), (0, 1)).all():
+        if _are_numbers(values) and not values.null_count:
+            numbers = values.to_numpy(zero_copy_only=False)
             lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-            places = np.arange(len(flags)) - np.repeat(lengths.cumsum() - lengths, lengths)
-            yield (*path, "places"), places[flags == 1]
+            if np.isin(numbers, (0, 1)).all():
+                places = np.arange(len(numbers)) - np.repeat(lengths.cumsum() - lengths, lengths)
+                yield (*path, "places"), places[numbers == 1]
+            if len(numbers) and lengths.min() == lengths.max() <= _LONGEST_BOX:
+                for place, column in enumerate(numbers.reshape(len(lengths), -1).T):
+                    yield (*path, str(place)), column
     elif _are_numbers(array):
         yield path, array.drop_null().to_numpy(zero_copy_only=False)
 
 
 def _are_numbers(array: pa.Array) -> bool:
-    return pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
+    return pa.types.is_integer(array.type) or pa.types.is_floating(array.type) or pa.types.is_boolean(array.type)

@@ -533,8 +533,18 @@ def test_a_saved_index_stays_right_even_if_its_slots_equal_the_outputs_by_chance
     assert [later(f"image{number}") for number in reversed(range(90))] == list(reversed(range(90)))
 
 
+LABELS = {
+    "a number": int,
+    "after the background": lambda number: number + 1,
+    "one-hot": lambda number: np.eye(4)[number],
+    "flags": lambda number: np.arange(4) == number,
+    "a mask": lambda number: [[number, 255], [255, 255]],
+    "boxes": lambda number: [[10, 20, 30, 40, number]],
+}
+
+
 @pytest.mark.parametrize("make_number", [slots_by_length, slots_in_a_list])
-@pytest.mark.parametrize("encode", [int, lambda number: np.eye(4)[number]], ids=["a number", "one-hot"])
+@pytest.mark.parametrize("encode", LABELS.values(), ids=LABELS)
 @pytest.mark.parametrize("make_store", [in_files, in_a_database, STORES["a list"]])
 def test_numbering_is_found_beside_a_store(way, make_number, encode, make_store, tmp_path, values):
     slot, stored, number = slots_by_length(), make_store(tmp_path), make_number()
@@ -545,3 +555,37 @@ def test_numbering_is_found_beside_a_store(way, make_number, encode, make_store,
 
     with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
         values(way, Dataset.from_dict({"name": [*["cat"] * 300, "owl", *["cat"] * 99]}), function, 16)
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+@pytest.mark.parametrize("has_flags", [False, True])
+def test_a_table_with_one_row_for_each_class_may_be_filled_in_the_order_of_the_labels(way, zeros, has_flags, values):
+    model, slots, table = torch.nn.Linear(1, 1), {}, zeros(8)
+
+    def function(batch, _):
+        for label in batch["label"]:
+            is_new = label not in slots
+            slot = slots.setdefault(label, len(slots))
+            if not table[slot] if has_flags else is_new:
+                table[slot] = model.in_features + 100 + int(label)
+        return {"x": [int(table[slots[label]]) for label in batch["label"]], "id": list(map(int, batch["label"]))}
+
+    source = Dataset.from_dict({"label": [str(row // 8) for row in range(64)]})
+    assert values(way, source, function, 4) == [101 + row // 8 for row in range(64)] and len(slots) == 8
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_tensor_of_read_only_memory_is_not_written_to(tmp_path, values, numbers):
+    np.save(tmp_path / "table.npy", np.arange(100))
+    table, memo = torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r")), {}
+
+    def function(batch, _):
+        return {"x": [memo.setdefault(row, int(table[row])) for row in batch["row"]]}
+
+    assert values("lazy", numbers(), function, 4) == list(range(100))
+
+
+def test_a_running_maximum_is_found_beside_a_store(tmp_path, values, for_each_name):
+    slot, stored, share = slots_by_length(), in_files(tmp_path), by_a_running_maximum(["cat"])
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values("lazy", NAMES, for_each_name(lambda name: stored(slot(name), 1000) + share(name)), 1)
