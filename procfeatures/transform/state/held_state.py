@@ -243,9 +243,11 @@ def _parts(value: object) -> Iterable[object] | None:
     if isinstance(value, (staticmethod, classmethod)) or hasattr(type(value), "cache_clear"):
         return [value.__wrapped__]  # type: ignore[attr-defined]
     if isinstance(value, type):
+        if not code.is_user_code(value):
+            return []
         # Python's own notes on a class, such as the fields of a dataclass, are no state.
         members = [each for name, each in vars(value).items() if callable(each) or not _PYTHONS_OWN.fullmatch(name)]
-        return [*members, value.__bases__] if code.is_user_code(value) else []
+        return [*members, value.__bases__]
     if isinstance(value, (types.SimpleNamespace, Namespace, UserDict, UserList)) or code.is_user_code(type(value)):
         slots = [each for cls in type(value).__mro__ for each in vars(cls).values() if inspect.ismemberdescriptor(each)]
         return [getattr(value, "__dict__", None), type(value), *(getattr(value, each.__name__, None) for each in slots)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import compress
 
 from procfeatures.transform.state.held_state import Container, HeldState
@@ -38,14 +38,9 @@ class HiddenKeys:
     def hide(self, keys: Iterable[object]) -> None:
         stand_ins = {hashable(key): each for key in keys if (each := stand_in_for(key)) is not None}
         self._stand_ins.update(stand_ins.values())
-        for at, items in self._state.contents(self._alike).items():
-            present, values = self._state.keys_and_values(at, items)
-            present = [
-                disguised(key, stand_ins[hashable(key)]) if hashable(key) in stand_ins else key for key in present
-            ]
-            self._state.put({at: present + values})
-            if not self._has_hidden:
-                self._places[at] = present
+        renamed = self._rename(stand_ins)
+        if not self._has_hidden:
+            self._places |= renamed
         self._has_hidden = True
 
     def add_stand_ins(self, key: object, place: int, count: int) -> None:
@@ -80,11 +75,7 @@ class HiddenKeys:
 
     def keep_stand_ins(self) -> None:
         """Give the stand-ins names of their own. In a saved index, they would otherwise merge with the real key."""
-        names = {each: f"unused {uuid.uuid4().hex}" for each in self._stand_ins}
-        for at, items in self._state.contents(self._alike).items():
-            keys, values = self._state.keys_and_values(at, items)
-            keys = [disguised(key, names[hashable(key)]) if hashable(key) in names else key for key in keys]
-            self._state.put({at: keys + values})
+        self._rename({each: f"unused {uuid.uuid4().hex}" for each in self._stand_ins})
 
     def make_again(self, rerun: Rerun, key: object) -> None:
         """Have the function make one entry again with no stand-in, since it may save its cache after each new entry."""
@@ -92,6 +83,15 @@ class HiddenKeys:
             self._put_some(at, self.real[at], [hashable(each) not in {key} for each in self._places[at]])
         rerun()
         self.take_back(keeping=[key])
+
+    def _rename(self, names: Mapping[object, object]) -> dict[int, list]:
+        """Replace keys in the containers that are alike, and return the keys that each has then."""
+        renamed = {}
+        for at, items in self._state.contents(self._alike).items():
+            keys, values = self._state.keys_and_values(at, items)
+            renamed[at] = [disguised(key, names[hashable(key)]) if hashable(key) in names else key for key in keys]
+            self._state.put({at: renamed[at] + values})
+        return renamed
 
     def _with_the_same_keys(self) -> list[int]:
         if not isinstance(self._state.holders[self._number], dict | Listing):

@@ -17,7 +17,7 @@ from procfeatures.hashing import code
 from procfeatures.transform.state.stand_ins import Entry, StandIn, hashable, stand_in_for
 
 _CONTAINERS = (list, tuple, set, frozenset, dict, OrderedDict)
-MOST_FIELDS = 16
+_MOST_FIELDS = 16
 
 
 class Listing:
@@ -31,7 +31,7 @@ class Listing:
         self.get = get
         self._put = put
         rows = list(map(fields_of, records_in(get())))
-        columns = {field: [row.get(field) for row in rows] for field in islice(rows[-1], MOST_FIELDS)}
+        columns = {field: [row.get(field) for row in rows] for field in islice(rows[-1], _MOST_FIELDS)}
         numbers = [field for field, values in columns.items() if _rise_by_one(values)]
         names = [field for field, values in columns.items() if _are_names(values)]
         #: The field that has the name, or None. It is one that does not rise by one, if there is a choice.

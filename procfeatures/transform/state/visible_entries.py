@@ -33,16 +33,17 @@ class VisibleEntries:
     def shows(self, state: HeldState, number: int, key: object) -> bool:
         """Whether the outputs seem to hold this entry's number, or its value is a row's own id."""
         holder = state.holders[number]
+        keys = state.keys(number)
         if isinstance(holder, dict):
             parts = list(leaves(holder.get(key)))
-            cells = cells_of(self.rerun.table) - {key}
+            cells = self._cells - {key}
             if parts and all(hashable(part) in cells and not counts_entries(part, holder) for part in parts):
                 return True
         else:
-            names = list(map(hashable, state.keys(number)))
+            names = list(map(hashable, keys))
             place = names.index(hashable(key)) if hashable(key) in names else 0
             parts = [place]
-        most = len(state.keys(number)) + 1
+        most = len(keys) + 1
         numbers = {int(part) for part in parts if isinstance(part, (int, np.integer)) and 0 < part <= most}
         # The outputs may add one, to leave 0 for the background.
         return any(self._is_a_new_class(each + start, range(start, most + 1)) for each in numbers for start in (0, 1))
@@ -55,6 +56,10 @@ class VisibleEntries:
                 if not len(earlier) or (number not in earlier and np.isin(earlier, classes).any()):
                     return True
         return False
+
+    @cached_property
+    def _cells(self) -> set[object]:
+        return cells_of(self.rerun.table)
 
     @cached_property
     def _classes(self) -> dict[tuple[str, ...], np.ndarray]:
