@@ -58,8 +58,9 @@ def _install_hook() -> None:
     sys.addaudithook(_record_event)  # An audit hook cannot be removed. This one does nothing outside `files_opened`.
 
 
-def _record_event(event: str, arguments: tuple) -> None:
-    if event not in _EVENTS or (opened := getattr(_thread, "opened", None)) is None:
+def _record_event(event: str, arguments: tuple, events: set[str] = _EVENTS, thread: threading.local = _thread) -> None:
+    """The defaults outlive this module's variables, which Python clears at exit while the hook is still called."""
+    if event not in events or (opened := getattr(thread, "opened", None)) is None:
         return
     read: tuple = ()
     written: tuple = ()

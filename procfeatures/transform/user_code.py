@@ -16,6 +16,7 @@ from procfeatures.hashing.objects import Captured, captured_by
 from procfeatures.hashing.opened_files import Opened, files_opened
 from procfeatures.sources import Split
 from procfeatures.transform.state.added_entries import AddedEntries
+from procfeatures.transform.state.held_tables import HeldTables
 from procfeatures.transform.state.turns import Turns
 
 REMEMBERS = (
@@ -50,6 +51,7 @@ class UserCode:
         self.given_at = time.time()
         self.effects = Effects()
         self.added_entries = AddedEntries()
+        self.tables = HeldTables()
         self._worker_seed: int | None = None
         self._turns: dict[int, Turns] = {}
 

@@ -5,36 +5,33 @@ The entry may note that a file is loaded, and making it again would load the fil
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-from procfeatures.transform.state.held_state import HeldState
+from procfeatures.transform.state.growth import Growth
 from procfeatures.transform.state.hidden_keys import HiddenKeys
 from procfeatures.transform.state.rerun import Outcome, Rerun
 from procfeatures.transform.state.stand_ins import hashable, stand_in_for
 
 
-def place_reaches_outputs(
-    rerun: Rerun, state: HeldState, number: int, added: Mapping[int, list], usual: Outcome
-) -> bool:
-    """A set and a listing count as lists. `added` has the keys that a batch added to each container."""
-    if stand_in_for(added[number][-1]) is None:
+def place_reaches_outputs(rerun: Rerun, growth: Growth, number: int, usual: Outcome) -> bool:
+    """A set and a listing count as lists."""
+    if stand_in_for(growth.last_key(number)) is None:
         return False
-    following = _moved_past_the_end(rerun, state, number, added, places=1)
+    following = _moved_past_the_end(rerun, growth, number, places=1)
     if following.has_failed or not following.differences(usual):
         return False
     # The place may only say where the entry's data are. All places past the end of a store are equally empty.
-    further = _moved_past_the_end(rerun, state, number, added, places=2)
+    further = _moved_past_the_end(rerun, growth, number, places=2)
     return further.has_failed or bool(further.differences(following))
 
 
-def _moved_past_the_end(rerun: Rerun, state: HeldState, number: int, added: Mapping[int, list], places: int) -> Outcome:
-    key = added[number][-1]
+def _moved_past_the_end(rerun: Rerun, growth: Growth, number: int, places: int) -> Outcome:
+    state = growth.state
+    key = growth.last_key(number)
     names = list(map(hashable, state.keys(number)))
     if hashable(key) not in names:  # The function has dropped it.
         return rerun()
     later = names[::-1].index(hashable(key))
     count = places if isinstance(state.holders[number], set) else later + places
-    hidden = HiddenKeys(state, number, added)
+    hidden = HiddenKeys(state, number, growth.for_a_trial_of(number))
     hidden.add_stand_ins(key, len(names) - 1 - later, count)
     try:
         return rerun()

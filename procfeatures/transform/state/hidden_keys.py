@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from itertools import compress
@@ -10,7 +9,7 @@ from itertools import compress
 from procfeatures.transform.state.held_state import Container, HeldState
 from procfeatures.transform.state.listing import Listing
 from procfeatures.transform.state.rerun import Rerun
-from procfeatures.transform.state.stand_ins import Entry, disguised, hashable, stand_in_for
+from procfeatures.transform.state.stand_ins import Entry, disguised, hashable, stand_in_for, unused_key_like
 
 
 class HiddenKeys:
@@ -75,7 +74,7 @@ class HiddenKeys:
 
     def keep_stand_ins(self) -> None:
         """Give the stand-ins names of their own. In a saved index, they would otherwise merge with the real key."""
-        self._rename({each: f"unused {uuid.uuid4().hex}" for each in self._stand_ins})
+        self._rename({each: unused_key_like(each) for each in self._stand_ins})
 
     def make_again(self, rerun: Rerun, key: object) -> None:
         """Have the function make one entry again with no stand-in, since it may save its cache after each new entry."""

@@ -8,8 +8,8 @@ from procfeatures.transform.state.held_state import HeldState
 from procfeatures.transform.state.hidden_keys import HiddenKeys
 from procfeatures.transform.state.listing import Listing
 from procfeatures.transform.state.plain_data import are_alike, counts_entries, is_empty, is_plain
+from procfeatures.transform.state.possible_store import OutOfStep, PossibleStore
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
-from procfeatures.transform.state.spare_rows import SpareRows
 from procfeatures.transform.state.stand_ins import hashable, stand_in_for
 
 _MISSING = object()
@@ -47,19 +47,37 @@ class NewEntry:
         has_most = len(self._added[self._number]) == max(map(len, self._added.values()))
         return has_most or counts_entries(value, self._holder)
 
-    def depends_on_others(self, usual: Outcome, may_have_a_store: bool) -> bool:
+    def depends_on_others(self, usual: Outcome, store: PossibleStore | None) -> bool:
         """Whether the entry gets another value each time that it is made again, and the outputs change with it."""
+        lists_of_slots = [] if store is None else store.lists_of_slots(beside=self._number)
+        sizes = [len(self._state.keys(at)) for at in lists_of_slots]
         first = self._value()
-        spare_rows = SpareRows(self._rerun.code.function, len(self._state.keys(self._number)))
         second = self._made_again(seed=0)
-        is_same = second is _MISSING or are_alike(first, second)
-        # A table that is loaded only once now lacks the entry, which then gets the same default each time.
-        if is_same or are_alike(second, self._made_again(seed=1)):
-            self.is_memo = second is not _MISSING and (is_same or not is_empty(second))
+        if second is _MISSING:
+            is_half_made = self._value() is not _MISSING
             self._hidden.take_back()
-            if second is not _MISSING:
+            if is_half_made:
                 self._save_again()
             return False
+        is_same = are_alike(first, second)
+        if not is_same:
+            after_one = self._state.contents(self._hidden.real)
+            third = self._made_again(seed=1)
+            if third is _MISSING:  # There may be room for only one more, as in a one-hot vector.
+                self._state.put(after_one)
+            # A table that is loaded only once now lacks the entry, which then gets the same default each time.
+            if not are_alike(second, third):
+                return self._other_value_reaches_outputs(usual, may_be_a_slot=store is not None)
+        has_longer_lists = sizes != [len(self._state.keys(at)) for at in lists_of_slots]
+        if store is not None and (self._has_another_slot_in_a_dict() or has_longer_lists):
+            self._hidden.keep_stand_ins()
+        else:
+            self.is_memo = is_same or not is_empty(second)
+            self._hidden.take_back()
+            self._save_again()
+        return False
+
+    def _other_value_reaches_outputs(self, usual: Outcome, may_be_a_slot: bool) -> bool:
         if self._hidden.has_lost_entries():
             return False  # A full cache has given the place of another entry to this one, so there is no way back.
         altered = self._state.contents(self._hidden.real)
@@ -70,24 +88,37 @@ class NewEntry:
             self._state.put(altered)
             return with_real_value, self._rerun()
 
-        outcome = self._rerun()
-        differs = bool(usual.differences(outcome)) and always_differ(pair)
-        is_in_a_table = spare_rows.put_back()
-        if may_have_a_store and not (differs or outcome.has_failed or is_in_a_table):
-            self._hidden.keep_stand_ins()  # The function has given out more places, which no later entry must get.
+        differs = bool(usual.differences(self._rerun())) and always_differ(pair)
+        if may_be_a_slot and not differs:
+            self._hidden.keep_stand_ins()  # The function has given out more slots, which no later entry must get.
         else:
             self._state.put(self._hidden.real)
             self._save_again()
         return differs
+
+    def _has_another_slot_in_a_dict(self) -> bool:
+        """Whether making the entry again has given the function another number in a second dict."""
+        has_another = False
+        for at, items in self._hidden.real.items():
+            holder = self._state.holders[at]
+            if at == self._number or not isinstance(holder, dict):
+                continue
+            real = zip(*self._state.keys_and_values(at, items), strict=True)
+            replaced = ((old, holder[key]) for key, old in real if holder.get(key, old) is not old)
+            if any(is_plain(new) and not are_alike(old, new) for old, new in replaced):
+                if len(holder) * 2 == len(items):  # With no stand-in, the next entry would get that slot too.
+                    raise OutOfStep
+                has_another = True
+        return has_another
 
     def _save_again(self) -> None:
         if isinstance(self._holder, dict) and self._key in self._holder:
             HiddenKeys(self._state, self._number, self._added).make_again(self._rerun, self._key)
 
     def _made_again(self, seed: int) -> object:
+        """The entry's new value. If the call fails, the entry may be half made, and counts as missing."""
         self._hidden.hide([self._key])
-        self._rerun(seed)
-        return self._value()
+        return _MISSING if self._rerun(seed).has_failed else self._value()
 
     def _value(self) -> object:
         """A dict's value for the key. In a list it is the key's place, and in a set the number of members."""

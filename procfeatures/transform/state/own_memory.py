@@ -17,8 +17,10 @@ from numbers import Number
 from pathlib import PurePath
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.utils.data
+from datasets import Dataset
 
 from procfeatures.compat.global_state import RandomGenerator, is_main_thread
 from procfeatures.compat.memos import Memo, results_of
@@ -29,8 +31,11 @@ from procfeatures.transform.state.rerun import Rerun
 
 # Nothing can be stored in these and read back.
 _CONSTANTS = (type(None), Number, np.generic, np.dtype, torch.dtype, torch.device, range, frozenset, Enum, PurePath)
+_ARROW_DATA = (Dataset, pa.Table, pa.Array, pa.ChunkedArray)
 _TOOLS = (types.ModuleType, types.CodeType, re.Pattern, logging.Logger, np.random.Generator, RandomGenerator)
-_MOST_BYTES = 1 << 20
+# Small arrays are always copied. Larger ones are copied if the function changes them, up to a total.
+_SMALL_BYTES = 1 << 20
+_MOST_BYTES = 1 << 26
 _MOST_PATHS = 10_000
 # A file's time may be this many seconds behind our clock, as on a network drive.
 _CLOCK_SLACK = 60
@@ -60,22 +65,27 @@ def own_memory(rerun: Rerun) -> OwnMemory | None:
     if not is_main_thread() and torch.utils.data.get_worker_info() is None:
         return None
     arrays = []
+    room = _MOST_BYTES
     for value in reachable([rerun.code.function]):
-        if (array := _own_array(value)) is not None:
+        array = _own_array(value)
+        if array is not None and array.nbytes <= _SMALL_BYTES:
             arrays.append(array)
-        elif _may_be_a_store(value):
-            return None
+        elif _may_be_a_store(value) and not rerun.code.tables.is_unchanged(value):
+            if array is None or array.nbytes > room:
+                return None
+            arrays.append(array)
+            room -= array.nbytes
     if _uses_new_files(rerun):
         return None
     return OwnMemory(HeldState([rerun.code.function], unwatched=[]), arrays)
 
 
 def _own_array(value: object) -> np.ndarray | None:
-    """A small array or tensor that no other process can see."""
+    """An array or tensor that no other process can see."""
     if type(value) is torch.Tensor:
         with suppress(TypeError, RuntimeError):  # It is sparse, is on a GPU, or has a gradient.
-            return value.numpy() if value.nbytes <= _MOST_BYTES and not value.is_shared() else None
-    if type(value) is np.ndarray and value.nbytes <= _MOST_BYTES:
+            return None if value.is_shared() else value.numpy()
+    if type(value) is np.ndarray:
         owner = value if value.base is None else value.base
         return value if type(owner) is np.ndarray and owner.flags.owndata else None
     return None
@@ -86,7 +96,7 @@ def _may_be_a_store(value: object) -> bool:
         return results_of(value) is None
     if isinstance(value, torch.nn.Module):
         return bool(value.state_dict())
-    if is_looked_into(value) or isinstance(value, (*_CONSTANTS, *_TOOLS)):
+    if is_looked_into(value) or isinstance(value, (*_CONSTANTS, *_ARROW_DATA, *_TOOLS)):
         return False
     # A library's object that is called, such as a tokenizer or a transform, is a tool. A connection has to be closed.
     is_code = callable(value) or hasattr(type(value), "__get__")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,6 +50,12 @@ def stand_in_for(key: object) -> StandIn | None:
         hash(plain)
         return _TYPES[type(plain)](plain)
     return None
+
+
+def unused_key_like(key: object) -> object:
+    """A key that no row has. It is a number among numbers, which the function may sort or keep in an array."""
+    unique = uuid.uuid4()
+    return -1 - unique.int % 2**31 if isinstance(key, (int, float)) else f"unused {unique.hex}"
 
 
 def disguised(key: object, stand_in: object) -> object:

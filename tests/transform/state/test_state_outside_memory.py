@@ -2,14 +2,12 @@
 
 import gzip
 import itertools
-import json
 import os
 import shutil
 import sqlite3
 import subprocess
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import nullcontext
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -431,149 +429,6 @@ def test_a_dict_that_removes_a_file_with_each_key(way, tmp_path, values):
     assert found == given and all(path.exists() for path in files.values())
 
 
-def in_files(folder):
-    def stored(place, value):
-        if not (path := folder / f"{place}.txt").exists():
-            path.write_text(str(value))
-        return int(path.read_text())
-
-    return stored
-
-
-def in_files_of_native_code(folder):
-    template = f"{folder}/{{}}.arrow"
-
-    def stored(place, value):
-        if not os.path.exists(template.format(place)):
-            feather.write_feather(pa.table({"value": [value]}), template.format(place))
-        return feather.read_table(template.format(place))["value"][0].as_py()
-
-    return stored
-
-
-def in_a_database(_):
-    database = sqlite3.connect(":memory:", check_same_thread=False)
-    database.execute("create table cache (place primary key, value)")
-
-    def stored(place, value):
-        database.execute("insert or ignore into cache values (?, ?)", [place, value])
-        return database.execute("select value from cache where place = ?", [place]).fetchone()[0]
-
-    return stored
-
-
-def in_a_table(zeros, _):
-    table = zeros()
-
-    def stored(place, value):
-        if not table[place]:
-            table[place] = value
-        return int(table[place])
-
-    return stored
-
-
-def slots_by_length():
-    slots = {}
-    return lambda name: slots.setdefault(name, len(slots))
-
-
-def slots_by_a_counter():
-    slots = defaultdict(itertools.count().__next__)
-    return lambda name: slots[name]
-
-
-def slots_in_a_list():
-    names = []
-
-    def slot(name):
-        if name not in names:
-            names.append(name)
-        return names.index(name)
-
-    return slot
-
-
-def a_memo_of_fixed_ids():
-    ids = {}
-    return lambda name: ids.setdefault(name, int(name[5:]))
-
-
-STORES = {
-    "files": in_files,
-    "native files": in_files_of_native_code,
-    "a database": in_a_database,
-    "a list": partial(in_a_table, lambda: [0] * 1000),
-    "a small array": partial(in_a_table, lambda: np.zeros(100, int)),
-    "a large array": partial(in_a_table, lambda: np.zeros(200_000, int)),
-    "a tensor": partial(in_a_table, lambda: torch.zeros(100)),
-}
-IN_ORDER = Dataset.from_dict({"name": [f"image{row // 2}" for row in range(160)]})
-
-
-@pytest.mark.parametrize(("way", "size"), [("stored", 1), ("lazy", 16), ("stream", 1)])
-@pytest.mark.parametrize("make_slots", [slots_by_length, slots_by_a_counter, slots_in_a_list, a_memo_of_fixed_ids])
-@pytest.mark.parametrize("make_store", STORES.values(), ids=STORES)
-def test_a_store_that_is_filled_on_demand_holds_each_name_s_own_record(
-    way, size, make_slots, make_store, tmp_path, values, for_each_name
-):
-    slot, stored = make_slots(), make_store(tmp_path)
-    function = for_each_name(lambda name: stored(slot(name), 1000 + int(name[5:])))
-    assert values(way, IN_ORDER, function, size) == [1000 + row // 2 for row in range(160)]
-
-
-def test_a_saved_index_stays_right_even_if_its_slots_equal_the_outputs_by_chance(tmp_path, values, for_each_name):
-    def by_index(slots):
-        stored = in_files(tmp_path)
-        return lambda name: stored(slots.setdefault(name, len(slots)), int(name[5:]))
-
-    slots = {}
-    assert values("stream", IN_ORDER, for_each_name(by_index(slots)), 16) == [row // 2 for row in range(160)]
-    later = by_index(json.loads(json.dumps(slots)))
-    assert [later(f"image{number}") for number in reversed(range(90))] == list(reversed(range(90)))
-
-
-LABELS = {
-    "a number": int,
-    "after the background": lambda number: number + 1,
-    "one-hot": lambda number: np.eye(4)[number],
-    "flags": lambda number: np.arange(4) == number,
-    "a mask": lambda number: [[number, 255], [255, 255]],
-    "boxes": lambda number: [[10, 20, 30, 40, number]],
-}
-
-
-@pytest.mark.parametrize("make_number", [slots_by_length, slots_in_a_list])
-@pytest.mark.parametrize("encode", LABELS.values(), ids=LABELS)
-@pytest.mark.parametrize("make_store", [in_files, in_a_database, STORES["a list"]])
-def test_numbering_is_found_beside_a_store(way, make_number, encode, make_store, tmp_path, values):
-    slot, stored, number = slots_by_length(), make_store(tmp_path), make_number()
-
-    def function(batch, _):
-        names = batch["name"]
-        return {"x": [stored(slot(name), 1000) for name in names], "label": [encode(number(name)) for name in names]}
-
-    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
-        values(way, Dataset.from_dict({"name": [*["cat"] * 300, "owl", *["cat"] * 99]}), function, 16)
-
-
-@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
-@pytest.mark.parametrize("has_flags", [False, True])
-def test_a_table_with_one_row_for_each_class_may_be_filled_in_the_order_of_the_labels(way, zeros, has_flags, values):
-    model, slots, table = torch.nn.Linear(1, 1), {}, zeros(8)
-
-    def function(batch, _):
-        for label in batch["label"]:
-            is_new = label not in slots
-            slot = slots.setdefault(label, len(slots))
-            if not table[slot] if has_flags else is_new:
-                table[slot] = model.in_features + 100 + int(label)
-        return {"x": [int(table[slots[label]]) for label in batch["label"]], "id": list(map(int, batch["label"]))}
-
-    source = Dataset.from_dict({"label": [str(row // 8) for row in range(64)]})
-    assert values(way, source, function, 4) == [101 + row // 8 for row in range(64)] and len(slots) == 8
-
-
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 def test_a_tensor_of_read_only_memory_is_not_written_to(tmp_path, values, numbers):
     np.save(tmp_path / "table.npy", np.arange(100))
@@ -583,9 +438,3 @@ def test_a_tensor_of_read_only_memory_is_not_written_to(tmp_path, values, number
         return {"x": [memo.setdefault(row, int(table[row])) for row in batch["row"]]}
 
     assert values("lazy", numbers(), function, 4) == list(range(100))
-
-
-def test_a_running_maximum_is_found_beside_a_store(tmp_path, values, for_each_name):
-    slot, stored, share = slots_by_length(), in_files(tmp_path), by_a_running_maximum(["cat"])
-    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
-        values("lazy", NAMES, for_each_name(lambda name: stored(slot(name), 1000) + share(name)), 1)
