@@ -19,7 +19,6 @@ from procfeatures.sources import Split
 from procfeatures.transform.base import Outputs
 from procfeatures.transform.state.earlier_entries import earlier_entries_reach_outputs
 from procfeatures.transform.state.held_state import HeldState, Places, Snapshot
-from procfeatures.transform.state.possible_store import OutOfStep
 from procfeatures.transform.state.rerun import Call, Rerun
 from procfeatures.transform.state.trials import changes_reach_outputs
 from procfeatures.transform.user_code import UserCode
@@ -105,10 +104,7 @@ class StateGuard:
         # Giving a variable its old value would undo what the main thread changes meanwhile.
         previous = self._previous if is_main_thread() else None
         with self._code.turns().alone(), keep_random_state(self._code.captured.generators):
-            try:
-                remembers = has_new_change and changes_reach_outputs(rerun, outputs, state, changes, previous)
-            except OutOfStep:
-                return True
+            remembers = has_new_change and changes_reach_outputs(rerun, outputs, state, changes, previous)
             if may_have_hit and not remembers:
                 with entries.timing_a_check():
                     remembers = earlier_entries_reach_outputs(rerun, state, changes)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import ItemsView, Mapping
+from contextlib import nullcontext
 
-from procfeatures.transform.state.held_state import HeldState
+from procfeatures.transform.state.held_state import Contents, HeldState
 from procfeatures.transform.state.hidden_keys import HiddenKeys
 from procfeatures.transform.state.listing import Listing
 from procfeatures.transform.state.plain_data import are_alike, counts_entries, is_empty, is_plain
-from procfeatures.transform.state.possible_store import OutOfStep, PossibleStore
+from procfeatures.transform.state.possible_store import PossibleStore
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
-from procfeatures.transform.state.stand_ins import hashable, stand_in_for
+from procfeatures.transform.state.spare_rows import SpareRows
+from procfeatures.transform.state.stand_ins import hashable, stand_in_for, unused_key_like
 
 _MISSING = object()
 
@@ -49,10 +51,11 @@ class NewEntry:
 
     def depends_on_others(self, usual: Outcome, store: PossibleStore | None) -> bool:
         """Whether the entry gets another value each time that it is made again, and the outputs change with it."""
-        lists_of_slots = [] if store is None else store.lists_of_slots(beside=self._number)
-        sizes = [len(self._state.keys(at)) for at in lists_of_slots]
+        indexes = self._state.contents([] if store is None else store.indexes(beside=self._number))
+        spare_rows = None if store is None else SpareRows(self._rerun, len(self._state.keys(self._number)))
         first = self._value()
-        second = self._made_again(seed=0)
+        with nullcontext() if spare_rows is None else spare_rows.noting_files():
+            second = self._made_again(seed=0)
         if second is _MISSING:
             is_half_made = self._value() is not _MISSING
             self._hidden.take_back()
@@ -67,17 +70,17 @@ class NewEntry:
                 self._state.put(after_one)
             # A table that is loaded only once now lacks the entry, which then gets the same default each time.
             if not are_alike(second, third):
-                return self._other_value_reaches_outputs(usual, may_be_a_slot=store is not None)
-        has_longer_lists = sizes != [len(self._state.keys(at)) for at in lists_of_slots]
-        if store is not None and (self._has_another_slot_in_a_dict() or has_longer_lists):
-            self._hidden.keep_stand_ins()
+                return self._other_value_reaches_outputs(usual, spare_rows)
+        if spare_rows is not None and self._has_taken_another_slot(indexes) and not spare_rows.put_back():
+            self._keep_slots(indexes)
         else:
             self.is_memo = is_same or not is_empty(second)
             self._hidden.take_back()
             self._save_again()
         return False
 
-    def _other_value_reaches_outputs(self, usual: Outcome, may_be_a_slot: bool) -> bool:
+    def _other_value_reaches_outputs(self, usual: Outcome, spare_rows: SpareRows | None) -> bool:
+        """Only a function that may have a store has `spare_rows`."""
         if self._hidden.has_lost_entries():
             return False  # A full cache has given the place of another entry to this one, so there is no way back.
         altered = self._state.contents(self._hidden.real)
@@ -89,27 +92,36 @@ class NewEntry:
             return with_real_value, self._rerun()
 
         differs = bool(usual.differences(self._rerun())) and always_differ(pair)
-        if may_be_a_slot and not differs:
+        if spare_rows is not None and not (spare_rows.put_back() or differs):
             self._hidden.keep_stand_ins()  # The function has given out more slots, which no later entry must get.
         else:
             self._state.put(self._hidden.real)
             self._save_again()
         return differs
 
-    def _has_another_slot_in_a_dict(self) -> bool:
-        """Whether making the entry again has given the function another number in a second dict."""
-        has_another = False
+    def _has_taken_another_slot(self, indexes: Contents) -> bool:
+        """Whether making the entry again has changed one of these collections, or the key's value in another dict."""
         for at, items in self._hidden.real.items():
             holder = self._state.holders[at]
-            if at == self._number or not isinstance(holder, dict):
-                continue
-            real = zip(*self._state.keys_and_values(at, items), strict=True)
-            replaced = ((old, holder[key]) for key, old in real if holder.get(key, old) is not old)
-            if any(is_plain(new) and not are_alike(old, new) for old, new in replaced):
-                if len(holder) * 2 == len(items):  # With no stand-in, the next entry would get that slot too.
-                    raise OutOfStep
-                has_another = True
-        return has_another
+            if at != self._number and isinstance(holder, dict):
+                old = dict(zip(*self._state.keys_and_values(at, items), strict=True)).get(self._key, _MISSING)
+                new = holder.get(self._key, old)
+                if len(holder) > len(items) // 2 and is_plain(old) and is_plain(new) and not are_alike(old, new):
+                    return True
+        return any(list(map(hashable, items)) != list(map(hashable, indexes[at])) for at, items in self._now(indexes))
+
+    def _keep_slots(self, indexes: Contents) -> None:
+        """A dict that has other keys has no stand-in, so it gets an entry for the slot that it has replaced."""
+        self._hidden.keep_stand_ins()
+        for at, items in self._now(indexes):
+            holder = self._state.holders[at]
+            if isinstance(holder, dict) and len(items) == len(indexes[at]):
+                for key, old in zip(*self._state.keys_and_values(at, indexes[at]), strict=True):
+                    if holder.get(key, old) is not old:
+                        holder[unused_key_like(key)] = old
+
+    def _now(self, earlier: Contents) -> ItemsView[int, list]:
+        return self._state.contents(earlier).items()
 
     def _save_again(self) -> None:
         if isinstance(self._holder, dict) and self._key in self._holder:

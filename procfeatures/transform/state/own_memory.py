@@ -27,6 +27,7 @@ from procfeatures.compat.memos import Memo, results_of
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.opened_files import Opened, files_opened
 from procfeatures.transform.state.held_state import HeldState, is_looked_into, reachable
+from procfeatures.transform.state.held_tables import tensors_of
 from procfeatures.transform.state.rerun import Rerun
 
 # Nothing can be stored in these and read back.
@@ -95,7 +96,7 @@ def _may_be_a_store(value: object) -> bool:
     if isinstance(value, Memo):
         return results_of(value) is None
     if isinstance(value, torch.nn.Module):
-        return bool(value.state_dict())
+        return bool(tensors_of(value))
     if is_looked_into(value) or isinstance(value, (*_CONSTANTS, *_ARROW_DATA, *_TOOLS)):
         return False
     # A library's object that is called, such as a tokenizer or a transform, is a tool. A connection has to be closed.

@@ -46,12 +46,9 @@ class Rerun:
     table: pa.Table
 
     def __call__(self, seed: int = 0) -> Outcome:
-        return outcome_of(lambda: self.outputs(seed))
-
-    def outputs(self, seed: int = 0) -> Outputs:
         seed_all(seed)
         self.code.seed(seed)
-        return self.call(self.table)
+        return outcome_of(lambda: self.call(self.table))
 
     def may_be_random(self) -> bool:
         """Whether the function holds a random generator, or draws from a global one for this batch."""

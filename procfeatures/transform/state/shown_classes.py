@@ -31,15 +31,12 @@ class ShownClasses:
     outputs: Outputs
     previous: pa.Table | None
 
-    def sightings(self, number: int, entries: int) -> list[tuple[Field, int]]:
-        """The fields that may have this number as a new class, each with the value that it has there."""
-        # The outputs may add one, to leave 0 for the background.
+    def has_a_new_class(self, number: int, entries: int) -> bool:
+        """Whether a field may have this number as a new class. It may add one, to leave 0 for the background."""
         candidates = ((field, start) for field in self._numbers for start in (0, 1))
-        return [
-            (field, number + start)
-            for field, start in candidates
-            if self._is_a_new_class(field, number + start, range(start, entries + 2))
-        ]
+        return number > 0 and any(
+            self._is_a_new_class(field, number + start, range(start, entries + 2)) for field, start in candidates
+        )
 
     def _is_a_new_class(self, field: Field, number: int, classes: range) -> bool:
         """Whether a field has this number and none above `classes`, and had other classes in the batch before."""
@@ -51,26 +48,22 @@ class ShownClasses:
 
     @cached_property
     def _numbers(self) -> Numbers:
-        return numbers_of(lambda: self.outputs)
+        """Numbers that were copied from the rows, such as their labels, are left out."""
+        given = [found for column in self.rerun.table.columns for _, found in _numbers_in(column.combine_chunks(), ())]
+        made = _numbers_of(lambda: self.outputs)
+        return {name: found for name, found in made.items() if not any(np.array_equal(found, each) for each in given)}
 
     @cached_property
     def _earlier_numbers(self) -> Numbers:
         previous = self.previous
         if previous is None:
             return {}
-        found = numbers_of(lambda: self.rerun.call(previous))
+        found = _numbers_of(lambda: self.rerun.call(previous))
         self.rerun()  # The trials expect the function to have processed this batch last.
         return found
 
 
-def has_become_the_class_before(number: int, usual: np.ndarray, found: np.ndarray) -> bool:
-    """Whether `found` is `usual` with this class one lower. The class that had that number may have moved up."""
-    lowered = np.where(usual == number, number - 1, usual)
-    exchanged = np.where(usual == number - 1, number, lowered)
-    return number in usual and (np.array_equal(found, lowered) or np.array_equal(found, exchanged))
-
-
-def numbers_of(make: Callable[[], Outputs]) -> Numbers:
+def _numbers_of(make: Callable[[], Outputs]) -> Numbers:
     """It is empty if the call fails."""
     try:
         columns = make().encoded().columns

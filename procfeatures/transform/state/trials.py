@@ -43,9 +43,10 @@ def changes_reach_outputs(
         return True
     growth = growth_of(state, changes, moving, assigned)
     if growth.to_try() or growth.counted:
+        rerun.code.tables.forget_the_changed()
         memory = own_memory(rerun)
         if memory is None:
-            store = PossibleStore(rerun, growth, usual, ShownClasses(rerun, outputs, previous))
+            store = PossibleStore(rerun, growth, ShownClasses(rerun, outputs, previous))
             if _new_entries_reach(rerun, growth, first, usual, store):
                 return True
         else:

@@ -193,7 +193,6 @@ def test_slots_may_equal_the_labels_of_sorted_rows(way, size, make_slots, make_s
         return {"x": list(map(record, batch["name"])), "label": [int(name[5:]) for name in batch["name"]]}
 
     assert values(way, BY_CLASS, function, size) == [100 + row // 8 for row in range(160)]
-    assert slot("class20") == 20  # The trials have left no entries of their own.
 
 
 @pytest.mark.parametrize(("way", "size"), [("lazy", 1), ("stream", 4)])
@@ -217,7 +216,7 @@ def test_a_memo_of_labels_may_decide_when_a_slot_is_given_out(way, size, is_a_li
     assert values(way, BY_CLASS, function, size) == [100 + row // 8 for row in range(160)]
 
 
-def test_a_function_is_refused_if_a_trial_has_given_two_names_one_slot(tmp_path, values):
+def test_a_memo_of_labels_may_give_out_slots_under_other_keys(tmp_path, values):
     labels, slots, stored = {}, {}, at_the_end_of_a_file(tmp_path)
 
     def record(name):
@@ -229,8 +228,7 @@ def test_a_function_is_refused_if_a_trial_has_given_two_names_one_slot(tmp_path,
     def function(batch, _):
         return {"x": list(map(record, batch["name"])), "label": [labels[name] for name in batch["name"]]}
 
-    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
-        values("stream", BY_CLASS, function, 4)
+    assert values("stream", BY_CLASS, function, 4) == [100 + row // 8 for row in range(160)]
 
 
 def test_a_table_may_have_no_spare_row_and_records_of_zeros(way, values, for_each_name):
@@ -305,15 +303,72 @@ def test_numbering_in_any_form_is_found_beside_a_table_that_is_only_read(way, ma
         values(way, ONE_OWL, function, 16)
 
 
-def test_numbering_is_found_beside_a_store_if_it_equals_the_rows_own_numbers(tmp_path, values):
-    slot, stored = slots_by_length(), in_files(tmp_path)
-    source = Dataset.from_dict({"row": range(40), "name": [f"class{row % 8}" for row in range(40)]})
+@pytest.mark.parametrize("is_multi_hot", [False, True])
+@pytest.mark.parametrize("known", [{}, {"eel": 1, "cat": 0}])
+def test_a_set_of_classes_is_found_beside_a_store(way, is_multi_hot, known, tmp_path, values):
+    ids, stored = dict(known), in_files(tmp_path)
+
+    def encode(name):
+        numbers = sorted({ids.setdefault(each, len(ids)) for each in ("cat", name)})
+        return np.isin(range(5), numbers) if is_multi_hot else numbers
 
     def function(batch, _):
-        return {"x": [stored(slot(name), 1000) for name in batch["name"]], "label": list(map(slot, batch["name"]))}
+        return {"x": [stored(0, 1000) for _ in batch["name"]], "label": list(map(encode, batch["name"]))}
 
     with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
-        values("stream", source, function, 4)
+        values(way, ONE_OWL, function, 16)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("make_slots", [*INDEXES, a_memo_of_fixed_ids])
+def test_a_slot_may_have_a_record_for_each_frame(way, size, make_slots, tmp_path, values):
+    slot, stored = make_slots(), in_files(tmp_path)
+
+    def function(batch, _):
+        records = [
+            stored(f"{slot(name)} {row % 8}", row) for name, row in zip(batch["name"], batch["row"], strict=True)
+        ]
+        return {"x": records, "label": [int(name[5:]) for name in batch["name"]]}
+
+    assert values(way, BY_CLASS.add_column("row", range(160)), function, size) == list(range(160))
+
+
+def test_collections_that_give_out_no_slots_get_no_further_entries(way, tmp_path, values):
+    seen, labels, misses, stored = [], {}, defaultdict(int), in_files(tmp_path)
+
+    def label(name):
+        if name not in labels:
+            seen.append(name)
+            labels[name] = int(name[5:])
+            misses[labels[name] % 3] += 1
+        return labels[name] * stored(0, 1)
+
+    values(way, BY_CLASS, lambda batch, _: {"x": list(map(label, batch["name"]))}, 4)
+    assert sorted(seen) == sorted(labels) == sorted(set(BY_CLASS["name"])) and len(misses) == 3
+
+
+def test_a_function_may_hold_a_lazy_module(way, values, for_each_name):
+    model, lengths = torch.nn.LazyLinear(1), {}
+
+    def length(name):
+        return lengths.setdefault(name, len(name)) * len(model(torch.ones(3)))
+
+    assert values(way, ONE_OWL, for_each_name(length), 16) == [3] * 400
+
+
+@pytest.mark.parametrize("has_an_appended_file", [False, True])
+def test_a_table_in_a_function_that_writes_files(way, has_an_appended_file, tmp_path, values, for_each_name):
+    slots, table, stored = {}, np.zeros(30 if has_an_appended_file else 20), at_the_end_of_a_file(tmp_path)
+
+    def label(name):
+        with (tmp_path / "log").open("a") as log:
+            print(name, file=log)
+        if is_new := name not in slots:
+            slots[name] = len(slots)
+            table[slots[name]] = int(name[5:])
+        return stored(slots[name], int(name[5:]), is_new) if has_an_appended_file else int(table[slots[name]])
+
+    assert values(way, BY_CLASS, for_each_name(label), 4) == [row // 8 for row in range(160)]
 
 
 @pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
