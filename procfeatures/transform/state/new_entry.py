@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 
-from procfeatures.transform.state.held_state import Contents, HeldState
+from procfeatures.transform.state.held_state import HeldState
 from procfeatures.transform.state.hidden_keys import HiddenKeys
 from procfeatures.transform.state.listing import Listing
 from procfeatures.transform.state.plain_data import are_alike, counts_entries, is_empty, is_plain
 from procfeatures.transform.state.possible_store import PossibleStore
 from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
-from procfeatures.transform.state.spare_rows import SpareRows
-from procfeatures.transform.state.stand_ins import hashable, stand_in_for, unused_key_like
+from procfeatures.transform.state.stand_ins import hashable, stand_in_for
+from procfeatures.transform.state.taken_slots import TakenSlots
 
 _MISSING = object()
 
@@ -31,6 +31,8 @@ class NewEntry:
         self._added = added
         self._key = added[number][-1]
         self._hidden = HiddenKeys(state, number, added)
+        #: The outcome of each call that has made the entry again.
+        self._outcomes: list[Outcome] = []
         #: Whether the function makes the entry when it lacks it, and in the same way whatever else the dict holds.
         self.is_memo = False
         #: Whether its keys are also in a collection that only this trial can hide them in, and put back.
@@ -51,11 +53,9 @@ class NewEntry:
 
     def depends_on_others(self, usual: Outcome, store: PossibleStore | None) -> bool:
         """Whether the entry gets another value each time that it is made again, and the outputs change with it."""
-        indexes = self._state.contents([] if store is None else store.indexes(beside=self._number))
-        spare_rows = None if store is None else SpareRows(self._rerun, len(self._state.keys(self._number)))
+        slots = None if store is None else TakenSlots(store, self._number, self._hidden.real)
         first = self._value()
-        with nullcontext() if spare_rows is None else spare_rows.noting_files():
-            second = self._made_again(seed=0)
+        second = self._made_again(slots, seed=0)
         if second is _MISSING:
             is_half_made = self._value() is not _MISSING
             self._hidden.take_back()
@@ -65,22 +65,21 @@ class NewEntry:
         is_same = are_alike(first, second)
         if not is_same:
             after_one = self._state.contents(self._hidden.real)
-            third = self._made_again(seed=1)
+            third = self._made_again(slots, seed=1)
             if third is _MISSING:  # There may be room for only one more, as in a one-hot vector.
                 self._state.put(after_one)
             # A table that is loaded only once now lacks the entry, which then gets the same default each time.
             if not are_alike(second, third):
-                return self._other_value_reaches_outputs(usual, spare_rows)
-        if spare_rows is not None and self._has_taken_another_slot(indexes) and not spare_rows.put_back():
-            self._keep_slots(indexes)
+                return self._other_value_reaches_outputs(usual, slots) and not self._has_read_empty_slots()
+        if slots is not None and slots.are_elsewhere:
+            self._end_with_slots(slots)
         else:
             self.is_memo = is_same or not is_empty(second)
             self._hidden.take_back()
             self._save_again()
         return False
 
-    def _other_value_reaches_outputs(self, usual: Outcome, spare_rows: SpareRows | None) -> bool:
-        """Only a function that may have a store has `spare_rows`."""
+    def _other_value_reaches_outputs(self, usual: Outcome, slots: TakenSlots | None) -> bool:
         if self._hidden.has_lost_entries():
             return False  # A full cache has given the place of another entry to this one, so there is no way back.
         altered = self._state.contents(self._hidden.real)
@@ -92,45 +91,36 @@ class NewEntry:
             return with_real_value, self._rerun()
 
         differs = bool(usual.differences(self._rerun())) and always_differ(pair)
-        if spare_rows is not None and not (spare_rows.put_back() or differs):
-            self._hidden.keep_stand_ins()  # The function has given out more slots, which no later entry must get.
-        else:
+        if slots is None or differs:
             self._state.put(self._hidden.real)
             self._save_again()
+        else:
+            self._end_with_slots(slots)
         return differs
 
-    def _has_taken_another_slot(self, indexes: Contents) -> bool:
-        """Whether making the entry again has changed one of these collections, or the key's value in another dict."""
-        for at, items in self._hidden.real.items():
-            holder = self._state.holders[at]
-            if at != self._number and isinstance(holder, dict):
-                old = dict(zip(*self._state.keys_and_values(at, items), strict=True)).get(self._key, _MISSING)
-                new = holder.get(self._key, old)
-                if len(holder) > len(items) // 2 and is_plain(old) and is_plain(new) and not are_alike(old, new):
-                    return True
-        return any(list(map(hashable, items)) != list(map(hashable, indexes[at])) for at, items in self._now(indexes))
+    def _has_read_empty_slots(self) -> bool:
+        """A place in a list may only say where the entry's data are. All places past the last are equally empty."""
+        second, third = self._outcomes
+        return not isinstance(self._holder, dict) and not third.has_failed and not second.differences(third)
 
-    def _keep_slots(self, indexes: Contents) -> None:
-        """A dict that has other keys has no stand-in, so it gets an entry for the slot that it has replaced."""
-        self._hidden.keep_stand_ins()
-        for at, items in self._now(indexes):
-            holder = self._state.holders[at]
-            if isinstance(holder, dict) and len(items) == len(indexes[at]):
-                for key, old in zip(*self._state.keys_and_values(at, indexes[at]), strict=True):
-                    if holder.get(key, old) is not old:
-                        holder[unused_key_like(key)] = old
-
-    def _now(self, earlier: Contents) -> ItemsView[int, list]:
-        return self._state.contents(earlier).items()
+    def _end_with_slots(self, slots: TakenSlots) -> None:
+        """Slots of a store that cannot be given back stay taken, so that no later entry gets them."""
+        if slots.give_back():
+            self._state.put(self._hidden.real)
+        else:
+            self._hidden.keep_stand_ins()
 
     def _save_again(self) -> None:
         if isinstance(self._holder, dict) and self._key in self._holder:
             HiddenKeys(self._state, self._number, self._added).make_again(self._rerun, self._key)
 
-    def _made_again(self, seed: int) -> object:
+    def _made_again(self, slots: TakenSlots | None, seed: int) -> object:
         """The entry's new value. If the call fails, the entry may be half made, and counts as missing."""
         self._hidden.hide([self._key])
-        return _MISSING if self._rerun(seed).has_failed else self._value()
+        with nullcontext() if slots is None else slots.watching():
+            outcome = self._rerun(seed)
+        self._outcomes.append(outcome)
+        return _MISSING if outcome.has_failed else self._value()
 
     def _value(self) -> object:
         """A dict's value for the key. In a list it is the key's place, and in a set the number of members."""

@@ -95,10 +95,10 @@ def _own_array(value: object) -> np.ndarray | None:
 def _may_be_a_store(value: object) -> bool:
     if isinstance(value, Memo):
         return results_of(value) is None
-    if isinstance(value, torch.nn.Module):
-        return bool(tensors_of(value))
     if is_looked_into(value) or isinstance(value, (*_CONSTANTS, *_ARROW_DATA, *_TOOLS)):
         return False
+    if isinstance(value, torch.nn.Module):
+        return bool(tensors_of(value))
     # A library's object that is called, such as a tokenizer or a transform, is a tool. A connection has to be closed.
     is_code = callable(value) or hasattr(type(value), "__get__")
     return not is_code or hasattr(type(value), "close")

@@ -37,11 +37,12 @@ class PossibleStore:
         if not isinstance(holder, dict):
             return self.shown.has_a_new_class(names.index(name), len(names)) and self._is_an_index(number)
         parts = list(leaves(holder[self.growth.last_key(number)]))
-        counts = [part for part in parts if counts_entries(part, holder) and isinstance(part, Integral)]
-        if counts:
-            return any(self.shown.has_a_new_class(int(count), len(names)) for count in counts)
+        numbers = {int(part) for part in parts if isinstance(part, Integral) and int(part) <= len(names) + 1}
+        if any(self.shown.has_a_new_class(each, len(names)) for each in numbers):
+            return True
         cells = cells_of(self.rerun.table) - {name}
-        return bool(parts) and all(hashable(part) in cells for part in parts) and not self.indexes(beside=number)
+        are_cells = all(hashable(part) in cells and not counts_entries(part, holder) for part in parts)
+        return bool(parts) and are_cells and not self.indexes(beside=number)
 
     def indexes(self, beside: int) -> list[int]:
         """The other collections in which the batch may have given out slots."""

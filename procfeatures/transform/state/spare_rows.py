@@ -2,54 +2,47 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+import copy
+from typing import Any
 
 import numpy as np
 import torch
 
 from procfeatures.hashing.equality import same_bits
-from procfeatures.hashing.opened_files import Opened, files_opened
-from procfeatures.transform.state.held_state import reachable
+from procfeatures.transform.state.held_state import are_same
 from procfeatures.transform.state.plain_data import is_dense
-from procfeatures.transform.state.rerun import Rerun
 
 # A trial makes an entry twice more, and the slots may start at 1.
 _ROWS = 3
 
 
 class SpareRows:
-    def __init__(self, rerun: Rerun, entries: int) -> None:
-        held = list(reachable([rerun.code.function]))
-        self._holds_a_connection = any(hasattr(type(each), "close") for each in held)
-        self._usual = Opened()
-        self._in_the_trial = Opened()
-        with files_opened(self._usual):
-            rerun()
-        tables = list(filter(_is_a_table, held))
-        rows = slice(entries, entries + _ROWS)
-        arrays = [each[rows] for each in tables if isinstance(each, np.ndarray)]
-        tensors = [each.detach()[rows] for each in tables if isinstance(each, torch.Tensor)]
-        self._arrays = [(view, view.copy()) for view in arrays]
-        self._tensors = [(view, view.clone()) for view in tensors]
+    """A table is an array, a tensor or a list among `held` that has more rows than the function has `entries`."""
 
-    def noting_files(self) -> AbstractContextManager[None]:
-        return files_opened(self._in_the_trial)
+    def __init__(self, held: list[Any], entries: int) -> None:
+        self._entries = entries
+        self._rows = slice(entries, entries + _ROWS)
+        tables = [each.detach() if isinstance(each, torch.Tensor) else each for each in held if _is_a_table(each)]
+        self._copies = [(table, _copy_of(table[self._rows])) for table in tables if len(table) > entries]
 
     def put_back(self) -> bool:
-        """If the trial has filled rows and no other store, empty them and return True. The table may need them."""
-        if self._holds_a_connection or self._in_the_trial.written - self._usual.written:
-            return False
-        arrays = [pair for pair in self._arrays if not same_bits(*pair)]
-        tensors = [pair for pair in self._tensors if not same_bits(*pair)]
-        for array, copy in arrays:
-            array[...] = copy
+        """Empty the rows that have been filled, and return whether there were any."""
+        filled = [(table, rows) for table, rows in self._copies if not _are_equal(table[self._rows][: len(rows)], rows)]
         with torch.inference_mode():  # Only here may a tensor that was made in this mode be changed.
-            for tensor, clone in tensors:
-                tensor.copy_(clone)
-        return bool(arrays or tensors)
+            for table, rows in filled:
+                table[self._entries : self._entries + len(rows)] = rows
+        return bool(filled)
 
 
 def _is_a_table(value: object) -> bool:
     if isinstance(value, torch.Tensor):
-        return is_dense(value) and value.ndim > 0
-    return isinstance(value, np.ndarray) and value.ndim > 0
+        return not torch.nn.parameter.is_lazy(value) and is_dense(value) and value.ndim > 0
+    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _copy_of(rows: Any) -> Any:
+    return rows.clone() if isinstance(rows, torch.Tensor) else copy.copy(rows)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return are_same(first, second) if isinstance(first, list) else same_bits(first, second)

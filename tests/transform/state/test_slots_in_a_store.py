@@ -216,17 +216,18 @@ def test_a_memo_of_labels_may_decide_when_a_slot_is_given_out(way, size, is_a_li
     assert values(way, BY_CLASS, function, size) == [100 + row // 8 for row in range(160)]
 
 
-def test_a_memo_of_labels_may_give_out_slots_under_other_keys(tmp_path, values):
+@pytest.mark.parametrize("is_a_slot_too", [False, True])
+def test_a_memo_of_labels_may_give_out_slots_under_other_keys(is_a_slot_too, tmp_path, values):
     labels, slots, stored = {}, {}, at_the_end_of_a_file(tmp_path)
 
     def record(name):
         if is_new := name not in labels:
-            labels[name] = int(name[5:])
+            labels[name] = int(name[5:]), len(labels) * is_a_slot_too
             slots[name.upper()] = len(slots)
-        return stored(slots[name.upper()], 100 + labels[name], is_new)
+        return stored(slots[name.upper()], 100 + labels[name][0], is_new)
 
     def function(batch, _):
-        return {"x": list(map(record, batch["name"])), "label": [labels[name] for name in batch["name"]]}
+        return {"x": list(map(record, batch["name"])), "label": [labels[name][0] for name in batch["name"]]}
 
     assert values("stream", BY_CLASS, function, 4) == [100 + row // 8 for row in range(160)]
 
@@ -241,6 +242,24 @@ def test_a_table_may_have_no_spare_row_and_records_of_zeros(way, values, for_eac
         return int(table[slots[name], 0])
 
     assert values(way, BY_CLASS, for_each_name(label), 4) == [row // 8 % 2 for row in range(160)]
+
+
+@pytest.mark.parametrize("make_slots", INDEXES)
+@pytest.mark.parametrize("zeros", [lambda: [0] * 20, lambda: np.zeros(20), lambda: torch.zeros(20)])
+def test_a_memo_of_labels_may_fill_a_table_with_no_spare_row_beside_a_log(way, make_slots, zeros, tmp_path, values):
+    labels, slot, table = {}, make_slots(), zeros()
+
+    def record(name):
+        if name not in labels:
+            labels[name] = int(name[5:])
+            table[slot(name)] = labels[name] + 100
+        return int(table[slot(name)])
+
+    def function(batch, _):
+        (tmp_path / "log").write_text(batch["name"][0])
+        return {"x": list(map(record, batch["name"])), "label": [labels[name] for name in batch["name"]]}
+
+    assert values(way, BY_CLASS, function, 4) == [row // 8 + 100 for row in range(160)]
 
 
 def test_a_saved_index_stays_right_even_if_its_slots_equal_the_outputs_by_chance(tmp_path, values, for_each_name):
@@ -278,7 +297,15 @@ def test_numbering_is_found_beside_a_store(way, make_number, encode, make_store,
         values(way, ONE_OWL, function, 16)
 
 
+class Head(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(2, 2)
+        self.scale = torch.nn.Parameter(torch.ones(1))
+
+
 ONLY_READ = {
+    "the user's own model": Head,
     "a data frame": lambda: pd.DataFrame({"weight": [1.0, 2.0]}),
     "a model": lambda: torch.nn.Linear(2, 2),
     "a large array": lambda: np.zeros(200_000),
@@ -334,17 +361,18 @@ def test_a_slot_may_have_a_record_for_each_frame(way, size, make_slots, tmp_path
 
 
 def test_collections_that_give_out_no_slots_get_no_further_entries(way, tmp_path, values):
-    seen, labels, misses, stored = [], {}, defaultdict(int), in_files(tmp_path)
+    seen, labels, parents, misses, stored = [], {}, {}, defaultdict(int), in_files(tmp_path)
 
     def label(name):
         if name not in labels:
             seen.append(name)
             labels[name] = int(name[5:])
-            misses[labels[name] % 3] += 1
+            parents[name] = labels[name] + 1
+            misses[labels[name] // 2] += 1
         return labels[name] * stored(0, 1)
 
     values(way, BY_CLASS, lambda batch, _: {"x": list(map(label, batch["name"]))}, 4)
-    assert sorted(seen) == sorted(labels) == sorted(set(BY_CLASS["name"])) and len(misses) == 3
+    assert sorted(seen) == sorted(labels) == sorted(set(BY_CLASS["name"])) and len(misses) == 10
 
 
 def test_a_function_may_hold_a_lazy_module(way, values, for_each_name):
