@@ -11,8 +11,6 @@ from procfeatures.transform.state.stand_ins import Entry
 
 # A longer collection is a cache or a table.
 _MOST_RECORDS = 5_000
-# A dict's records are pairs, and this field of them is the key.
-_KEY = 0
 
 #: A listing, and the entries that the batch has added to it.
 Grown = tuple[Listing, list[Entry]]
@@ -27,7 +25,7 @@ def grown_in_place(state: HeldState, changes: Mapping[int, Snapshot]) -> Iterato
         listing = _of_holder(state, number)
         if isinstance(holder, dict):
             added = listing.added_since(records_in(holder)[:size])
-            is_tried = listing.name == _KEY and bool(listing.numbers)
+            is_tried = listing.names_are_keys and bool(listing.numbers)
         else:
             added = listing.added_since(items or holder[:size])
             is_tried = bool(added) and added[-1].name is holder[-1]

@@ -34,6 +34,11 @@ class HiddenKeys:
     def includes_a_listing(self) -> bool:
         return any(isinstance(self._state.holders[at], Listing) for at in self._alike)
 
+    @property
+    def includes_keys_of_a_dict(self) -> bool:
+        holders = [self._state.holders[at] for at in self._alike]
+        return any(each.names_are_keys if isinstance(each, Listing) else isinstance(each, dict) for each in holders)
+
     def hide(self, keys: Iterable[object]) -> None:
         stand_ins = {hashable(key): each for key in keys if (each := stand_in_for(key)) is not None}
         self._stand_ins.update(stand_ins.values())
@@ -72,7 +77,7 @@ class HiddenKeys:
                 else:
                     holder.remove(stand_in)
 
-    def keep_stand_ins(self) -> None:
+    def rename_stand_ins(self) -> None:
         """Give the stand-ins names of their own. In a saved index, they would otherwise merge with the real key."""
         self._rename({each: unused_key_like(each) for each in self._stand_ins})
 
@@ -93,8 +98,6 @@ class HiddenKeys:
         return renamed
 
     def _with_the_same_keys(self) -> list[int]:
-        if not isinstance(self._state.holders[self._number], dict | Listing):
-            return []
         own = self._state.keys(self._number)
         found = []
         for at, other in enumerate(self._state.holders):

@@ -18,6 +18,8 @@ from procfeatures.transform.state.stand_ins import Entry, StandIn, hashable, sta
 
 _CONTAINERS = (list, tuple, set, frozenset, dict, OrderedDict)
 _MOST_FIELDS = 16
+# A dict's records are pairs, and this field of them is the key.
+_KEY = 0
 
 
 class Listing:
@@ -41,6 +43,10 @@ class Listing:
 
     def __len__(self) -> int:
         return len(records_in(self.get()))
+
+    @property
+    def names_are_keys(self) -> bool:
+        return isinstance(self.get(), dict) and self.name == _KEY
 
     def entries(self) -> list[Entry]:
         return [Entry(fields_of(record).get(self.name), record) for record in records_in(self.get())]

@@ -107,8 +107,15 @@ class NewEntry:
         """Slots of a store that cannot be given back stay taken, so that no later entry gets them."""
         if slots.give_back():
             self._state.put(self._hidden.real)
-        else:
-            self._hidden.keep_stand_ins()
+        elif self._hidden.includes_keys_of_a_dict:  # In a list, the stand-ins serve as copies of the real name.
+            # The function may have saved its index with the stand-ins, and may save it only for a new entry.
+            must_save_again = slots.has_saved_files()
+            if must_save_again:
+                self._hidden.hide([self._key])
+            self._hidden.rename_stand_ins()
+            if must_save_again:
+                with slots.watching():
+                    self._rerun()
 
     def _save_again(self) -> None:
         if isinstance(self._holder, dict) and self._key in self._holder:

@@ -10,7 +10,7 @@ import logging
 import os
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
 from numbers import Number
@@ -81,6 +81,25 @@ def own_memory(rerun: Rerun) -> OwnMemory | None:
     return OwnMemory(HeldState([rerun.code.function], unwatched=[]), arrays)
 
 
+def holds_a_library_s_store(rerun: Rerun) -> bool:
+    """Whether the function holds a connection, or another object that it may fill, apart from arrays and tensors."""
+    others = (value for value in reachable([rerun.code.function]) if not isinstance(value, (np.ndarray, torch.Tensor)))
+    return any(_may_be_a_store(value) and not rerun.code.tables.is_unchanged(value) for value in others)
+
+
+def held_paths(rerun: Rerun) -> set[str]:
+    """A path that does not exist may be a template for the files of its folder."""
+    nearby = set(os.listdir())
+    held = [string for string in rerun.code.captured.strings if os.sep in string or string in nearby]
+    if len(held) > _MOST_PATHS:
+        return set(held)
+    return {path if os.path.exists(path) else os.path.dirname(path) for path in held}
+
+
+def any_is_newer(paths: Iterable[str], than: float) -> bool:
+    return any(os.path.exists(path) and os.path.getmtime(path) > than for path in paths)
+
+
 def _own_array(value: object) -> np.ndarray | None:
     """An array or tensor that no other process can see."""
     if type(value) is torch.Tensor:
@@ -109,11 +128,7 @@ def _uses_new_files(rerun: Rerun) -> bool:
     opened = Opened()
     with files_opened(opened):
         rerun()
-    nearby = set(os.listdir())
-    held = [string for string in rerun.code.captured.strings if os.sep in string or string in nearby]
+    held = held_paths(rerun)
     if opened.written or len(held) > _MOST_PATHS:
         return True
-    # A path that does not exist may be a template for the files of its folder.
-    paths = {*opened.read, *(path if os.path.exists(path) else os.path.dirname(path) for path in held)}
-    since = rerun.code.given_at - _CLOCK_SLACK
-    return any(os.path.exists(path) and os.path.getmtime(path) > since for path in paths)
+    return any_is_newer({*opened.read, *held}, than=rerun.code.given_at - _CLOCK_SLACK)

@@ -1,8 +1,8 @@
 """`PossibleStore`: limits the trials of a function that may keep records where we cannot put them back.
 
 An entry may be a slot in such a store. A function that we sent to another slot would leave a record there, which the
-slot's owner would later read. So we never choose a slot ourselves. We only have the function make an entry again, do so
-only on a sign of wrong rows, and leave taken the slots that it then gives out.
+slot's owner would later read. So we choose no slot ourselves if the function may read records. We have it make an entry
+again, only on a sign of wrong rows, and leave taken the slots that it then gives out.
 """
 
 from __future__ import annotations
@@ -13,11 +13,15 @@ from functools import cached_property
 from numbers import Integral
 from types import FrameType
 
+from procfeatures.hashing.opened_files import Opened, files_opened
+from procfeatures.transform.state.entry_places import place_reaches_outputs
 from procfeatures.transform.state.growth import Growth
 from procfeatures.transform.state.listing import Listing
+from procfeatures.transform.state.own_memory import any_is_newer, holds_a_library_s_store
 from procfeatures.transform.state.plain_data import cells_of, counts_entries, leaves
-from procfeatures.transform.state.rerun import Rerun
+from procfeatures.transform.state.rerun import Outcome, Rerun
 from procfeatures.transform.state.shown_classes import ShownClasses
+from procfeatures.transform.state.spare_rows import SpareRows
 from procfeatures.transform.state.stand_ins import hashable
 
 
@@ -25,6 +29,7 @@ from procfeatures.transform.state.stand_ins import hashable
 class PossibleStore:
     rerun: Rerun
     growth: Growth
+    usual: Outcome
     shown: ShownClasses
 
     def suspects(self, number: int) -> bool:
@@ -35,7 +40,10 @@ class PossibleStore:
         if name not in names:  # The function has dropped it.
             return False
         if not isinstance(holder, dict):
-            return self.shown.has_a_new_class(names.index(name), len(names)) and self._is_an_index(number)
+            is_a_set = isinstance(holder.get() if isinstance(holder, Listing) else holder, (set, frozenset))
+            places = range(len(names)) if is_a_set else [names.index(name)]
+            is_shown = any(self.shown.has_a_new_class(place, len(names)) for place in places)
+            return is_shown and (self._is_an_index(number) or self._place_reaches_outputs(number))
         parts = list(leaves(holder[self.growth.last_key(number)]))
         numbers = {int(part) for part in parts if isinstance(part, Integral) and int(part) <= len(names) + 1}
         if any(self.shown.has_a_new_class(each, len(names)) for each in numbers):
@@ -49,6 +57,28 @@ class PossibleStore:
         others = self.growth.state.distinct([beside, *self.growth.to_try()])[1:]
         listings = [number for number in self.growth.listed if number != beside and number not in others]
         return list(filter(self._is_an_index, [*others, *listings]))
+
+    @cached_property
+    def usual_files(self) -> Opened:
+        """The files that the function opens for a batch whose entries it has."""
+        opened = Opened()
+        with files_opened(opened):
+            self.rerun()
+        return opened
+
+    @cached_property
+    def may_read_records(self) -> bool:
+        """False for a function that only writes its files, such as a log, and keeps all else in arrays and lists."""
+        reads_its_own_files = any_is_newer(self.usual_files.read, than=self.rerun.code.given_at)
+        return reads_its_own_files or holds_a_library_s_store(self.rerun)
+
+    def _place_reaches_outputs(self, number: int) -> bool:
+        if self.may_read_records:
+            return False
+        spare_rows = SpareRows(self.rerun.code.function, len(self._names(number)))
+        reaches = place_reaches_outputs(self.rerun, self.growth, number, self.usual)
+        spare_rows.put_back()
+        return reaches
 
     def _is_an_index(self, number: int) -> bool:
         """Whether the collection numbers its entries, or the function asks for an entry's place in it."""

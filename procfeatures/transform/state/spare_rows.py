@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from procfeatures.hashing.equality import same_bits
-from procfeatures.transform.state.held_state import are_same
+from procfeatures.transform.state.held_state import are_same, reachable
 from procfeatures.transform.state.plain_data import is_dense
 
 # A trial makes an entry twice more, and the slots may start at 1.
@@ -17,9 +17,10 @@ _ROWS = 3
 
 
 class SpareRows:
-    """A table is an array, a tensor or a list among `held` that has more rows than the function has `entries`."""
+    """A table is an array, a tensor or a list that the function holds, with more rows than it has `entries`."""
 
-    def __init__(self, held: list[Any], entries: int) -> None:
+    def __init__(self, function: object, entries: int) -> None:
+        held: list[Any] = list(reachable([function]))
         self._entries = entries
         self._rows = slice(entries, entries + _ROWS)
         tables = [each.detach() if isinstance(each, torch.Tensor) else each for each in held if _is_a_table(each)]

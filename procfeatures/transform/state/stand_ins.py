@@ -53,9 +53,16 @@ def stand_in_for(key: object) -> StandIn | None:
 
 
 def unused_key_like(key: object) -> object:
-    """A key that no row has. It is a number among numbers, which the function may sort or keep in an array."""
+    """A key of the same kind that no row has, since the function may sort its keys or take them apart."""
     unique = uuid.uuid4()
-    return -1 - unique.int % 2**31 if isinstance(key, (int, float)) else f"unused {unique.hex}"
+    if isinstance(key, (int, float)):
+        return -1 - unique.int % 2**31
+    if isinstance(key, tuple) and key:
+        return tuple(map(unused_key_like, key))
+    text = f"unused {unique.hex}"
+    if isinstance(key, bytes):
+        return text.encode()
+    return Path(text) if isinstance(key, Path) else text
 
 
 def disguised(key: object, stand_in: object) -> object:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from procfeatures.hashing.files import stamp
 from procfeatures.hashing.opened_files import Opened, files_opened
-from procfeatures.transform.state.held_state import Contents, reachable
+from procfeatures.transform.state.held_state import Contents
+from procfeatures.transform.state.own_memory import held_paths
 from procfeatures.transform.state.plain_data import are_alike, is_plain
 from procfeatures.transform.state.possible_store import PossibleStore
 from procfeatures.transform.state.spare_rows import SpareRows
@@ -22,13 +25,11 @@ class TakenSlots:
         self._indexes = store.indexes(beside=number)
         self._others = [at for at in real if at != number]
         self._real_indexes = self._state.contents(self._indexes)
-        held = list(reachable([store.rerun.code.function]))
-        self._holds_a_connection = any(hasattr(type(each), "close") for each in held)
-        self._usual = Opened()
+        self._store = store
         self._in_the_trial = Opened()
-        with files_opened(self._usual):
-            store.rerun()
-        self._spare_rows = SpareRows(held, len(self._state.keys(number)))
+        paths = map(os.path.abspath, held_paths(store.rerun))
+        self._stamps = {path: stamp(path) for path in paths if path not in store.usual_files.written}
+        self._spare_rows = SpareRows(store.rerun.code.function, len(self._state.keys(number)))
         #: Whether another collection has given out a slot.
         self.are_elsewhere = False
         self._sizes = {at: len(self._state.keys(at)) for at in self._others}
@@ -55,10 +56,14 @@ class TakenSlots:
             was_made_again = len(self._state.keys(at)) > self._sizes[at]
             self.are_elsewhere |= was_made_again and not are_alike(value, self._real_values.get(at, value))
 
+    def has_saved_files(self) -> bool:
+        """Whether the trial has written files that a usual call does not. Native code shows only in the stamps."""
+        has_new_stamps = any(stamp(path) != first for path, first in self._stamps.items())
+        return has_new_stamps or not self._in_the_trial.written <= self._store.usual_files.written
+
     def give_back(self) -> bool:
         """Free the slots if they are only rows of a table, which may have none to spare. Return whether they were."""
-        may_be_outside = self._holds_a_connection or self._in_the_trial.written - self._usual.written
-        if may_be_outside or not self._spare_rows.put_back():
+        if self._store.may_read_records or self.has_saved_files() or not self._spare_rows.put_back():
             return False
         self._state.put(self._real_indexes)
         return True

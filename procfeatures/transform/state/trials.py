@@ -46,7 +46,7 @@ def changes_reach_outputs(
         rerun.code.tables.forget_the_changed()
         memory = own_memory(rerun)
         if memory is None:
-            store = PossibleStore(rerun, growth, ShownClasses(rerun, outputs, previous))
+            store = PossibleStore(rerun, growth, usual, ShownClasses(rerun, outputs, previous))
             if _new_entries_reach(rerun, growth, first, usual, store):
                 return True
         else:

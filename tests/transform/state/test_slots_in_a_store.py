@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -260,6 +261,85 @@ def test_a_memo_of_labels_may_fill_a_table_with_no_spare_row_beside_a_log(way, m
         return {"x": list(map(record, batch["name"])), "label": [labels[name] for name in batch["name"]]}
 
     assert values(way, BY_CLASS, function, 4) == [row // 8 + 100 for row in range(160)]
+
+
+def in_files_of_torch(folder):
+    def stored(place, value):
+        if not (path := folder / f"{place}.pt").exists():
+            torch.save(value, str(path))
+        return torch.load(path)
+
+    return stored
+
+
+@pytest.mark.parametrize("make_store", [in_files_of_torch, in_files_of_native_code, in_a_data_frame])
+@pytest.mark.parametrize("zeros", [lambda: [0] * 100, lambda: np.zeros(100)])
+def test_a_table_of_counts_is_not_taken_for_the_store(way, make_store, zeros, tmp_path, values):
+    slot, stored, hits = slots_by_length(), make_store(tmp_path), zeros()
+
+    def record(name):
+        hits[slot(name)] += 1
+        return stored(slot(name), 100 + int(name[5:]))
+
+    def function(batch, _):
+        return {"x": list(map(record, batch["name"])), "label": [int(name[5:]) for name in batch["name"]]}
+
+    assert values(way, BY_CLASS, function, 4) == [100 + row // 8 for row in range(160)]
+
+
+def test_an_index_that_is_saved_for_each_new_name_serves_the_next_run(way, tmp_path, values, for_each_name):
+    def by_index(slots):
+        stored = in_files(tmp_path)
+
+        def record(name):
+            if name not in slots:
+                slots[name] = len(slots)
+                (tmp_path / "index.json").write_text(json.dumps(slots))
+            return stored(slots[name], int(name[5:]))
+
+        return record
+
+    source = Dataset.from_dict({"name": [f"class{row // 100}" for row in range(200)]})
+    values(way, source, for_each_name(by_index({})), 4)
+    later = by_index(json.loads((tmp_path / "index.json").read_text()))
+    assert [later(f"class{number}") for number in reversed(range(9))] == list(reversed(range(9)))
+
+
+@pytest.mark.parametrize("is_a_list", [False, True])
+@pytest.mark.parametrize("key_of", [Path, str.encode, lambda name: (name, 1)])
+def test_the_keys_of_an_index_stay_of_one_kind(is_a_list, key_of, tmp_path, values, for_each_name):
+    index, stored = [] if is_a_list else {}, in_files(tmp_path)
+
+    def record(name):
+        key = key_of(name)
+        if key not in index:
+            index.append(key) if is_a_list else index.setdefault(key, len(index))
+        assert all(isinstance(each, type(key)) for each in index)
+        return stored(index.index(key) if is_a_list else index[key], int(name[5:]))
+
+    assert values("stream", BY_CLASS, for_each_name(record), 4) == [row // 8 for row in range(160)]
+
+
+PLACES = {
+    "enumerate": lambda classes, name: {each: at for at, each in enumerate(classes)}[name],
+    "one-hot": lambda classes, name: [name == each for each in [*classes, *[None] * 9][:9]],
+    "after the background": lambda classes, name: ["background", *classes].index(name),
+}
+
+
+@pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
+def test_a_place_in_a_list_is_found_beside_a_log(way, place, tmp_path, values, for_each_name):
+    classes = []
+
+    def label(name):
+        with (tmp_path / "log").open("a") as log:
+            print(name, file=log)
+        if name not in classes:
+            classes.append(name)
+        return place(classes, name)
+
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values(way, ONE_OWL, for_each_name(label), 16)
 
 
 def test_a_saved_index_stays_right_even_if_its_slots_equal_the_outputs_by_chance(tmp_path, values, for_each_name):
