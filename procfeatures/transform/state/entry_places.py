@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from procfeatures.transform.state.growth import Growth
 from procfeatures.transform.state.hidden_keys import HiddenKeys
-from procfeatures.transform.state.rerun import Outcome, Rerun
-from procfeatures.transform.state.stand_ins import hashable, stand_in_for
+from procfeatures.transform.state.rerun import FAILED, Outcome, Rerun, always_differ
+from procfeatures.transform.state.stand_ins import hashable, stand_in_for, unused_key_like
 
 
 def place_reaches_outputs(rerun: Rerun, growth: Growth, number: int, usual: Outcome) -> bool:
@@ -21,6 +21,32 @@ def place_reaches_outputs(rerun: Rerun, growth: Growth, number: int, usual: Outc
     # The place may only say where the entry's data are. All places past the end of a store are equally empty.
     further = _moved_past_the_end(rerun, growth, number, places=2)
     return further.has_failed or bool(further.differences(following))
+
+
+def other_names_reach_outputs(rerun: Rerun, growth: Growth, number: int, usual: Outcome) -> bool:
+    """A function that converts its list before it searches it, as `np.array` does, takes a stand-in for the name.
+
+    This trial adds names that no row has, so it is only for a function whose state will be put back.
+    """
+    holder = growth.state.holders[number]
+    key = growth.last_key(number)
+    if not isinstance(holder, list) or stand_in_for(key) is None or list(map(hashable, holder[-1:])) != [hashable(key)]:
+        return False
+    real = list(holder)
+
+    def ending_with(names: list) -> Outcome:
+        holder[:] = [*real[:-1], *names]
+        outcome = rerun()
+        is_a_list_of_names = hashable(key) in map(hashable, holder)  # The function adds a name that is missing.
+        holder[:] = real
+        return outcome if is_a_list_of_names else FAILED
+
+    first = unused_key_like(key)
+    second = unused_key_like(key)
+    if not usual.differences(ending_with([first, key])):
+        return False
+    # A cache that makes the entry again also fills its new place, and so gives the usual outputs.
+    return always_differ(lambda: (ending_with([first]), ending_with([first, second])))
 
 
 def _moved_past_the_end(rerun: Rerun, growth: Growth, number: int, places: int) -> Outcome:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from procfeatures.transform.base import Outputs
-from procfeatures.transform.state.entry_places import place_reaches_outputs
+from procfeatures.transform.state.entry_places import other_names_reach_outputs, place_reaches_outputs
 from procfeatures.transform.state.first_occurrences import changed_by_state, keys_reach_outputs
 from procfeatures.transform.state.grown_collections import GrownByAssignment
 from procfeatures.transform.state.growth import Growth, growth_of
@@ -52,6 +52,8 @@ def changes_reach_outputs(
         else:
             with memory.put_back():
                 if _new_entries_reach(rerun, growth, first, usual, store=None):
+                    return True
+                if any(other_names_reach_outputs(rerun, growth, number, usual) for number in growth.to_try()):
                     return True
     return previous is not None and changes_earlier_outputs(replace(rerun, table=previous), state, replaced)
 

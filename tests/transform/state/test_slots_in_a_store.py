@@ -342,6 +342,30 @@ def test_a_place_in_a_list_is_found_beside_a_log(way, place, tmp_path, values, f
         values(way, ONE_OWL, for_each_name(label), 16)
 
 
+SEARCHES = {
+    "an array": lambda classes, name: np.flatnonzero(np.array(classes) == name)[0],
+    "categories": lambda classes, name: pd.Categorical([name], categories=classes).codes[0],
+}
+
+
+@pytest.mark.parametrize("place", SEARCHES.values(), ids=SEARCHES)
+@pytest.mark.parametrize("is_a_slot", [False, True])
+def test_a_list_that_is_converted_before_it_is_searched(way, place, is_a_slot, values, for_each_name):
+    classes, table = [], np.random.default_rng(0).integers(1000, size=100)
+
+    def value(name):
+        if name not in classes:
+            table[len(classes)] = len(name)
+            classes.append(name)
+        return int(table[place(classes, name)] if is_a_slot else place(classes, name))
+
+    if is_a_slot:
+        assert values(way, ONE_OWL, for_each_name(value), 16) == [3] * 400 and classes == ["cat", "owl"]
+    else:
+        with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+            values(way, ONE_OWL, for_each_name(value), 16)
+
+
 def test_a_saved_index_stays_right_even_if_its_slots_equal_the_outputs_by_chance(tmp_path, values, for_each_name):
     def by_index(slots):
         stored = in_files(tmp_path)
