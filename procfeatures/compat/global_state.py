@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import threading
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,18 @@ class _OpenBlocks:
 
 def is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def world_size() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size()
+    size = os.environ.get("WORLD_SIZE", "")
+    return int(size) if size.isdigit() else 1
+
+
+def has_peers() -> bool:
+    """Whether other processes may be making rows of the same dataset: a `DataLoader`'s workers, or ranks."""
+    return torch.utils.data.get_worker_info() is not None or world_size() > 1
 
 
 def next_draws() -> tuple[object, ...]:

@@ -1,16 +1,16 @@
 """Inspecting an `IterableDataset`'s private stages: where its rows come from, and whether ranks share one order."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from datasets import IterableDataset
 from datasets.iterable_dataset import BufferShuffledExamplesIterable
 from datasets.packaged_modules.generator.generator import Generator as GeneratorBuilder
+
+from procfeatures.compat.global_state import world_size
 
 
 @dataclass(frozen=True)
@@ -67,20 +67,13 @@ def is_split_without_a_seed() -> bool:
                 return _has_unseeded_order(stream, _is_split_by_shards(stream))
         elif caller == (IterableDataset.__module__, "shard"):
             parts = frame.f_locals["num_shards"]
-            return parts > 1 and _world_size() % parts == 0 and _has_unseeded_order(frame.f_locals["self"], True)
+            return parts > 1 and world_size() % parts == 0 and _has_unseeded_order(frame.f_locals["self"], True)
         elif stream is not None and caller == ("accelerate.data_loader", "__iter__"):
             wrapper = frame.f_locals["self"]
             if getattr(wrapper, "num_processes", 1) > 1 and wrapper.dataset is stream:
                 return _has_unseeded_order(stream, False)
         frame = frame.f_back
     return False
-
-
-def _world_size() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_world_size()
-    size = os.environ.get("WORLD_SIZE", "")
-    return int(size) if size.isdigit() else 1
 
 
 def _is_split_by_shards(stream: IterableDataset) -> bool:

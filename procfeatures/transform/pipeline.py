@@ -40,7 +40,6 @@ from procfeatures.transform.base import Outputs, Transform
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.held_rows import HeldRow, held, joined
 from procfeatures.transform.state.guard import Remembers
-from procfeatures.transform.user_code import REMEMBERS
 
 #: The most output to hold in memory, and to write, in one piece.
 CHUNK_BYTES = 8 << 20
@@ -261,8 +260,8 @@ class Pipeline:
         place = None if self.seed is None else (self.split, int(positions[0]))
         try:
             return self.transform.guard.run(self.transform, table, place)
-        except Remembers:
-            raise ProcFeaturesError(f"{self.where(positions)}: {REMEMBERS}") from None
+        except Remembers as error:
+            raise ProcFeaturesError(f"{self.where(positions)}: {error}") from None
 
     def _seeded_call(self, table: pa.Table, positions: np.ndarray, seed: int) -> Outputs:
         code = self.transform.code

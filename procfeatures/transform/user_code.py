@@ -16,6 +16,8 @@ from procfeatures.hashing.objects import Captured, captured_by
 from procfeatures.hashing.opened_files import Opened, files_opened
 from procfeatures.sources import Split
 from procfeatures.transform.state.added_entries import AddedEntries
+from procfeatures.transform.state.change_history import ChangeHistory
+from procfeatures.transform.state.first_batches import FirstBatches
 from procfeatures.transform.state.held_tables import HeldTables
 from procfeatures.transform.state.turns import Turns
 
@@ -51,7 +53,11 @@ class UserCode:
         self.given_at = time.time()
         self.effects = Effects()
         self.added_entries = AddedEntries()
+        self.history = ChangeHistory()
+        self.first_batches = FirstBatches()
         self.tables = HeldTables()
+        #: How long it took to make `captured`.
+        self.seconds_to_inspect = 0.0
         self._worker_seed: int | None = None
         self._turns: dict[int, Turns] = {}
 
@@ -64,7 +70,10 @@ class UserCode:
 
     @cached_property
     def captured(self) -> Captured:
-        return Captured() if self.function is None else captured_by(self.function)
+        started = time.monotonic()
+        captured = Captured() if self.function is None else captured_by(self.function)
+        self.seconds_to_inspect = time.monotonic() - started
+        return captured
 
     def run(self, *arguments: object) -> object:
         assert self.function is not None

@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import nullcontext
 
-from procfeatures.transform.state.held_state import HeldState, Snapshot
+from procfeatures.transform.state.held_state import HeldState
 from procfeatures.transform.state.hidden_keys import HiddenKeys
 from procfeatures.transform.state.own_memory import own_memory
 from procfeatures.transform.state.plain_data import are_alike, is_empty, is_plain
+from procfeatures.transform.state.repeat import Repeat
 from procfeatures.transform.state.rerun import FAILED, Outcome, Rerun, always_differ
 
 # If new rows make this many of the earlier entries again and in the same way, the memo needs no further trial.
 _ENOUGH_ALIKE = 500
 
 
-def earlier_entries_reach_outputs(rerun: Rerun, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
+def earlier_entries_reach_outputs(repeat: Repeat) -> bool:
     """Whether the outputs change when the function has to make a memo's entries again.
 
     They do if the keys leave out something that the values depend on, as when finding duplicates with
-    `seen.setdefault(text, row_id) != row_id`. `changes` are the holders as they were before the batch.
+    `seen.setdefault(text, row_id) != row_id`.
     """
+    rerun = repeat.rerun
+    state = repeat.state
     entries = rerun.code.added_entries
     added = entries.keys(state)
-    own = state.added_keys(changes)
+    own = state.added_keys(repeat.changes)
     for number in entries.memos(state):
         keys = added.get(number, [])
         earlier = keys[: max(0, len(keys) - len(own.get(number, [])))]
         if not earlier:
             continue
         trial = _WithoutEntries(rerun, state, number, earlier, list(added))
-        memory = own_memory(rerun)
-        with nullcontext() if memory is None else memory.put_back():
+        memory = own_memory(repeat)
+        with nullcontext() if memory is None else memory.put_back(leaves_switches=True):
             if not trial.outcome().has_failed and always_differ(trial.pair):
                 return True
         if number in own and trial.made_again >= _ENOUGH_ALIKE:

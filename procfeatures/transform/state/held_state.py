@@ -10,7 +10,7 @@ import re
 import types
 from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -55,7 +55,9 @@ class HeldState:
 
     def __init__(self, roots: Iterable[object], unwatched: Iterable[object]) -> None:
         left_out = set(map(id, unwatched))
-        holders = islice(_holders_among(reachable(roots)), _MOST_HOLDERS)
+        held = list(reachable(roots))
+        self._attributes = {id(vars(value)) for value in held if _is_an_object(value) and hasattr(value, "__dict__")}
+        holders = islice(_holders_among(held), _MOST_HOLDERS)
         self.holders = [holder for holder in holders if id(holder) not in left_out]
         self._glance = _Glance(self.holders)
         self._latest = list(map(_snapshot, self.holders))
@@ -76,6 +78,21 @@ class HeldState:
             return ()
         pairs = enumerate(zip(before[1], items, strict=False))
         return tuple((at, has_grown(old, new)) for at, (old, new) in pairs if old is not new)
+
+    def has_replaced_its_only_item(self, number: int, before: Snapshot) -> bool:
+        """A dict's only item is its key."""
+        size, items = self._latest[number]
+        has_one_item = isinstance(self.holders[number], Container) and size == before[0] == 1
+        return has_one_item and items[0] is not before[1][0]
+
+    def identity(self, number: int) -> Hashable:
+        """A value that stands for the holder in any `HeldState`, as long as the holder exists."""
+        holder = self.holders[number]
+        return (id(holder.variables), holder.name) if isinstance(holder, _Global) else id(holder)
+
+    def has_attributes(self, number: int) -> bool:
+        """Whether the holder is the dict of an object's attributes."""
+        return id(self.holders[number]) in self._attributes
 
     def extended(self, listings: Iterable[Listing]) -> HeldState:
         """A copy for a trial, with these as its last holders. It cannot tell `changes`."""
@@ -136,6 +153,15 @@ class HeldState:
         """The old and the new value of each variable that has changed since its holder had these items."""
         old = self._variables({number: items for number, items in before.items() if self.keeps_its_keys(number, items)})
         return {name: (old[name], new) for name, new in self.values(old).items() if new is not old[name]}
+
+    def replaced_since(self, changes: Mapping[int, Snapshot]) -> dict[Variable, tuple[object, object]]:
+        return self.replaced({number: items for number, (_, items) in changes.items() if items})
+
+    def new_attributes(self, changes: Mapping[int, Snapshot]) -> dict[Variable, tuple[object, object]]:
+        """The attributes that objects have gained, in the form of `replaced`. Their old value counts as 0."""
+        added = self.added_keys({number: before for number, before in changes.items() if self.has_attributes(number)})
+        values = self.values([(number, key) for number, keys in added.items() for key in keys])
+        return {name: (0, value) for name, value in values.items()}
 
     def values(self, names: Collection[Variable]) -> dict[Variable, object]:
         """The present values of those variables that still exist."""
@@ -248,10 +274,15 @@ def _parts(value: object) -> Iterable[object] | None:
         # Python's own notes on a class, such as the fields of a dataclass, are no state.
         members = [each for name, each in vars(value).items() if callable(each) or not _PYTHONS_OWN.fullmatch(name)]
         return [*members, value.__bases__]
-    if isinstance(value, (types.SimpleNamespace, Namespace, UserDict, UserList)) or code.is_user_code(type(value)):
+    if _is_an_object(value):
         slots = [each for cls in type(value).__mro__ for each in vars(cls).values() if inspect.ismemberdescriptor(each)]
         return [getattr(value, "__dict__", None), type(value), *(getattr(value, each.__name__, None) for each in slots)]
     return None
+
+
+def _is_an_object(value: object) -> bool:
+    """Whether the function's state may be in this value's attributes."""
+    return isinstance(value, (types.SimpleNamespace, Namespace, UserDict, UserList)) or code.is_user_code(type(value))
 
 
 def _snapshot(holder: Holder) -> Snapshot:

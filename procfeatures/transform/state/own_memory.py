@@ -25,10 +25,11 @@ from datasets import Dataset
 from procfeatures.compat.global_state import RandomGenerator, is_main_thread
 from procfeatures.compat.memos import Memo, results_of
 from procfeatures.hashing.equality import same_bits
-from procfeatures.hashing.opened_files import Opened, files_opened
+from procfeatures.hashing.opened_files import Opened
 from procfeatures.transform.state.held_state import HeldState, is_looked_into, reachable
 from procfeatures.transform.state.held_tables import tensors_of
-from procfeatures.transform.state.rerun import Rerun
+from procfeatures.transform.state.repeat import Repeat
+from procfeatures.transform.user_code import UserCode
 
 # Nothing can be stored in these and read back.
 _CONSTANTS = (type(None), Number, np.generic, np.dtype, torch.dtype, torch.device, range, frozenset, Enum, PurePath)
@@ -43,54 +44,63 @@ _CLOCK_SLACK = 60
 
 
 class OwnMemory:
-    def __init__(self, state: HeldState, arrays: list[np.ndarray]) -> None:
-        self._state = state
+    def __init__(self, code: UserCode, arrays: list[np.ndarray]) -> None:
+        self._code = code
         self._arrays = arrays
 
     @contextmanager
-    def put_back(self) -> Iterator[None]:
-        """Undo all that the function changes inside this block."""
-        contents = self._state.contents(range(len(self._state.holders)))
+    def put_back(self, leaves_switches: bool = False) -> Iterator[None]:
+        """Undo all that the function changes inside this block.
+
+        A trial that has rows processed in another order `leaves_switches` as the function has set them. Those are the
+        variables that it changes although no real call has.
+        """
+        state = HeldState([self._code.function], unwatched=[])
+        contents = state.contents(range(len(state.holders)))
         copies = [array.copy() for array in self._arrays]
         try:
             yield
         finally:
-            self._state.put(contents)
+            replaced = state.replaced(contents) if leaves_switches else {}
+            state.put(contents)
+            history = self._code.history
+            state.assign({name: new for name, (_, new) in replaced.items() if history.is_untouched(state, *name)})
             for array, copy in zip(self._arrays, copies, strict=True):
                 if not same_bits(array, copy):  # A tensor does not know that its memory is read-only.
                     array[...] = copy
 
 
-def own_memory(rerun: Rerun) -> OwnMemory | None:
-    """None if the function may have a store, or if we might undo what a training loop changes meanwhile."""
+def own_memory(repeat: Repeat) -> OwnMemory | None:
+    """None if the function may have a store or a switch, or if we might undo what a training loop changes meanwhile."""
+    code = repeat.rerun.code
     if not is_main_thread() and torch.utils.data.get_worker_info() is None:
+        return None
+    if code.history.has_a_switch() or _uses_new_files(code, repeat.files):
         return None
     arrays = []
     room = _MOST_BYTES
-    for value in reachable([rerun.code.function]):
+    for value in reachable([code.function]):
         array = _own_array(value)
         if array is not None and array.nbytes <= _SMALL_BYTES:
             arrays.append(array)
-        elif _may_be_a_store(value) and not rerun.code.tables.is_unchanged(value):
+        elif _may_be_filled(code, value):
             if array is None or array.nbytes > room:
                 return None
             arrays.append(array)
             room -= array.nbytes
-    if _uses_new_files(rerun):
-        return None
-    return OwnMemory(HeldState([rerun.code.function], unwatched=[]), arrays)
+    return OwnMemory(code, arrays)
 
 
-def holds_a_library_s_store(rerun: Rerun) -> bool:
+def holds_a_library_s_store(code: UserCode) -> bool:
     """Whether the function holds a connection, or another object that it may fill, apart from arrays and tensors."""
-    others = (value for value in reachable([rerun.code.function]) if not isinstance(value, (np.ndarray, torch.Tensor)))
-    return any(_may_be_a_store(value) and not rerun.code.tables.is_unchanged(value) for value in others)
+    others = (value for value in reachable([code.function]) if not isinstance(value, (np.ndarray, torch.Tensor)))
+    return any(_may_be_filled(code, value) for value in others)
 
 
-def held_paths(rerun: Rerun) -> set[str]:
+def held_paths(code: UserCode) -> set[str]:
     """A path that does not exist may be a template for the files of its folder."""
     nearby = set(os.listdir())
-    held = [string for string in rerun.code.captured.strings if os.sep in string or string in nearby]
+    held = [string for string in code.captured.strings if os.sep in string or string in nearby]
     if len(held) > _MOST_PATHS:
         return set(held)
     return {path if os.path.exists(path) else os.path.dirname(path) for path in held}
@@ -111,6 +121,10 @@ def _own_array(value: object) -> np.ndarray | None:
     return None
 
 
+def _may_be_filled(code: UserCode, value: object) -> bool:
+    return _may_be_a_store(value) and not code.tables.is_unchanged(value)
+
+
 def _may_be_a_store(value: object) -> bool:
     if isinstance(value, Memo):
         return results_of(value) is None
@@ -123,12 +137,9 @@ def _may_be_a_store(value: object) -> bool:
     return not is_code or hasattr(type(value), "close")
 
 
-def _uses_new_files(rerun: Rerun) -> bool:
+def _uses_new_files(code: UserCode, opened: Opened) -> bool:
     """Whether the function writes files, or reads or holds the path of any that have changed since we were given it."""
-    opened = Opened()
-    with files_opened(opened):
-        rerun()
-    held = held_paths(rerun)
+    held = held_paths(code)
     if opened.written or len(held) > _MOST_PATHS:
         return True
-    return any_is_newer({*opened.read, *held}, than=rerun.code.given_at - _CLOCK_SLACK)
+    return any_is_newer({*opened.read, *held}, than=code.given_at - _CLOCK_SLACK)

@@ -15,6 +15,7 @@ from procfeatures.hashing import code
 from procfeatures.hashing.equality import same_bits
 
 _SCALARS = (type(None), str, bytes, Number, np.generic, PurePath)
+_COLLECTIONS = (list, tuple, set, frozenset, dict)
 _MOST_LEVELS = 3
 _MOST_NUMBERS = 4096
 # In half precision, a model's result for a row moves by up to this much with the other rows of its batch.
@@ -35,6 +36,27 @@ def are_alike(first: object, second: object) -> bool:
     firsts = list(leaves(first))
     seconds = list(leaves(second))
     return len(firsts) == len(seconds) and all(map(_are_alike_leaves, firsts, seconds))
+
+
+def are_equal_data(first: object, second: object) -> bool:
+    if type(first) is not type(second) or not (is_plain(first) and is_plain(second)):
+        return False
+    return same_bits(list(leaves(first)), list(leaves(second)))
+
+
+def has_risen(old: object, new: object) -> bool:
+    return isinstance(old, (int, float)) and isinstance(new, (int, float)) and type(new) is not bool and old < new
+
+
+def length_gained(old: object, new: object) -> int:
+    """How much was added to a variable's value, as in `names = names + new`. It is 0 for any other change."""
+    if isinstance(old, str) and isinstance(new, str):
+        return len(new) - len(old) if new.startswith(old) else 0
+    if isinstance(old, (np.ndarray, torch.Tensor)) and isinstance(new, (np.ndarray, torch.Tensor)):
+        return max(0, len(new) - len(old)) if old.ndim and new.ndim else 0
+    if isinstance(old, _COLLECTIONS) and isinstance(new, _COLLECTIONS):
+        return max(0, len(new) - len(old))
+    return 0
 
 
 def is_empty(value: object) -> bool:

@@ -13,7 +13,8 @@ from functools import cached_property
 from numbers import Integral
 from types import FrameType
 
-from procfeatures.hashing.opened_files import Opened, files_opened
+from procfeatures.compat.global_state import has_peers
+from procfeatures.hashing.opened_files import Opened
 from procfeatures.transform.state.entry_places import place_reaches_outputs
 from procfeatures.transform.state.growth import Growth
 from procfeatures.transform.state.listing import Listing
@@ -30,10 +31,16 @@ class PossibleStore:
     rerun: Rerun
     growth: Growth
     usual: Outcome
+    #: The files that the function opens for a batch whose entries it has.
+    usual_files: Opened
     shown: ShownClasses
 
     def suspects(self, number: int) -> bool:
-        """Whether the new entry of this container looks like the number of a class, or like a row's own id."""
+        """Whether the new entry of this container looks like the number of a class, or like a row's own id.
+
+        Processes that each give out their own numbers would mix up classes within one epoch. So with several, any index
+        is suspect, whether or not we recognise its numbers in the outputs.
+        """
         holder = self.growth.state.holders[number]
         names = self._names(number)
         name = hashable(self.growth.last_key(number))
@@ -42,8 +49,10 @@ class PossibleStore:
         if not isinstance(holder, dict):
             is_a_set = isinstance(holder.get() if isinstance(holder, Listing) else holder, (set, frozenset))
             places = range(len(names)) if is_a_set else [names.index(name)]
-            is_shown = any(self.shown.has_a_new_class(place, len(names)) for place in places)
-            return is_shown and (self._is_an_index(number) or self._place_reaches_outputs(number))
+            may_be_shown = has_peers() or any(self.shown.has_a_new_class(place, len(names)) for place in places)
+            return may_be_shown and (self._is_an_index(number) or self._place_reaches_outputs(number))
+        if has_peers() and self._is_an_index(number):
+            return True
         parts = list(leaves(holder[self.growth.last_key(number)]))
         numbers = {int(part) for part in parts if isinstance(part, Integral) and int(part) <= len(names) + 1}
         if any(self.shown.has_a_new_class(each, len(names)) for each in numbers):
@@ -59,18 +68,10 @@ class PossibleStore:
         return list(filter(self._is_an_index, [*others, *listings]))
 
     @cached_property
-    def usual_files(self) -> Opened:
-        """The files that the function opens for a batch whose entries it has."""
-        opened = Opened()
-        with files_opened(opened):
-            self.rerun()
-        return opened
-
-    @cached_property
     def may_read_records(self) -> bool:
         """False for a function that only writes its files, such as a log, and keeps all else in arrays and lists."""
         reads_its_own_files = any_is_newer(self.usual_files.read, than=self.rerun.code.given_at)
-        return reads_its_own_files or holds_a_library_s_store(self.rerun)
+        return reads_its_own_files or holds_a_library_s_store(self.rerun.code)
 
     def _place_reaches_outputs(self, number: int) -> bool:
         if self.may_read_records:

@@ -27,7 +27,7 @@ class TakenSlots:
         self._real_indexes = self._state.contents(self._indexes)
         self._store = store
         self._in_the_trial = Opened()
-        paths = map(os.path.abspath, held_paths(store.rerun))
+        paths = map(os.path.abspath, held_paths(store.rerun.code))
         self._stamps = {path: stamp(path) for path in paths if path not in store.usual_files.written}
         self._spare_rows = SpareRows(store.rerun.code.function, len(self._state.keys(number)))
         #: Whether another collection has given out a slot.

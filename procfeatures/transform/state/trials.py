@@ -2,60 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 
-from procfeatures.transform.base import Outputs
 from procfeatures.transform.state.entry_places import other_names_reach_outputs, place_reaches_outputs
 from procfeatures.transform.state.first_occurrences import changed_by_state, keys_reach_outputs
-from procfeatures.transform.state.grown_collections import GrownByAssignment
 from procfeatures.transform.state.growth import Growth, growth_of
-from procfeatures.transform.state.held_state import HeldState, Snapshot, are_same
 from procfeatures.transform.state.new_entry import NewEntry
 from procfeatures.transform.state.own_memory import own_memory
 from procfeatures.transform.state.possible_store import PossibleStore
-from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ, outcome_of
+from procfeatures.transform.state.repeat import Repeat
+from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
+from procfeatures.transform.state.row_order import order_reaches_outputs
 from procfeatures.transform.state.shown_classes import ShownClasses
 from procfeatures.transform.state.variable_trials import changes_earlier_outputs, moves_on
 
 
-def changes_reach_outputs(
-    rerun: Rerun, outputs: Outputs, state: HeldState, changes: Mapping[int, Snapshot], previous: pa.Table | None
-) -> bool:
+def changes_reach_outputs(repeat: Repeat, previous: pa.Table | None) -> bool:
     """Whether what a batch has just changed can reach the outputs. Memos, counters and logs pass.
 
-    `outputs` are the batch's own, and `changes` are the holders as they were before it. `previous` is the batch before,
-    if it is known.
+    `previous` is the batch before, if it is known.
     """
-    after = state.contents(changes)
-    replaced = state.replaced({number: items for number, (_, items) in changes.items()})
-    assigned = GrownByAssignment(state, replaced)
-    first = outcome_of(lambda: outputs)
-    usual = rerun()
+    rerun = repeat.rerun
+    state = repeat.state
+    usual = repeat.usual
     if usual.has_failed:
         return False
-    moving = {
-        number: after[number] for number, now in state.contents(after).items() if not are_same(after[number], now)
-    }
-    if moving and moves_on(rerun, state, usual, moving):
+    if repeat.moving and moves_on(rerun, state, usual, repeat.moving):
         return True
-    growth = growth_of(state, changes, moving, assigned)
+    growth = growth_of(state, repeat.changes, repeat.moving, repeat.assigned)
     if growth.to_try() or growth.counted:
         rerun.code.tables.forget_the_changed()
-        memory = own_memory(rerun)
+        memory = own_memory(repeat)
         if memory is None:
-            store = PossibleStore(rerun, growth, usual, ShownClasses(rerun, outputs, previous))
-            if _new_entries_reach(rerun, growth, first, usual, store):
+            store = PossibleStore(rerun, growth, usual, repeat.files, ShownClasses(rerun, repeat.outputs, previous))
+            if _new_entries_reach(rerun, growth, repeat.first, usual, store):
                 return True
         else:
             with memory.put_back():
-                if _new_entries_reach(rerun, growth, first, usual, store=None):
+                if _new_entries_reach(rerun, growth, repeat.first, usual, store=None):
                     return True
                 if any(other_names_reach_outputs(rerun, growth, number, usual) for number in growth.to_try()):
                     return True
-    return previous is not None and changes_earlier_outputs(replace(rerun, table=previous), state, replaced)
+    return previous is not None and changes_earlier_outputs(replace(rerun, table=previous), state, repeat.replaced)
+
+
+def first_batches_reach_outputs(repeat: Repeat, batches: Sequence[pa.Table]) -> bool:
+    """Whether the order of the rows matters in the first batches that have added to the state."""
+    repeat.rerun.code.tables.forget_the_changed()
+    memory = own_memory(repeat)
+    return memory is not None and order_reaches_outputs(repeat.rerun, repeat.state, memory, batches)
 
 
 def _new_entries_reach(

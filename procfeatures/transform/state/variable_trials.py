@@ -23,7 +23,7 @@ def moves_on(rerun: Rerun, state: HeldState, usual: Outcome, earlier: Contents) 
     `earlier` is what the holders that the call for `usual` changed had before it.
     """
     changed = state.replaced(earlier)
-    counts = {name: new for name, (old, new) in changed.items() if isinstance(new, int) and _has_risen(old, new)}
+    counts = {name: new for name, (old, new) in changed.items() if type(old) is type(new) is int and old < new}
     others = {name: new for name, (_, new) in changed.items() if name not in counts and is_plain(new)}
     buffers = state.contents(number for number in earlier if isinstance(state.holders[number], (list, deque)))
 
@@ -81,10 +81,6 @@ def changes_earlier_outputs(
             state.assign(new)
 
     return bool(lasting) and always_differ(lambda: (with_old_values(), previous()))
-
-
-def _has_risen(old: object, new: object) -> bool:
-    return type(old) is type(new) and type(new) in (int, float) and old < new  # type: ignore[operator]
 
 
 @contextmanager

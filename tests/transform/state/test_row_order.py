@@ -1,0 +1,167 @@
+"""Numbering is found however the function keeps its classes, and however their numbers reach the outputs."""
+
+import sqlite3
+import traceback
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from torch.utils.data import DataLoader
+
+from procfeatures import ProcFeaturesError
+
+pytestmark = pytest.mark.slow
+CYCLE = Dataset.from_dict({"name": [f"class{row % 8}" for row in range(320)]})
+ONE_OWL = Dataset.from_dict({"name": [*["cat"] * 300, "owl", *["cat"] * 99]})
+
+
+def one_hot_with_no_room(classes):
+    ids = {}
+    return lambda name: np.eye(classes)[ids.setdefault(name, len(ids))]
+
+
+def in_a_string(_):
+    held = SimpleNamespace(names="")
+
+    def number(name):
+        if name not in held.names.split():
+            held.names += f" {name}"
+        return held.names.split().index(name)
+
+    return number
+
+
+def in_a_tensor(_):
+    codes = torch.zeros(0)
+
+    def number(name):
+        nonlocal codes
+        code = sum(map(ord, name))
+        if code not in codes:
+            codes = torch.cat([codes, torch.tensor([code])])
+        return codes.tolist().index(code)
+
+    return number
+
+
+def in_id2label_with_string_keys(_):
+    id2label = {}
+
+    def number(name):
+        if name not in id2label.values():
+            id2label[str(len(id2label))] = name
+        return next(int(key) for key, label in id2label.items() if label == name)
+
+    return number
+
+
+def in_a_global(_):
+    global NAMES
+    NAMES = ","
+
+    def number(name):
+        global NAMES
+        if f",{name}," not in NAMES:
+            NAMES += f"{name},"
+        return NAMES.index(f",{name},")
+
+    return number
+
+
+def beside_a_memo_and_counters(classes):
+    ids, lengths, held = {}, {}, SimpleNamespace(calls=0, next_id=0)
+
+    def number(name):
+        held.calls += 1
+        if name not in ids:
+            ids[name] = held.next_id
+            held.next_id += 1
+        return np.eye(classes)[ids[name]] * lengths.setdefault(name, len(name))
+
+    return number
+
+
+def with_a_last_entry_that_no_output_shows(_):
+    ids = {}
+
+    def number(name):
+        found = ids.setdefault(name, len(ids))
+        ids.setdefault(name.upper(), len(ids))
+        return found
+
+    return number
+
+
+NUMBERINGS = [one_hot_with_no_room, in_a_string, in_a_tensor, in_id2label_with_string_keys, in_a_global]
+NUMBERINGS += [beside_a_memo_and_counters, with_a_last_entry_that_no_output_shows]
+
+
+@pytest.mark.parametrize("make", NUMBERINGS)
+@pytest.mark.parametrize(
+    ("source", "classes", "size"), [(CYCLE, 8, 4), (ONE_OWL, 2, 1), (ONE_OWL, 2, 16)], ids=["cycle", "rare", "batch"]
+)
+def test_one_process_finds_numbering_in_any_form(way, make, source, classes, size, values, for_each_name):
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values(way, source, for_each_name(make(classes)), size)
+
+
+def error_in_epoch(processed):
+    with pytest.raises(ProcFeaturesError) as caught:
+        list(DataLoader(processed, batch_size=None, num_workers=2))
+    # The traceback holds the loader. Left to the garbage collector, it would wait 5 s for each worker.
+    traceback.clear_frames(caught.tb)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("make", NUMBERINGS)
+@pytest.mark.parametrize("way", ["lazy", "stream"])
+def test_a_worker_finds_it_with_the_rows_that_the_probe_has_seen(way, make, mapped, for_each_name):
+    assert "remembers earlier batches" in error_in_epoch(mapped(way, ONE_OWL, for_each_name(make(2))))
+
+
+@pytest.mark.parametrize("make", NUMBERINGS[:1] + NUMBERINGS[2:])
+def test_ranks_may_not_number_classes_that_are_all_in_their_first_batch(make, monkeypatch, values, for_each_name):
+    assert len(values("stream", CYCLE, for_each_name(make(8)), 16)) == len(CYCLE)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        values("stream", CYCLE, for_each_name(make(8)), 16)
+
+
+DISGUISES = {
+    "a string": lambda number: f"class_{number}",
+    "smoothed": lambda number: np.eye(3)[number] * 0.9 + 0.1 / 3,
+    "a tag": lambda number: 2 * number + 7,
+}
+
+
+@pytest.mark.parametrize("encode", DISGUISES.values(), ids=DISGUISES)
+@pytest.mark.parametrize("is_a_list", [False, True])
+def test_a_worker_finds_disguised_numbers_beside_a_store(encode, is_a_list, mapped, for_each_name):
+    database, ids, names = sqlite3.connect(":memory:", check_same_thread=False), {}, []
+
+    def label(name):
+        database.execute("select 1")
+        if not is_a_list:
+            return encode(ids.setdefault(name, len(ids)))
+        if name not in names:
+            names.append(name)
+        return encode(names.index(name))
+
+    assert "remembers earlier batches" in error_in_epoch(mapped("stream", ONE_OWL, for_each_name(label)))
+    database.close()
+
+
+def test_a_function_that_adds_to_a_table_which_is_not_watched_is_not_taken_back(way, values, numbers):
+    boxes, loaded = {row: [] for row in range(1200)}, set()
+
+    def count(row):
+        if row >= 600 and row // 2 not in loaded:
+            loaded.add(row // 2)
+            boxes[row // 2 * 2].append(1)
+            boxes[row // 2 * 2 + 1].append(1)
+        return len(boxes[row])
+
+    found = values(way, numbers(1200), lambda batch, _: {"x": list(map(count, batch["row"]))}, 16)
+    assert found == [0] * 600 + [1] * 600

@@ -1,0 +1,244 @@
+"""A function may set something up only when it needs to, and note in a variable of its own that it has."""
+
+import functools
+import os
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from datasets import Dataset
+
+from procfeatures import ProcFeaturesError, map_with_processor
+
+pytestmark = pytest.mark.slow
+SETTING = "PROCFEATURES_TEST_LANGUAGE"
+CODES = ["en", "fr", "de", "it"]
+
+
+@pytest.fixture(autouse=True)
+def outside_setting(monkeypatch):
+    """The environment stands for any setting that the check can neither see nor put back."""
+    monkeypatch.setenv(SETTING, "1")
+
+
+def in_an_attribute(first):
+    held = SimpleNamespace(language=first)
+    return lambda: held.language, lambda language: setattr(held, "language", language)
+
+
+def in_a_new_attribute(first):
+    class Held:
+        language = first
+
+    held = Held()
+    return lambda: held.language, lambda language: setattr(held, "language", language)
+
+
+def in_a_closure(present):
+    def note(language):
+        nonlocal present
+        present = language
+
+    return lambda: present, note
+
+
+def in_a_dict(first):
+    held = {"language": first}
+    return lambda: held["language"], lambda language: held.update(language=language)
+
+
+def in_a_list(_):
+    held = [None]
+    return lambda: held[0], lambda language: held.__setitem__(0, language)
+
+
+def translator(present, note, as_noted, has_a_memo):
+    memo, calls = {}, Counter()
+
+    def translate(language, word):
+        calls[word] += 1
+        if not has_a_memo or (language, word) not in memo:
+            if as_noted(language) != present():
+                os.environb[SETTING.encode()] = b"%d" % language
+                note(as_noted(language))
+            memo[language, word] = 1000 * int(os.environb[SETTING.encode()]) + word
+        return memo[language, word]
+
+    return lambda batch, _: {"x": list(map(translate, batch["language"], batch["word"]))}
+
+
+NOTES = {
+    "no id yet": (int, None),
+    "the first id": (int, 1),
+    "an empty code": (CODES.__getitem__, ""),
+    "the first code": (CODES.__getitem__, "fr"),
+}
+
+
+@pytest.mark.parametrize(("way", "size"), [("stored", 16), ("lazy", 1), ("lazy", 16), ("stream", 4)])
+@pytest.mark.parametrize(("as_noted", "first"), NOTES.values(), ids=NOTES)
+@pytest.mark.parametrize("keep", [in_an_attribute, in_a_new_attribute, in_a_closure, in_a_dict, in_a_list])
+def test_a_switch_beside_a_memo_stays_in_step_with_what_it_has_set(way, size, as_noted, first, keep, values):
+    for seed in range(6):
+        os.environ[SETTING] = "1"
+        generator = np.random.default_rng(seed)
+        languages, words = generator.integers(1, 3 + seed % 2, 200), generator.integers(30, size=200)
+        if seed >= 4:
+            languages[size - 1 :: size] = 1  # Most batches then end with the language that the switch began with.
+        function = translator(*keep(first), as_noted, has_a_memo=seed != 5)
+        found = values(way, Dataset.from_dict({"language": languages, "word": words}), function, size)
+        assert found == (1000 * languages + words).tolist()
+
+
+TEXTS = Dataset.from_dict(
+    {"text": [f"{'one two ' * (row % 3)}row {row % 40}" for row in range(200)], "side": ["left", "right"] * 100}
+)
+PADDED = {"padding": "max_length", "max_length": 10}
+
+
+def under_a_flag():
+    held = SimpleNamespace(is_ready=False)
+
+    def set_up(tokenizer, _):
+        if not held.is_ready:
+            tokenizer.padding_side, held.is_ready = "left", True
+
+    return set_up
+
+
+def under_a_note_in_a_set():
+    done = set()
+
+    def set_up(tokenizer, _):
+        tokenizer.model_max_length = 77
+        if "side" not in done:
+            tokenizer.padding_side = "left"
+            done.add("side")
+
+    return set_up
+
+
+def with_a_model():
+    models = {"main": None}
+
+    def set_up(tokenizer, _):
+        if models["main"] is None:
+            tokenizer.padding_side, models["main"] = "left", np.zeros(3)
+
+    return set_up
+
+
+def when_the_side_changes(first=None):
+    held = SimpleNamespace(side=first)
+
+    def set_up(tokenizer, side):
+        if side != held.side:
+            tokenizer.padding_side = held.side = side
+
+    return set_up
+
+
+def tokenizing(set_up):
+    def function(batch, tokenizer):
+        rows = []
+        for text, side in zip(batch["text"], batch["side"], strict=True):
+            set_up(tokenizer, side)
+            rows.append(tokenizer(text, **PADDED)["input_ids"])
+        return {"ids": rows}
+
+    return function
+
+
+def read(way, source, tokenizer, function, size):
+    source = source.to_iterable_dataset() if way == "stream" else source
+    processed = map_with_processor(source, tokenizer, function=function, lazy=way == "lazy", batch_size=size)
+    return [row for batch in processed.iter(size) for row in batch["ids"].tolist()]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("make", [under_a_flag, under_a_note_in_a_set, with_a_model, when_the_side_changes])
+def test_trusting_a_note_of_how_the_processor_is_set_is_refused(way, size, make, bert):
+    with pytest.raises(ProcFeaturesError, match="sets the processor's padding_side only in some calls"):
+        read(way, TEXTS, bert, tokenizing(make()), size)
+    assert bert.padding_side == "right"
+
+
+def test_a_switch_that_only_a_rare_row_moves_is_refused_in_the_threads_of_a_shuffled_stream(bert):
+    source = TEXTS.map(lambda _, row: {"side": "left" if row == 170 else "right"}, with_indices=True)
+    function = tokenizing(when_the_side_changes("right"))
+    stream = map_with_processor(source.to_iterable_dataset(4), bert, function=function, batch_size=1)
+    with pytest.raises(ProcFeaturesError, match="padding_side only in some calls"):
+        list(stream.shuffle(seed=0, buffer_size=10))
+
+
+def in_every_call():
+    held = SimpleNamespace(calls=0, last=None)
+
+    def set_up(tokenizer, side):
+        held.calls += 1
+        tokenizer.padding_side = held.last = side
+
+    return set_up
+
+
+def by_the_processor_s_own_attribute():
+    sides = []
+
+    def set_up(tokenizer, side):
+        if tokenizer.padding_side != side:
+            tokenizer.padding_side = side
+            sides.append(side)
+
+    return set_up
+
+
+def once_for_each_processor():
+    @functools.cache
+    def widen(tokenizer):
+        tokenizer.model_max_length = 77
+
+    def set_up(tokenizer, side):
+        widen(tokenizer)
+        tokenizer.padding_side = side
+
+    return set_up
+
+
+def at_random():
+    calls = Counter()
+
+    def set_up(tokenizer, side):
+        calls["all"] += 1
+        tokenizer.truncation_side = random.SystemRandom().choice(["left", "right"])
+        tokenizer.padding_side = side
+
+    return set_up
+
+
+def expected_of(tokenizer):
+    return [tokenizer(row["text"], padding_side=row["side"], **PADDED)["input_ids"] for row in TEXTS]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("make", [in_every_call, by_the_processor_s_own_attribute, once_for_each_processor, at_random])
+def test_a_function_may_set_the_processor_in_any_way_that_works_on_a_new_copy(way, size, make, bert):
+    function = tokenizing(make())
+    for _ in range(2):
+        assert read(way, TEXTS, bert, function, size) == expected_of(bert)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_memo_need_not_set_the_processor_for_a_row_that_it_has(way, size, bert):
+    memo = {}
+
+    def function(batch, tokenizer):
+        keys = list(zip(batch["text"], batch["side"], strict=True))
+        for text, side in keys:
+            if (text, side) not in memo:
+                tokenizer.padding_side = side
+                memo[text, side] = tokenizer(text, **PADDED)["input_ids"]
+        return {"ids": [memo[key] for key in keys]}
+
+    assert read(way, TEXTS, bert, function, size) == expected_of(bert)
