@@ -40,11 +40,6 @@ def world_size() -> int:
     return int(size) if size.isdigit() else 1
 
 
-def has_peers() -> bool:
-    """Whether other processes may be making rows of the same dataset: a `DataLoader`'s workers, or ranks."""
-    return torch.utils.data.get_worker_info() is not None or world_size() > 1
-
-
 def next_draws() -> tuple[object, ...]:
     """Draw from each global generator. That tells two states apart, and is ten times quicker than reading them."""
     return random.random(), np.random.random(), torch.randint(2**62, (), device="cpu").item(), _cuda_states()

@@ -27,7 +27,7 @@ from procfeatures.planning.plan import Plan
 from procfeatures.sources import arrow_rows, spread, tables_in
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
-from procfeatures.transform.user_code import REMEMBERS
+from procfeatures.transform.user_code import REMEMBERS, TRUSTS_ITS_SET_UP
 
 # This many batches, and this many rows of each, are processed again to see whether the outputs are the same.
 _RETRIED = 8
@@ -81,6 +81,7 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
     """
     with keep_random_state(pipeline.transform.code.captured.generators):
         seeded = replace(pipeline, seed=0)
+        untouched = None if pipeline.transform.row_wise else seeded.private()
         try:
             short = _short_trials(seeded, brief)
             trials, first = _run_trials(seeded, *sample(pipeline, brief)) if short is None else short
@@ -93,8 +94,9 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
         good = [trial.batch for trial in trials if not trial.skipped][:_RETRIED]
         good = [(table[:_RETRIED], positions[:_RETRIED]) for table, positions in good]
         _check_inputs_matter(pipeline, good)
-        if first is not None and not pipeline.transform.row_wise:
+        if first is not None and untouched is not None:
             _check_ignores_earlier_batches(seeded, *first)
+            _check_sets_up_each_copy(seeded, untouched, trials)
         return _plan(pipeline, trials, _is_random(pipeline, good, trials))
 
 
@@ -297,6 +299,27 @@ def _check_ignores_earlier_batches(pipeline: Pipeline, batch: Batch, before: lis
     held = pipeline.transform.code.function, pipeline.transform.processor.original
     if pipeline.transform.guard.misses_a_change(outcome, lambda: captured_by(held).digest):
         raise ProcFeaturesError(REMEMBERS)
+
+
+def _check_sets_up_each_copy(pipeline: Pipeline, untouched: Pipeline, trials: list[_Trial]) -> None:
+    """Refuse a function that has changed our copy of the processor, and would not change an `untouched` one too."""
+    transform = pipeline.transform
+    assert isinstance(transform, FunctionCall)
+    if not transform.code.effects.changes:
+        return
+    batches = [(table[:_ROWS], positions[:_ROWS]) for table, positions in (trial.batch for trial in trials[:_RETRIED])]
+    if transform.guard.has_seen_the_processor_change:
+        # A batch with several languages has the function switch again, which a single row does not.
+        table, positions = batches[0]
+        batches += [(table[at : at + 1], positions[at : at + 1]) for at in range(len(table)) if len(table) > 1]
+    elif not transform.code.history.has_switched():
+        batches = batches[:1]  # We cannot watch a Rust tokenizer, but there is no sign of a set-up.
+    for batch in batches:
+        usual = partial(_outcome, pipeline, batch, trials[-1].schema)
+        first = usual()
+        on_the_copy = _outcome(untouched, batch, trials[-1].schema)
+        if first is not None and not same_bits(first, on_the_copy) and always_gives(usual, first):
+            raise ProcFeaturesError(TRUSTS_ITS_SET_UP)
 
 
 def _is_random(pipeline: Pipeline, good: list[Batch], trials: list[_Trial]) -> bool:

@@ -27,6 +27,12 @@ REMEMBERS = (
     "numbering rows or classes or removing duplicates, with Dataset.map, filter or a cast to ClassLabel first."
 )
 
+TRUSTS_ITS_SET_UP = (
+    "The function changes the processor only in some calls, and remembers by itself that it has. Each run, pass and "
+    "thread has its own copy of the processor, so later rows would be made without that change. Make it before "
+    "map_with_processor, or in every call, or whenever the processor's own attribute shows that it is missing."
+)
+
 _BATCHES_PER_HOLDER = 3
 
 
@@ -53,7 +59,6 @@ class UserCode:
         self.given_at = time.time()
         self.effects = Effects()
         self.added_entries = AddedEntries()
-        self.history = ChangeHistory()
         self.first_batches = FirstBatches()
         self.tables = HeldTables()
         #: How long it took to make `captured`.
@@ -74,6 +79,10 @@ class UserCode:
         captured = Captured() if self.function is None else captured_by(self.function)
         self.seconds_to_inspect = time.monotonic() - started
         return captured
+
+    @cached_property
+    def history(self) -> ChangeHistory:
+        return ChangeHistory(self.captured.strings)
 
     def run(self, *arguments: object) -> object:
         assert self.function is not None

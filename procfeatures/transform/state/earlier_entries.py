@@ -10,6 +10,7 @@ from procfeatures.transform.state.own_memory import own_memory
 from procfeatures.transform.state.plain_data import are_alike, is_empty, is_plain
 from procfeatures.transform.state.repeat import Repeat
 from procfeatures.transform.state.rerun import FAILED, Outcome, Rerun, always_differ
+from procfeatures.transform.state.stand_ins import hashable
 
 # If new rows make this many of the earlier entries again and in the same way, the memo needs no further trial.
 _ENOUGH_ALIKE = 500
@@ -26,14 +27,15 @@ def earlier_entries_reach_outputs(repeat: Repeat) -> bool:
     entries = rerun.code.added_entries
     added = entries.keys(state)
     own = state.added_keys(repeat.changes)
+    others = [number for number in added if not isinstance(state.holders[number], dict)]
     for number in entries.memos(state):
         keys = added.get(number, [])
         earlier = keys[: max(0, len(keys) - len(own.get(number, [])))]
-        if not earlier:
+        if not earlier or any(_may_be_a_switch(repeat, at, memo=number) for at in others):
             continue
-        trial = _WithoutEntries(rerun, state, number, earlier, list(added))
+        trial = _WithoutEntries(rerun, state, number, earlier, others)
         memory = own_memory(repeat)
-        with nullcontext() if memory is None else memory.put_back(leaves_switches=True):
+        with nullcontext() if memory is None else memory.put_back():
             if not trial.outcome().has_failed and always_differ(trial.pair):
                 return True
         if number in own and trial.made_again >= _ENOUGH_ALIKE:
@@ -41,8 +43,20 @@ def earlier_entries_reach_outputs(repeat: Repeat) -> bool:
     return False
 
 
+def _may_be_a_switch(repeat: Repeat, number: int, memo: int) -> bool:
+    """A list may end with the present language, unless it is a log, is in the memo, or has one item for each entry."""
+    state = repeat.state
+    entries = state.holders[memo]
+    assert isinstance(entries, dict)
+    if number in repeat.moving or any(value is state.holders[number] for value in entries.values()):
+        return False
+    gains = repeat.rerun.code.history.gains
+    items = list(map(hashable, state.keys(number)))
+    return gains[state.identity(number)] != gains[state.identity(memo)] or len(set(items)) < len(items)
+
+
 class _WithoutEntries:
-    """Hides `keys` in one memo. `others` are the containers that the function adds to."""
+    """Hides `keys` in one memo. `others` are the lists that the function adds to."""
 
     def __init__(self, rerun: Rerun, state: HeldState, number: int, keys: list, others: list[int]) -> None:
         self._rerun = rerun

@@ -1,6 +1,7 @@
-"""Tries whether the outputs hold a new entry's place in a list, without having the function make the entry again.
+"""Tries whether the outputs hold a new entry's place in a list, by moving the entry.
 
-The entry may note that a file is loaded, and making it again would load the file twice.
+The entry may note that a file is loaded, and making it again would load the file twice. So that is done only once
+moving it has changed the outputs.
 """
 
 from __future__ import annotations

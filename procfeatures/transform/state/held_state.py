@@ -56,7 +56,8 @@ class HeldState:
     def __init__(self, roots: Iterable[object], unwatched: Iterable[object]) -> None:
         left_out = set(map(id, unwatched))
         held = list(reachable(roots))
-        self._attributes = {id(vars(value)) for value in held if _is_an_object(value) and hasattr(value, "__dict__")}
+        objects = (value for value in held if _is_an_object(value) or isinstance(value, types.FunctionType))
+        self._attributes = {id(vars(value)) for value in objects if hasattr(value, "__dict__")}
         holders = islice(_holders_among(held), _MOST_HOLDERS)
         self.holders = [holder for holder in holders if id(holder) not in left_out]
         self._glance = _Glance(self.holders)
@@ -79,11 +80,13 @@ class HeldState:
         pairs = enumerate(zip(before[1], items, strict=False))
         return tuple((at, has_grown(old, new)) for at, (old, new) in pairs if old is not new)
 
-    def has_replaced_its_only_item(self, number: int, before: Snapshot) -> bool:
-        """A dict's only item is its key."""
+    def has_lost_items(self, number: int, before: Snapshot) -> bool:
+        """Whether a container lacks an item, or a dict a key, that it had `before`. A large one shows only its size."""
         size, items = self._latest[number]
-        has_one_item = isinstance(self.holders[number], Container) and size == before[0] == 1
-        return has_one_item and items[0] is not before[1][0]
+        if not isinstance(self.holders[number], Container) or size > _MOST_ITEMS:
+            return size < before[0]
+        old, _ = self.keys_and_values(number, before[1])
+        return size < before[0] or not set(map(id, old)) <= set(map(id, items))
 
     def identity(self, number: int) -> Hashable:
         """A value that stands for the holder in any `HeldState`, as long as the holder exists."""
@@ -157,11 +160,11 @@ class HeldState:
     def replaced_since(self, changes: Mapping[int, Snapshot]) -> dict[Variable, tuple[object, object]]:
         return self.replaced({number: items for number, (_, items) in changes.items() if items})
 
-    def new_attributes(self, changes: Mapping[int, Snapshot]) -> dict[Variable, tuple[object, object]]:
-        """The attributes that objects have gained, in the form of `replaced`. Their old value counts as 0."""
+    def assigned_since(self, changes: Mapping[int, Snapshot]) -> dict[Variable, tuple[object, object]]:
+        """Like `replaced_since`, but with the attributes that objects have gained. Their old value counts as 0."""
         added = self.added_keys({number: before for number, before in changes.items() if self.has_attributes(number)})
         values = self.values([(number, key) for number, keys in added.items() for key in keys])
-        return {name: (0, value) for name, value in values.items()}
+        return {name: (0, value) for name, value in values.items()} | self.replaced_since(changes)
 
     def values(self, names: Collection[Variable]) -> dict[Variable, object]:
         """The present values of those variables that still exist."""
@@ -294,7 +297,7 @@ def _snapshot(holder: Holder) -> Snapshot:
 
 def _items(holder: Holder) -> list:
     if isinstance(holder, dict):
-        return [*holder.keys(), *holder.values()]
+        return list(chain(holder.keys(), holder.values()))  # In one step, so that no other thread adds a key halfway.
     if isinstance(holder, Memo):
         return []
     if isinstance(holder, Listing):

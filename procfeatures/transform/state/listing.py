@@ -33,6 +33,7 @@ class Listing:
         self.get = get
         self._put = put
         rows = list(map(fields_of, records_in(get())))
+        self._length = len(rows)
         columns = {field: [row.get(field) for row in rows] for field in islice(rows[-1], _MOST_FIELDS)}
         numbers = [field for field, values in columns.items() if _rise_by_one(values)]
         names = [field for field, values in columns.items() if _are_names(values)]
@@ -43,6 +44,11 @@ class Listing:
 
     def __len__(self) -> int:
         return len(records_in(self.get()))
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether another trial has left entries in the collection, so that its numbers may no longer rise by one."""
+        return len(self) != self._length
 
     @property
     def names_are_keys(self) -> bool:

@@ -27,7 +27,7 @@ class NewEntry:
         self._rerun = rerun
         self._state = state
         self._number = number
-        self._holder = state.holders[number]
+        self.holder = state.holders[number]
         self._added = added
         self._key = added[number][-1]
         self._hidden = HiddenKeys(state, number, added)
@@ -42,14 +42,14 @@ class NewEntry:
         """Whether the outputs may hold the entry's value. If it only notes a load, that must not be repeated."""
         if stand_in_for(self._key) is None or self._value() is _MISSING:
             return False
-        if not isinstance(self._holder, dict):
+        if not isinstance(self.holder, dict):
             return True
         value = self._value()
         if value is None or isinstance(value, bool) or not is_plain(value):
             return False
         # A load adds more entries elsewhere than to its note, but so does a memo of words beside a few classes.
         has_most = len(self._added[self._number]) == max(map(len, self._added.values()))
-        return has_most or counts_entries(value, self._holder)
+        return has_most or counts_entries(value, self.holder)
 
     def depends_on_others(self, usual: Outcome, store: PossibleStore | None) -> bool:
         """Whether the entry gets another value each time that it is made again, and the outputs change with it."""
@@ -101,7 +101,7 @@ class NewEntry:
     def _has_read_empty_slots(self) -> bool:
         """A place in a list may only say where the entry's data are. All places past the last are equally empty."""
         second, third = self._outcomes
-        return not isinstance(self._holder, dict) and not third.has_failed and not second.differences(third)
+        return not isinstance(self.holder, dict) and not third.has_failed and not second.differences(third)
 
     def _end_with_slots(self, slots: TakenSlots) -> None:
         """Slots of a store that cannot be given back stay taken, so that no later entry gets them."""
@@ -118,7 +118,7 @@ class NewEntry:
                     self._rerun()
 
     def _save_again(self) -> None:
-        if isinstance(self._holder, dict) and self._key in self._holder:
+        if isinstance(self.holder, dict) and self._key in self.holder:
             HiddenKeys(self._state, self._number, self._added).make_again(self._rerun, self._key)
 
     def _made_again(self, slots: TakenSlots | None, seed: int) -> object:
@@ -131,10 +131,10 @@ class NewEntry:
 
     def _value(self) -> object:
         """A dict's value for the key. In a list it is the key's place, and in a set the number of members."""
-        if isinstance(self._holder, dict):
-            return self._holder.get(self._key, _MISSING)
+        if isinstance(self.holder, dict):
+            return self.holder.get(self._key, _MISSING)
         keys = self._state.keys(self._number)
         wanted = {hashable(self._key)}
         place = next((at for at in reversed(range(len(keys))) if hashable(keys[at]) in wanted), _MISSING)
-        collection = self._holder.get() if isinstance(self._holder, Listing) else self._holder
+        collection = self.holder.get() if isinstance(self.holder, Listing) else self.holder
         return len(keys) if isinstance(collection, (set, frozenset)) and place is not _MISSING else place

@@ -12,6 +12,7 @@ import re
 import types
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
@@ -26,7 +27,7 @@ from procfeatures.compat.global_state import RandomGenerator, is_main_thread
 from procfeatures.compat.memos import Memo, results_of
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.opened_files import Opened
-from procfeatures.transform.state.held_state import HeldState, is_looked_into, reachable
+from procfeatures.transform.state.held_state import HeldState, Variable, is_looked_into, reachable
 from procfeatures.transform.state.held_tables import tensors_of
 from procfeatures.transform.state.repeat import Repeat
 from procfeatures.transform.user_code import UserCode
@@ -43,39 +44,55 @@ _MOST_PATHS = 10_000
 _CLOCK_SLACK = 60
 
 
+@dataclass
+class Undo:
+    #: Whether the function may have given out slots. Any variable may keep track of those, so all are put back.
+    has_slots: bool = False
+
+
 class OwnMemory:
     def __init__(self, code: UserCode, arrays: list[np.ndarray]) -> None:
         self._code = code
         self._arrays = arrays
 
     @contextmanager
-    def put_back(self, leaves_switches: bool = False) -> Iterator[None]:
-        """Undo all that the function changes inside this block.
+    def put_back(self) -> Iterator[Undo]:
+        """Undo what the function changes inside this block.
 
-        A trial that has rows processed in another order `leaves_switches` as the function has set them. Those are the
-        variables that it changes although no real call has.
+        If it moves a switch, that stays, and so do the arrays and tables that it may have filled to go with it.
         """
         state = HeldState([self._code.function], unwatched=[])
         contents = state.contents(range(len(state.holders)))
         copies = [array.copy() for array in self._arrays]
+        undo = Undo()
         try:
-            yield
+            yield undo
         finally:
-            replaced = state.replaced(contents) if leaves_switches else {}
-            state.put(contents)
-            history = self._code.history
-            state.assign({name: new for name, (_, new) in replaced.items() if history.is_untouched(state, *name)})
+            switches, tables = ({}, set()) if undo.has_slots else self._switched(state)
+            state.put({number: items for number, items in contents.items() if number not in tables})
+            state.assign(switches)
             for array, copy in zip(self._arrays, copies, strict=True):
-                if not same_bits(array, copy):  # A tensor does not know that its memory is read-only.
+                # A tensor does not know that its memory is read-only, so we write only what has changed.
+                if not (switches or tables or same_bits(array, copy)):
                     array[...] = copy
+
+    def _switched(self, state: HeldState) -> tuple[dict[Variable, object], set[int]]:
+        """The values of the switches that have moved, and the holders that have changed but do not just grow."""
+        history = self._code.history
+        changes = state.changes()
+        assigned = state.assigned_since(changes)
+        switches = {name: new for name, (_, new) in assigned.items() if history.may_be_a_switch(state, name)}
+        tables = {number for number in changes if not history.has_only_grown(state, number)}
+        refilled = {name[0] for name in assigned if not history.is_named(state, name)}
+        return switches, tables | refilled if switches else tables
 
 
 def own_memory(repeat: Repeat) -> OwnMemory | None:
-    """None if the function may have a store or a switch, or if we might undo what a training loop changes meanwhile."""
+    """None if the function may have a store, or if we might undo what a training loop changes meanwhile."""
     code = repeat.rerun.code
     if not is_main_thread() and torch.utils.data.get_worker_info() is None:
         return None
-    if code.history.has_a_switch() or _uses_new_files(code, repeat.files):
+    if _uses_new_files(code, repeat.files):
         return None
     arrays = []
     room = _MOST_BYTES

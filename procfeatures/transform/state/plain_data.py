@@ -100,12 +100,11 @@ def _parts(value: object) -> Iterator[object] | None:
     """What a container, a small array or a record of the user's holds. None for anything else."""
     if isinstance(value, _SCALARS):
         return None
-    if isinstance(value, (list, tuple, set)):
-        return iter(value)
-    if isinstance(value, dict):
-        return iter(value.values())
+    if isinstance(value, (list, tuple, set, dict)):
+        # This is a copy, since another thread may be adding to the container.
+        return iter(list(islice(value.values() if isinstance(value, dict) else value, _MOST_NUMBERS + 1)))
     if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and is_dense(value)):
         return iter(value.reshape(-1).tolist()) if math.prod(value.shape) <= _MOST_NUMBERS else None
     if isinstance(value, types.SimpleNamespace) or code.is_user_code(type(value)):
-        return iter(getattr(value, "__dict__", {}).values())
+        return _parts(getattr(value, "__dict__", {}))
     return None

@@ -13,10 +13,12 @@ from functools import cached_property
 from numbers import Integral
 from types import FrameType
 
-from procfeatures.compat.global_state import has_peers
+import numpy as np
+
 from procfeatures.hashing.opened_files import Opened
 from procfeatures.transform.state.entry_places import place_reaches_outputs
 from procfeatures.transform.state.growth import Growth
+from procfeatures.transform.state.hidden_keys import HiddenKeys
 from procfeatures.transform.state.listing import Listing
 from procfeatures.transform.state.own_memory import any_is_newer, holds_a_library_s_store
 from procfeatures.transform.state.plain_data import cells_of, counts_entries, leaves
@@ -36,23 +38,21 @@ class PossibleStore:
     shown: ShownClasses
 
     def suspects(self, number: int) -> bool:
-        """Whether the new entry of this container looks like the number of a class, or like a row's own id.
-
-        Processes that each give out their own numbers would mix up classes within one epoch. So with several, any index
-        is suspect, whether or not we recognise its numbers in the outputs.
-        """
+        """Whether the new entry of this container looks like the number of a class, or like a row's own id."""
         holder = self.growth.state.holders[number]
         names = self._names(number)
         name = hashable(self.growth.last_key(number))
         if name not in names:  # The function has dropped it.
             return False
+        if isinstance(holder, Listing) and holder.is_outdated:
+            return False
         if not isinstance(holder, dict):
             is_a_set = isinstance(holder.get() if isinstance(holder, Listing) else holder, (set, frozenset))
             places = range(len(names)) if is_a_set else [names.index(name)]
-            may_be_shown = has_peers() or any(self.shown.has_a_new_class(place, len(names)) for place in places)
-            return may_be_shown and (self._is_an_index(number) or self._place_reaches_outputs(number))
-        if has_peers() and self._is_an_index(number):
-            return True
+            is_shown = any(self.shown.has_a_new_class(place, len(names)) for place in places)
+            if not is_shown or (isinstance(holder, Listing) and not self._takes_a_stand_in(number, holder)):
+                return False
+            return self._is_an_index(number) or self._place_reaches_outputs(number)
         parts = list(leaves(holder[self.growth.last_key(number)]))
         numbers = {int(part) for part in parts if isinstance(part, Integral) and int(part) <= len(names) + 1}
         if any(self.shown.has_a_new_class(each, len(names)) for each in numbers):
@@ -72,6 +72,16 @@ class PossibleStore:
         """False for a function that only writes its files, such as a log, and keeps all else in arrays and lists."""
         reads_its_own_files = any_is_newer(self.usual_files.read, than=self.rerun.code.given_at)
         return reads_its_own_files or holds_a_library_s_store(self.rerun.code)
+
+    def _takes_a_stand_in(self, number: int, listing: Listing) -> bool:
+        """With one, an array has the dtype `object`. The function must not fail on that after it has filled a slot."""
+        if not isinstance(listing.get(), np.ndarray):
+            return True
+        hidden = HiddenKeys(self.growth.state, number, others=[])
+        hidden.add_stand_ins(self.growth.last_key(number), len(listing), count=1)
+        outcome = self.rerun()
+        hidden.take_back()
+        return not outcome.has_failed
 
     def _place_reaches_outputs(self, number: int) -> bool:
         if self.may_read_records:

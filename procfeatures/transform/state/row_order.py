@@ -6,11 +6,11 @@ entries, and a state that we can take back whole.
 
 from __future__ import annotations
 
+import time
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 import pyarrow as pa
 
@@ -24,8 +24,11 @@ from procfeatures.transform.user_code import UserCode
 
 _ROWS_PER_HOLDER = 3
 _MOST_CHOSEN = 12
-_MOST_SEARCHED = 3000
+_FEWEST_SEARCHED = 16
+_SECONDS_TO_SEARCH = 0.1
 _MOST_ENTRIES = 5000
+# A row that adds more entries has loaded a table.
+_MOST_FOR_A_ROW = 200
 # The trial hashes all that the function holds, to be sure that it has the first state.
 _MOST_SECONDS_TO_HASH = 1.0
 
@@ -33,7 +36,9 @@ _MOST_SECONDS_TO_HASH = 1.0
 def can_go_back(code: UserCode, state: HeldState) -> bool:
     """Whether the function has added only a little plain data. It must not load a model or a large table again."""
     first = code.history.first_snapshots(state)
-    if code.seconds_to_inspect > _MOST_SECONDS_TO_HASH or code.history.gains.total() > _MOST_ENTRIES:
+    if code.history.has_switched() or code.seconds_to_inspect > _MOST_SECONDS_TO_HASH:
+        return False
+    if code.history.gains.total() > _MOST_ENTRIES:
         return False
     if code.effects.opened.written or any(size and not items for size, items in first.values()):
         return False
@@ -44,25 +49,44 @@ def can_go_back(code: UserCode, state: HeldState) -> bool:
 def order_reaches_outputs(rerun: Rerun, state: HeldState, memory: OwnMemory, batches: Sequence[pa.Table]) -> bool:
     """Whether a row of these batches comes out differently after the others than when it is the first."""
     code = rerun.code
-
-    def after(earlier: Iterable[Rerun], row: Rerun) -> Outcome:
-        with memory.put_back(leaves_switches=True):
-            for each in earlier:
-                each()
-            return row()
-
-    def pair(chosen: Sequence[Rerun], row: Rerun) -> tuple[Outcome, Outcome]:
-        """The row has been seen before in both, so that making its entries draws no random numbers in either."""
-        return after([row], row), after(chosen, row)
-
-    with memory.put_back(leaves_switches=True):
+    with memory.put_back():
         state.put({number: items for number, (_, items) in code.history.first_snapshots(state).items()})
         if captured_by(code.function).digest != code.captured.digest:
             return False
-        rows = (replace(rerun, table=table.slice(at, 1)) for table in batches for at in range(len(table)))
-        with memory.put_back(leaves_switches=True):
-            chosen = _rows_that_add_entries(code, islice(rows, _MOST_SEARCHED))
-        return len(chosen) > 1 and any(always_differ(partial(pair, chosen, row)) for row in chosen)
+        with memory.put_back():
+            chosen = _rows_that_add_entries(code, _rows_in_turn(rerun, batches))
+        matters = len(chosen) > 1 and _order_matters(memory, chosen)
+        # This leaves whatever the function sets outside its memory as the real batches left it.
+        for table in batches:
+            replace(rerun, table=table)()
+    return matters
+
+
+def _order_matters(memory: OwnMemory, rows: Sequence[Rerun]) -> bool:
+    def after_each_other(some: Sequence[Rerun]) -> list[Outcome]:
+        """The outcomes of a second round, in which no random numbers are drawn to make an entry."""
+        with memory.put_back():
+            for row in some:
+                row()
+            return [row() for row in some]
+
+    def pair(at: int) -> tuple[Outcome, Outcome]:
+        return after_each_other([rows[at]])[0], after_each_other(rows)[at]
+
+    for at, together in enumerate(after_each_other(rows)):
+        (alone,) = after_each_other([rows[at]])
+        if alone.differences(together) and always_differ(partial(pair, at)):
+            return True
+    return False
+
+
+def _rows_in_turn(rerun: Rerun, batches: Sequence[pa.Table]) -> Iterator[Rerun]:
+    """The first row of each batch, then the second, and so on for a limited time. In sorted data, few are needed."""
+    deadline = time.monotonic() + _SECONDS_TO_SEARCH
+    for at in range(max(map(len, batches))):
+        yield from (replace(rerun, table=table.slice(at, 1)) for table in batches if at < len(table))
+        if at >= _FEWEST_SEARCHED and time.monotonic() > deadline:
+            return
 
 
 def _rows_that_add_entries(code: UserCode, rows: Iterable[Rerun]) -> list[Rerun]:
@@ -75,6 +99,8 @@ def _rows_that_add_entries(code: UserCode, rows: Iterable[Rerun]) -> list[Rerun]
         if row().has_failed:
             return []
         gains = gains_since(state, state.changes())
+        if gains.total() > _MOST_FOR_A_ROW:
+            return []
         if any(counts[holder] < _ROWS_PER_HOLDER for holder in gains):
             chosen.append(row)
         counts.update(gains.keys())

@@ -14,7 +14,7 @@ from procfeatures.transform.state.new_entry import NewEntry
 from procfeatures.transform.state.own_memory import own_memory
 from procfeatures.transform.state.possible_store import PossibleStore
 from procfeatures.transform.state.repeat import Repeat
-from procfeatures.transform.state.rerun import Outcome, Rerun, always_differ
+from procfeatures.transform.state.rerun import always_differ
 from procfeatures.transform.state.row_order import order_reaches_outputs
 from procfeatures.transform.state.shown_classes import ShownClasses
 from procfeatures.transform.state.variable_trials import changes_earlier_outputs, moves_on
@@ -38,14 +38,17 @@ def changes_reach_outputs(repeat: Repeat, previous: pa.Table | None) -> bool:
         memory = own_memory(repeat)
         if memory is None:
             store = PossibleStore(rerun, growth, usual, repeat.files, ShownClasses(rerun, repeat.outputs, previous))
-            if _new_entries_reach(rerun, growth, repeat.first, usual, store):
+            if _new_entries_reach(repeat, growth, store, made_again=[]):
                 return True
         else:
-            with memory.put_back():
-                if _new_entries_reach(rerun, growth, repeat.first, usual, store=None):
+            with memory.put_back() as undo:
+                undo.has_slots = True
+                made_again: list[NewEntry] = []
+                if _new_entries_reach(repeat, growth, None, made_again):
                     return True
                 if any(other_names_reach_outputs(rerun, growth, number, usual) for number in growth.to_try()):
                     return True
+                undo.has_slots = sum(entry.is_memo for entry in made_again) < len(growth.to_try())
     return previous is not None and changes_earlier_outputs(replace(rerun, table=previous), state, repeat.replaced)
 
 
@@ -56,11 +59,10 @@ def first_batches_reach_outputs(repeat: Repeat, batches: Sequence[pa.Table]) -> 
     return memory is not None and order_reaches_outputs(repeat.rerun, repeat.state, memory, batches)
 
 
-def _new_entries_reach(
-    rerun: Rerun, growth: Growth, first: Outcome, usual: Outcome, store: PossibleStore | None
-) -> bool:
-    """`first` is the outcome of the call that made the entries, and `usual` that of a call that found them."""
-    has_made_again = False
+def _new_entries_reach(repeat: Repeat, growth: Growth, store: PossibleStore | None, made_again: list[NewEntry]) -> bool:
+    """The entries that the function has to make again are added to `made_again`."""
+    rerun = repeat.rerun
+    usual = repeat.usual
     # Whatever their values are, the function may ask whether these have a key.
     markers = {number: growth.for_a_trial_of(number) | {number: keys} for number, keys in growth.counted.items()}
     for number in growth.to_try():
@@ -75,11 +77,15 @@ def _new_entries_reach(
         entry = NewEntry(rerun, growth.state, number, markers[number])
         if not entry.may_reach():
             continue
-        has_made_again = True
+        made_again.append(entry)
         if entry.depends_on_others(usual, store):
             return True
-        rerun.code.added_entries.note_memo(holder, entry.is_memo and not entry.needs_a_listing)
-    if markers and changed_by_state(rerun, first, usual):
+    # Where any entry is a slot, a memo may decide when one is given out, and so must keep its earlier entries.
+    are_all_memos = all(entry.is_memo for entry in made_again)
+    for entry in made_again:
+        rerun.code.added_entries.note_memo(entry.holder, are_all_memos and not entry.needs_a_listing)
+    has_made_again = bool(made_again)
+    if markers and changed_by_state(rerun, repeat.first, usual):
         has_made_again = True
         if any(keys_reach_outputs(rerun, growth.state, number, added) for number, added in markers.items()):
             return True

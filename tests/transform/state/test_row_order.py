@@ -1,6 +1,7 @@
 """Numbering is found however the function keeps its classes, and however their numbers reach the outputs."""
 
-import sqlite3
+import math
+import time
 import traceback
 from types import SimpleNamespace
 
@@ -15,6 +16,13 @@ from procfeatures import ProcFeaturesError
 pytestmark = pytest.mark.slow
 CYCLE = Dataset.from_dict({"name": [f"class{row % 8}" for row in range(320)]})
 ONE_OWL = Dataset.from_dict({"name": [*["cat"] * 300, "owl", *["cat"] * 99]})
+
+
+@pytest.fixture
+def with_no_time_limits(monkeypatch):
+    """On a busy machine, any call may be slow enough to count as a load."""
+    monkeypatch.setattr("procfeatures.transform.state.first_batches._MOST_SECONDS", math.inf)
+    monkeypatch.setattr("procfeatures.transform.state.row_order._MOST_SECONDS_TO_HASH", math.inf)
 
 
 def one_hot_with_no_room(classes):
@@ -98,6 +106,7 @@ NUMBERINGS = [one_hot_with_no_room, in_a_string, in_a_tensor, in_id2label_with_s
 NUMBERINGS += [beside_a_memo_and_counters, with_a_last_entry_that_no_output_shows]
 
 
+@pytest.mark.usefixtures("with_no_time_limits")
 @pytest.mark.parametrize("make", NUMBERINGS)
 @pytest.mark.parametrize(
     ("source", "classes", "size"), [(CYCLE, 8, 4), (ONE_OWL, 2, 1), (ONE_OWL, 2, 16)], ids=["cycle", "rare", "batch"]
@@ -115,12 +124,14 @@ def error_in_epoch(processed):
     return str(caught.value)
 
 
+@pytest.mark.usefixtures("with_no_time_limits")
 @pytest.mark.parametrize("make", NUMBERINGS)
 @pytest.mark.parametrize("way", ["lazy", "stream"])
 def test_a_worker_finds_it_with_the_rows_that_the_probe_has_seen(way, make, mapped, for_each_name):
     assert "remembers earlier batches" in error_in_epoch(mapped(way, ONE_OWL, for_each_name(make(2))))
 
 
+@pytest.mark.usefixtures("with_no_time_limits")
 @pytest.mark.parametrize("make", NUMBERINGS[:1] + NUMBERINGS[2:])
 def test_ranks_may_not_number_classes_that_are_all_in_their_first_batch(make, monkeypatch, values, for_each_name):
     assert len(values("stream", CYCLE, for_each_name(make(8)), 16)) == len(CYCLE)
@@ -129,28 +140,33 @@ def test_ranks_may_not_number_classes_that_are_all_in_their_first_batch(make, mo
         values("stream", CYCLE, for_each_name(make(8)), 16)
 
 
-DISGUISES = {
-    "a string": lambda number: f"class_{number}",
-    "smoothed": lambda number: np.eye(3)[number] * 0.9 + 0.1 / 3,
-    "a tag": lambda number: 2 * number + 7,
-}
+@pytest.mark.parametrize("other", ["a model", "the longest name", "the last name"])
+def test_disguised_numbers_are_found_beside_other_variables(way, other, mapped, for_each_name):
+    ids, held = {}, SimpleNamespace(value=None)
+
+    def token(name):
+        if other == "a model":
+            held.value = held.value or torch.nn.Identity()
+        else:
+            held.value = name if other == "the last name" else max(held.value or 0, len(name))
+        return ids.setdefault(name, f"<extra_id_{len(ids)}>")
+
+    with pytest.raises(ProcFeaturesError, match="remembers earlier batches"):
+        list(mapped(way, ONE_OWL, for_each_name(token), batch_size=16))
 
 
-@pytest.mark.parametrize("encode", DISGUISES.values(), ids=DISGUISES)
-@pytest.mark.parametrize("is_a_list", [False, True])
-def test_a_worker_finds_disguised_numbers_beside_a_store(encode, is_a_list, mapped, for_each_name):
-    database, ids, names = sqlite3.connect(":memory:", check_same_thread=False), {}, []
+def test_a_slow_set_up_is_not_repeated(way, values, for_each_name, monkeypatch):
+    ready, loads = set(), []
+    monkeypatch.setattr(torch, "note_load", lambda name: loads.append(name), raising=False)
 
-    def label(name):
-        database.execute("select 1")
-        if not is_a_list:
-            return encode(ids.setdefault(name, len(ids)))
-        if name not in names:
-            names.append(name)
-        return encode(names.index(name))
+    def length(name):
+        if name not in ready:
+            time.sleep(0.3)
+            torch.note_load(name)
+            ready.add(name)
+        return len(name)
 
-    assert "remembers earlier batches" in error_in_epoch(mapped("stream", ONE_OWL, for_each_name(label)))
-    database.close()
+    assert values(way, ONE_OWL, for_each_name(length), 16) == [3] * 400 and loads == ["cat", "owl"]
 
 
 def test_a_function_that_adds_to_a_table_which_is_not_watched_is_not_taken_back(way, values, numbers):

@@ -233,6 +233,35 @@ def test_a_memo_of_labels_may_give_out_slots_under_other_keys(is_a_slot_too, tmp
     assert values("stream", BY_CLASS, function, 4) == [100 + row // 8 for row in range(160)]
 
 
+def test_a_memo_by_row_number_stays_right_beside_slots_that_equal_the_labels(way, tmp_path, values):
+    squares, slots, stored = {}, {}, in_files(tmp_path)
+
+    def value(row):
+        return squares.setdefault(row, row**2) + stored(slots.setdefault(row, len(slots)), 1000 * row)
+
+    def function(batch, _):
+        rows = [int(name[5:]) for name in batch["name"]]
+        return {"x": list(map(value, rows)), "label": rows}
+
+    assert values(way, BY_CLASS, function, 4) == [(row // 8) ** 2 + 1000 * (row // 8) for row in range(160)]
+
+
+def test_an_array_of_keys_may_need_its_dtype(way, tmp_path, values):
+    held, stored = SimpleNamespace(keys=np.zeros(0, int)), at_the_end_of_a_file(tmp_path)
+
+    def value(label):
+        if label not in held.keys:
+            stored(0, 100 + label, is_new=True)
+            held.keys = np.append(held.keys, label)
+        return stored(torch.from_numpy(held.keys).tolist().index(label), None, is_new=False)
+
+    def function(batch, _):
+        labels = [int(name[5:]) for name in batch["name"]]
+        return {"x": list(map(value, labels)), "label": labels}
+
+    assert values(way, BY_CLASS, function, 4) == [100 + row // 8 for row in range(160)]
+
+
 def test_a_table_may_have_no_spare_row_and_records_of_zeros(way, values, for_each_name):
     slots, table = {}, np.zeros((20, 10_000))
 

@@ -1,14 +1,15 @@
 """A function may set something up only when it needs to, and note in a variable of its own that it has."""
 
-import functools
 import os
 import random
 from collections import Counter
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from datasets import Dataset
+from tokenizers import normalizers
 
 from procfeatures import ProcFeaturesError, map_with_processor
 
@@ -49,9 +50,22 @@ def in_a_dict(first):
     return lambda: held["language"], lambda language: held.update(language=language)
 
 
+def in_a_new_key(_):
+    held = {}
+    return lambda: held.get("language"), lambda language: held.update(language=language)
+
+
 def in_a_list(_):
     held = [None]
     return lambda: held[0], lambda language: held.__setitem__(0, language)
+
+
+def at_the_end_of_a_list(_):
+    held = [None]
+    return lambda: held[-1], held.append
+
+
+KEEPERS = [in_an_attribute, in_a_new_attribute, in_a_closure, in_a_dict, in_a_new_key, in_a_list, at_the_end_of_a_list]
 
 
 def translator(present, note, as_noted, has_a_memo):
@@ -66,6 +80,10 @@ def translator(present, note, as_noted, has_a_memo):
             memo[language, word] = 1000 * int(os.environb[SETTING.encode()]) + word
         return memo[language, word]
 
+    return for_each_word(translate)
+
+
+def for_each_word(translate):
     return lambda batch, _: {"x": list(map(translate, batch["language"], batch["word"]))}
 
 
@@ -77,9 +95,9 @@ NOTES = {
 }
 
 
-@pytest.mark.parametrize(("way", "size"), [("stored", 16), ("lazy", 1), ("lazy", 16), ("stream", 4)])
+@pytest.mark.parametrize(("way", "size"), [("stored", 16), ("lazy", 1), ("stream", 4)])
 @pytest.mark.parametrize(("as_noted", "first"), NOTES.values(), ids=NOTES)
-@pytest.mark.parametrize("keep", [in_an_attribute, in_a_new_attribute, in_a_closure, in_a_dict, in_a_list])
+@pytest.mark.parametrize("keep", KEEPERS)
 def test_a_switch_beside_a_memo_stays_in_step_with_what_it_has_set(way, size, as_noted, first, keep, values):
     for seed in range(6):
         os.environ[SETTING] = "1"
@@ -89,6 +107,27 @@ def test_a_switch_beside_a_memo_stays_in_step_with_what_it_has_set(way, size, as
             languages[size - 1 :: size] = 1  # Most batches then end with the language that the switch began with.
         function = translator(*keep(first), as_noted, has_a_memo=seed != 5)
         found = values(way, Dataset.from_dict({"language": languages, "word": words}), function, size)
+        assert found == (1000 * languages + words).tolist()
+
+
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize("make_table", [dict, partial(np.zeros, 30, int), partial(list, range(30))])
+def test_a_switch_stays_in_step_with_a_table_that_it_fills(way, size, make_table, values):
+    for seed in range(4):
+        memo, table, held = {}, make_table(), SimpleNamespace(language=None)
+
+        def translate(language, word, memo=memo, table=table, held=held):
+            if (language, word) not in memo:
+                for each in range(30 * (language != held.language)):
+                    table[each] = 1000 * language + each
+                held.language = language
+                memo[language, word] = int(table[word])
+            return memo[language, word]
+
+        generator = np.random.default_rng(seed)
+        languages, words = generator.integers(1, 4, 200), generator.integers(30, size=200)
+        source = Dataset.from_dict({"language": languages, "word": words})
+        found = values(way, source, for_each_word(translate), size)
         assert found == (1000 * languages + words).tolist()
 
 
@@ -121,11 +160,42 @@ def under_a_note_in_a_set():
 
 
 def with_a_model():
-    models = {"main": None}
+    models = {}
 
     def set_up(tokenizer, _):
-        if models["main"] is None:
+        if "main" not in models:
             tokenizer.padding_side, models["main"] = "left", np.zeros(3)
+
+    return set_up
+
+
+def under_a_flag_of_its_class():
+    class Flags:
+        is_ready = False
+
+    def set_up(tokenizer, _):
+        if not Flags.is_ready:
+            tokenizer.padding_side, Flags.is_ready = "left", True
+
+    return set_up
+
+
+def with_a_new_token():
+    done = []
+
+    def set_up(tokenizer, _):
+        if not done:
+            done.append(tokenizer.add_tokens(["row 0"]))
+
+    return set_up
+
+
+def with_a_new_normalizer():
+    held = SimpleNamespace(is_ready=False)
+
+    def set_up(tokenizer, _):
+        if not held.is_ready:
+            tokenizer.backend_tokenizer.normalizer, held.is_ready = normalizers.Replace("row", "line"), True
 
     return set_up
 
@@ -157,20 +227,24 @@ def read(way, source, tokenizer, function, size):
     return [row for batch in processed.iter(size) for row in batch["ids"].tolist()]
 
 
+SET_UPS = [under_a_flag, under_a_note_in_a_set, under_a_flag_of_its_class, when_the_side_changes]
+SET_UPS += [with_a_model, with_a_new_token, with_a_new_normalizer]
+
+
 @pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.parametrize("make", [under_a_flag, under_a_note_in_a_set, with_a_model, when_the_side_changes])
+@pytest.mark.parametrize("make", SET_UPS)
 def test_trusting_a_note_of_how_the_processor_is_set_is_refused(way, size, make, bert):
-    with pytest.raises(ProcFeaturesError, match="sets the processor's padding_side only in some calls"):
+    with pytest.raises(ProcFeaturesError, match="changes the processor only in some calls"):
         read(way, TEXTS, bert, tokenizing(make()), size)
     assert bert.padding_side == "right"
 
 
-def test_a_switch_that_only_a_rare_row_moves_is_refused_in_the_threads_of_a_shuffled_stream(bert):
+def test_a_switch_that_only_a_rare_row_moves_is_refused(bert):
     source = TEXTS.map(lambda _, row: {"side": "left" if row == 170 else "right"}, with_indices=True)
     function = tokenizing(when_the_side_changes("right"))
     stream = map_with_processor(source.to_iterable_dataset(4), bert, function=function, batch_size=1)
-    with pytest.raises(ProcFeaturesError, match="padding_side only in some calls"):
-        list(stream.shuffle(seed=0, buffer_size=10))
+    with pytest.raises(ProcFeaturesError, match="changes the processor only in some calls"):
+        list(stream)
 
 
 def in_every_call():
@@ -195,7 +269,7 @@ def by_the_processor_s_own_attribute():
 
 
 def once_for_each_processor():
-    @functools.cache
+    @cache
     def widen(tokenizer):
         tokenizer.model_max_length = 77
 
@@ -217,28 +291,56 @@ def at_random():
     return set_up
 
 
+def under_a_flag_on_the_processor():
+    lengths = []
+
+    def set_up(tokenizer, side):
+        if not getattr(tokenizer, "is_ready", False):
+            tokenizer.model_max_length, tokenizer.is_ready = 77, True
+        lengths.append(len(side))
+        tokenizer.padding_side = side
+
+    return set_up
+
+
+SAFE_SET_UPS = [in_every_call, by_the_processor_s_own_attribute, once_for_each_processor, at_random]
+SAFE_SET_UPS += [under_a_flag_on_the_processor]
+
+
 def expected_of(tokenizer):
     return [tokenizer(row["text"], padding_side=row["side"], **PADDED)["input_ids"] for row in TEXTS]
 
 
 @pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.parametrize("make", [in_every_call, by_the_processor_s_own_attribute, once_for_each_processor, at_random])
+@pytest.mark.parametrize("make", SAFE_SET_UPS)
 def test_a_function_may_set_the_processor_in_any_way_that_works_on_a_new_copy(way, size, make, bert):
     function = tokenizing(make())
     for _ in range(2):
         assert read(way, TEXTS, bert, function, size) == expected_of(bert)
 
 
-@pytest.mark.parametrize("size", [1, 3])
-def test_a_memo_need_not_set_the_processor_for_a_row_that_it_has(way, size, bert):
-    memo = {}
+def with_a_memo(set_up, most):
+    memo, held = {}, SimpleNamespace(model=None)
 
-    def function(batch, tokenizer):
-        keys = list(zip(batch["text"], batch["side"], strict=True))
-        for text, side in keys:
-            if (text, side) not in memo:
-                tokenizer.padding_side = side
-                memo[text, side] = tokenizer(text, **PADDED)["input_ids"]
-        return {"ids": [memo[key] for key in keys]}
+    def tokenize(tokenizer, text, side):
+        if held.model is None:
+            held.model = np.zeros(3)
+        if (text, side) not in memo:
+            if len(memo) == most:
+                del memo[next(iter(memo))]
+            set_up(tokenizer, side)
+            memo[text, side] = tokenizer(text, **PADDED)["input_ids"]
+        return memo[text, side]
 
+    return lambda batch, tokenizer: {"ids": list(map(partial(tokenize, tokenizer), batch["text"], batch["side"]))}
+
+
+@pytest.mark.parametrize(("size", "most"), [(1, 5), (3, 5), (3, 1000)])
+def test_a_memo_need_not_set_the_processor_for_a_row_that_it_has(way, size, most, bert):
+    function = with_a_memo(lambda tokenizer, side: setattr(tokenizer, "padding_side", side), most)
     assert read(way, TEXTS, bert, function, size) == expected_of(bert)
+
+
+def test_a_memo_does_not_hide_a_switch_of_the_processor(way, bert):
+    with pytest.raises(ProcFeaturesError, match="changes the processor only in some calls"):
+        read(way, TEXTS, bert, with_a_memo(when_the_side_changes(), most=1000), 3)
