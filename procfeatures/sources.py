@@ -171,6 +171,13 @@ def _conform(features: Features, declared: bool, table: pa.Table, position: int)
     return pa.Table.from_struct_array(rows)
 
 
+class _Unhashed(Dataset):
+    """`from_dict` would hash its result with dill, which swaps `sys.stdout` in a way that is not safe in threads."""
+
+    def __init__(self, table: pa.Table, **options: Any) -> None:
+        super().__init__(table, **options, fingerprint="rows")
+
+
 def encode_rows(features: Features | None, rows: list[Mapping[str, object]]) -> pa.Table:
     """Python rows as a table. Without `features`, each column has the type that its values have."""
     arrays = []
@@ -179,7 +186,7 @@ def encode_rows(features: Features | None, rows: list[Mapping[str, object]]) -> 
     for name in names:
         values = [row.get(name) for row in rows]
         feature = features[name] if features else next(filter(None, map(_media_feature, values)), None)
-        column = Dataset.from_dict({name: _undecoded(values)}, None if feature is None else Features({name: feature}))
+        column = _Unhashed.from_dict({name: _undecoded(values)}, None if feature is None else Features({name: feature}))
         arrays.append(column.data.column(0))
         found[name] = column.features[name]
     return pa.Table.from_arrays(arrays, schema=found.arrow_schema)

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -134,6 +135,18 @@ def test_a_batch_of_prompts_generates_what_each_does_alone(smollm):
         model.generate(**prepare(each), max_new_tokens=4, do_sample=False)[:, -4:] for each in (*requests, requests)
     ]
     assert torch.equal(torch.cat(answers[:3]), answers[3])
+
+
+def test_a_request_never_swaps_stdout_under_other_threads(bert):
+    prepare = Preprocessor(bert, function=lambda batch, tokenizer: tokenizer(batch["text"]))
+    prepare({"text": "a first request"})
+    seen = {sys.stdout}
+    sys.setprofile(lambda *_: seen.add(sys.stdout))
+    try:
+        prepare({"text": "another request"})
+    finally:
+        sys.setprofile(None)
+    assert seen == {sys.stdout}
 
 
 def test_threads_and_the_users_own_calls_do_not_disturb_it(bert):
