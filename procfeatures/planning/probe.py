@@ -316,9 +316,11 @@ def _check_sets_up_each_copy(pipeline: Pipeline, untouched: Pipeline, trials: li
         batches = batches[:1]  # We cannot watch a Rust tokenizer, but there is no sign of a set-up.
     for batch in batches:
         usual = partial(_outcome, pipeline, batch, trials[-1].schema)
+        on_the_copy = partial(_outcome, untouched, batch, trials[-1].schema)
         first = usual()
-        on_the_copy = _outcome(untouched, batch, trials[-1].schema)
-        if first is not None and not same_bits(first, on_the_copy) and always_gives(usual, first):
+        other = on_the_copy()
+        differs = first is not None and not same_bits(first, other)
+        if differs and always_gives(usual, first) and always_gives(on_the_copy, other):
             raise ProcFeaturesError(TRUSTS_ITS_SET_UP)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 import torch.utils.data
 
@@ -34,6 +35,8 @@ TRUSTS_ITS_SET_UP = (
 )
 
 _BATCHES_PER_HOLDER = 3
+# By the ids of the process and the function.
+_TURNS: WeakValueDictionary[tuple[int, int], Turns] = WeakValueDictionary()
 
 
 @dataclass
@@ -90,10 +93,10 @@ class UserCode:
         return self.function(*arguments)
 
     def turns(self) -> Turns:
-        """The turns of this process. A forked one must not wait for the threads of its parent."""
+        """All runs of the function in a process share these. A forked process must not wait for its parent."""
         process = os.getpid()
         if process not in self._turns:
-            self._turns.setdefault(process, Turns())
+            self._turns.setdefault(process, _TURNS.setdefault((process, id(self.function)), Turns()))
         return self._turns[process]
 
     def noting_files(self) -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -21,7 +22,7 @@ from procfeatures.sources import Split
 from procfeatures.transform.base import Outputs
 from procfeatures.transform.state.earlier_entries import earlier_entries_reach_outputs
 from procfeatures.transform.state.held_state import HeldState, Places, Snapshot, Variable
-from procfeatures.transform.state.noted_settings import Settings, are_not_set_again, noted_settings
+from procfeatures.transform.state.noted_settings import are_not_set_again, noted_settings
 from procfeatures.transform.state.repeat import Repeat
 from procfeatures.transform.state.rerun import Call, Rerun
 from procfeatures.transform.state.row_order import can_go_back
@@ -32,6 +33,8 @@ from procfeatures.transform.user_code import REMEMBERS, TRUSTS_ITS_SET_UP, UserC
 _CHECKED_CHANGES = frozenset({1, 100, 10_000, 1_000_000})
 # In each holder, changes to this many sets of places are counted apart, so that a counter hides no other variable.
 _MOST_KINDS = 4
+# Later changes of one kind say nothing new about what a variable is for, and are too many to look into.
+_NOTED_CHANGES = 32
 
 
 class Remembers(ProcFeaturesError):
@@ -80,22 +83,24 @@ class StateGuard:
             started = time.monotonic()
             try:
                 outputs = call(table)
-            finally:
-                changes = state.changes()
-                own = self._own_changes(state, changes)
-                self.has_seen_the_processor_change |= len(own) < len(changes)
-                has_added = bool(own) and self._code.history.note(state, own)
-                if place is not None:
-                    self._code.effects.add_changes(changes, *place)
+            except Exception:
+                self._note(state, self._changes(state, place))
+                raise
+            seconds = time.monotonic() - started
+            changes = self._changes(state, place)
         self._code.added_entries.note(state, changes, len(table))
-        batches = self._code.first_batches.add(table, time.monotonic() - started) if has_added else []
-        if own and self._trusts_a_note(call, table, state, noted_settings(state, changes, own)):
-            self._refusal = TRUSTS_ITS_SET_UP
+        counts = self._count(state, changes)
+        has_new_change = not _CHECKED_CHANGES.isdisjoint(counts)
+        batches = []
+        if has_new_change or any(count <= _NOTED_CHANGES for count in counts):
+            own, has_added = self._note(state, changes)
+            batches = self._code.first_batches.add(table, seconds) if has_added else []
+            if own and self._state is not None and self._trusts_a_note(partial(call, table), self._state, changes, own):
+                self._refusal = TRUSTS_ITS_SET_UP
         if place is not None and self._state is None:
             due = _Due(batches if world_size() > 1 else [])
         else:
-            may_have_hit = self._code.added_entries.is_due(state, changes, len(table))
-            due = _Due(batches, self._is_due(state, changes), may_have_hit)
+            due = _Due(batches, has_new_change, self._code.added_entries.is_due(state, changes, len(table)))
         if any(due) and self._refusal is None and _may_check():
             rerun = Rerun(call, self._code, table)
             self._refusal = REMEMBERS if self._fails_a_check(rerun, outputs, state, changes, due) else None
@@ -128,23 +133,35 @@ class StateGuard:
         warnings = [attributes.get("deprecation_warnings") for attributes in self._attributes]
         return HeldState([self._code.function, *self._attributes], unwatched=warnings)
 
-    def _own_changes(self, state: HeldState, changes: Mapping[int, Snapshot]) -> dict[int, Snapshot]:
-        """The changes to the function's own state, without those to the processor."""
-        if not changes:
-            return {}
-        if self._own is None:
-            own = HeldState([self._code.function], unwatched=[])
-            self._own = set(map(own.identity, range(len(own.holders))))
-        return {number: before for number, before in changes.items() if state.identity(number) in self._own}
+    def _changes(self, state: HeldState, place: tuple[Split, int] | None) -> dict[int, Snapshot]:
+        changes = state.changes()
+        if place is not None:
+            self._code.effects.add_changes(changes, *place)
+        return changes
 
-    def _trusts_a_note(self, call: Call, table: pa.Table, state: HeldState, settings: Settings) -> bool:
+    def _note(self, state: HeldState, changes: Mapping[int, Snapshot]) -> tuple[dict[int, Snapshot], bool]:
+        """Record the changes to the function's own holders. Return those, and whether they have added anything."""
+        if not changes:
+            return {}, False
+        if self._own is None:
+            held = HeldState([self._code.function], unwatched=[])
+            self._own = set(map(held.identity, range(len(held.holders))))
+        own = {number: before for number, before in changes.items() if state.identity(number) in self._own}
+        self.has_seen_the_processor_change |= len(own) < len(changes)
+        return own, self._code.history.note(state, own)
+
+    def _trusts_a_note(
+        self, call: Callable[[], object], state: HeldState, changes: Mapping[int, Snapshot], own: Mapping[int, Snapshot]
+    ) -> bool:
         """Any thread may try this, since it edits only the thread's own processor."""
-        if settings.keys() <= self._tried_settings:
+        settings = noted_settings(state, changes, own)
+        if settings <= self._tried_settings:
             return False
-        self._tried_settings.update(settings)
+        self._tried_settings |= settings
+        before = {at: items for at, (size, items) in changes.items() if at not in own and (items or not size)}
         random_state = keep_random_state(self._code.captured.generators) if is_main_thread() else nullcontext()
         with self._code.turns().alone(), random_state:
-            return are_not_set_again(call, table, state, settings)
+            return are_not_set_again(call, state, before, settings)
 
     def _fails_a_check(
         self, rerun: Rerun, outputs: Outputs, state: HeldState, changes: Mapping[int, Snapshot], due: _Due
@@ -169,16 +186,17 @@ class StateGuard:
             entries.note(state, state.changes(), len(rerun.table))
         return remembers
 
-    def _is_due(self, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
-        is_due = False
+    def _count(self, state: HeldState, changes: Mapping[int, Snapshot]) -> list[int]:
+        """For each holder that has changed: how often it has changed in this way."""
+        found = []
         for number, before in changes.items():
             counts = self._counts.setdefault(number, Counter())
             places = state.replaced_places(number, before)
             if places not in counts and len(counts) >= _MOST_KINDS:
                 places = ()
             counts[places] += 1
-            is_due |= counts[places] in _CHECKED_CHANGES
-        return is_due
+            found.append(counts[places])
+        return found
 
 
 def _may_check() -> bool:

@@ -7,45 +7,43 @@ hides.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-import pyarrow as pa
-
-from procfeatures.transform.state.held_state import HeldState, Snapshot, Variable
+from procfeatures.transform.state.held_state import Contents, HeldState, Snapshot, Variable
 from procfeatures.transform.state.plain_data import are_equal_data
-from procfeatures.transform.state.rerun import Call
 
 # A function may choose a setting at random, and so may leave it as it is in a few calls.
 _CHANCES = 30
 
-#: The old and the new value of some of the processor's attributes.
-Settings = dict[Variable, tuple[object, object]]
 
-
-def noted_settings(state: HeldState, changes: Mapping[int, Snapshot], own: Mapping[int, Snapshot]) -> Settings:
+def noted_settings(state: HeldState, changes: Mapping[int, Snapshot], own: Mapping[int, Snapshot]) -> set[Variable]:
     """The settings among a call's `changes` whose new value it has also put in a variable of its `own` holders."""
     if len(own) == len(changes):
-        return {}
-    notes = [new for old, new in state.assigned_since(own).values() if not are_equal_data(old, new)]
-    settings = state.replaced_since({number: changes[number] for number in changes.keys() - own.keys()})
-    changed = {name: (old, new) for name, (old, new) in settings.items() if not are_equal_data(old, new)}
-    return {
-        name: (old, new) for name, (old, new) in changed.items() if any(are_equal_data(new, note) for note in notes)
-    }
+        return set()
+    notes = _new_values(state.assigned_since(own)).values()
+    settings = _new_values(state.replaced_since({number: changes[number] for number in changes.keys() - own.keys()}))
+    return {name for name, value in settings.items() if any(are_equal_data(value, note) for note in notes)}
 
 
-def are_not_set_again(call: Call, table: pa.Table, state: HeldState, settings: Settings) -> bool:
-    """Whether the function leaves any of the settings alone when it has its old value."""
-    left = {name: old for name, (old, _) in settings.items()}
-    state.assign(left)
+def are_not_set_again(call: Callable[[], object], state: HeldState, before: Contents, settings: set[Variable]) -> bool:
+    """Whether the function leaves any of the settings alone when the processor is as it was `before`."""
+    real = state.contents(before)
+    state.put(before)
+    left = state.values(settings)
     try:
         for _ in range(_CHANCES):
-            call(table)
+            call()
             left = {name: value for name, value in state.values(left).items() if value is left[name]}
             if not left:
                 break
     except Exception:
         return False
     finally:
-        state.assign({name: settings[name][1] for name, value in state.values(left).items() if value is left[name]})
+        state.put(real)
     return bool(left)
+
+
+def _new_values(assigned: Mapping[Variable, tuple[object, object]]) -> dict[Variable, object]:
+    """Flags are left out, since two are often equal by chance."""
+    changed = {name: new for name, (old, new) in assigned.items() if not are_equal_data(old, new)}
+    return {name: new for name, new in changed.items() if not isinstance(new, (bool, type(None)))}

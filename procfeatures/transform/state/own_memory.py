@@ -46,8 +46,8 @@ _CLOCK_SLACK = 60
 
 @dataclass
 class Undo:
-    #: Whether the function may have given out slots. Any variable may keep track of those, so all are put back.
-    has_slots: bool = False
+    #: Whether switches are put back too. They must be if they may keep track of slots or of a cache's size.
+    is_whole: bool = False
 
 
 class OwnMemory:
@@ -68,7 +68,7 @@ class OwnMemory:
         try:
             yield undo
         finally:
-            switches, tables = ({}, set()) if undo.has_slots else self._switched(state)
+            switches, tables = ({}, set()) if undo.is_whole else self._switched(state)
             state.put({number: items for number, items in contents.items() if number not in tables})
             state.assign(switches)
             for array, copy in zip(self._arrays, copies, strict=True):

@@ -49,7 +49,8 @@ def can_go_back(code: UserCode, state: HeldState) -> bool:
 def order_reaches_outputs(rerun: Rerun, state: HeldState, memory: OwnMemory, batches: Sequence[pa.Table]) -> bool:
     """Whether a row of these batches comes out differently after the others than when it is the first."""
     code = rerun.code
-    with memory.put_back():
+    with memory.put_back() as undo:
+        undo.is_whole = True
         state.put({number: items for number, (_, items) in code.history.first_snapshots(state).items()})
         if captured_by(code.function).digest != code.captured.digest:
             return False

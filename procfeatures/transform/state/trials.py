@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -42,21 +43,26 @@ def changes_reach_outputs(repeat: Repeat, previous: pa.Table | None) -> bool:
                 return True
         else:
             with memory.put_back() as undo:
-                undo.has_slots = True
+                undo.is_whole = True
                 made_again: list[NewEntry] = []
                 if _new_entries_reach(repeat, growth, None, made_again):
                     return True
                 if any(other_names_reach_outputs(rerun, growth, number, usual) for number in growth.to_try()):
                     return True
-                undo.has_slots = sum(entry.is_memo for entry in made_again) < len(growth.to_try())
+                has_only_memos = 0 < sum(entry.is_memo for entry in made_again) == len(growth.to_try())
+                undo.is_whole = not (has_only_memos and rerun.code.history.keeps_simple_accounts())
     return previous is not None and changes_earlier_outputs(replace(rerun, table=previous), state, repeat.replaced)
 
 
 def first_batches_reach_outputs(repeat: Repeat, batches: Sequence[pa.Table]) -> bool:
     """Whether the order of the rows matters in the first batches that have added to the state."""
+    state = repeat.state
+    logs = {state.identity(number) for number in repeat.moving if isinstance(state.holders[number], (list, deque))}
+    if repeat.rerun.code.history.gains.keys() <= logs:
+        return False
     repeat.rerun.code.tables.forget_the_changed()
     memory = own_memory(repeat)
-    return memory is not None and order_reaches_outputs(repeat.rerun, repeat.state, memory, batches)
+    return memory is not None and order_reaches_outputs(repeat.rerun, state, memory, batches)
 
 
 def _new_entries_reach(repeat: Repeat, growth: Growth, store: PossibleStore | None, made_again: list[NewEntry]) -> bool:

@@ -78,7 +78,8 @@ def test_the_training_loop_may_change_what_the_function_reads(mapped, numbers):
         assert lazy[row]["x"] == row
 
 
-def test_a_check_waits_for_the_calls_of_other_threads(mapped, numbers):
+@pytest.mark.parametrize("is_another_dataset", [False, True])
+def test_a_check_waits_for_the_calls_of_other_threads(is_another_dataset, mapped, numbers):
     squares, started, seen = {}, threading.Event(), []
 
     def function(batch, _):
@@ -93,8 +94,9 @@ def test_a_check_waits_for_the_calls_of_other_threads(mapped, numbers):
         return {"x": [row]}
 
     lazy = mapped("lazy", numbers(), function)
+    other = mapped("lazy", numbers(), function) if is_another_dataset else lazy
     with ThreadPoolExecutor(1) as pool:
-        slow = pool.submit(lazy.__getitem__, RARE)
+        slow = pool.submit(other.__getitem__, RARE)
         started.wait()
         assert lazy[ALSO_RARE]["x"] == ALSO_RARE and slow.result()["x"] == RARE
     assert seen[:3] == [ALSO_RARE, RARE, ALSO_RARE]
@@ -445,6 +447,53 @@ def test_a_memo_of_large_or_sparse_arrays(way, make, values):
         return {"x": [len(memo.setdefault(row, make(row))) for row in batch["row"]]}
 
     assert values(way, Dataset.from_dict({"row": given}), function, 16) == [len(make(row)) for row in given]
+
+
+class Ring:
+    def __init__(self):
+        self.slots, self.owners, self.table, self.misses = {}, [None] * 8, np.zeros(8, int), 0
+
+    def __call__(self, row):
+        if row not in self.slots:
+            slot = self.misses % 8
+            self.misses += 1
+            self.slots.pop(self.owners[slot], None)
+            self.owners[slot], self.slots[row], self.table[slot] = row, slot, row
+        return int(self.table[self.slots[row]])
+
+    def is_whole(self):
+        return sorted(self.owners) == sorted(self.slots)
+
+
+class WithABudget:
+    def __init__(self):
+        self.values, self.used = OrderedDict(), 0
+
+    def __call__(self, row):
+        if row not in self.values:
+            while self.used + row > 150:
+                self.used -= self.values.popitem(last=False)[0]
+            self.values[row] = row
+            self.used += row
+        self.values.move_to_end(row)
+        return self.values[row]
+
+    def is_whole(self):
+        return self.used == sum(self.values)
+
+
+@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("kind", [Ring, WithABudget])
+def test_a_small_cache_that_is_soon_full(kind, size, values):
+    for seed in range(8):
+        cache, counts, given = kind(), Counter(), np.random.default_rng(seed).integers(1, 60, size=640).tolist()
+        source = Dataset.from_dict({"row": given})
+
+        def function(batch, _, cache=cache, counts=counts):
+            counts.update(batch["row"])
+            return {"x": list(map(cache, batch["row"]))}
+
+        assert values("lazy", source, function, size) == given and cache.is_whole()
 
 
 def test_a_counter_that_paces_requests_holds_only_real_counts(way, values, numbers):

@@ -181,3 +181,18 @@ def test_a_function_that_adds_to_a_table_which_is_not_watched_is_not_taken_back(
 
     found = values(way, numbers(1200), lambda batch, _: {"x": list(map(count, batch["row"]))}, 16)
     assert found == [0] * 600 + [1] * 600
+
+
+@pytest.mark.usefixtures("with_no_time_limits")
+@pytest.mark.parametrize("way", ["lazy", "stream"])
+def test_a_setting_that_the_training_loop_has_changed_stays(way, mapped):
+    held = SimpleNamespace(size=4, calls=0, names=set())
+
+    def function(batch, _):
+        held.calls += 1
+        held.names.update(batch["name"])
+        return {"x": [held.size] * len(batch["name"])}
+
+    processed = mapped(way, ONE_OWL, function, batch_size=16)
+    held.size = 16
+    assert {row["x"].item() for row in processed} == {16} and held.size == 16

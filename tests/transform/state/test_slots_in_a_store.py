@@ -243,7 +243,8 @@ def test_a_memo_by_row_number_stays_right_beside_slots_that_equal_the_labels(way
         rows = [int(name[5:]) for name in batch["name"]]
         return {"x": list(map(value, rows)), "label": rows}
 
-    assert values(way, BY_CLASS, function, 4) == [(row // 8) ** 2 + 1000 * (row // 8) for row in range(160)]
+    source = Dataset.from_dict({"name": [f"image{row}" for row in range(40)]})
+    assert values(way, source, function, 4) == [row**2 + 1000 * row for row in range(40)]
 
 
 def test_an_array_of_keys_may_need_its_dtype(way, tmp_path, values):

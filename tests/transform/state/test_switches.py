@@ -303,8 +303,20 @@ def under_a_flag_on_the_processor():
     return set_up
 
 
+def beside_notes_that_equal_its_settings():
+    held = SimpleNamespace(is_first=True, length=None)
+
+    def set_up(tokenizer, side):
+        if tokenizer.truncation_side != "left":
+            tokenizer.truncation_side, tokenizer.model_max_length, tokenizer.verbose = "left", 77, False
+        held.is_first, held.length = False, tokenizer.model_max_length
+        tokenizer.padding_side = side
+
+    return set_up
+
+
 SAFE_SET_UPS = [in_every_call, by_the_processor_s_own_attribute, once_for_each_processor, at_random]
-SAFE_SET_UPS += [under_a_flag_on_the_processor]
+SAFE_SET_UPS += [under_a_flag_on_the_processor, beside_notes_that_equal_its_settings]
 
 
 def expected_of(tokenizer):
