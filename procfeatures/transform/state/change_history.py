@@ -41,12 +41,13 @@ class ChangeHistory:
             self._first.setdefault(state.identity(number), (state.holders[number], before))
             if state.has_lost_items(number, before):
                 self._with_losses.add(state.identity(number))
-        for variable, (old, new) in state.assigned_since(changes).items():
+        assigned = state.assigned_since(changes)
+        for variable, (old, new) in assigned.items():
             if self.is_named(state, variable):
                 self._note_variable(_name_of(state, variable), old, new)
             elif not (has_risen(old, new) or length_gained(old, new) or are_equal_data(old, new)):
                 self._with_losses.add(state.identity(variable[0]))
-        gains = gains_since(state, changes)
+        gains = gains_since(state, changes, assigned)
         self.gains.update(gains)
         return bool(gains)
 
@@ -96,13 +97,18 @@ class ChangeHistory:
         return not isinstance(state.holders[number], dict) or state.has_attributes(number) or key in self._constants
 
 
-def gains_since(state: HeldState, changes: Mapping[int, Snapshot]) -> Counter[Hashable]:
-    """How many entries each holder has gained, by its identity. Those that have gained none are left out."""
+def gains_since(
+    state: HeldState, changes: Mapping[int, Snapshot], assigned: Mapping[Variable, tuple[object, object]]
+) -> Counter[Hashable]:
+    """How many entries each holder has gained, by its identity. Those that have gained none are left out.
+
+    `assigned` has the old and the new value of each variable among the `changes`.
+    """
     gains: Counter[Hashable] = Counter()
     for number, (size, _) in changes.items():
         if not state.has_attributes(number):
             gains[state.identity(number)] = state.size(number) - size
-    for (number, _), (old, new) in state.replaced_since(changes).items():
+    for (number, _), (old, new) in assigned.items():
         gains[state.identity(number)] += length_gained(old, new)
     return +gains
 

@@ -12,12 +12,15 @@ class FirstBatches:
     """One process has one for each function, so that a run also has the probe's batches."""
 
     def __init__(self) -> None:
-        self._tables: list[pa.Table] = []
-        self._has_ended = False
+        #: None once no more batches are wanted.
+        self._tables: list[pa.Table] | None = []
 
     def add(self, table: pa.Table, seconds: float) -> list[pa.Table]:
         """Return the batches to try, which include this one. After the first few, or a slow one, there are none."""
-        tables = [] if self._has_ended or seconds > _MOST_SECONDS else [*self._tables, table]
-        self._has_ended = len(tables) in (0, _BATCHES)
-        self._tables = [] if self._has_ended else tables
+        earlier = self._tables
+        if earlier is None or seconds > _MOST_SECONDS:
+            self._tables = None
+            return []
+        tables = [*earlier, table]
+        self._tables = tables if len(tables) < _BATCHES else None
         return tables

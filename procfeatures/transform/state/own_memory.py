@@ -83,8 +83,9 @@ class OwnMemory:
         assigned = state.assigned_since(changes)
         switches = {name: new for name, (_, new) in assigned.items() if history.may_be_a_switch(state, name)}
         tables = {number for number in changes if not history.has_only_grown(state, number)}
-        refilled = {name[0] for name in assigned if not history.is_named(state, name)}
-        return switches, tables | refilled if switches else tables
+        if switches:  # A dict whose values were overwritten may have been filled again to go with a switch.
+            tables |= {number for number, key in assigned if not history.is_named(state, (number, key))}
+        return switches, tables
 
 
 def own_memory(repeat: Repeat) -> OwnMemory | None:

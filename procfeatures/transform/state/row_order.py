@@ -99,7 +99,8 @@ def _rows_that_add_entries(code: UserCode, rows: Iterable[Rerun]) -> list[Rerun]
     for row in rows:
         if row().has_failed:
             return []
-        gains = gains_since(state, state.changes())
+        changes = state.changes()
+        gains = gains_since(state, changes, state.assigned_since(changes))
         if gains.total() > _MOST_FOR_A_ROW:
             return []
         if any(counts[holder] < _ROWS_PER_HOLDER for holder in gains):

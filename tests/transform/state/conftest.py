@@ -1,8 +1,11 @@
+import traceback
+
 import pytest
 import transformers
 from datasets import Dataset
+from torch.utils.data import DataLoader
 
-from procfeatures import map_with_processor
+from procfeatures import ProcFeaturesError, map_with_processor
 
 
 @pytest.fixture(params=["stored", "lazy", "stream"])
@@ -45,3 +48,15 @@ def numbers():
 @pytest.fixture
 def for_each_name():
     return lambda value: lambda batch, _: {"x": list(map(value, batch["name"]))}
+
+
+@pytest.fixture
+def error_in_epoch():
+    def read(processed, workers):
+        with pytest.raises(ProcFeaturesError) as caught:
+            list(DataLoader(processed, batch_size=None, num_workers=workers))
+        # The traceback holds the loader. Left to the garbage collector, it would wait 5 s for each worker.
+        traceback.clear_frames(caught.tb)
+        return str(caught.value)
+
+    return read

@@ -5,7 +5,6 @@ import itertools
 import random
 import re
 import time
-import traceback
 from collections import Counter, UserDict, defaultdict
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -18,7 +17,6 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
-from torch.utils.data import DataLoader
 
 from procfeatures import Preprocessor, ProcFeaturesError, map_with_processor
 
@@ -281,14 +279,6 @@ REMEMBERING += [by_tensors, by_records, by_a_maximum_beside_a_counter, by_paths,
 NAMES = Dataset.from_dict({"name": [{71: "owl", 170: "eel"}.get(row, "cat") for row in range(200)]})
 
 
-def error_in_epoch(processed, workers):
-    with pytest.raises(ProcFeaturesError) as caught:
-        list(DataLoader(processed, batch_size=None, num_workers=workers))
-    # The traceback holds the loader. Left to the garbage collector, it would wait 5 s for each worker.
-    traceback.clear_frames(caught.tb)
-    return str(caught.value)
-
-
 @pytest.mark.parametrize("make", REMEMBERING)
 @pytest.mark.parametrize("num_proc", [None, 2])
 def test_state_that_changes_only_on_rare_rows_is_found(make, num_proc):
@@ -313,7 +303,7 @@ def test_the_probe_finds_classes_that_are_numbered_as_they_come(options):
 
 @pytest.mark.parametrize("make", REMEMBERING)
 @pytest.mark.parametrize(("way", "workers"), [("lazy", 0), ("lazy", 2), ("stream", 0), ("stream", 2)])
-def test_rare_state_is_found_while_rows_are_read(make, way, workers, mapped, for_each_name):
+def test_rare_state_is_found_while_rows_are_read(make, way, workers, mapped, for_each_name, error_in_epoch):
     source = NAMES if way == "lazy" else Dataset.from_dict({"name": [*["cat"] * 120, *NAMES["name"]]})
     processed = mapped(way, source, for_each_name(make(["cat"])))
     assert re.search(r"Row \d+: The function remembers earlier batches", error_in_epoch(processed, workers))
@@ -362,7 +352,7 @@ def test_one_worker_finds_a_flag_for_a_count_of_one(way, size, values, for_each_
         values(way, source, for_each_name(is_new), size)
 
 
-def test_the_threads_of_a_shuffled_stream_are_checked_in_a_worker(mapped, for_each_name):
+def test_the_threads_of_a_shuffled_stream_are_checked_in_a_worker(mapped, for_each_name, error_in_epoch):
     processed = mapped("shuffled stream", NAMES, for_each_name(by_setdefault(["cat"])))
     assert "remembers earlier batches" in error_in_epoch(processed, workers=1)
 
@@ -501,7 +491,7 @@ def test_a_memo_whose_keys_leave_out_an_input_is_refused(way, size, values):
         values(way, texts(300), function, size)
 
 
-def test_a_worker_finds_duplicates_of_the_rows_that_the_probe_has_seen(mapped):
+def test_a_worker_finds_duplicates_of_the_rows_that_the_probe_has_seen(mapped, error_in_epoch):
     source = texts(400).map(lambda row: {"text": f"text {row['row'] - 350}" if row["row"] >= 390 else row["text"]})
     processed = mapped("stream", source, for_each_text(flags_by_id()), batch_size=16)
     assert "remembers earlier batches" in error_in_epoch(processed, workers=2)

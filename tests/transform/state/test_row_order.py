@@ -2,14 +2,12 @@
 
 import math
 import time
-import traceback
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from torch.utils.data import DataLoader
 
 from procfeatures import ProcFeaturesError
 
@@ -116,19 +114,11 @@ def test_one_process_finds_numbering_in_any_form(way, make, source, classes, siz
         values(way, source, for_each_name(make(classes)), size)
 
 
-def error_in_epoch(processed):
-    with pytest.raises(ProcFeaturesError) as caught:
-        list(DataLoader(processed, batch_size=None, num_workers=2))
-    # The traceback holds the loader. Left to the garbage collector, it would wait 5 s for each worker.
-    traceback.clear_frames(caught.tb)
-    return str(caught.value)
-
-
 @pytest.mark.usefixtures("with_no_time_limits")
 @pytest.mark.parametrize("make", NUMBERINGS)
 @pytest.mark.parametrize("way", ["lazy", "stream"])
-def test_a_worker_finds_it_with_the_rows_that_the_probe_has_seen(way, make, mapped, for_each_name):
-    assert "remembers earlier batches" in error_in_epoch(mapped(way, ONE_OWL, for_each_name(make(2))))
+def test_a_worker_finds_it_with_the_rows_that_the_probe_has_seen(way, make, mapped, for_each_name, error_in_epoch):
+    assert "remembers earlier batches" in error_in_epoch(mapped(way, ONE_OWL, for_each_name(make(2))), workers=2)
 
 
 @pytest.mark.usefixtures("with_no_time_limits")
