@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, starmap
@@ -27,6 +28,7 @@ from procfeatures.planning.plan import Plan
 from procfeatures.sources import arrow_rows, spread, tables_in
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
+from procfeatures.transform.state.other_workers import OtherWorkers
 from procfeatures.transform.user_code import REMEMBERS, TRUSTS_ITS_SET_UP
 
 # This many batches, and this many rows of each, are processed again to see whether the outputs are the same.
@@ -79,9 +81,10 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
 
     `brief` takes fewer rows. That is enough for a stored run, which widens its features if a later row needs it.
     """
-    with keep_random_state(pipeline.transform.code.captured.generators):
+    transform = pipeline.transform
+    with keep_random_state(transform.code.captured.generators):
         seeded = replace(pipeline, seed=0)
-        untouched = None if pipeline.transform.row_wise else seeded.private()
+        untouched = None if transform.row_wise else seeded.private()
         try:
             short = _short_trials(seeded, brief)
             trials, first = _run_trials(seeded, *sample(pipeline, brief)) if short is None else short
@@ -97,7 +100,12 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
         if first is not None and untouched is not None:
             _check_ignores_earlier_batches(seeded, *first)
             _check_sets_up_each_copy(seeded, untouched, trials)
-        return _plan(pipeline, trials, _is_random(pipeline, good, trials))
+        is_random = _is_random(pipeline, good, trials)
+        if isinstance(transform, FunctionCall) and not brief:
+            with suppress(OSError):  # There may be no temporary folder.
+                probed = [table for table, _ in good]
+                transform.other_workers = OtherWorkers(transform.code, transform.processor.original, probed)
+        return _plan(pipeline, trials, is_random)
 
 
 def _short_trials(pipeline: Pipeline, brief: bool) -> _Trials | None:

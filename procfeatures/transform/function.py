@@ -29,6 +29,7 @@ from procfeatures.transform.arguments import Inputs
 from procfeatures.transform.base import TEXT_BATCH, Outputs, Portable, encode_output, length_of
 from procfeatures.transform.function_hooks import AudioLengthHook, ImageFastPathHook, with_hook
 from procfeatures.transform.state.guard import StateGuard
+from procfeatures.transform.state.other_workers import OtherWorkers
 from procfeatures.transform.user_code import UserCode
 
 
@@ -50,6 +51,8 @@ class FunctionCall(Portable):
         self._audio_hook = AudioLengthHook()
         #: The id that the next added token would get.
         self._free_id: int | None = None
+        #: The probe sets this, unless the run is stored. Such a run compares its workers when they have finished.
+        self.other_workers: OtherWorkers | None = None
 
     def __getstate__(self) -> bytes:
         return Portable.__getstate__(self._without_hook())
@@ -98,7 +101,7 @@ class FunctionCall(Portable):
 
     @cached_property
     def guard(self) -> StateGuard:
-        return StateGuard(self.code, [self._hooked_processor, *self.processor.parts.values()])
+        return StateGuard(self.code, [self._hooked_processor, *self.processor.parts.values()], self.other_workers)
 
     def title(self) -> str:
         return f"function(batch, {self.processor.name})"

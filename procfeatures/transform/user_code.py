@@ -35,6 +35,7 @@ TRUSTS_ITS_SET_UP = (
 )
 
 _BATCHES_PER_HOLDER = 3
+_MOST_SECONDS_TO_INSPECT = 1.0
 # By the ids of the process and the function.
 _TURNS: WeakValueDictionary[tuple[int, int], Turns] = WeakValueDictionary()
 
@@ -64,8 +65,8 @@ class UserCode:
         self.added_entries = AddedEntries()
         self.first_batches = FirstBatches()
         self.tables = HeldTables()
-        #: How long it took to make `captured`.
-        self.seconds_to_inspect = 0.0
+        #: Whether making `captured` took so long that the checks should not hash the function again.
+        self.is_slow_to_inspect = False
         self._worker_seed: int | None = None
         self._turns: dict[int, Turns] = {}
 
@@ -80,7 +81,7 @@ class UserCode:
     def captured(self) -> Captured:
         started = time.monotonic()
         captured = Captured() if self.function is None else captured_by(self.function)
-        self.seconds_to_inspect = time.monotonic() - started
+        self.is_slow_to_inspect = time.monotonic() - started > _MOST_SECONDS_TO_INSPECT
         return captured
 
     @cached_property

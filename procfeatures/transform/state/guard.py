@@ -1,7 +1,7 @@
 """`StateGuard`: refuses a function whose outputs depend on earlier batches.
 
-The workers of a lazy dataset or a stream never meet, so each has to tell from its own batches whether another would
-have given other outputs. It does so by processing a batch again when that batch has changed the function's state.
+Each worker tries a few of the batches that have changed the function's state, to tell whether it would have given other
+outputs after other rows. Workers on one machine also compare their outputs for those batches.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ from procfeatures.transform.base import Outputs
 from procfeatures.transform.state.earlier_entries import earlier_entries_reach_outputs
 from procfeatures.transform.state.held_state import HeldState, Places, Snapshot, Variable
 from procfeatures.transform.state.noted_settings import are_not_set_again, noted_settings
+from procfeatures.transform.state.other_workers import OtherWorkers
+from procfeatures.transform.state.posts import Spans
 from procfeatures.transform.state.repeat import Repeat
 from procfeatures.transform.state.rerun import Call, Rerun
 from procfeatures.transform.state.row_order import can_go_back
@@ -35,6 +37,9 @@ _CHECKED_CHANGES = frozenset({1, 100, 10_000, 1_000_000})
 _MOST_KINDS = 4
 # Later changes of one kind say nothing new about what a variable is for, and are too many to look into.
 _NOTED_CHANGES = 32
+
+#: For each holder that a call has changed: the places under which that change is counted.
+_Kinds = dict[int, Places]
 
 
 class Remembers(ProcFeaturesError):
@@ -54,8 +59,9 @@ class _Due(NamedTuple):
 class StateGuard:
     """Watches the state of a function, and of the processor and its parts that one thread passes to it."""
 
-    def __init__(self, code: UserCode, processors: Iterable[object]) -> None:
+    def __init__(self, code: UserCode, processors: Iterable[object], other_workers: OtherWorkers | None) -> None:
         self._code = code
+        self._other_workers = other_workers
         self._attributes = list(map(vars, processors))
         self._tried_settings: set[Variable] = set()
         self._state: HeldState | None = None
@@ -74,8 +80,12 @@ class StateGuard:
         is free to set the state up, since they process that batch again when they end. Ranks may each begin with
         another batch, so the order of its rows must not matter to them.
         """
-        turns = self._code.turns()
-        with turns.shared():
+        others = self._other_workers
+        if others is not None and (place is not None or not others.may_exist()):
+            others = None
+        if others is not None:
+            self._catch_up(call, others.batches_to_catch_up())
+        with self._code.turns().shared():
             state = self._watch() if self._state is None else self._state
             # What changes between calls, such as a size that the training loop raises, is not this batch's doing.
             if state.changes():
@@ -88,22 +98,19 @@ class StateGuard:
                 raise
             seconds = time.monotonic() - started
             changes = self._changes(state, place)
-        self._code.added_entries.note(state, changes, len(table))
-        counts = self._count(state, changes)
-        has_new_change = not _CHECKED_CHANGES.isdisjoint(counts)
-        batches = []
-        if has_new_change or any(count <= _NOTED_CHANGES for count in counts):
-            own, has_added = self._note(state, changes)
-            batches = self._code.first_batches.add(table, seconds) if has_added else []
-            if own and self._state is not None and self._trusts_a_note(partial(call, table), self._state, changes, own):
-                self._refusal = TRUSTS_ITS_SET_UP
+        kinds = self._count(state, changes)
+        spans = {} if others is None else others.due(self._amounts(state, changes, kinds), seconds)
+        due = self._record(call, table, state, changes, kinds, seconds)
         if place is not None and self._state is None:
-            due = _Due(batches if world_size() > 1 else [])
-        else:
-            due = _Due(batches, has_new_change, self._code.added_entries.is_due(state, changes, len(table)))
-        if any(due) and self._refusal is None and _may_check():
+            due = _Due(due.first_batches if world_size() > 1 else [])
+        elif self._code.added_entries.is_due(state, changes, len(table)):
+            due = due._replace(may_have_hit=True)
+        if (any(due) or spans) and self._refusal is None and _may_check():
             rerun = Rerun(call, self._code, table)
-            self._refusal = REMEMBERS if self._fails_a_check(rerun, outputs, state, changes, due) else None
+            remembers = any(due) and self._fails_a_check(rerun, outputs, state, changes, due)
+            if others is not None and spans and not remembers:
+                remembers = self._disagrees(others, rerun, state, spans)
+            self._refusal = REMEMBERS if remembers else None
         if self._refusal is not None:
             raise Remembers(self._refusal)
         if self._state is None:
@@ -139,16 +146,63 @@ class StateGuard:
             self._code.effects.add_changes(changes, *place)
         return changes
 
+    def _catch_up(self, call: Call, batches: list[pa.Table]) -> None:
+        for table in batches:
+            # After a refusal, the worker's own batch is refused too.
+            with suppress(Exception), keep_random_state(self._code.captured.generators):
+                self.run(call, table, None)
+
+    def _record(
+        self,
+        call: Call,
+        table: pa.Table,
+        state: HeldState,
+        changes: Mapping[int, Snapshot],
+        kinds: _Kinds,
+        seconds: float,
+    ) -> _Due:
+        """Record the changes of a call, and return the reasons to try its batch."""
+        self._code.added_entries.note(state, changes, len(table))
+        counts = [self._counts[number][places] for number, places in kinds.items()]
+        has_new_change = not _CHECKED_CHANGES.isdisjoint(counts)
+        batches = []
+        if has_new_change or any(count <= _NOTED_CHANGES for count in counts):
+            own, has_added = self._note(state, changes)
+            batches = self._code.first_batches.add(table, seconds) if has_added else []
+            if own and self._state is not None and self._trusts_a_note(partial(call, table), self._state, changes, own):
+                self._refusal = TRUSTS_ITS_SET_UP
+        return _Due(batches, has_new_change)
+
     def _note(self, state: HeldState, changes: Mapping[int, Snapshot]) -> tuple[dict[int, Snapshot], bool]:
         """Record the changes to the function's own holders. Return those, and whether they have added anything."""
         if not changes:
             return {}, False
+        own = self._own_among(state, changes)
+        self.has_seen_the_processor_change |= len(own) < len(changes)
+        return own, self._code.history.note(state, own)
+
+    def _own_among(self, state: HeldState, changes: Mapping[int, Snapshot]) -> dict[int, Snapshot]:
+        if not changes:
+            return {}
         if self._own is None:
             held = HeldState([self._code.function], unwatched=[])
             self._own = set(map(held.identity, range(len(held.holders))))
-        own = {number: before for number, before in changes.items() if state.identity(number) in self._own}
-        self.has_seen_the_processor_change |= len(own) < len(changes)
-        return own, self._code.history.note(state, own)
+        return {number: before for number, before in changes.items() if state.identity(number) in self._own}
+
+    def _amounts(self, state: HeldState, changes: Mapping[int, Snapshot], kinds: _Kinds) -> dict[str, int]:
+        """The changes to the function's own holders, under names that all workers use. Each new entry counts as one."""
+        own = self._own_among(state, changes)
+        return {f"{number} {kinds[number]}": max(1, state.size(number) - size) for number, (size, _) in own.items()}
+
+    def _disagrees(self, others: OtherWorkers, rerun: Rerun, state: HeldState, spans: Spans) -> bool:
+        with self._code.turns().alone(), keep_random_state(self._code.captured.generators):
+            disagree = others.disagree(rerun, spans)
+            # The other workers' batches have left their entries here too.
+            changes = state.changes()
+            self._code.added_entries.note(state, changes, len(rerun.table))
+            self._note(state, changes)
+            others.count(self._amounts(state, changes, self._kinds(state, changes)))
+        return disagree
 
     def _trusts_a_note(
         self, call: Callable[[], object], state: HeldState, changes: Mapping[int, Snapshot], own: Mapping[int, Snapshot]
@@ -186,17 +240,19 @@ class StateGuard:
             entries.note(state, state.changes(), len(rerun.table))
         return remembers
 
-    def _count(self, state: HeldState, changes: Mapping[int, Snapshot]) -> list[int]:
-        """For each holder that has changed: how often it has changed in this way."""
-        found = []
+    def _count(self, state: HeldState, changes: Mapping[int, Snapshot]) -> _Kinds:
+        kinds = self._kinds(state, changes)
+        for number, places in kinds.items():
+            self._counts[number][places] += 1
+        return kinds
+
+    def _kinds(self, state: HeldState, changes: Mapping[int, Snapshot]) -> _Kinds:
+        kinds = {}
         for number, before in changes.items():
             counts = self._counts.setdefault(number, Counter())
             places = state.replaced_places(number, before)
-            if places not in counts and len(counts) >= _MOST_KINDS:
-                places = ()
-            counts[places] += 1
-            found.append(counts[places])
-        return found
+            kinds[number] = places if places in counts or len(counts) < _MOST_KINDS else ()
+        return kinds
 
 
 def _may_check() -> bool:

@@ -26,6 +26,7 @@ from datasets import Dataset
 from procfeatures.compat.global_state import RandomGenerator, is_main_thread
 from procfeatures.compat.memos import Memo, results_of
 from procfeatures.hashing.equality import same_bits
+from procfeatures.hashing.objects import captured_by
 from procfeatures.hashing.opened_files import Opened
 from procfeatures.transform.state.held_state import HeldState, Variable, is_looked_into, reachable
 from procfeatures.transform.state.held_tables import tensors_of
@@ -113,6 +114,15 @@ def holds_a_library_s_store(code: UserCode) -> bool:
     """Whether the function holds a connection, or another object that it may fill, apart from arrays and tensors."""
     others = (value for value in reachable([code.function]) if not isinstance(value, (np.ndarray, torch.Tensor)))
     return any(_may_be_filled(code, value) for value in others)
+
+
+def may_change_unwatched_state(code: UserCode) -> bool:
+    """Whether the function holds an array or a library's object, and is no longer as it was before its first call."""
+    if not any(map(_may_be_a_store, reachable([code.function]))):
+        return False
+    if code.captured.fault is not None or code.is_slow_to_inspect:
+        return True
+    return captured_by(code.function).digest != code.captured.digest
 
 
 def held_paths(code: UserCode) -> set[str]:

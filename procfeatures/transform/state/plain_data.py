@@ -38,6 +38,26 @@ def are_alike(first: object, second: object) -> bool:
     return len(firsts) == len(seconds) and all(map(_are_alike_leaves, firsts, seconds))
 
 
+def are_alike_columns(first: pa.Array, second: pa.Array) -> bool:
+    """Whether two columns are equal apart from rounding. Floats that are all whole numbers may be ids."""
+    if len(first) != len(second) or not len(first):
+        return len(first) == len(second)
+    if isinstance(first, pa.StructArray) and isinstance(second, pa.StructArray):
+        names = [field.name for field in first.type]
+        has_same_fields = set(names) == {field.name for field in second.type}
+        return has_same_fields and all(are_alike_columns(first.field(name), second.field(name)) for name in names)
+    if isinstance(first, pa.ListArray) and isinstance(second, pa.ListArray):
+        has_same_lengths = first.value_lengths().equals(second.value_lengths())
+        return has_same_lengths and are_alike_columns(first.flatten(), second.flatten())
+    firsts = first.to_numpy(zero_copy_only=False)
+    seconds = second.to_numpy(zero_copy_only=False)
+    if not {firsts.dtype.kind, seconds.dtype.kind} <= set("biuf"):
+        return first.equals(second)
+    if _are_whole(firsts) and _are_whole(seconds):
+        return np.array_equal(firsts, seconds, equal_nan=True)
+    return np.allclose(firsts, seconds, rtol=_RELATIVE_ROUNDING, atol=_ABSOLUTE_ROUNDING, equal_nan=True)
+
+
 def are_equal_data(first: object, second: object) -> bool:
     if type(first) is not type(second) or not (is_plain(first) and is_plain(second)):
         return False
@@ -73,6 +93,10 @@ def cells_of(table: pa.Table) -> set[object]:
     checks = (pa.types.is_integer, pa.types.is_string, pa.types.is_large_string)
     columns = [column for column in table.columns if any(check(column.type) for check in checks)]
     return {cell for column in columns for cell in column.drop_null().to_pylist()}
+
+
+def _are_whole(numbers: np.ndarray) -> bool:
+    return numbers.dtype.kind != "f" or np.array_equal(numbers, numbers.round(), equal_nan=True)
 
 
 def _are_alike_leaves(first: object, second: object) -> bool:

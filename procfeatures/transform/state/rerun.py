@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +19,8 @@ Call = Callable[[pa.Table], Outputs]
 
 
 class Outcome(NamedTuple):
-    #: A hash of each output column. It is empty if the call failed.
+    #: The outputs, and a hash of each. There are none if the call failed.
+    columns: Mapping[str, pa.Array]
     digests: dict[str, str]
     #: Where the global random generators ended, if another thread may have drawn from them.
     draws: object = None
@@ -36,7 +37,7 @@ class Outcome(NamedTuple):
 
 
 #: What a trial gives if it proves nothing.
-FAILED = Outcome({})
+FAILED = Outcome({}, {})
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def outcome_of(make: Callable[[], Outputs]) -> Outcome:
     # Equal numbers may come in another dtype, as when a function loads what it has saved.
     widened = {name: array.cast(_widest(array.type), safe=False) for name, (array, _) in columns.items()}
     digests = {name: digest_table(pa.table([array], [name])) for name, array in widened.items()}
-    return Outcome(digests, None if is_main_thread() else next_draws())
+    return Outcome(widened, digests, None if is_main_thread() else next_draws())
 
 
 def _widest(kind: pa.DataType) -> pa.DataType:

@@ -29,14 +29,12 @@ _SECONDS_TO_SEARCH = 0.1
 _MOST_ENTRIES = 5000
 # A row that adds more entries has loaded a table.
 _MOST_FOR_A_ROW = 200
-# The trial hashes all that the function holds, to be sure that it has the first state.
-_MOST_SECONDS_TO_HASH = 1.0
 
 
 def can_go_back(code: UserCode, state: HeldState) -> bool:
     """Whether the function has added only a little plain data. It must not load a model or a large table again."""
     first = code.history.first_snapshots(state)
-    if code.history.has_switched() or code.seconds_to_inspect > _MOST_SECONDS_TO_HASH:
+    if code.history.has_switched() or code.is_slow_to_inspect:
         return False
     if code.history.gains.total() > _MOST_ENTRIES:
         return False

@@ -54,7 +54,7 @@ def for_each_name():
 def error_in_epoch():
     def read(processed, workers):
         with pytest.raises(ProcFeaturesError) as caught:
-            list(DataLoader(processed, batch_size=None, num_workers=workers))
+            list(DataLoader(processed, batch_size=None, num_workers=workers, collate_fn=len))
         # The traceback holds the loader. Left to the garbage collector, it would wait 5 s for each worker.
         traceback.clear_frames(caught.tb)
         return str(caught.value)

@@ -20,7 +20,7 @@ ONE_OWL = Dataset.from_dict({"name": [*["cat"] * 300, "owl", *["cat"] * 99]})
 def with_no_time_limits(monkeypatch):
     """On a busy machine, any call may be slow enough to count as a load."""
     monkeypatch.setattr("procfeatures.transform.state.first_batches._MOST_SECONDS", math.inf)
-    monkeypatch.setattr("procfeatures.transform.state.row_order._MOST_SECONDS_TO_HASH", math.inf)
+    monkeypatch.setattr("procfeatures.transform.user_code._MOST_SECONDS_TO_INSPECT", math.inf)
 
 
 def one_hot_with_no_room(classes):

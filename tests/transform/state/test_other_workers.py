@@ -1,0 +1,316 @@
+"""Workers compare their outputs, which finds numbering in any form, wherever the function keeps its classes."""
+
+import os
+import random
+import sqlite3
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+from datasets import Dataset
+from torch.utils.data import DataLoader, get_worker_info
+
+from procfeatures import map_with_processor
+
+pytestmark = pytest.mark.slow
+REFUSED = "remembers earlier batches"
+ROWS = 800
+
+
+def names_with(rare):
+    return Dataset.from_dict({"name": [rare.get(row, "cat") for row in range(ROWS)], "row": range(ROWS)})
+
+
+# Whether rows or shards are dealt out to two workers, each meets one of these names. The probe meets neither.
+TWO_RARE = names_with({271: "horse", 570: "ox"})
+MANY_CLASSES = names_with({row: f"class {row}" for row in range(ROWS)})
+
+
+def in_a_dict():
+    ids = {}
+    return lambda name: ids.setdefault(name, len(ids))
+
+
+def in_a_list_that_is_converted():
+    names = []
+
+    def number(name):
+        if name not in names:
+            names.append(name)
+        return int(np.flatnonzero(np.array(names) == name)[0])
+
+    return number
+
+
+def in_a_string():
+    held = SimpleNamespace(names="", calls=0)
+
+    def number(name):
+        held.calls += 1
+        if name not in held.names.split(","):
+            held.names += f"{name},"
+        return held.names.split(",").index(name)
+
+    return number
+
+
+def in_a_new_index():
+    held = SimpleNamespace(index=pd.Index([]))
+
+    def number(name):
+        if name not in held.index:
+            held.index = held.index.append(pd.Index([name]))
+        return held.index.get_loc(name)
+
+    return number
+
+
+def beside_a_database(value):
+    database = sqlite3.connect(":memory:", check_same_thread=False)
+    return lambda name: database.execute("select 1").fetchone() and value(name)
+
+
+DISGUISES = {
+    "an offset": lambda number: 1000 + number,
+    "a large float": lambda number: 1000.0 + number,
+    "a string": lambda number: f"class_{number}",
+    "smoothed": lambda number: np.eye(8)[number] * 0.9 + 0.1 / 8,
+    "a record": lambda number: {"tags": [2 * number + 7, 2 * number + 8]},
+}
+
+
+@pytest.mark.parametrize("way", ["lazy", "stream"])
+@pytest.mark.parametrize("encode", DISGUISES.values(), ids=DISGUISES)
+@pytest.mark.parametrize("make", [in_a_dict, in_a_list_that_is_converted, in_a_string, in_a_new_index])
+def test_two_rare_classes_do_not_get_one_number(way, encode, make, mapped, for_each_name, error_in_epoch):
+    number = make()
+    function = for_each_name(beside_a_database(lambda name: encode(number(name))))
+    assert REFUSED in error_in_epoch(mapped(way, TWO_RARE, function), workers=2)
+
+
+def test_workers_may_agree_on_their_first_classes(mapped, for_each_name, error_in_epoch):
+    source = names_with({110: "dog", 113: "dog", 130: "eel", 133: "eel", 271: "horse", 570: "ox"})
+    number = in_a_dict()
+    function = for_each_name(beside_a_database(lambda name: 1000 + number(name)))
+    assert REFUSED in error_in_epoch(mapped("lazy", source, function), workers=2)
+
+
+def test_a_worker_that_has_ended_its_shards_is_still_compared_with(for_each_name, error_in_epoch):
+    number = in_a_dict()
+    # The second worker has only one of the three shards, and ends while the first is in its second shard.
+    source = names_with({300: "horse", 790: "ox"}).to_iterable_dataset(num_shards=3)
+    function = for_each_name(beside_a_database(lambda name: 1000 + number(name)))
+    processed = map_with_processor(source, transformers.ViTImageProcessor(), function=function)
+    assert REFUSED in error_in_epoch(processed, workers=2)
+
+
+def test_a_memo_does_not_hide_the_classes(mapped, error_in_epoch):
+    number, squares = beside_a_database(in_a_dict()), {}
+
+    def function(batch, _):
+        (row,), (name,) = batch["row"], batch["name"]
+        return {"square": [squares.setdefault(row, row**2)], "x": [f"class_{number(name)}"]}
+
+    assert REFUSED in error_in_epoch(mapped("lazy", TWO_RARE, function), workers=2)
+
+
+def in_a_database():
+    database = sqlite3.connect(":memory:", check_same_thread=False)
+    database.execute("create table classes (name unique)")
+
+    def number(name):
+        database.execute("insert or ignore into classes values (?)", [name])
+        return database.execute("select rowid from classes where name = ?", [name]).fetchone()[0]
+
+    return number
+
+
+def in_a_data_frame():
+    frame = pd.DataFrame({"id": pd.Series(dtype=int)})
+
+    def number(name):
+        if name not in frame.index:
+            frame.loc[name] = len(frame)
+        return int(frame.loc[name, "id"])
+
+    return number
+
+
+def in_an_array():
+    ids = np.full(ROWS, -1)
+
+    def number(name):
+        if ids[int(name[6:])] < 0:
+            ids[int(name[6:])] = ids.max() + 1
+        return int(ids[int(name[6:])])
+
+    return number
+
+
+@pytest.mark.parametrize("way", ["lazy", "stream"])
+@pytest.mark.parametrize("make", [in_a_database, in_a_data_frame, in_an_array])
+def test_classes_may_be_kept_where_they_cannot_be_watched(way, make, mapped, for_each_name, error_in_epoch):
+    assert REFUSED in error_in_epoch(mapped(way, MANY_CLASSES, for_each_name(make())), workers=2)
+
+
+def epoch(processed):
+    return sorted(DataLoader(processed, None, num_workers=2, collate_fn=lambda row: (int(row["id"]), row["x"].item())))
+
+
+def with_a_memo(value, **others):
+    """The memo's entries are slots in a list, and so differ between the workers."""
+    slots, records = {}, []
+
+    def record(row):
+        if row not in slots:
+            slots[row] = len(records)
+            records.append(value(row))
+        return records[slots[row]]
+
+    def function(batch, _):
+        rows = batch["row"]
+        columns = {name: list(map(make, rows)) for name, make in others.items()}
+        return {"id": list(rows), "x": list(map(record, rows)), **columns}
+
+    return function
+
+
+def worker_id():
+    return 0 if get_worker_info() is None else get_worker_info().id
+
+
+OTHER_CAUSES = {
+    "the process": lambda row: os.getpid(),
+    "a coin that the worker seeds": lambda row: random.Random(f"{worker_id()} {row}").random() < 0.5,
+    "a coin that cannot be seeded": lambda row: random.SystemRandom().random() < 0.5,
+    "the global generators": lambda row: random.random() + torch.rand(()).item(),
+    "the time": lambda row: int(time.time() * 50),
+}
+
+
+@pytest.mark.parametrize("way", ["lazy", "stream"])
+@pytest.mark.parametrize("other", OTHER_CAUSES.values(), ids=OTHER_CAUSES)
+def test_outputs_may_differ_between_workers_for_other_reasons(way, other, mapped):
+    processed = mapped(way, TWO_RARE, with_a_memo(lambda row: row**2, other=other))
+    assert epoch(processed) == [(row, row**2) for row in range(ROWS)]
+
+
+def test_a_memo_of_floats_may_round_differently_in_another_worker(mapped):
+    processed = mapped("lazy", TWO_RARE, with_a_memo(lambda row: 0.3 + 1e-4 * worker_id()))
+    assert [x for _, x in epoch(processed)] == pytest.approx([0.3] * ROWS, abs=1e-3)
+
+
+def test_the_training_loop_may_change_a_few_labels_between_epochs(mapped):
+    labels = [0] * ROWS
+    processed = mapped("lazy", TWO_RARE, with_a_memo(lambda row: labels[row]))
+    for label in range(3):
+        labels[1:40] = [label] * 39
+        assert epoch(processed) == list(enumerate(labels))
+
+
+def test_workers_may_number_classes_in_a_database_that_they_share(tmp_path, mapped):
+    sqlite3.connect(tmp_path / "classes").execute("create table classes (name unique)").connection.close()
+    connections = {}
+
+    def function(batch, _):
+        if os.getpid() not in connections:
+            connections[os.getpid()] = sqlite3.connect(tmp_path / "classes", isolation_level=None, timeout=60)
+        database = connections[os.getpid()]
+        find = "select rowid from classes where name = ?"
+        if database.execute(find, batch["name"]).fetchone() is None:
+            database.execute("insert or ignore into classes values (?)", batch["name"])
+        return {"id": list(batch["row"]), "x": database.execute(find, batch["name"]).fetchone()}
+
+    found = dict(epoch(mapped("lazy", TWO_RARE, function)))
+    assert sorted({found[0], found[271], found[570]}) == [1, 2, 3]
+
+
+def test_comparing_leaves_a_worker_s_random_draws_as_they_were(mapped):
+    def draws(function):
+        processed = mapped("lazy", TWO_RARE, function)
+        torch.manual_seed(0)
+        return list(DataLoader(processed, None, num_workers=2, collate_fn=lambda row: row["draw"].item()))
+
+    plain = draws(lambda batch, _: {"draw": [random.random()]})
+    assert draws(with_a_memo(lambda row: row, draw=lambda row: random.random())) == plain
+
+
+CLASSES = """
+import sqlite3
+
+IDS, DATABASE = {}, sqlite3.connect(":memory:")
+
+def number(batch, _):
+    DATABASE.execute("select 1")
+    return {"x": [1000 + IDS.setdefault(name, len(IDS)) for name in batch["name"]]}
+
+def by_the_row_in_its_source(batch, _):
+    return {"x": [IDS.setdefault(row, len(name)) for row, name in zip(batch["row"], batch["name"])]}
+"""
+START = """
+    import os, pathlib, tempfile, classes, datasets, torch, transformers
+    from procfeatures import ProcFeaturesError, map_with_processor
+
+    def lazy(names, function):
+        source = datasets.Dataset.from_dict({"name": names, "row": range(len(names))})
+        return map_with_processor(source, transformers.Wav2Vec2FeatureExtractor(), function=function, lazy=True)
+
+    def show(rows):
+        try:
+            print(len(list(rows)), flush=True)
+        except ProcFeaturesError as error:
+            print(error, flush=True)
+"""
+
+
+@pytest.fixture
+def launch(tmp_path, environment, script):
+    """Runs a script that has its own temporary folder, and checks that it leaves no rows there."""
+
+    def run(code, *launcher):
+        (tmp_path / "classes.py").write_text(CLASSES)
+        (tmp_path / "temporary").mkdir()
+        variables = environment(TMPDIR=str(tmp_path / "temporary"), GLOO_SOCKET_IFNAME="lo")
+        command = [sys.executable, *launcher, str(script(tmp_path, START + code))]
+        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr
+        assert not list((tmp_path / "temporary").glob("procfeatures*"))
+        return done.stdout
+
+    return run
+
+
+def test_spawned_workers_that_import_the_function_are_compared(launch):
+    code = """
+    if __name__ == "__main__":
+        processed = lazy([{71: "horse", 170: "ox"}.get(row, "cat") for row in range(200)], classes.number)
+        torch.multiprocessing.set_start_method("spawn")
+        show(torch.utils.data.DataLoader(processed, None, sampler=[71, 170], num_workers=2, collate_fn=len))
+        (folder,) = pathlib.Path(tempfile.gettempdir()).glob("procfeatures*")
+        assert list(folder.iterdir()) and folder.stat().st_mode & 0o077 == 0
+    """
+    assert REFUSED in launch(code)
+
+
+def test_ranks_are_compared_if_they_have_one_source(launch):
+    code = """
+    torch.distributed.init_process_group("gloo")
+    rank = torch.distributed.get_rank()
+    processed = lazy([{71: "horse", 170: "ox"}.get(row, "cat") for row in range(200)], classes.number)
+    show(processed.shard(2, rank, contiguous=False))
+    classes.IDS.clear()
+    processed = lazy(["x" * (1 + rank)] * 200, classes.by_the_row_in_its_source)
+    torch.distributed.barrier()
+    found = [processed[row]["x"].item() for row in (range(200) if rank else reversed(range(200)))]
+    assert found == [1 + rank] * 200
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+    """
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+    assert REFUSED in launch(code, *torchrun, "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1")
