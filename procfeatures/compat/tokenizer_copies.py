@@ -27,6 +27,9 @@ T = TypeVar("T")
 # The attributes that hold the tables a tokenizer was built from. They are slow to copy and never change, so copies
 # share them.
 _TABLES = ("_vocab", "_vocab_scores", "_merges")
+_STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+#: The name of a Rust tokenizer's added tokens among `settings_of`.
+ADDED_TOKENS = "added_tokens"
 
 
 def exact_copy(value: T, processor: HFProcessor, *, share_models: bool = False) -> T:
@@ -54,6 +57,23 @@ def bare_backend(tokenizer: object) -> Tokenizer:
     bare.no_truncation()
     bare.no_padding()
     return bare
+
+
+def settings_of(part: object) -> dict[str, object]:
+    """The attributes of a processor or of one of its parts, and the steps of its Rust tokenizer.
+
+    The vocabulary and the record of its first arguments are left out, and so is what every call changes.
+    """
+    backend: Any = rust_tokenizer(part)
+    left_out = (*_TABLES, "init_kwargs", "deprecation_warnings", "cache")
+    settings = {name: value for name, value in vars(part).items() if name not in left_out}
+    if backend is None:
+        return settings
+    settings = {name: value for name, value in settings.items() if value is not backend}
+    settings |= sampling_settings(backend.model)
+    settings |= {step: getattr(backend, step) for step in _STEPS}
+    settings[ADDED_TOKENS] = sorted(map(str, backend.get_added_tokens_decoder().values()))
+    return settings
 
 
 def exact_pickle(value: object) -> bytes:
@@ -113,7 +133,7 @@ def _all_but_the_model(backend: Tokenizer) -> str:
     from tokenizers import Tokenizer, models
 
     shell = Tokenizer(models.WordLevel())
-    for step in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+    for step in _STEPS:
         setattr(shell, step, getattr(backend, step))
     if backend.padding:
         shell.enable_padding(**backend.padding)

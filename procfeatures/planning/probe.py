@@ -5,11 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice, starmap
 
 import numpy as np
-import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from procfeatures.columns.compact import could_code, to_coded
@@ -22,14 +20,13 @@ from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import drops_merges
 from procfeatures.errors import BadRowError, ProcFeaturesError, TransientError
 from procfeatures.hashing.equality import same_bits
-from procfeatures.hashing.objects import captured_by
-from procfeatures.hashing.repeats import always_gives
+from procfeatures.planning.function_state import SetUpCheck, check_ignores_earlier_batches
+from procfeatures.planning.outcomes import Batch, outcome_of
 from procfeatures.planning.plan import Plan
 from procfeatures.sources import arrow_rows, spread, tables_in
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
 from procfeatures.transform.state.other_workers import OtherWorkers
-from procfeatures.transform.user_code import REMEMBERS, TRUSTS_ITS_SET_UP
 
 # This many batches, and this many rows of each, are processed again to see whether the outputs are the same.
 _RETRIED = 8
@@ -43,9 +40,6 @@ _HELD_SECONDS = 0.1
 _WORTH_TIMING_AGAIN = 0.1  # seconds
 _SAVED_BY_CODES = 0.74  # the share of float32 pixels
 _OTHER_SEEDS = 1 << 40, (1 << 41) + 12345
-
-#: Source rows, and their indices in the source.
-Batch = tuple[pa.Table, np.ndarray]
 
 _ROWS = 16
 _FEWEST_ROWS = 4
@@ -84,7 +78,7 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
     transform = pipeline.transform
     with keep_random_state(transform.code.captured.generators):
         seeded = replace(pipeline, seed=0)
-        untouched = None if transform.row_wise else seeded.private()
+        set_up = None if transform.row_wise else SetUpCheck(seeded)
         try:
             short = _short_trials(seeded, brief)
             trials, first = _run_trials(seeded, *sample(pipeline, brief)) if short is None else short
@@ -97,9 +91,9 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
         good = [trial.batch for trial in trials if not trial.skipped][:_RETRIED]
         good = [(table[:_RETRIED], positions[:_RETRIED]) for table, positions in good]
         _check_inputs_matter(pipeline, good)
-        if first is not None and untouched is not None:
-            _check_ignores_earlier_batches(seeded, *first)
-            _check_sets_up_each_copy(seeded, untouched, trials)
+        if first is not None and set_up is not None:
+            check_ignores_earlier_batches(seeded, *first)
+            set_up.run([trial.batch for trial in trials], trials[-1].schema)
         is_random = _is_random(pipeline, good, trials)
         if isinstance(transform, FunctionCall) and not brief:
             with suppress(OSError):  # There may be no temporary folder.
@@ -294,44 +288,6 @@ def _check_inputs_matter(pipeline: Pipeline, good: list[Batch]) -> None:
         )
 
 
-def _check_ignores_earlier_batches(pipeline: Pipeline, batch: Batch, before: list[Chunk]) -> None:
-    """Refuse a function whose outputs depend on state that its guard cannot watch, such as an iterator."""
-    assert isinstance(pipeline.transform, FunctionCall)
-    outcome = partial(_outcome, pipeline, batch, before[-1].schema)
-    again = outcome()
-    if same_bits(again, _tables(before)):
-        return
-    if always_gives(outcome, again):
-        raise ProcFeaturesError(REMEMBERS)
-    # Allow a function that, say, reads the clock: its outputs differ on every call, but its state does not change.
-    held = pipeline.transform.code.function, pipeline.transform.processor.original
-    if pipeline.transform.guard.misses_a_change(outcome, lambda: captured_by(held).digest):
-        raise ProcFeaturesError(REMEMBERS)
-
-
-def _check_sets_up_each_copy(pipeline: Pipeline, untouched: Pipeline, trials: list[_Trial]) -> None:
-    """Refuse a function that has changed our copy of the processor, and would not change an `untouched` one too."""
-    transform = pipeline.transform
-    assert isinstance(transform, FunctionCall)
-    if not transform.code.effects.changes:
-        return
-    batches = [(table[:_ROWS], positions[:_ROWS]) for table, positions in (trial.batch for trial in trials[:_RETRIED])]
-    if transform.guard.has_seen_the_processor_change:
-        # A batch with several languages has the function switch again, which a single row does not.
-        table, positions = batches[0]
-        batches += [(table[at : at + 1], positions[at : at + 1]) for at in range(len(table)) if len(table) > 1]
-    elif not transform.code.history.has_switched():
-        batches = batches[:1]  # We cannot watch a Rust tokenizer, but there is no sign of a set-up.
-    for batch in batches:
-        usual = partial(_outcome, pipeline, batch, trials[-1].schema)
-        on_the_copy = partial(_outcome, untouched, batch, trials[-1].schema)
-        first = usual()
-        other = on_the_copy()
-        differs = first is not None and not same_bits(first, other)
-        if differs and always_gives(usual, first) and always_gives(on_the_copy, other):
-            raise ProcFeaturesError(TRUSTS_ITS_SET_UP)
-
-
 def _is_random(pipeline: Pipeline, good: list[Batch], trials: list[_Trial]) -> bool:
     """Whether any batch comes out differently under two seeds."""
     if drops_merges(pipeline.transform.processor.tokenizer):
@@ -340,23 +296,10 @@ def _is_random(pipeline: Pipeline, good: list[Batch], trials: list[_Trial]) -> b
         # If a processor has its own random generator, any one row shows it. A tokenizer has none.
         good = [] if pipeline.transform.vectorised else good[:1]
     for batch in good:
-        runs = [_outcome(replace(pipeline, seed=seed), batch, trials[-1].schema) for seed in _OTHER_SEEDS]
+        runs = [outcome_of(replace(pipeline, seed=seed), batch, trials[-1].schema) for seed in _OTHER_SEEDS]
         if None not in runs and not same_bits(*runs):  # A run may fail, since a function may need its whole batch.
             return True
     return False
-
-
-def _outcome(pipeline: Pipeline, batch: Batch, schema: Schema) -> list[pa.Table] | None:
-    try:
-        return _tables(pipeline.run(*batch, schema))
-    except TransientError:
-        raise
-    except ProcFeaturesError:
-        return None
-
-
-def _tables(chunks: Iterable[Chunk]) -> list[pa.Table]:
-    return [chunk.table for chunk in chunks if chunk.table]
 
 
 def sample(pipeline: Pipeline, brief: bool) -> tuple[Iterable[Batch], Iterable[Batch]]:

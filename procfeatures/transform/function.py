@@ -101,7 +101,11 @@ class FunctionCall(Portable):
 
     @cached_property
     def guard(self) -> StateGuard:
-        return StateGuard(self.code, [self._hooked_processor, *self.processor.parts.values()], self.other_workers)
+        return StateGuard(self.code, self.processor_and_parts(), self.other_workers)
+
+    def processor_and_parts(self) -> list[object]:
+        """The objects whose attributes the function may set."""
+        return [self._hooked_processor, *self.processor.parts.values()]
 
     def title(self) -> str:
         return f"function(batch, {self.processor.name})"

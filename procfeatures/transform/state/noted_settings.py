@@ -1,14 +1,14 @@
 """Finds a function that notes a setting of the processor in a variable of its own, and then trusts that note.
 
 Each run, each pass over a stream and each thread has its own copy of the processor, but they share the function's
-variables. The probe finds most such functions by their outputs. This trial is for those that a rare row or a memo
-hides.
+variables. The probe finds most such functions. This trial is for those that a rare row or a memo hides.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from procfeatures.transform.state.change_history import gains_since
 from procfeatures.transform.state.held_state import Contents, HeldState, Snapshot, Variable
 from procfeatures.transform.state.plain_data import are_equal_data
 
@@ -17,12 +17,18 @@ _CHANCES = 30
 
 
 def noted_settings(state: HeldState, changes: Mapping[int, Snapshot], own: Mapping[int, Snapshot]) -> set[Variable]:
-    """The settings among a call's `changes` whose new value it has also put in a variable of its `own` holders."""
+    """The settings among a call's `changes` that it has noted in its `own` holders, by their value or with a flag."""
     if len(own) == len(changes):
         return set()
-    notes = _new_values(state.assigned_since(own)).values()
+    assigned = state.assigned_since(own)
+    notes = _new_values(assigned).values()
     settings = _new_values(state.replaced_since({number: changes[number] for number in changes.keys() - own.keys()}))
-    return {name for name, value in settings.items() if any(are_equal_data(value, note) for note in notes)}
+    # A call that has made entries in a memo need not set anything when it is repeated.
+    if any(note is True for note in notes) and not gains_since(state, own, assigned):
+        return set(settings)
+    # Two flags are often equal by chance.
+    values = {name: value for name, value in settings.items() if not isinstance(value, (bool, type(None)))}
+    return {name for name, value in values.items() if any(are_equal_data(value, note) for note in notes)}
 
 
 def are_not_set_again(call: Callable[[], object], state: HeldState, before: Contents, settings: set[Variable]) -> bool:
@@ -44,6 +50,4 @@ def are_not_set_again(call: Callable[[], object], state: HeldState, before: Cont
 
 
 def _new_values(assigned: Mapping[Variable, tuple[object, object]]) -> dict[Variable, object]:
-    """Flags are left out, since two are often equal by chance."""
-    changed = {name: new for name, (old, new) in assigned.items() if not are_equal_data(old, new)}
-    return {name: new for name, new in changed.items() if not isinstance(new, (bool, type(None)))}
+    return {name: new for name, (old, new) in assigned.items() if not are_equal_data(old, new)}

@@ -1,5 +1,6 @@
 """A function may set something up only when it needs to, and note in a variable of its own that it has."""
 
+import itertools
 import os
 import random
 from collections import Counter
@@ -356,3 +357,91 @@ def test_a_memo_need_not_set_the_processor_for_a_row_that_it_has(way, size, most
 def test_a_memo_does_not_hide_a_switch_of_the_processor(way, bert):
     with pytest.raises(ProcFeaturesError, match="changes the processor only in some calls"):
         read(way, TEXTS, bert, with_a_memo(when_the_side_changes(), most=1000), 3)
+
+
+def by_a_flag():
+    held = SimpleNamespace(is_ready=False)
+
+    def is_first():
+        was_ready, held.is_ready = held.is_ready, True
+        return not was_ready
+
+    return is_first
+
+
+def by_a_flag_of_a_class():
+    class Flags:
+        is_ready = False
+
+    def is_first():
+        was_ready, Flags.is_ready = Flags.is_ready, True
+        return not was_ready
+
+    return is_first
+
+
+def by_a_note_in_a_set():
+    done = set()
+    return lambda: "set-up" not in done and not done.add("set-up")
+
+
+def by_a_count_of_calls():
+    calls = itertools.count()
+    return lambda: next(calls) == 0
+
+
+FOR_LATER_ROWS = {
+    "a length": lambda tokenizer: setattr(tokenizer, "model_max_length", 64),
+    "a side": lambda tokenizer: setattr(tokenizer, "truncation_side", "left"),
+    "a token": lambda tokenizer: tokenizer.add_tokens(["<rare>"]),
+    "a normalizer": lambda tokenizer: setattr(tokenizer.backend_tokenizer.normalizer, "lowercase", False),
+}
+
+
+def once(is_first, change):
+    return lambda tokenizer, _: is_first() and change(tokenizer)
+
+
+@pytest.mark.parametrize("change", FOR_LATER_ROWS.values(), ids=FOR_LATER_ROWS)
+@pytest.mark.parametrize("make", [by_a_flag, by_a_flag_of_a_class, by_a_note_in_a_set, by_a_count_of_calls])
+def test_a_set_up_is_refused_even_if_it_changes_none_of_the_probe_s_rows(way, make, change, bert):
+    with pytest.raises(ProcFeaturesError, match="changes the processor only in some calls"):
+        read(way, TEXTS, bert, tokenizing(once(make(), change)), 3)
+
+
+@pytest.mark.parametrize("change", FOR_LATER_ROWS.values(), ids=FOR_LATER_ROWS)
+def test_a_memo_does_not_hide_a_set_up(way, change, bert):
+    with pytest.raises(ProcFeaturesError, match="changes the processor only in some calls"):
+        read(way, TEXTS, bert, with_a_memo(once(by_a_flag(), change), most=1000), 3)
+
+
+@pytest.mark.parametrize("setting", ["a length", "a side", "a normalizer"])
+def test_a_set_up_may_be_made_for_each_row_that_a_memo_lacks(way, setting, bert):
+    function = with_a_memo(lambda tokenizer, _: FOR_LATER_ROWS[setting](tokenizer), most=1000)
+    assert read(way, TEXTS, bert, function, 3) == bert(list(TEXTS["text"]), **PADDED)["input_ids"]
+
+
+def test_a_memo_may_set_a_language_that_only_the_last_rows_need(bert):
+    source = Dataset.from_dict({"text": [f"row {row}" for row in range(900)], "side": ["right"] * 800 + ["left"] * 100})
+    function = with_a_memo(lambda tokenizer, side: setattr(tokenizer, "padding_side", side), most=1000)
+    expected = [bert(row["text"], padding_side=row["side"], **PADDED)["input_ids"] for row in source]
+    assert read("lazy", source, bert, function, 1) == expected
+
+
+def test_a_function_may_keep_and_set_up_the_first_processor_that_it_gets(way, bert):
+    held = SimpleNamespace(tokenizer=None)
+
+    def function(batch, tokenizer):
+        if held.tokenizer is None:
+            held.tokenizer, tokenizer.padding_side = tokenizer, "left"
+        return {"ids": held.tokenizer(batch["text"], **PADDED)["input_ids"]}
+
+    assert read(way, TEXTS, bert, function, 3) == bert(list(TEXTS["text"]), padding_side="left", **PADDED)["input_ids"]
+
+
+@pytest.mark.parametrize("way", ["lazy", "stream"])
+def test_a_set_up_that_only_a_rare_row_makes_is_refused(way, bert):
+    source = TEXTS.map(lambda _, row: {"side": "left" if row == 170 else "right"}, with_indices=True)
+    set_up = once(by_a_flag(), FOR_LATER_ROWS["a length"])
+    with pytest.raises(ProcFeaturesError, match="Row 170: The function changes the processor only in some calls"):
+        read(way, source, bert, tokenizing(lambda tokenizer, side: side == "left" and set_up(tokenizer, side)), 1)
