@@ -28,8 +28,6 @@ T = TypeVar("T")
 # share them.
 _TABLES = ("_vocab", "_vocab_scores", "_merges")
 _STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
-#: The name of a Rust tokenizer's added tokens among `settings_of`.
-ADDED_TOKENS = "added_tokens"
 
 
 def exact_copy(value: T, processor: HFProcessor, *, share_models: bool = False) -> T:
@@ -72,7 +70,7 @@ def settings_of(part: object) -> dict[str, object]:
     settings = {name: value for name, value in settings.items() if value is not backend}
     settings |= sampling_settings(backend.model)
     settings |= {step: getattr(backend, step) for step in _STEPS}
-    settings[ADDED_TOKENS] = sorted(map(str, backend.get_added_tokens_decoder().values()))
+    settings["added_tokens"] = sorted(map(str, backend.get_added_tokens_decoder().values()))
     return settings
 
 

@@ -48,6 +48,8 @@ class Captured:
     generators: list[RandomGenerator] = field(default_factory=list)
     #: The strings that it holds. Any of them may be a path.
     strings: set[str] = field(default_factory=set)
+    #: The names of the global variables and attributes that its code uses.
+    names: set[str] = field(default_factory=set)
     #: The `functools.lru_cache` functions that it calls. `digest` leaves out their cached results.
     memoized: list[Any] = field(default_factory=list)
     #: Why some value could not be hashed, or None if all could.
@@ -67,7 +69,7 @@ def captured_by(function: object) -> Captured:
     hasher = _Hasher()
     hasher.feed(function)
     found = hasher.found
-    if hasher.reads_environment:
+    if not found.names.isdisjoint({"environ", "getenv"}):
         variables = {name: os.environ[name] for name in sorted(found.strings & os.environ.keys())}
         hasher.feed(variables)  # Their values may be paths too.
     found.digest = hasher.hash.hexdigest()
@@ -117,7 +119,6 @@ class _Hasher:
     def __init__(self, members: dict[int, tuple[str, object]] | None = None) -> None:
         self.hash = xxhash.xxh3_128()
         self.found = Captured()
-        self.reads_environment = False
         # The members of a set have no order, so each is hashed by itself.
         self._members = {} if members is None else members
         self._seen: dict[int, tuple[int, object]] = {}  # Keeping the objects alive stops their ids from being reused.
@@ -166,7 +167,7 @@ class _Hasher:
             if hasattr(type(value), "cache_clear"):
                 self.found.memoized.append(value)
             if isinstance(value, types.CodeType):
-                self.reads_environment |= not {"environ", "getenv"}.isdisjoint(value.co_names)
+                self.found.names.update(value.co_names)
             for part in _parts(value):
                 self.feed(part)
 

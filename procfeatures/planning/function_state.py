@@ -1,29 +1,35 @@
 """The probe's checks of a function: that it ignores earlier batches, and sets up each copy of the processor."""
 
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
+from types import FrameType
 
 import numpy as np
 from datasets import IterableDataset
 
 from procfeatures.columns.schema import Schema
-from procfeatures.compat.tokenizer_copies import ADDED_TOKENS, settings_of
+from procfeatures.compat.tokenizer_copies import settings_of
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.equality import same_bits
-from procfeatures.hashing.objects import captured_by
+from procfeatures.hashing.objects import captured_by, digest
 from procfeatures.hashing.repeats import always_gives, repeats
 from procfeatures.planning.outcomes import Batch, outcome_of, tables_of
 from procfeatures.sources import arrow_rows, spread, tables_in
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.pipeline import Chunk, Pipeline
-from procfeatures.transform.state.held_state import reachable
 from procfeatures.transform.user_code import REMEMBERS, TRUSTS_ITS_SET_UP
 
 # The outputs of two copies of the processor are compared for this many batches, and this many rows of each.
 _BATCHES = 8
 _ROWS = 16
 _FURTHER_ROWS = 100
+_PROCESSING_METHODS = frozenset({"__call__", "encode", "tokenize", "apply_chat_template", "preprocess"})
+# A refused function has set its flag, and would pass a second probe with no set-up at all. So its message is kept, by
+# the hashes of the function as it is then and of the processor's settings.
+_REFUSED: dict[tuple[str, str], str] = {}
 
 #: A part of the processor, by its number, and the name of one of its settings.
 _Setting = tuple[int, str]
@@ -54,32 +60,41 @@ class SetUpCheck:
         self._used = pipeline
         self._untouched = pipeline.private()
         self._first_settings = _settings(pipeline)
+        function = _function_call(pipeline).code.captured.digest
+        if _REFUSED and (message := _REFUSED.get((function, digest(self._first_settings)))):
+            raise ProcFeaturesError(message)
 
     def run(self, batches: Sequence[Batch], schema: Schema) -> None:
         """`batches` are those that the probe has processed."""
-        changed = self._settings_to_make_again()
-        first = _settings(self._untouched) if changed else {}
-        if self._gives_other_rows(batches, schema) or self._leaves_any(changed, first, batches, schema):
-            raise ProcFeaturesError(TRUSTS_ITS_SET_UP)
-
-    def _settings_to_make_again(self) -> set[_Setting]:
-        call = _function_call(self._used)
         changed = _changed(self._first_settings, _settings(self._used))
-        # A memo need not set the processor for the rows that it has.
-        if call.code.history.may_be_only_memos():
-            changed = {(part, name) for part, name in changed if name == ADDED_TOKENS}
-        return set() if not changed or _keeps_the_processor(call) else changed
+        first = _settings(self._untouched) if changed else {}
+        if self._gives_other_rows(batches, schema) or self._relies_on_any(changed, first, batches, schema):
+            names = ", ".join(sorted({name.lstrip("_") for _, name in changed}))
+            message = f"{TRUSTS_ITS_SET_UP} It has changed: {names}." if names else TRUSTS_ITS_SET_UP
+            function = _function_call(self._used).code.function
+            _REFUSED[captured_by(function).digest, digest(self._first_settings)] = message
+            raise ProcFeaturesError(message)
 
-    def _leaves_any(
+    def _relies_on_any(
         self, settings: set[_Setting], first: dict[_Setting, str], batches: Sequence[Batch], schema: Schema
     ) -> bool:
-        """Whether one of the settings keeps its `first` value in the other copy. It may matter only to later rows."""
+        """Whether the function calls a part of the other copy in which one of these settings keeps its `first` value.
+
+        The outputs need not show that, since a maximum length or an added token may matter only to later rows.
+        """
         further = (batch for _, batch in zip(repeats(), _further_batches(self._used), strict=False))
         waiting = chain(batches, further)
+        called: set[int] = set()
+        history = _function_call(self._used).code.history
+        gains = history.gains.copy()
         while settings and (batch := next(waiting, None)):
-            outcome_of(self._untouched, batch, schema)
+            with _noting_calls(_function_call(self._untouched).processor_and_parts(), called):
+                outcome_of(self._untouched, batch, schema)
             settings = settings - _changed(first, _settings(self._untouched))
-        return bool(settings)
+        # A memo need not set the processor for the rows that it has, and its new rows may all suit the first settings.
+        has_only_memos = bool(gains) and all(history.gains[holder] > count for holder, count in gains.items())
+        is_excused = has_only_memos and not history.has_switched()
+        return not is_excused and any(part in called for part, _ in settings)
 
     def _gives_other_rows(self, probed: Sequence[Batch], schema: Schema) -> bool:
         """This finds a setting that is switched only when the function's own note differs from the row."""
@@ -104,10 +119,24 @@ class SetUpCheck:
         return False
 
 
-def _keeps_the_processor(call: FunctionCall) -> bool:
-    """A function that has kept the first copy that it got may use only that one."""
-    parts = set(map(id, call.processor_and_parts()))
-    return not parts.isdisjoint(map(id, reachable([call.code.function])))
+@contextmanager
+def _noting_calls(parts: Sequence[object], called: set[int]) -> Iterator[None]:
+    """Add to `called` the number of each part that processes something. We see none while a profiler runs."""
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_code.co_name in _PROCESSING_METHODS:
+            # A part's hooked stand-in shares its attributes.
+            attributes = getattr(frame.f_locals.get("self"), "__dict__", None)
+            called.update(number for number, part in enumerate(parts) if vars(part) is attributes)
+
+    if sys.getprofile() is not None:
+        yield
+        return
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def _settings(pipeline: Pipeline) -> dict[_Setting, str]:
@@ -124,7 +153,7 @@ def _settings(pipeline: Pipeline) -> dict[_Setting, str]:
 
 
 def _changed(first: dict[_Setting, str], present: dict[_Setting, str]) -> set[_Setting]:
-    return {setting for setting, digest in first.items() if present.get(setting) != digest}
+    return {setting for setting, value in first.items() if present.get(setting) != value}
 
 
 def _further_batches(pipeline: Pipeline) -> Iterator[Batch]:

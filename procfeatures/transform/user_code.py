@@ -22,10 +22,17 @@ from procfeatures.transform.state.first_batches import FirstBatches
 from procfeatures.transform.state.held_tables import HeldTables
 from procfeatures.transform.state.turns import Turns
 
+_DO_IT_FIRST = (
+    "Batches are probed, resumed and spread over workers in any order, so the result would be wrong. Do that part, "
+    "such as numbering rows or classes or removing duplicates, with Dataset.map, filter or a cast to ClassLabel first."
+)
 REMEMBERS = (
-    "The function remembers earlier batches: given the same rows in another order, it returned something else. Batches "
-    "are probed, resumed and spread over workers in any order, so the result would be wrong. Do that part, such as "
-    "numbering rows or classes or removing duplicates, with Dataset.map, filter or a cast to ClassLabel first."
+    "The function remembers earlier batches: given the same rows in another order, it returned something else. "
+    + _DO_IT_FIRST
+)
+WORKERS_DISAGREE = (
+    "The function remembers earlier batches: given the same rows and seed, two workers returned different values of "
+    "{!r}. " + _DO_IT_FIRST
 )
 
 TRUSTS_ITS_SET_UP = (

@@ -8,13 +8,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
-from itertools import chain
 
 from procfeatures.transform.state.held_state import Contents, HeldState, Snapshot, Variable
 from procfeatures.transform.state.plain_data import are_equal_data, has_risen, length_gained
-
-# A container with more entries is no record of what has been set up, such as `done.add("padding")`.
-_MOST_NOTES = 4
 
 #: A variable, under the identity of its holder, which is the same for every `HeldState`.
 Name = tuple[Hashable, object]
@@ -38,7 +34,6 @@ class ChangeHistory:
         #: The strings that were empty and now have one value, as both a language code and a list of names do at first.
         self._first_words: set[Name] = set()
         self._switches: set[Name] = set()
-        self._has_named_key = False
 
     def note(self, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
         """Record what a call has changed in the function's own holders. Return whether it has added anything."""
@@ -52,9 +47,6 @@ class ChangeHistory:
                 self._note_variable(_name_of(state, variable), old, new)
             elif not (has_risen(old, new) or length_gained(old, new) or are_equal_data(old, new)):
                 self._with_losses.add(state.identity(variable[0]))
-        small = {number: before for number, before in changes.items() if state.size(number) <= _MOST_NOTES}
-        keys = chain.from_iterable(state.added_keys(small).values())
-        self._has_named_key |= any(isinstance(key, str) and key in self._constants for key in keys)
         gains = gains_since(state, changes, assigned)
         self.gains.update(gains)
         return bool(gains)
@@ -66,10 +58,6 @@ class ChangeHistory:
 
     def has_switched(self) -> bool:
         return bool(self._switches or self._first_words)
-
-    def may_be_only_memos(self) -> bool:
-        """Whether calls have added entries, but have set no flag and added no key that the function's code names."""
-        return bool(self.gains) and not (self.has_switched() or self._has_named_key)
 
     def keeps_simple_accounts(self) -> bool:
         """False if a container has lost entries, or a number that has only risen counts neither calls nor entries."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -24,12 +24,13 @@ from procfeatures.transform.state.earlier_entries import earlier_entries_reach_o
 from procfeatures.transform.state.held_state import HeldState, Places, Snapshot, Variable
 from procfeatures.transform.state.noted_settings import are_not_set_again, noted_settings
 from procfeatures.transform.state.other_workers import OtherWorkers
+from procfeatures.transform.state.possible_indexes import entries_gained, may_be_an_index
 from procfeatures.transform.state.posts import Spans
 from procfeatures.transform.state.repeat import Repeat
 from procfeatures.transform.state.rerun import Call, Rerun
 from procfeatures.transform.state.row_order import can_go_back
 from procfeatures.transform.state.trials import changes_reach_outputs, first_batches_reach_outputs
-from procfeatures.transform.user_code import REMEMBERS, TRUSTS_ITS_SET_UP, UserCode
+from procfeatures.transform.user_code import REMEMBERS, TRUSTS_ITS_SET_UP, WORKERS_DISAGREE, UserCode
 
 # Passing a check takes up to ten batches. A counter changes on every call, so most changes must go unchecked.
 _CHECKED_CHANGES = frozenset({1, 100, 10_000, 1_000_000})
@@ -37,9 +38,6 @@ _CHECKED_CHANGES = frozenset({1, 100, 10_000, 1_000_000})
 _MOST_KINDS = 4
 # Later changes of one kind say nothing new about what a variable is for, and are too many to look into.
 _NOTED_CHANGES = 32
-
-#: For each holder that a call has changed: the places under which that change is counted.
-_Kinds = dict[int, Places]
 
 
 class Remembers(ProcFeaturesError):
@@ -69,6 +67,8 @@ class StateGuard:
         self._own: set[Hashable] | None = None
         #: For each holder: how often each set of its places has changed.
         self._counts: dict[int, Counter[Places]] = {}
+        #: The lists that grow again when a batch is repeated.
+        self._logs: set[int] = set()
         self._previous: pa.Table | None = None
         self._refusal: str | None = None
         self.has_seen_the_processor_change = False
@@ -80,11 +80,6 @@ class StateGuard:
         is free to set the state up, since they process that batch again when they end. Ranks may each begin with
         another batch, so the order of its rows must not matter to them.
         """
-        others = self._other_workers
-        if others is not None and (place is not None or not others.may_exist()):
-            others = None
-        if others is not None:
-            self._catch_up(call, others.batches_to_catch_up())
         with self._code.turns().shared():
             state = self._watch() if self._state is None else self._state
             # What changes between calls, such as a size that the training loop raises, is not this batch's doing.
@@ -98,19 +93,25 @@ class StateGuard:
                 raise
             seconds = time.monotonic() - started
             changes = self._changes(state, place)
-        kinds = self._count(state, changes)
-        spans = {} if others is None else others.due(self._amounts(state, changes, kinds), seconds)
-        due = self._record(call, table, state, changes, kinds, seconds)
+        others = self._other_workers if place is None else None
+        if others is not None and not others.are_compared():
+            others = None
+        gained = {} if others is None else entries_gained(state, self._own_among(state, changes))
+        indexes = {number for number in gained if may_be_an_index(state, number, changes[number])}
+        due = self._record(call, table, state, changes, seconds)
         if place is not None and self._state is None:
             due = _Due(due.first_batches if world_size() > 1 else [])
         elif self._code.added_entries.is_due(state, changes, len(table)):
             due = due._replace(may_have_hit=True)
-        if (any(due) or spans) and self._refusal is None and _may_check():
+        if any(due) and self._refusal is None and _may_check():
             rerun = Rerun(call, self._code, table)
-            remembers = any(due) and self._fails_a_check(rerun, outputs, state, changes, due)
-            if others is not None and spans and not remembers:
-                remembers = self._disagrees(others, rerun, state, spans)
-            self._refusal = REMEMBERS if remembers else None
+            self._refusal = REMEMBERS if self._fails_a_check(rerun, outputs, state, changes, due) else None
+        if (
+            others is not None
+            and self._refusal is None
+            and (spans := others.count_a_call(gained, indexes - self._logs))
+        ):
+            self._compare(others, Rerun(call, self._code, table), state, spans)
         if self._refusal is not None:
             raise Remembers(self._refusal)
         if self._state is None:
@@ -118,6 +119,7 @@ class StateGuard:
             self._state = self._watch() if changes else state
             self._own = None
             self._counts.clear()
+            self._logs.clear()
         self._previous = table
         return outputs
 
@@ -146,24 +148,12 @@ class StateGuard:
             self._code.effects.add_changes(changes, *place)
         return changes
 
-    def _catch_up(self, call: Call, batches: list[pa.Table]) -> None:
-        for table in batches:
-            # After a refusal, the worker's own batch is refused too.
-            with suppress(Exception), keep_random_state(self._code.captured.generators):
-                self.run(call, table, None)
-
     def _record(
-        self,
-        call: Call,
-        table: pa.Table,
-        state: HeldState,
-        changes: Mapping[int, Snapshot],
-        kinds: _Kinds,
-        seconds: float,
+        self, call: Call, table: pa.Table, state: HeldState, changes: Mapping[int, Snapshot], seconds: float
     ) -> _Due:
         """Record the changes of a call, and return the reasons to try its batch."""
         self._code.added_entries.note(state, changes, len(table))
-        counts = [self._counts[number][places] for number, places in kinds.items()]
+        counts = self._count(state, changes)
         has_new_change = not _CHECKED_CHANGES.isdisjoint(counts)
         batches = []
         if has_new_change or any(count <= _NOTED_CHANGES for count in counts):
@@ -189,20 +179,16 @@ class StateGuard:
             self._own = set(map(held.identity, range(len(held.holders))))
         return {number: before for number, before in changes.items() if state.identity(number) in self._own}
 
-    def _amounts(self, state: HeldState, changes: Mapping[int, Snapshot], kinds: _Kinds) -> dict[str, int]:
-        """The changes to the function's own holders, under names that all workers use. Each new entry counts as one."""
-        own = self._own_among(state, changes)
-        return {f"{number} {kinds[number]}": max(1, state.size(number) - size) for number, (size, _) in own.items()}
-
-    def _disagrees(self, others: OtherWorkers, rerun: Rerun, state: HeldState, spans: Spans) -> bool:
+    def _compare(self, others: OtherWorkers, rerun: Rerun, state: HeldState, spans: Spans) -> None:
         with self._code.turns().alone(), keep_random_state(self._code.captured.generators):
-            disagree = others.disagree(rerun, spans)
+            column = others.differing_column(rerun, spans)
             # The other workers' batches have left their entries here too.
             changes = state.changes()
             self._code.added_entries.note(state, changes, len(rerun.table))
-            self._note(state, changes)
-            others.count(self._amounts(state, changes, self._kinds(state, changes)))
-        return disagree
+            own, _ = self._note(state, changes)
+            others.count(entries_gained(state, own))
+        if column is not None:
+            self._refusal = WORKERS_DISAGREE.format(column)
 
     def _trusts_a_note(
         self, call: Callable[[], object], state: HeldState, changes: Mapping[int, Snapshot], own: Mapping[int, Snapshot]
@@ -229,6 +215,7 @@ class StateGuard:
                 return False
             repeat = Repeat(rerun, outputs, state, changes)
             self._code.history.note_counters(state, repeat.moving)
+            self._logs |= repeat.logs
             remembers = due.has_new_change and changes_reach_outputs(repeat, previous)
             # The next trials make many entries again, after which we must tell each counter from a switch.
             is_safe = self._code.history.keeps_simple_accounts()
@@ -240,19 +227,17 @@ class StateGuard:
             entries.note(state, state.changes(), len(rerun.table))
         return remembers
 
-    def _count(self, state: HeldState, changes: Mapping[int, Snapshot]) -> _Kinds:
-        kinds = self._kinds(state, changes)
-        for number, places in kinds.items():
-            self._counts[number][places] += 1
-        return kinds
-
-    def _kinds(self, state: HeldState, changes: Mapping[int, Snapshot]) -> _Kinds:
-        kinds = {}
+    def _count(self, state: HeldState, changes: Mapping[int, Snapshot]) -> list[int]:
+        """For each holder that has changed: how often it has changed in this way."""
+        found = []
         for number, before in changes.items():
             counts = self._counts.setdefault(number, Counter())
             places = state.replaced_places(number, before)
-            kinds[number] = places if places in counts or len(counts) < _MOST_KINDS else ()
-        return kinds
+            if places not in counts and len(counts) >= _MOST_KINDS:
+                places = ()
+            counts[places] += 1
+            found.append(counts[places])
+        return found
 
 
 def _may_check() -> bool:

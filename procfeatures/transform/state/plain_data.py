@@ -38,24 +38,23 @@ def are_alike(first: object, second: object) -> bool:
     return len(firsts) == len(seconds) and all(map(_are_alike_leaves, firsts, seconds))
 
 
-def are_alike_columns(first: pa.Array, second: pa.Array) -> bool:
-    """Whether two columns are equal apart from rounding. Floats that are all whole numbers may be ids."""
+def have_other_values(first: pa.Array, second: pa.Array) -> bool:
+    """Whether two columns have one shape, and differ by more than rounding. Floats that are all whole may be ids."""
     if len(first) != len(second) or not len(first):
-        return len(first) == len(second)
+        return False
     if isinstance(first, pa.StructArray) and isinstance(second, pa.StructArray):
-        names = [field.name for field in first.type]
-        has_same_fields = set(names) == {field.name for field in second.type}
-        return has_same_fields and all(are_alike_columns(first.field(name), second.field(name)) for name in names)
+        names = {field.name for field in first.type} & {field.name for field in second.type}
+        return any(have_other_values(first.field(name), second.field(name)) for name in names)
     if isinstance(first, pa.ListArray) and isinstance(second, pa.ListArray):
         has_same_lengths = first.value_lengths().equals(second.value_lengths())
-        return has_same_lengths and are_alike_columns(first.flatten(), second.flatten())
+        return has_same_lengths and have_other_values(first.flatten(), second.flatten())
     firsts = first.to_numpy(zero_copy_only=False)
     seconds = second.to_numpy(zero_copy_only=False)
     if not {firsts.dtype.kind, seconds.dtype.kind} <= set("biuf"):
-        return first.equals(second)
+        return not first.equals(second)
     if _are_whole(firsts) and _are_whole(seconds):
-        return np.array_equal(firsts, seconds, equal_nan=True)
-    return np.allclose(firsts, seconds, rtol=_RELATIVE_ROUNDING, atol=_ABSOLUTE_ROUNDING, equal_nan=True)
+        return not np.array_equal(firsts, seconds, equal_nan=True)
+    return not np.allclose(firsts, seconds, rtol=_RELATIVE_ROUNDING, atol=_ABSOLUTE_ROUNDING, equal_nan=True)
 
 
 def are_equal_data(first: object, second: object) -> bool:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import json
+import multiprocessing
 import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import BinaryIO
 
 import psutil
 import pyarrow as pa
@@ -23,26 +23,35 @@ from filelock import FileLock
 _PREFIX = "procfeatures-batches-"
 _LOCK = ".lock"
 
-#: For each kind of change to a function's state: how many there had been before a batch, and after it.
+#: For some of a function's collections: how many entries each had gained before a batch, and after it.
 Spans = Mapping[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Post:
-    """Its file has the fields below as one line of JSON, and then the rows and their outputs as Arrow streams."""
+    """Its file has the fields after `path` as one line of JSON, and then the rows and the outputs as Arrow streams."""
 
     path: Path
+    topic: str
     spans: Spans
-    #: For each output column: its hashes for the probe's rows, in the worker that posted it.
-    controls: Mapping[str, list[str]]
+    process: int
+    #: See `_loader_pass`.
+    loader_pass: list[int] | None
+
+    def is_current(self) -> bool:
+        """One from an earlier epoch is not, since the training loop may have changed what the function reads."""
+        own = _loader_pass()
+        if own is not None and self.loader_pass is not None and own[0] == self.loader_pass[0]:
+            return own == self.loader_pass
+        return psutil.pid_exists(self.process)
 
     def lock(self) -> FileLock:
         return FileLock(self.path.with_suffix(_LOCK))
 
-    def rows_and_outputs(self) -> list[pa.Table]:
+    def rows_and_outputs(self) -> tuple[pa.Table, pa.Table]:
         with self.path.open("rb") as file:
             file.readline()
-            return read_tables(file, 2)
+            return pa.ipc.open_stream(file).read_all(), pa.ipc.open_stream(file).read_all()
 
 
 class Board:
@@ -53,61 +62,67 @@ class Board:
 
     def __init__(self, topic: str) -> None:
         self._topic = topic
-        self._folder = _folder_of(os.getpid())
+        self._folder = _folder_for(os.getpid())
 
-    def post(self, spans: Spans, controls: Mapping[str, list[str]], rows: pa.Table, outputs: pa.Table) -> int:
+    def post(self, spans: Spans, rows: pa.Table, outputs: pa.Table) -> int:
         """Return the size of the post."""
+        if not _is_owner_alive(self._folder):  # Nobody would remove it.
+            return 0
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        fields = {"topic": self._topic, "spans": spans, "process": os.getpid(), "loader_pass": _loader_pass()}
         draft = self._folder / uuid.uuid4().hex
-        try:
-            with draft.open("wb") as file:
-                file.write(json.dumps({"spans": spans, "controls": controls}).encode() + b"\n")
-                write_tables(file, [rows, outputs])
-                size = file.tell()
-            draft.rename(self._folder / f"{self._topic}.{os.getpid()}.{_loader_pass()}.{draft.name}.post")
-        finally:
-            draft.unlink(missing_ok=True)
+        with draft.open("wb") as file:
+            file.write(json.dumps(fields).encode() + b"\n")
+            for table in (rows, outputs):
+                with pa.ipc.new_stream(file, table.schema) as writer:
+                    writer.write_table(table)
+            size = file.tell()
+        draft.rename(draft.with_suffix(".post"))
         return size
 
-    def posts_of_others(self) -> Iterator[Post]:
-        """Those of earlier epochs are removed, since the training loop may have changed what the function reads."""
+    def posts_of_others(self) -> list[Post]:
+        """The current ones. Those that nobody needs any more are removed."""
+        posts = []
         for path in self._paths():
-            topic, process, loader_pass, *_ = path.name.split(".")
             with suppress(FileNotFoundError):
-                if loader_pass != _loader_pass() and not psutil.pid_exists(int(process)):
-                    if path.parent == self._folder:
-                        path.unlink()
-                        path.with_suffix(_LOCK).unlink()
-                elif topic == self._topic and int(process) != os.getpid():
-                    with path.open("rb") as file:
-                        yield Post(path, **json.loads(file.readline()))
+                with path.open("rb") as file:
+                    post = Post(path, **json.loads(file.readline()))
+                if post.is_current():
+                    posts.append(post)
+                elif path.parent == self._folder and not psutil.pid_exists(post.process):
+                    path.unlink()
+                    path.with_suffix(_LOCK).unlink()
+        return [post for post in posts if post.topic == self._topic and post.process != os.getpid()]
 
     def _paths(self) -> Iterator[Path]:
-        user = self._folder.stat().st_uid
-        for folder in self._folder.parent.glob(f"{_PREFIX}*"):
+        """The posts in all of the user's folders. A folder that a killed job has left is removed."""
+        for folder in self._folder.parent.glob(f"{_PREFIX}[0-9]*-*"):
             with suppress(FileNotFoundError):
-                if folder.lstat().st_uid == user:
+                if hasattr(os, "getuid") and folder.lstat().st_uid != os.getuid():
+                    continue
+                if _is_owner_alive(folder):
                     yield from sorted(folder.glob("*.post"))
-
-
-def write_tables(file: BinaryIO, tables: Iterable[pa.Table]) -> None:
-    for table in tables:
-        with pa.ipc.new_stream(file, table.schema) as writer:
-            writer.write_table(table)
-
-
-def read_tables(file: BinaryIO, count: int) -> list[pa.Table]:
-    return [pa.ipc.open_stream(file).read_all() for _ in range(count)]
+                else:
+                    shutil.rmtree(folder, ignore_errors=True)
 
 
 @cache
-def _folder_of(process: int) -> Path:
-    folder = tempfile.mkdtemp(prefix=_PREFIX)
+def _folder_for(owner: int) -> Path:
+    """Most functions never need it, so it is made for the first post."""
+    folder = Path(tempfile.gettempdir(), f"{_PREFIX}{owner}-{uuid.uuid4().hex}")
     # Unlike `atexit`, this also runs in a rank that `multiprocessing` has forked, and never in the rank's own workers.
     Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
-    return Path(folder)
+    return folder
 
 
-def _loader_pass() -> str:
-    """A name that the workers of one pass over a `DataLoader` share. One of them may end long before the others."""
+def _is_owner_alive(folder: Path) -> bool:
+    return psutil.pid_exists(int(folder.name.removeprefix(_PREFIX).partition("-")[0]))
+
+
+def _loader_pass() -> list[int] | None:
+    """For a `DataLoader`'s worker: its parent, and a number that only the workers which started with it share."""
     worker = torch.utils.data.get_worker_info()
-    return str(os.getpid()) if worker is None else f"{os.getppid()}-{worker.seed - worker.id}"
+    if worker is None:
+        return None
+    # `multiprocessing` numbers a parent's children as it makes them. The workers' seeds may be the same in each epoch.
+    return [os.getppid(), multiprocessing.current_process()._identity[-1] - worker.id]

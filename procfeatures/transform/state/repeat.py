@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 
 from procfeatures.hashing.opened_files import Opened, files_opened
@@ -32,3 +33,5 @@ class Repeat:
             self.usual = rerun()
         #: The holders that every call changes, as they were before the repeat.
         self.moving = {at: after[at] for at, now in state.contents(after).items() if not are_same(after[at], now)}
+        #: Those of them that are lists.
+        self.logs = {at for at in self.moving if isinstance(state.holders[at], (list, deque))}

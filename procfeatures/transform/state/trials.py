@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -57,8 +56,7 @@ def changes_reach_outputs(repeat: Repeat, previous: pa.Table | None) -> bool:
 def first_batches_reach_outputs(repeat: Repeat, batches: Sequence[pa.Table]) -> bool:
     """Whether the order of the rows matters in the first batches that have added to the state."""
     state = repeat.state
-    logs = {state.identity(number) for number in repeat.moving if isinstance(state.holders[number], (list, deque))}
-    if repeat.rerun.code.history.gains.keys() <= logs:
+    if repeat.rerun.code.history.gains.keys() <= set(map(state.identity, repeat.logs)):
         return False
     repeat.rerun.code.tables.forget_the_changed()
     memory = own_memory(repeat)

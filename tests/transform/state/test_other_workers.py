@@ -5,7 +5,10 @@ import random
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import time
+from collections import Counter, defaultdict
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -60,6 +63,22 @@ def in_a_string():
     return number
 
 
+def in_id2label():
+    id2label = {}
+
+    def number(name):
+        if name not in id2label.values():
+            id2label[len(id2label)] = name
+        return list(id2label.values()).index(name)
+
+    return number
+
+
+def in_a_dict_of_tags():
+    tags = {}
+    return lambda name: int(tags.setdefault(name, f"<class_{len(tags)}>")[7:-1])
+
+
 def in_a_new_index():
     held = SimpleNamespace(index=pd.Index([]))
 
@@ -85,13 +104,18 @@ DISGUISES = {
 }
 
 
+KEEPERS = [in_a_dict, in_a_list_that_is_converted, in_a_string, in_id2label, in_a_dict_of_tags, in_a_new_index]
+
+
 @pytest.mark.parametrize("way", ["lazy", "stream"])
-@pytest.mark.parametrize("encode", DISGUISES.values(), ids=DISGUISES)
-@pytest.mark.parametrize("make", [in_a_dict, in_a_list_that_is_converted, in_a_string, in_a_new_index])
+@pytest.mark.parametrize(
+    ("make", "encode"),
+    [*((make, DISGUISES["an offset"]) for make in KEEPERS[1:]), *((in_a_dict, each) for each in DISGUISES.values())],
+)
 def test_two_rare_classes_do_not_get_one_number(way, encode, make, mapped, for_each_name, error_in_epoch):
     number = make()
     function = for_each_name(beside_a_database(lambda name: encode(number(name))))
-    assert REFUSED in error_in_epoch(mapped(way, TWO_RARE, function), workers=2)
+    assert "two workers returned different values of 'x'" in error_in_epoch(mapped(way, TWO_RARE, function), workers=2)
 
 
 def test_workers_may_agree_on_their_first_classes(mapped, for_each_name, error_in_epoch):
@@ -108,6 +132,26 @@ def test_a_worker_that_has_ended_its_shards_is_still_compared_with(for_each_name
     function = for_each_name(beside_a_database(lambda name: 1000 + number(name)))
     processed = map_with_processor(source, transformers.ViTImageProcessor(), function=function)
     assert REFUSED in error_in_epoch(processed, workers=2)
+
+
+def test_each_task_may_have_its_own_dict_of_classes(mapped, for_each_name, error_in_epoch):
+    tasks = defaultdict(dict)
+
+    def number(name):
+        ids = tasks["pets" if name == "cat" else "farm"]
+        return 1000 + ids.setdefault(name, len(ids))
+
+    assert REFUSED in error_in_epoch(mapped("lazy", TWO_RARE, for_each_name(number)), workers=2)
+
+
+def test_a_function_that_opens_a_log_for_each_worker_is_compared(tmp_path, mapped, for_each_name, error_in_epoch):
+    number = in_a_dict()
+
+    def label(name):
+        (tmp_path / str(get_worker_info() and get_worker_info().id)).write_text(name)
+        return 1000 + number(name)
+
+    assert REFUSED in error_in_epoch(mapped("lazy", TWO_RARE, for_each_name(label)), workers=2)
 
 
 def test_a_memo_does_not_hide_the_classes(mapped, error_in_epoch):
@@ -181,13 +225,9 @@ def with_a_memo(value, **others):
     return function
 
 
-def worker_id():
-    return 0 if get_worker_info() is None else get_worker_info().id
-
-
 OTHER_CAUSES = {
     "the process": lambda row: os.getpid(),
-    "a coin that the worker seeds": lambda row: random.Random(f"{worker_id()} {row}").random() < 0.5,
+    "a coin that the worker seeds": lambda row: random.Random(f"{get_worker_info()} {row}").random() < 0.5,
     "a coin that cannot be seeded": lambda row: random.SystemRandom().random() < 0.5,
     "the global generators": lambda row: random.random() + torch.rand(()).item(),
     "the time": lambda row: int(time.time() * 50),
@@ -202,16 +242,54 @@ def test_outputs_may_differ_between_workers_for_other_reasons(way, other, mapped
 
 
 def test_a_memo_of_floats_may_round_differently_in_another_worker(mapped):
-    processed = mapped("lazy", TWO_RARE, with_a_memo(lambda row: 0.3 + 1e-4 * worker_id()))
-    assert [x for _, x in epoch(processed)] == pytest.approx([0.3] * ROWS, abs=1e-3)
+    processed = mapped("lazy", TWO_RARE, with_a_memo(lambda row: row + 0.3 + 1e-4 * (os.getpid() % 7)))
+    assert [x for _, x in epoch(processed)] == pytest.approx([row + 0.3 for row in range(ROWS)], abs=1e-3)
 
 
-def test_the_training_loop_may_change_a_few_labels_between_epochs(mapped):
-    labels = [0] * ROWS
+@pytest.mark.parametrize("has_an_unfinished_pass", [False, True])
+def test_the_training_loop_may_change_labels_between_epochs(has_an_unfinished_pass, mapped):
+    labels = list(range(ROWS))
     processed = mapped("lazy", TWO_RARE, with_a_memo(lambda row: labels[row]))
-    for label in range(3):
-        labels[1:40] = [label] * 39
+    if has_an_unfinished_pass:
+        unfinished = iter(DataLoader(processed, None, num_workers=2, collate_fn=len))
+        next(unfinished)
+    for _ in range(3):
+        labels[1:40] = [label + 1 for label in labels[1:40]]
+        torch.manual_seed(0)  # The workers of all epochs then have the same seeds.
         assert epoch(processed) == list(enumerate(labels))
+
+
+def test_a_length_may_be_raised_while_the_workers_run(mapped):
+    length, seen = torch.ones((), dtype=int).share_memory_(), set()
+
+    def function(batch, _):
+        seen.update(batch["name"])
+        return {"x": [[len(name)] * int(length) for name in batch["name"]]}
+
+    lengths = []
+    for shape in DataLoader(
+        mapped("lazy", TWO_RARE, function), None, num_workers=2, collate_fn=lambda row: row["x"].shape
+    ):
+        lengths += shape
+        length.fill_(1 + (len(lengths) > 400))
+    assert (lengths[271], lengths[570]) == (1, 2)
+
+
+@pytest.mark.parametrize("way", ["lazy", "stream"])
+def test_a_function_with_counters_logs_and_memos_gets_no_rows_of_another_worker(way, tmp_path, mapped):
+    calls, log, triples = Counter(), [], {}
+
+    def function(batch, _):
+        (row,) = batch["row"]
+        calls["all"] += 1
+        log.append(row)
+        with (tmp_path / f"{os.getpid()}.rows").open("a") as file:
+            print(row, file=file)
+        return {"id": [row], "x": [triples.setdefault(row, 3 * row)]}
+
+    assert epoch(mapped(way, TWO_RARE, function)) == [(row, 3 * row) for row in range(ROWS)]
+    (tmp_path / f"{os.getpid()}.rows").unlink()
+    assert sum(len(set(path.read_text().split())) for path in tmp_path.glob("*.rows")) == ROWS
 
 
 def test_workers_may_number_classes_in_a_database_that_they_share(tmp_path, mapped):
@@ -296,6 +374,14 @@ def test_spawned_workers_that_import_the_function_are_compared(launch):
         assert list(folder.iterdir()) and folder.stat().st_mode & 0o077 == 0
     """
     assert REFUSED in launch(code)
+
+
+def test_the_folder_of_a_killed_job_is_removed(mapped):
+    ended = subprocess.Popen([sys.executable, "-c", ""])
+    ended.wait()
+    left = Path(tempfile.mkdtemp(prefix=f"procfeatures-batches-{ended.pid}-"))
+    epoch(mapped("lazy", TWO_RARE, with_a_memo(int)))
+    assert not left.exists()
 
 
 def test_ranks_are_compared_if_they_have_one_source(launch):

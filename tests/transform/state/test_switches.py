@@ -25,6 +25,11 @@ def outside_setting(monkeypatch):
     monkeypatch.setenv(SETTING, "1")
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_refusals(monkeypatch):
+    monkeypatch.setattr("procfeatures.planning.function_state._REFUSED", {})
+
+
 def in_an_attribute(first):
     held = SimpleNamespace(language=first)
     return lambda: held.language, lambda language: setattr(held, "language", language)
@@ -385,11 +390,23 @@ def by_a_note_in_a_set():
     return lambda: "set-up" not in done and not done.add("set-up")
 
 
+def by_an_item_in_a_list():
+    done = []
+    return lambda: not done and not done.append(True)
+
+
+def by_an_empty_table():
+    table = {}
+    return lambda: not table and not table.update(dict.fromkeys(range(10), 1))
+
+
 def by_a_count_of_calls():
     calls = itertools.count()
     return lambda: next(calls) == 0
 
 
+FIRST_CALLS = [by_a_flag, by_a_flag_of_a_class, by_a_note_in_a_set, by_an_item_in_a_list, by_an_empty_table]
+FIRST_CALLS += [by_a_count_of_calls]
 FOR_LATER_ROWS = {
     "a length": lambda tokenizer: setattr(tokenizer, "model_max_length", 64),
     "a side": lambda tokenizer: setattr(tokenizer, "truncation_side", "left"),
@@ -403,7 +420,7 @@ def once(is_first, change):
 
 
 @pytest.mark.parametrize("change", FOR_LATER_ROWS.values(), ids=FOR_LATER_ROWS)
-@pytest.mark.parametrize("make", [by_a_flag, by_a_flag_of_a_class, by_a_note_in_a_set, by_a_count_of_calls])
+@pytest.mark.parametrize("make", FIRST_CALLS)
 def test_a_set_up_is_refused_even_if_it_changes_none_of_the_probe_s_rows(way, make, change, bert):
     with pytest.raises(ProcFeaturesError, match="changes the processor only in some calls"):
         read(way, TEXTS, bert, tokenizing(once(make(), change)), 3)
@@ -445,3 +462,19 @@ def test_a_set_up_that_only_a_rare_row_makes_is_refused(way, bert):
     set_up = once(by_a_flag(), FOR_LATER_ROWS["a length"])
     with pytest.raises(ProcFeaturesError, match="Row 170: The function changes the processor only in some calls"):
         read(way, source, bert, tokenizing(lambda tokenizer, side: side == "left" and set_up(tokenizer, side)), 1)
+
+
+def test_a_refused_function_is_refused_again_until_the_processor_is_set_up(way, bert):
+    function = tokenizing(once(by_a_flag(), FOR_LATER_ROWS["a side"]))
+    for _ in range(2):
+        with pytest.raises(ProcFeaturesError, match=r"It has changed: truncation_side\.$"):
+            read(way, TEXTS, bert, function, 3)
+    bert.truncation_side = "left"
+    assert read(way, TEXTS, bert, function, 3) == bert(list(TEXTS["text"]), **PADDED)["input_ids"]
+
+
+@pytest.mark.parametrize("change", FOR_LATER_ROWS.values(), ids=FOR_LATER_ROWS)
+def test_a_memo_that_the_probe_has_filled_needs_no_set_up(way, change, bert):
+    source = TEXTS.map(lambda row: {"text": row["side"]})
+    function = with_a_memo(lambda tokenizer, _: change(tokenizer), most=1000)
+    assert read(way, source, bert, function, 3) == bert(list(source["text"]), **PADDED)["input_ids"]
