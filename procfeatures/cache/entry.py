@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +18,7 @@ from procfeatures.cache.row_reuse import CachedShard, Entry, best_candidates
 from procfeatures.cache.shards import Shard
 from procfeatures.cache.writer import ShardJob
 from procfeatures.columns.schema import Schema
+from procfeatures.compat.global_state import world_size
 from procfeatures.compat.library_settings import LibrarySettings
 from procfeatures.errors import ProcFeaturesError, logger
 from procfeatures.hashing.files import content_at, stamp
@@ -251,7 +251,7 @@ class CacheEntry:
     def _changed_dependency(self, shards: Sequence[Shard]) -> str | None:
         # All ranks of a job must use the result that the first one made during this call, even if they write their logs
         # to a folder that the function depends on.
-        is_shared = self._manifest.generation != self._old_generation and int(os.environ.get("WORLD_SIZE", 1)) > 1
+        is_shared = self._manifest.generation != self._old_generation and world_size() > 1
         if self._dependencies is None or is_shared or not shards:
             return None
         return self._dependencies.change_since(prune.dependencies_path(self.folder, self._manifest), shards)
