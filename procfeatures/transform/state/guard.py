@@ -30,6 +30,7 @@ from procfeatures.transform.state.repeat import Repeat
 from procfeatures.transform.state.rerun import Call, Rerun
 from procfeatures.transform.state.row_order import can_go_back
 from procfeatures.transform.state.trials import changes_reach_outputs, first_batches_reach_outputs
+from procfeatures.transform.state.unwatched_state import SmallStores
 from procfeatures.transform.user_code import REMEMBERS, TRUSTS_ITS_SET_UP, WORKERS_DISAGREE, UserCode
 
 # Passing a check takes up to ten batches. A counter changes on every call, so most changes must go unchecked.
@@ -61,6 +62,7 @@ class StateGuard:
         self._code = code
         self._other_workers = other_workers
         self._attributes = list(map(vars, processors))
+        self._stores = SmallStores(None)
         self._tried_settings: set[Variable] = set()
         self._state: HeldState | None = None
         #: The identities of the function's own holders, once a call has changed any holder.
@@ -80,6 +82,9 @@ class StateGuard:
         is free to set the state up, since they process that batch again when they end. Ranks may each begin with
         another batch, so the order of its rows must not matter to them.
         """
+        others = self._other_workers
+        if others is not None and (place is not None or not others.are_compared()):
+            others = None
         with self._code.turns().shared():
             state = self._watch() if self._state is None else self._state
             # What changes between calls, such as a size that the training loop raises, is not this batch's doing.
@@ -93,25 +98,16 @@ class StateGuard:
                 raise
             seconds = time.monotonic() - started
             changes = self._changes(state, place)
-        others = self._other_workers if place is None else None
-        if others is not None and not others.are_compared():
-            others = None
         gained = {} if others is None else entries_gained(state, self._own_among(state, changes))
         indexes = {number for number in gained if may_be_an_index(state, number, changes[number])}
-        due = self._record(call, table, state, changes, seconds)
-        if place is not None and self._state is None:
-            due = _Due(due.first_batches if world_size() > 1 else [])
-        elif self._code.added_entries.is_due(state, changes, len(table)):
-            due = due._replace(may_have_hit=True)
+        due = self._record(call, table, state, changes, seconds, is_free=place is not None and self._state is None)
         if any(due) and self._refusal is None and _may_check():
             rerun = Rerun(call, self._code, table)
             self._refusal = REMEMBERS if self._fails_a_check(rerun, outputs, state, changes, due) else None
-        if (
-            others is not None
-            and self._refusal is None
-            and (spans := others.count_a_call(gained, indexes - self._logs))
-        ):
-            self._compare(others, Rerun(call, self._code, table), state, spans)
+        if others is not None:
+            spans = others.count_a_call(gained, indexes - self._logs, self._stores.have_begun_to_change())
+            if spans and self._refusal is None:
+                self._compare(others, Rerun(call, self._code, table), state, spans)
         if self._refusal is not None:
             raise Remembers(self._refusal)
         if self._state is None:
@@ -138,6 +134,8 @@ class StateGuard:
 
     def _watch(self) -> HeldState:
         self._code.tables.note(self._code.function)
+        if self._other_workers is not None:
+            self._stores = SmallStores(self._code.function)
         # A tokenizer notes which warnings it has given. That affects no output, so it needs no batches to be repeated.
         warnings = [attributes.get("deprecation_warnings") for attributes in self._attributes]
         return HeldState([self._code.function, *self._attributes], unwatched=warnings)
@@ -149,9 +147,15 @@ class StateGuard:
         return changes
 
     def _record(
-        self, call: Call, table: pa.Table, state: HeldState, changes: Mapping[int, Snapshot], seconds: float
+        self,
+        call: Call,
+        table: pa.Table,
+        state: HeldState,
+        changes: Mapping[int, Snapshot],
+        seconds: float,
+        is_free: bool,
     ) -> _Due:
-        """Record the changes of a call, and return the reasons to try its batch."""
+        """Record the changes of a call, and return the reasons to try its batch. See `run` for which are free."""
         self._code.added_entries.note(state, changes, len(table))
         counts = self._count(state, changes)
         has_new_change = not _CHECKED_CHANGES.isdisjoint(counts)
@@ -161,7 +165,9 @@ class StateGuard:
             batches = self._code.first_batches.add(table, seconds) if has_added else []
             if own and self._state is not None and self._trusts_a_note(partial(call, table), self._state, changes, own):
                 self._refusal = TRUSTS_ITS_SET_UP
-        return _Due(batches, has_new_change)
+        if is_free:
+            return _Due(batches if world_size() > 1 else [])
+        return _Due(batches, has_new_change, self._code.added_entries.is_due(state, changes, len(table)))
 
     def _note(self, state: HeldState, changes: Mapping[int, Snapshot]) -> tuple[dict[int, Snapshot], bool]:
         """Record the changes to the function's own holders. Return those, and whether they have added anything."""

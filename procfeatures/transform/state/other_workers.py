@@ -20,17 +20,19 @@ import pyarrow as pa
 from procfeatures.compat.global_state import world_size
 from procfeatures.hashing.objects import captured_by, digest_table
 from procfeatures.hashing.repeats import repeats
-from procfeatures.transform.state.own_memory import may_change_unwatched_state
 from procfeatures.transform.state.plain_data import have_other_values
 from procfeatures.transform.state.posts import Board, Post, Spans
 from procfeatures.transform.state.rerun import Outcome, Rerun
+from procfeatures.transform.state.unwatched_state import may_have_changed_a_store
 from procfeatures.transform.user_code import UserCode
 
 # This many new entries of a collection are compared, and later ones whenever their number has doubled.
 _FIRST_ENTRIES = 32
 # If the function may change something that we cannot watch, these calls are compared too.
 _COMPARED_CALLS = frozenset({8, 128, 2048})
+# Spans are named by these, or by the number of a holder.
 _CALLS = "calls"
+_STORES = "stores"
 # These limits are for one worker.
 _MOST_BATCHES = 100
 _MOST_POSTED_BYTES = 1 << 26
@@ -47,7 +49,7 @@ class OtherWorkers:
         self._board = Board(_topic_of_ranks(code, processor, probed) if world_size() > 1 else uuid.uuid4().hex)
         self._maker = os.getpid()
         self._should_agree = not (code.captured.names & _ASKS_FOR_ITS_WORKER and code.captured.names & _SEEDS)
-        self._counts_calls = self._should_agree and may_change_unwatched_state(code)
+        self._counts_calls = self._should_agree and may_have_changed_a_store(code)
         self._counts: Counter[str] = Counter()
         self._compared: set[Path] = set()
         self._batches = 0
@@ -61,16 +63,20 @@ class OtherWorkers:
         """`gained` says how many entries some holders have gained."""
         self._counts.update({str(number): count for number, count in gained.items()})
 
-    def count_a_call(self, gained: Mapping[int, int], indexes: Collection[int]) -> Spans:
+    def count_a_call(self, gained: Mapping[int, int], indexes: Collection[int], has_filled_a_store: bool) -> Spans:
         """Return the new entries to compare. Only the holders in `indexes` may number theirs."""
         self.count(gained)
         self._counts[_CALLS] += 1
+        new = {str(number): gained[number] for number in indexes}
+        if has_filled_a_store:
+            self._counts[_STORES] += 1
+            new[_STORES] = 1
         spans = {}
-        for number in indexes:
-            after = self._counts[str(number)]
-            before = after - gained[number]
+        for name, count in new.items():
+            after = self._counts[name]
+            before = after - count
             if before < _FIRST_ENTRIES or before.bit_length() < after.bit_length():
-                spans[str(number)] = before, after
+                spans[name] = before, after
         if self._counts_calls and (calls := self._counts[_CALLS]) in _COMPARED_CALLS:
             spans[_CALLS] = calls - 1, calls
         return spans

@@ -26,7 +26,6 @@ from datasets import Dataset
 from procfeatures.compat.global_state import RandomGenerator, is_main_thread
 from procfeatures.compat.memos import Memo, results_of
 from procfeatures.hashing.equality import same_bits
-from procfeatures.hashing.objects import captured_by
 from procfeatures.hashing.opened_files import Opened
 from procfeatures.transform.state.held_state import HeldState, Variable, is_looked_into, reachable
 from procfeatures.transform.state.held_tables import tensors_of
@@ -99,7 +98,7 @@ def own_memory(repeat: Repeat) -> OwnMemory | None:
     arrays = []
     room = _MOST_BYTES
     for value in reachable([code.function]):
-        array = _own_array(value)
+        array = own_array(value)
         if array is not None and array.nbytes <= _SMALL_BYTES:
             arrays.append(array)
         elif _may_be_filled(code, value):
@@ -116,15 +115,6 @@ def holds_a_library_s_store(code: UserCode) -> bool:
     return any(_may_be_filled(code, value) for value in others)
 
 
-def may_change_unwatched_state(code: UserCode) -> bool:
-    """Whether the function holds an array or a library's object, and is no longer as it was before its first call."""
-    if not any(map(_may_be_a_store, reachable([code.function]))):
-        return False
-    if code.captured.fault is not None or code.is_slow_to_inspect:
-        return True
-    return captured_by(code.function).digest != code.captured.digest
-
-
 def held_paths(code: UserCode) -> set[str]:
     """A path that does not exist may be a template for the files of its folder."""
     nearby = set(os.listdir())
@@ -138,7 +128,7 @@ def any_is_newer(paths: Iterable[str], than: float) -> bool:
     return any(os.path.exists(path) and os.path.getmtime(path) > than for path in paths)
 
 
-def _own_array(value: object) -> np.ndarray | None:
+def own_array(value: object) -> np.ndarray | None:
     """An array or tensor that no other process can see."""
     if type(value) is torch.Tensor:
         with suppress(TypeError, RuntimeError):  # It is sparse, is on a GPU, or has a gradient.
@@ -150,10 +140,10 @@ def _own_array(value: object) -> np.ndarray | None:
 
 
 def _may_be_filled(code: UserCode, value: object) -> bool:
-    return _may_be_a_store(value) and not code.tables.is_unchanged(value)
+    return may_be_a_store(value) and not code.tables.is_unchanged(value)
 
 
-def _may_be_a_store(value: object) -> bool:
+def may_be_a_store(value: object) -> bool:
     if isinstance(value, Memo):
         return results_of(value) is None
     if is_looked_into(value) or isinstance(value, (*_CONSTANTS, *_ARROW_DATA, *_TOOLS)):

@@ -5,24 +5,29 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import islice
 from numbers import Integral
 
 import pandas as pd
 
+from procfeatures.compat.memos import Memo
 from procfeatures.transform.state.held_state import HeldState, Snapshot
 from procfeatures.transform.state.plain_data import counts_entries, leaves, length_gained
 
 # A record with more fields is data, such as a text's tokens.
 _MOST_FIELDS = 8
+# A dict with more keys holds data, such as counts of words, and is too slow to search for a longer collection.
+_MOST_VARIABLES = 16
 
 
 def entries_gained(state: HeldState, changes: Mapping[int, Snapshot]) -> dict[int, int]:
     """For each holder that has grown: by how many entries. A variable that gets a longer collection counts as one."""
     gained = {number: state.size(number) - size for number, (size, _) in changes.items()}
     gained = {number: count for number, count in gained.items() if count > 0 and not state.has_attributes(number)}
-    same_size = {number: before for number, before in changes.items() if number not in gained}
-    for (number, _), (old, new) in state.replaced_since(same_size).items():
+    others = (number for number in changes if number not in gained)
+    variables = {at: changes[at] for at in others if state.has_attributes(at) or state.size(at) <= _MOST_VARIABLES}
+    for (number, _), (old, new) in state.replaced_since(variables).items():
         are_tables = all(isinstance(each, (pd.Index, pd.Series, pd.DataFrame)) for each in (old, new))
         if length_gained(old, new) or (are_tables and len(old) < len(new)):  # type: ignore[arg-type]
             gained[number] = 1
@@ -32,11 +37,17 @@ def entries_gained(state: HeldState, changes: Mapping[int, Snapshot]) -> dict[in
 def may_be_an_index(state: HeldState, number: int, before: Snapshot) -> bool:
     """Whether a holder that has grown may number its entries. In any collection but a dict, their places may."""
     holder = state.holders[number]
-    if isinstance(holder, deque):
-        return holder.maxlen is None
+    if isinstance(holder, Memo) or (isinstance(holder, deque) and holder.maxlen is not None):
+        return False
     if not isinstance(holder, dict) or state.has_attributes(number) or len(holder) <= max(1, before[0]):
         return True
-    (last_key, last), (_, previous) = islice(reversed(holder.items()), 2)
+    with suppress(RuntimeError, ValueError):  # Another thread is changing the dict.
+        return _counts_up(holder)
+    return False
+
+
+def _counts_up(holder: dict) -> bool:
+    (last_key, last), (_, previous) = islice(reversed(dict.items(holder)), 2)
     if last is None or last is True:  # The dict is a set that keeps its order.
         return True
     if isinstance(last, dict) and last and counts_entries(next(reversed(last.values())), last):

@@ -190,17 +190,19 @@ def in_an_array():
     ids = np.full(ROWS, -1)
 
     def number(name):
-        if ids[int(name[6:])] < 0:
-            ids[int(name[6:])] = ids.max() + 1
-        return int(ids[int(name[6:])])
+        code = int(name[6:]) if name.startswith("class") else len(name)
+        if ids[code] < 0:
+            ids[code] = ids.max() + 1
+        return int(ids[code])
 
     return number
 
 
 @pytest.mark.parametrize("way", ["lazy", "stream"])
+@pytest.mark.parametrize("source", [MANY_CLASSES, TWO_RARE], ids=["many", "rare"])
 @pytest.mark.parametrize("make", [in_a_database, in_a_data_frame, in_an_array])
-def test_classes_may_be_kept_where_they_cannot_be_watched(way, make, mapped, for_each_name, error_in_epoch):
-    assert REFUSED in error_in_epoch(mapped(way, MANY_CLASSES, for_each_name(make())), workers=2)
+def test_classes_are_found_in_a_library_s_object(way, source, make, mapped, for_each_name, error_in_epoch):
+    assert REFUSED in error_in_epoch(mapped(way, source, for_each_name(make())), workers=2)
 
 
 def epoch(processed):
@@ -239,6 +241,17 @@ OTHER_CAUSES = {
 def test_outputs_may_differ_between_workers_for_other_reasons(way, other, mapped):
     processed = mapped(way, TWO_RARE, with_a_memo(lambda row: row**2, other=other))
     assert epoch(processed) == [(row, row**2) for row in range(ROWS)]
+
+
+def test_a_cache_may_be_an_array_that_is_filled_on_demand(mapped):
+    lengths = np.zeros(8, int)
+
+    def function(batch, _):
+        (name,) = batch["name"]
+        lengths[len(name)] = lengths[len(name)] or 100 + len(name)
+        return {"id": list(batch["row"]), "x": [lengths[len(name)]]}
+
+    assert epoch(mapped("lazy", TWO_RARE, function)) == list(enumerate(100 + len(name) for name in TWO_RARE["name"]))
 
 
 def test_a_memo_of_floats_may_round_differently_in_another_worker(mapped):
