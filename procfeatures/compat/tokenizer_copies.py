@@ -60,10 +60,10 @@ def bare_backend(tokenizer: object) -> Tokenizer:
 def settings_of(part: object) -> dict[str, object]:
     """The attributes of a processor or of one of its parts, and the steps of its Rust tokenizer.
 
-    The vocabulary and the record of its first arguments are left out, and so is what every call changes.
+    The vocabulary and the record of its first arguments are left out, and so is what its own methods change.
     """
     backend: Any = rust_tokenizer(part)
-    left_out = (*_TABLES, "init_kwargs", "deprecation_warnings", "cache")
+    left_out = (*_TABLES, "init_kwargs", "deprecation_warnings", "cache", "_decode_use_source_tokenizer")
     settings = {name: value for name, value in vars(part).items() if name not in left_out}
     if backend is None:
         return settings

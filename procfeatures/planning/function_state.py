@@ -20,6 +20,7 @@ from procfeatures.planning.outcomes import Batch, outcome_of, tables_of
 from procfeatures.sources import arrow_rows, spread, tables_in
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.pipeline import Chunk, Pipeline
+from procfeatures.transform.state.plain_data import cells_of
 from procfeatures.transform.user_code import REMEMBERS, TRUSTS_ITS_SET_UP
 
 # The outputs of two copies of the processor are compared for this many batches, and this many rows of each.
@@ -91,10 +92,14 @@ class SetUpCheck:
             with _noting_calls(_function_call(self._untouched).processor_and_parts(), called):
                 outcome_of(self._untouched, batch, schema)
             settings = settings - _changed(first, _settings(self._untouched))
-        # A memo need not set the processor for the rows that it has, and its new rows may all suit the first settings.
-        has_only_memos = bool(gains) and all(history.gains[holder] > count for holder, count in gains.items())
-        is_excused = has_only_memos and not history.has_switched()
-        return not is_excused and any(part in called for part, _ in settings)
+        if not any(part in called for part, _ in settings):
+            return False
+        # A memo need not set the processor for the rows that it has. A table that was loaded once is no memo.
+        cells = set().union(*(cells_of(table) for table, _ in batches))
+        memos = [
+            history.gains[each] > count or history.has_only_keys_among(each, cells) for each, count in gains.items()
+        ]
+        return history.has_switched() or not (memos and all(memos))
 
     def _gives_other_rows(self, probed: Sequence[Batch], schema: Schema) -> bool:
         """This finds a setting that is switched only when the function's own note differs from the row."""

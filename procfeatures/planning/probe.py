@@ -97,8 +97,9 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
         is_random = _is_random(pipeline, good, trials)
         if isinstance(transform, FunctionCall) and not brief:
             with suppress(OSError):  # There may be no temporary folder.
+                rows = len(pipeline.source) if isinstance(pipeline.source, Dataset) else None
                 probed = [table for table, _ in good]
-                transform.other_workers = OtherWorkers(transform.code, transform.processor.original, probed)
+                transform.other_workers = OtherWorkers(transform.code, transform.processor.original, probed, rows)
         return _plan(pipeline, trials, is_random)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -36,8 +38,21 @@ def held(outputs: Outputs) -> HeldRow | None:
     return HeldRow(replace(outputs, rows=[row]), (kind, frozenset(outputs.read), frozenset(outputs.returned)))
 
 
+def with_copied_rows(outputs: Outputs) -> Outputs:
+    """Outputs that the function's later calls cannot change, even if it writes to the same buffer again."""
+    return replace(outputs, rows=[{name: _copy_of(value) for name, value in row.items()} for row in outputs.rows])
+
+
 def joined(rows: list[HeldRow]) -> Outputs:
     return replace(rows[0].outputs, rows=[row.outputs.rows[0] for row in rows])
+
+
+def _copy_of(value: object) -> object:
+    with suppress(_Unusual, RecursionError):
+        return _copy_and_kind(value)[0]
+    with suppress(Exception):
+        return copy.deepcopy(value)
+    return value
 
 
 def _copy_and_kind(value: Any) -> tuple[Any, Hashable]:

@@ -20,6 +20,7 @@ from procfeatures.compat.global_state import is_main_thread, keep_random_state, 
 from procfeatures.errors import ProcFeaturesError
 from procfeatures.sources import Split
 from procfeatures.transform.base import Outputs
+from procfeatures.transform.held_rows import with_copied_rows
 from procfeatures.transform.state.earlier_entries import earlier_entries_reach_outputs
 from procfeatures.transform.state.held_state import HeldState, Places, Snapshot, Variable
 from procfeatures.transform.state.noted_settings import are_not_set_again, noted_settings
@@ -53,6 +54,8 @@ class _Due(NamedTuple):
     has_new_change: bool = False
     #: Whether it may have found entries in a memo.
     may_have_hit: bool = False
+    #: The settings of the processor that it has changed and noted, and that have not been tried yet.
+    settings: frozenset[Variable] = frozenset()
 
 
 class StateGuard:
@@ -88,8 +91,12 @@ class StateGuard:
         with self._code.turns().shared():
             state = self._watch() if self._state is None else self._state
             # What changes between calls, such as a size that the training loop raises, is not this batch's doing.
-            if state.changes():
+            was_changed = bool(state.changes())
+            if was_changed:
                 self._previous = None
+            # Other threads of a shuffled stream change the state too.
+            if others is not None and (self._stores.have_changed() or was_changed) and is_main_thread():
+                others.stop()
             started = time.monotonic()
             try:
                 outputs = call(table)
@@ -100,14 +107,22 @@ class StateGuard:
             changes = self._changes(state, place)
         gained = {} if others is None else entries_gained(state, self._own_among(state, changes))
         indexes = {number for number in gained if may_be_an_index(state, number, changes[number])}
-        due = self._record(call, table, state, changes, seconds, is_free=place is not None and self._state is None)
-        if any(due) and self._refusal is None and _may_check():
+        has_filled_a_store = others is not None and self._stores.have_begun_to_change()
+        due = self._record(table, state, changes, seconds, is_free=place is not None and self._state is None)
+        if any(due) and self._refusal is None:
+            outputs = with_copied_rows(outputs)
             rerun = Rerun(call, self._code, table)
-            self._refusal = REMEMBERS if self._fails_a_check(rerun, outputs, state, changes, due) else None
+            if due.settings and self._trusts_a_note(partial(call, table), state, changes, due.settings):
+                self._refusal = TRUSTS_ITS_SET_UP
+            elif _may_check() and self._fails_a_check(rerun, outputs, state, changes, due):
+                self._refusal = REMEMBERS
         if others is not None:
-            spans = others.count_a_call(gained, indexes - self._logs, self._stores.have_begun_to_change())
+            spans = others.count_a_call(len(table), gained, indexes - self._logs, has_filled_a_store)
             if spans and self._refusal is None:
+                outputs = with_copied_rows(outputs)
                 self._compare(others, Rerun(call, self._code, table), state, spans)
+            if spans or any(due):
+                self._stores.have_changed()  # What the checks have changed is not the training loop's doing.
         if self._refusal is not None:
             raise Remembers(self._refusal)
         if self._state is None:
@@ -147,27 +162,23 @@ class StateGuard:
         return changes
 
     def _record(
-        self,
-        call: Call,
-        table: pa.Table,
-        state: HeldState,
-        changes: Mapping[int, Snapshot],
-        seconds: float,
-        is_free: bool,
+        self, table: pa.Table, state: HeldState, changes: Mapping[int, Snapshot], seconds: float, is_free: bool
     ) -> _Due:
         """Record the changes of a call, and return the reasons to try its batch. See `run` for which are free."""
         self._code.added_entries.note(state, changes, len(table))
         counts = self._count(state, changes)
         has_new_change = not _CHECKED_CHANGES.isdisjoint(counts)
         batches = []
+        settings: set[Variable] = set()
         if has_new_change or any(count <= _NOTED_CHANGES for count in counts):
             own, has_added = self._note(state, changes)
             batches = self._code.first_batches.add(table, seconds) if has_added else []
-            if own and self._state is not None and self._trusts_a_note(partial(call, table), self._state, changes, own):
-                self._refusal = TRUSTS_ITS_SET_UP
+            if own and self._state is not None:
+                settings = noted_settings(state, changes, own) - self._tried_settings
         if is_free:
             return _Due(batches if world_size() > 1 else [])
-        return _Due(batches, has_new_change, self._code.added_entries.is_due(state, changes, len(table)))
+        may_have_hit = self._code.added_entries.is_due(state, changes, len(table))
+        return _Due(batches, has_new_change, may_have_hit, frozenset(settings))
 
     def _note(self, state: HeldState, changes: Mapping[int, Snapshot]) -> tuple[dict[int, Snapshot], bool]:
         """Record the changes to the function's own holders. Return those, and whether they have added anything."""
@@ -197,13 +208,15 @@ class StateGuard:
             self._refusal = WORKERS_DISAGREE.format(column)
 
     def _trusts_a_note(
-        self, call: Callable[[], object], state: HeldState, changes: Mapping[int, Snapshot], own: Mapping[int, Snapshot]
+        self,
+        call: Callable[[], object],
+        state: HeldState,
+        changes: Mapping[int, Snapshot],
+        settings: frozenset[Variable],
     ) -> bool:
         """Any thread may try this, since it edits only the thread's own processor."""
-        settings = noted_settings(state, changes, own)
-        if settings <= self._tried_settings:
-            return False
         self._tried_settings |= settings
+        own = self._own_among(state, changes)
         before = {at: items for at, (size, items) in changes.items() if at not in own and (items or not size)}
         random_state = keep_random_state(self._code.captured.generators) if is_main_thread() else nullcontext()
         with self._code.turns().alone(), random_state:

@@ -6,7 +6,7 @@ variables. The probe finds most such functions. This trial is for those that a r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from procfeatures.transform.state.change_history import gains_since
 from procfeatures.transform.state.held_state import Contents, HeldState, Snapshot, Variable
@@ -31,7 +31,9 @@ def noted_settings(state: HeldState, changes: Mapping[int, Snapshot], own: Mappi
     return {name for name, value in values.items() if any(are_equal_data(value, note) for note in notes)}
 
 
-def are_not_set_again(call: Callable[[], object], state: HeldState, before: Contents, settings: set[Variable]) -> bool:
+def are_not_set_again(
+    call: Callable[[], object], state: HeldState, before: Contents, settings: Collection[Variable]
+) -> bool:
     """Whether the function leaves any of the settings alone when the processor is as it was `before`."""
     real = state.contents(before)
     state.put(before)

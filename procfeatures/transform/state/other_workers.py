@@ -7,6 +7,7 @@ whatever form the numbers take in them. The function gets only real rows, and on
 
 from __future__ import annotations
 
+import math
 import os
 import uuid
 from collections import Counter
@@ -16,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
+import torch.utils.data
 
 from procfeatures.compat.global_state import world_size
 from procfeatures.hashing.objects import captured_by, digest_table
@@ -40,31 +42,50 @@ _POSTS_FOR_A_SPAN = 3
 # A function whose code has names from both sets may seed a generator for each worker, and so differ on purpose.
 _ASKS_FOR_ITS_WORKER = frozenset({"get_worker_info", "get_rank"})
 _SEEDS = frozenset({"seed", "manual_seed", "Random", "RandomState", "default_rng"})
+# How often this rank has made each call of `map_with_processor`. The posts of an earlier one may be out of date.
+_TIMES_MADE: Counter[str] = Counter()
 
 
 class OtherWorkers:
-    """The probe makes one for each split. `probed` are some of the batches that it has processed."""
+    """The probe makes one for each split. `probed` are some of its batches, and `rows` is the split's length, if any.
 
-    def __init__(self, code: UserCode, processor: object, probed: Sequence[pa.Table]) -> None:
+    A training loop may change what the function reads, and earlier posts are then out of date. So a worker that lasts
+    for several epochs takes part only in its first, and only until it sees such a change.
+    """
+
+    def __init__(self, code: UserCode, processor: object, probed: Sequence[pa.Table], rows: int | None) -> None:
         self._board = Board(_topic_of_ranks(code, processor, probed) if world_size() > 1 else uuid.uuid4().hex)
         self._maker = os.getpid()
         self._should_agree = not (code.captured.names & _ASKS_FOR_ITS_WORKER and code.captured.names & _SEEDS)
         self._counts_calls = self._should_agree and may_have_changed_a_store(code)
         self._counts: Counter[str] = Counter()
         self._compared: set[Path] = set()
+        self._rows_in_an_epoch = math.inf if rows is None else rows
+        self._rows = 0
         self._batches = 0
         self._posted_bytes = 0
 
     def are_compared(self) -> bool:
         """Whether this process has others to compare with, and is still doing so."""
-        return self._should_agree and self._batches < _MOST_BATCHES and (os.getpid() != self._maker or world_size() > 1)
+        return self._should_agree and (os.getpid() != self._maker or world_size() > 1)
+
+    def stop(self) -> None:
+        self._should_agree = False
 
     def count(self, gained: Mapping[int, int]) -> None:
         """`gained` says how many entries some holders have gained."""
         self._counts.update({str(number): count for number, count in gained.items()})
 
-    def count_a_call(self, gained: Mapping[int, int], indexes: Collection[int], has_filled_a_store: bool) -> Spans:
+    def count_a_call(
+        self, rows: int, gained: Mapping[int, int], indexes: Collection[int], has_filled_a_store: bool
+    ) -> Spans:
         """Return the new entries to compare. Only the holders in `indexes` may number theirs."""
+        worker = torch.utils.data.get_worker_info()
+        if self._rows * world_size() * (1 if worker is None else worker.num_workers) >= self._rows_in_an_epoch:
+            self.stop()
+        if not self._should_agree:
+            return {}
+        self._rows += rows
         self.count(gained)
         self._counts[_CALLS] += 1
         new = {str(number): gained[number] for number in indexes}
@@ -84,6 +105,8 @@ class OtherWorkers:
     def differing_column(self, rerun: Rerun, spans: Spans) -> str | None:
         """`rerun` has the batch that made these entries."""
         self._batches += 1
+        if self._batches == _MOST_BATCHES:
+            self.stop()
         with suppress(OSError):  # The disk may be full.
             posts = self._board.posts_of_others()
             if not all(any(_covers(post, name, after) for post in posts) for name, (_, after) in spans.items()):
@@ -133,7 +156,9 @@ def _differing_columns(own: Rerun, post: Post) -> set[str]:
 def _topic_of_ranks(code: UserCode, processor: object, probed: Sequence[pa.Table]) -> str:
     """Ranks with different sources must not swap rows, since a memo's keys may be unique only within a source."""
     job = [os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")]
-    return captured_by([job, code.captured.digest, processor, list(map(digest_table, probed))]).digest
+    call = captured_by([job, code.captured.digest, processor, list(map(digest_table, probed))]).digest
+    _TIMES_MADE[call] += 1
+    return f"{call} {_TIMES_MADE[call]}"
 
 
 def _covers(post: Post, name: str, entry: int) -> bool:

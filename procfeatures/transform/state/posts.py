@@ -111,7 +111,8 @@ def _folder_for(owner: int) -> Path:
     """Most functions never need it, so it is made for the first post."""
     folder = Path(tempfile.gettempdir(), f"{_PREFIX}{owner}-{uuid.uuid4().hex}")
     # Unlike `atexit`, this also runs in a rank that `multiprocessing` has forked, and never in the rank's own workers.
-    Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
+    # The negative priority makes it run after those have been stopped.
+    Finalize(None, shutil.rmtree, (folder, True), exitpriority=-1)
     return folder
 
 

@@ -25,16 +25,19 @@ class SmallStores:
     def __init__(self, function: object) -> None:
         self._stores = list(islice(filter(_is_quick_to_mark, reachable([function])), _MOST_STORES))
         self._marks = list(map(_mark_of, self._stores))
-        self._were_changing = False
+        self._are_changing = False
+
+    def have_changed(self) -> bool:
+        """Whether they have changed since this was last asked."""
+        before = self._marks
+        self._marks = list(map(_mark_of, self._stores))
+        return self._marks != before
 
     def have_begun_to_change(self) -> bool:
         """Ask after each call. One that always changes is a log, or has so many classes that any call shows them."""
-        marks = list(map(_mark_of, self._stores))
-        have_changed = marks != self._marks
-        have_begun = have_changed and not self._were_changing
-        self._marks = marks
-        self._were_changing = have_changed
-        return have_begun
+        were_changing = self._are_changing
+        self._are_changing = self.have_changed()
+        return self._are_changing and not were_changing
 
 
 def may_have_changed_a_store(code: UserCode) -> bool:

@@ -254,6 +254,21 @@ def test_a_cache_may_be_an_array_that_is_filled_on_demand(mapped):
     assert epoch(mapped("lazy", TWO_RARE, function)) == list(enumerate(100 + len(name) for name in TWO_RARE["name"]))
 
 
+@pytest.mark.parametrize("way", ["lazy", "stream"])
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+@pytest.mark.parametrize("has_a_maximum", [False, True])
+def test_a_function_may_return_the_same_buffer_in_every_call(way, zeros, has_a_maximum, mapped):
+    buffer, held = zeros(1), SimpleNamespace(longest=0)
+
+    def function(batch, _):
+        (buffer[0],) = batch["row"]
+        if has_a_maximum:
+            held.longest = max(held.longest, len(batch["name"][0]))
+        return {"id": list(batch["row"]), "x": [buffer]}
+
+    assert epoch(mapped(way, TWO_RARE, function)) == [(row, row) for row in range(ROWS)]
+
+
 def test_a_memo_of_floats_may_round_differently_in_another_worker(mapped):
     processed = mapped("lazy", TWO_RARE, with_a_memo(lambda row: row + 0.3 + 1e-4 * (os.getpid() % 7)))
     assert [x for _, x in epoch(processed)] == pytest.approx([row + 0.3 for row in range(ROWS)], abs=1e-3)
@@ -270,6 +285,29 @@ def test_the_training_loop_may_change_labels_between_epochs(has_an_unfinished_pa
         labels[1:40] = [label + 1 for label in labels[1:40]]
         torch.manual_seed(0)  # The workers of all epochs then have the same seeds.
         assert epoch(processed) == list(enumerate(labels))
+
+
+def test_persistent_workers_may_get_other_labels_in_the_next_epoch(mapped):
+    offset, warned = torch.zeros((), dtype=int).share_memory_(), set()
+
+    def function(batch, _):
+        warned.update(batch["name"])
+        return {"x": [row + int(offset) for row in batch["row"]]}
+
+    # The first worker meets "horse" in the first epoch, and the second meets it in the next.
+    source = names_with({270: "horse"})
+    order = list(range(ROWS))
+    options = {
+        "sampler": order,
+        "num_workers": 2,
+        "persistent_workers": True,
+        "collate_fn": lambda row: row["x"].item(),
+    }
+    loader = DataLoader(mapped("lazy", source, function), None, **options)
+    for _ in range(2):
+        assert list(loader) == [row + int(offset) for row in order]
+        order.reverse()
+        offset += 1
 
 
 def test_a_length_may_be_raised_while_the_workers_run(mapped):
@@ -333,13 +371,18 @@ def test_comparing_leaves_a_worker_s_random_draws_as_they_were(mapped):
 
 
 CLASSES = """
-import sqlite3
+import numpy, sqlite3
 
 IDS, DATABASE = {}, sqlite3.connect(":memory:")
 
 def number(batch, _):
     DATABASE.execute("select 1")
     return {"x": [1000 + IDS.setdefault(name, len(IDS)) for name in batch["name"]]}
+
+LABELS = numpy.zeros(200, int)
+
+def label(batch, _):
+    return {"x": [LABELS[row] for row in batch["row"]]}
 
 def by_the_row_in_its_source(batch, _):
     return {"x": [IDS.setdefault(row, len(name)) for row, name in zip(batch["row"], batch["name"])]}
@@ -408,6 +451,12 @@ def test_ranks_are_compared_if_they_have_one_source(launch):
     torch.distributed.barrier()
     found = [processed[row]["x"].item() for row in (range(200) if rank else reversed(range(200)))]
     assert found == [1 + rank] * 200
+    processed = lazy(["cat"] * 200, classes.label)
+    for label in range(3):  # Each rank refreshes the labels of its own rows.
+        rows = range(rank, 20, 2)
+        classes.LABELS[rows] = [label * row for row in rows]
+        assert [processed[row]["x"].item() for row in rows] == [label * row for row in rows]
+        torch.distributed.barrier()
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
     """

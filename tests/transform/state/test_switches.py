@@ -478,3 +478,15 @@ def test_a_memo_that_the_probe_has_filled_needs_no_set_up(way, change, bert):
     source = TEXTS.map(lambda row: {"text": row["side"]})
     function = with_a_memo(lambda tokenizer, _: change(tokenizer), most=1000)
     assert read(way, source, bert, function, 3) == bert(list(source["text"]), **PADDED)["input_ids"]
+
+
+def test_a_memo_of_a_few_prompts_may_set_the_processor_for_each_new_one(way, bert):
+    prompts = {}
+
+    def function(batch, tokenizer):
+        for side in set(batch["side"]) - set(prompts):
+            tokenizer.truncation_side = "left"
+            prompts[side] = tokenizer(f"turn {side}", truncation=True, max_length=3)["input_ids"]
+        return {"ids": tokenizer(batch["text"], **PADDED)["input_ids"], "prompt": [prompts[s] for s in batch["side"]]}
+
+    assert read(way, TEXTS, bert, function, 3) == bert(list(TEXTS["text"]), **PADDED)["input_ids"]
