@@ -295,7 +295,7 @@ def test_persistent_workers_may_get_other_labels_in_the_next_epoch(mapped):
         return {"x": [row + int(offset) for row in batch["row"]]}
 
     # The first worker meets "horse" in the first epoch, and the second meets it in the next.
-    source = names_with({270: "horse"})
+    source = names_with({270: "horse", 570: "horse"})
     order = list(range(ROWS))
     options = {
         "sampler": order,
@@ -453,7 +453,7 @@ def test_ranks_are_compared_if_they_have_one_source(launch):
     assert found == [1 + rank] * 200
     processed = lazy(["cat"] * 200, classes.label)
     for label in range(3):  # Each rank refreshes the labels of its own rows.
-        rows = range(rank, 20, 2)
+        rows = range(2 + rank, 20, 2)
         classes.LABELS[rows] = [label * row for row in rows]
         assert [processed[row]["x"].item() for row in rows] == [label * row for row in rows]
         torch.distributed.barrier()
