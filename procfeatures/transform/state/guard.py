@@ -94,9 +94,9 @@ class StateGuard:
             was_changed = bool(state.changes())
             if was_changed:
                 self._previous = None
-            # Other threads of a shuffled stream change the state too.
+            # Outside the main thread, the change may be that of another thread of a shuffled stream.
             if others is not None and (self._stores.have_changed() or was_changed) and is_main_thread():
-                others.stop()
+                others.note_outside_change()
             started = time.monotonic()
             try:
                 outputs = call(table)

@@ -13,7 +13,7 @@ import uuid
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -46,6 +46,17 @@ _SEEDS = frozenset({"seed", "manual_seed", "Random", "RandomState", "default_rng
 _TIMES_MADE: Counter[str] = Counter()
 
 
+@dataclass
+class _Progress:
+    """What one process has done. A rank's workers start anew, whatever the rank itself has read."""
+
+    process: int = field(default_factory=os.getpid)
+    rows: int = 0
+    compared_batches: int = 0
+    posted_bytes: int = 0
+    has_stopped: bool = False
+
+
 class OtherWorkers:
     """The probe makes one for each split. `probed` are some of its batches, and `rows` is the split's length, if any.
 
@@ -61,16 +72,24 @@ class OtherWorkers:
         self._counts: Counter[str] = Counter()
         self._compared: set[Path] = set()
         self._rows_in_an_epoch = math.inf if rows is None else rows
-        self._rows = 0
-        self._batches = 0
-        self._posted_bytes = 0
+        self._progress = _Progress()
 
     def are_compared(self) -> bool:
         """Whether this process has others to compare with, and is still doing so."""
-        return self._should_agree and (os.getpid() != self._maker or world_size() > 1)
+        process = os.getpid()
+        if not self._should_agree or (process == self._maker and world_size() == 1):
+            return False
+        if self._progress.process != process:
+            self._progress = _Progress()
+        progress = self._progress
+        worker = torch.utils.data.get_worker_info()
+        processes = world_size() * (1 if worker is None else worker.num_workers)
+        has_had_its_share = progress.rows * processes >= self._rows_in_an_epoch
+        return not (has_had_its_share or progress.has_stopped or progress.compared_batches >= _MOST_BATCHES)
 
-    def stop(self) -> None:
-        self._should_agree = False
+    def note_outside_change(self) -> None:
+        """One that came before this process's first batch does not matter."""
+        self._progress.has_stopped |= self._progress.rows > 0
 
     def count(self, gained: Mapping[int, int]) -> None:
         """`gained` says how many entries some holders have gained."""
@@ -80,12 +99,9 @@ class OtherWorkers:
         self, rows: int, gained: Mapping[int, int], indexes: Collection[int], has_filled_a_store: bool
     ) -> Spans:
         """Return the new entries to compare. Only the holders in `indexes` may number theirs."""
-        worker = torch.utils.data.get_worker_info()
-        if self._rows * world_size() * (1 if worker is None else worker.num_workers) >= self._rows_in_an_epoch:
-            self.stop()
-        if not self._should_agree:
+        if self._progress.has_stopped:
             return {}
-        self._rows += rows
+        self._progress.rows += rows
         self.count(gained)
         self._counts[_CALLS] += 1
         new = {str(number): gained[number] for number in indexes}
@@ -104,9 +120,7 @@ class OtherWorkers:
 
     def differing_column(self, rerun: Rerun, spans: Spans) -> str | None:
         """`rerun` has the batch that made these entries."""
-        self._batches += 1
-        if self._batches == _MOST_BATCHES:
-            self.stop()
+        self._progress.compared_batches += 1
         with suppress(OSError):  # The disk may be full.
             posts = self._board.posts_of_others()
             if not all(any(_covers(post, name, after) for post in posts) for name, (_, after) in spans.items()):
@@ -119,12 +133,12 @@ class OtherWorkers:
         return None
 
     def _post(self, rerun: Rerun, spans: Spans) -> None:
-        if self._posted_bytes > _MOST_POSTED_BYTES:
+        if self._progress.posted_bytes > _MOST_POSTED_BYTES:
             return
         first = rerun()
         steady = {name: first.columns[name] for name in _same_columns(first, rerun())}
         with suppress(pa.ArrowInvalid):  # The columns differ in length, which the pipeline will report.
-            self._posted_bytes += self._board.post(spans, rerun.table, pa.table(steady))
+            self._progress.posted_bytes += self._board.post(spans, rerun.table, pa.table(steady))
 
     def _to_compare(self, posts: Sequence[Post], spans: Spans) -> list[Post]:
         chosen = []

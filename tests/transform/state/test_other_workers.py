@@ -154,6 +154,17 @@ def test_a_function_that_opens_a_log_for_each_worker_is_compared(tmp_path, mappe
     assert REFUSED in error_in_epoch(mapped("lazy", TWO_RARE, for_each_name(label)), workers=2)
 
 
+@pytest.mark.parametrize("ranks", ["1", "2"])
+def test_workers_are_compared_whatever_their_parent_has_done(ranks, monkeypatch, mapped, for_each_name, error_in_epoch):
+    monkeypatch.setenv("WORLD_SIZE", ranks)
+    number, settings = in_a_dict(), {"offset": 1000}
+    function = for_each_name(beside_a_database(lambda name: settings["offset"] + number(name)))
+    processed = mapped("lazy", names_with({171: "horse", 270: "ox"}), function)
+    assert {processed[0]["x"].item() for _ in range(ROWS)} == {1000}
+    settings["offset"] = 2000
+    assert REFUSED in error_in_epoch(processed, workers=2)
+
+
 def test_a_memo_does_not_hide_the_classes(mapped, error_in_epoch):
     number, squares = beside_a_database(in_a_dict()), {}
 
