@@ -1,11 +1,13 @@
-"""Finding the `DataLoader` that is fetching rows. It does not tell a dataset, so we search the call stack."""
+"""Finding the `DataLoader` that is fetching rows, and which pass over it this is. It tells a dataset neither."""
 
 import inspect
+import multiprocessing
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch.utils.data import ChainDataset, ConcatDataset, Subset
+from torch.utils.data import ChainDataset, ConcatDataset, Subset, get_worker_info
 
 
 class Fetch(NamedTuple):
@@ -15,8 +17,16 @@ class Fetch(NamedTuple):
     collator: Any
 
 
+def current_pass() -> list[int] | None:
+    """In a `DataLoader`'s worker: its parent, and a number that only the workers which started with it share."""
+    worker = get_worker_info()
+    # `multiprocessing` numbers a parent's children as it makes them. The workers' seeds may be the same in each epoch.
+    numbers = multiprocessing.current_process()._identity
+    return None if worker is None or not numbers else [os.getppid(), numbers[-1] - worker.id]
+
+
 def current_fetch() -> Fetch | None:
-    """The batch that is being fetched in this thread, if any."""
+    """The batch that is being fetched in this thread, if any. We search the call stack for it."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import multiprocessing
 import os
 import shutil
 import tempfile
@@ -17,8 +16,9 @@ from pathlib import Path
 
 import psutil
 import pyarrow as pa
-import torch.utils.data
 from filelock import FileLock
+
+from procfeatures.compat.torch_loader import current_pass
 
 _PREFIX = "procfeatures-batches-"
 _LOCK = ".lock"
@@ -35,12 +35,12 @@ class Post:
     topic: str
     spans: Spans
     process: int
-    #: See `_loader_pass`.
+    #: See `current_pass`.
     loader_pass: list[int] | None
 
     def is_current(self) -> bool:
         """One from an earlier epoch is not, since the training loop may have changed what the function reads."""
-        own = _loader_pass()
+        own = current_pass()
         if own is not None and self.loader_pass is not None and own[0] == self.loader_pass[0]:
             return own == self.loader_pass
         return psutil.pid_exists(self.process)
@@ -69,7 +69,7 @@ class Board:
         if not _is_owner_alive(self._folder):  # Nobody would remove it.
             return 0
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        fields = {"topic": self._topic, "spans": spans, "process": os.getpid(), "loader_pass": _loader_pass()}
+        fields = {"topic": self._topic, "spans": spans, "process": os.getpid(), "loader_pass": current_pass()}
         draft = self._folder / uuid.uuid4().hex
         with draft.open("wb") as file:
             file.write(json.dumps(fields).encode() + b"\n")
@@ -118,12 +118,3 @@ def _folder_for(owner: int) -> Path:
 
 def _is_owner_alive(folder: Path) -> bool:
     return psutil.pid_exists(int(folder.name.removeprefix(_PREFIX).partition("-")[0]))
-
-
-def _loader_pass() -> list[int] | None:
-    """For a `DataLoader`'s worker: its parent, and a number that only the workers which started with it share."""
-    worker = torch.utils.data.get_worker_info()
-    if worker is None:
-        return None
-    # `multiprocessing` numbers a parent's children as it makes them. The workers' seeds may be the same in each epoch.
-    return [os.getppid(), multiprocessing.current_process()._identity[-1] - worker.id]

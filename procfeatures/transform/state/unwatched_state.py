@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sqlite3
 from contextlib import suppress
 from itertools import islice
 
@@ -52,17 +51,22 @@ def may_have_changed_a_store(code: UserCode) -> bool:
 def _is_quick_to_mark(value: object) -> bool:
     array = own_array(value)
     if array is None:
-        return isinstance(value, (sqlite3.Connection, pd.DataFrame, pd.Series))
+        return isinstance(value, (pd.DataFrame, pd.Series)) or _is_a_database(value)
     return array.nbytes <= _MOST_BYTES
+
+
+def _is_a_database(value: object) -> bool:
+    """We do not import `sqlite3`, which some builds of Python lack."""
+    return any((cls.__module__, cls.__name__) == ("sqlite3", "Connection") for cls in type(value).__mro__)
 
 
 def _mark_of(store: object) -> int | None:
     """A number that changes when the store is filled."""
     if isinstance(store, (pd.DataFrame, pd.Series)):
         return len(store)
-    if isinstance(store, sqlite3.Connection):
-        with suppress(sqlite3.ProgrammingError):  # It is closed.
-            return store.total_changes
+    if _is_a_database(store):
+        with suppress(Exception):  # It may be closed.
+            return store.total_changes  # type: ignore[attr-defined]
         return None
     array = own_array(store)
     return None if array is None else xxhash.xxh3_64_intdigest(array.tobytes())
