@@ -129,13 +129,15 @@ def map_stream(
     made: Features,
     start: Callable[[], TableFunction],
     are_enough: Callable[[list[pa.Table]], bool] | None = None,
+    prepare: Callable[[], None] | None = None,
 ) -> IterableDataset:
     """A stream in Arrow format. Each pass calls `start()` for a function from tables of `given` to tables of `made`.
 
     With `are_enough`, batches are collected until that returns True, and the function gets them as one table.
+    `prepare` is as in `hf_stream.Hooks`.
     """
     begin = partial(_begin, partial(_conform, given, stream.features is not None), start)
-    hooks = hf_stream.Hooks(begin, check_after_pass, _refuse_split, are_enough)
+    hooks = hf_stream.Hooks(begin, check_after_pass, _refuse_split, are_enough, prepare)
     return hf_stream.map_tables(stream, batch_size, partial(encode_rows, stream.features), made, hooks)
 
 

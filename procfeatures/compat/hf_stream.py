@@ -37,6 +37,8 @@ class Hooks(NamedTuple):
     refuse_split: Callable[[], None]
     #: If given, batches are collected until this returns True, and the function then gets them as one table.
     are_enough: Callable[[list[pa.Table]], bool] | None
+    #: If given, called before each pass. Unlike `start`, it is not called again as a pass opens more shards.
+    prepare: Callable[[], None] | None
 
 
 class RowHooks(NamedTuple):
@@ -115,6 +117,8 @@ class _Mapped(_Tables):
         # datasets calls this whenever a stream with this stage is made, and before each pass.
         if is_split_without_a_seed():
             self.apply.refuse_split()
+        if self.apply.prepare is not None:
+            self.apply.prepare()
         self._state_dict = {"source": self.ex_iterable._init_state_dict(), "position": 0}
         return self._state_dict
 

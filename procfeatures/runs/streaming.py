@@ -13,6 +13,8 @@ from procfeatures.planning.splits import plan_splits, planned
 from procfeatures.read.base import Format
 from procfeatures.read.iterable_dataset import ProcessedStream
 from procfeatures.sources import Split, map_stream
+from procfeatures.transform.base import Transform
+from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.pipeline import Pipeline, Skip, concatenated
 
 
@@ -23,10 +25,18 @@ def run_streaming(pipelines: Mapping[Split, Pipeline]) -> dict[Split, ProcessedS
 def _stream(pipeline: Pipeline) -> ProcessedStream:
     assert isinstance(pipeline.source, IterableDataset)
     skipped: list[Skip] = []
-    start = partial(_start, pipeline.detached(), skipped)
+    detached = pipeline.detached()
+    start = partial(_start, detached, skipped)
+    prepare = partial(_prepare, detached.transform)
     schema = pipeline.schema
-    tables = map_stream(pipeline.source, schema.source, pipeline.batch_size, schema.features, start)
+    tables = map_stream(pipeline.source, schema.source, pipeline.batch_size, schema.features, start, prepare=prepare)
     return ProcessedStream.wrap(tables, Format(), skipped)
+
+
+def _prepare(transform: Transform) -> None:
+    """Between two passes, a training loop may have changed what the function reads."""
+    if isinstance(transform, FunctionCall) and transform.other_workers is not None:
+        transform.other_workers.note_outside_change()
 
 
 def _start(pipeline: Pipeline, skipped: list[Skip]) -> TableFunction:

@@ -25,6 +25,7 @@ from procfeatures.hashing.repeats import repeats
 from procfeatures.transform.state.plain_data import have_other_values
 from procfeatures.transform.state.posts import Board, Post, Spans
 from procfeatures.transform.state.rerun import Outcome, Rerun
+from procfeatures.transform.state.shared_values import shared_digests
 from procfeatures.transform.state.unwatched_state import may_have_changed_a_store
 from procfeatures.transform.user_code import UserCode
 
@@ -61,7 +62,8 @@ class OtherWorkers:
     """The probe makes one for each split. `probed` are some of its batches, and `rows` is the split's length, if any.
 
     A training loop may change what the function reads, and earlier posts are then out of date. So a worker that lasts
-    for several epochs takes part only in its first, and only until it sees such a change.
+    for several epochs takes part only in its first, and only until it sees such a change. A post counts only while the
+    function's shared memory is as it was.
     """
 
     def __init__(self, code: UserCode, processor: object, probed: Sequence[pa.Table], rows: int | None) -> None:
@@ -135,10 +137,14 @@ class OtherWorkers:
     def _post(self, rerun: Rerun, spans: Spans) -> None:
         if self._progress.posted_bytes > _MOST_POSTED_BYTES:
             return
+        before = shared_digests(rerun.code.function)
         first = rerun()
+        between = shared_digests(rerun.code.function)
         steady = {name: first.columns[name] for name in _same_columns(first, rerun())}
+        values = zip(before, between, shared_digests(rerun.code.function), strict=False)
+        shared = [None if old != middle != new else old for old, middle, new in values]
         with suppress(pa.ArrowInvalid):  # The columns differ in length, which the pipeline will report.
-            self._progress.posted_bytes += self._board.post(spans, rerun.table, pa.table(steady))
+            self._progress.posted_bytes += self._board.post(spans, shared, rerun.table, pa.table(steady))
 
     def _to_compare(self, posts: Sequence[Post], spans: Spans) -> list[Post]:
         chosen = []
@@ -164,7 +170,8 @@ def _differing_columns(own: Rerun, post: Post) -> set[str]:
             if not columns:
                 break
             columns &= _same_columns(usual, rerun())
-        return columns
+    values = zip(post.shared, shared_digests(own.code.function), strict=False)
+    return columns if all(posted in (None, present) for posted, present in values) else set()
 
 
 def _topic_of_ranks(code: UserCode, processor: object, probed: Sequence[pa.Table]) -> str:

@@ -37,6 +37,8 @@ class Post:
     process: int
     #: See `current_pass`.
     loader_pass: list[int] | None
+    #: See `shared_digests`. None stands for a value that the function changes itself, such as a counter.
+    shared: list[str | None]
 
     def is_current(self) -> bool:
         """One from an earlier epoch is not, since the training loop may have changed what the function reads."""
@@ -64,7 +66,7 @@ class Board:
         self._topic = topic
         self._folder = _folder_for(os.getpid())
 
-    def post(self, spans: Spans, rows: pa.Table, outputs: pa.Table) -> int:
+    def post(self, spans: Spans, shared: list[str | None], rows: pa.Table, outputs: pa.Table) -> int:
         """Return the size of the post."""
         if not _is_owner_alive(self._folder):  # Nobody would remove it.
             return 0
@@ -72,7 +74,7 @@ class Board:
         fields = {"topic": self._topic, "spans": spans, "process": os.getpid(), "loader_pass": current_pass()}
         draft = self._folder / uuid.uuid4().hex
         with draft.open("wb") as file:
-            file.write(json.dumps(fields).encode() + b"\n")
+            file.write(json.dumps(fields | {"shared": shared}).encode() + b"\n")
             for table in (rows, outputs):
                 with pa.ipc.new_stream(file, table.schema) as writer:
                     writer.write_table(table)

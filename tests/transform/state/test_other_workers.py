@@ -1,5 +1,6 @@
 """Workers compare their outputs, which finds numbering in any form, wherever the function keeps its classes."""
 
+import multiprocessing
 import os
 import random
 import sqlite3
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter, defaultdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +21,7 @@ import transformers
 from datasets import Dataset
 from torch.utils.data import DataLoader, get_worker_info
 
-from procfeatures import map_with_processor
+from procfeatures import ProcFeaturesError, map_with_processor
 
 pytestmark = pytest.mark.slow
 REFUSED = "remembers earlier batches"
@@ -319,6 +321,73 @@ def test_persistent_workers_may_get_other_labels_in_the_next_epoch(mapped):
         assert list(loader) == [row + int(offset) for row in order]
         order.reverse()
         offset += 1
+
+
+@pytest.mark.parametrize(("way", "rare"), [("stream", {150: "horse", 550: "ox"}), ("shuffled stream", {350: "horse"})])
+def test_persistent_workers_may_get_other_labels_in_a_stream_s_next_pass(way, rare, tmp_path, mapped):
+    warned = set()
+
+    def function(batch, _):
+        warned.update(batch["name"])
+        offset = int((tmp_path / "offset").read_text())
+        return {"x": [row + offset for row in batch["row"]]}
+
+    (tmp_path / "offset").write_text("0")
+    # One worker meets no rare name until the shards are dealt out anew.
+    processed = mapped(way, names_with(rare), function)
+    loader = DataLoader(processed, None, num_workers=2, persistent_workers=True, collate_fn=lambda row: row["x"].item())
+    for number in range(6):
+        processed.set_epoch(number)
+        (tmp_path / "offset").write_text(str(number))
+        assert sorted(loader) == list(range(number, ROWS + number))
+
+
+@pytest.mark.parametrize("way", ["stream", "shuffled stream"])
+def test_persistent_workers_are_compared_in_a_stream_s_first_pass(way, mapped, for_each_name):
+    number = in_a_dict()
+    source = names_with({100 + 200 * shard: f"class {shard}" for shard in range(4)})
+    processed = mapped(way, source, for_each_name(beside_a_database(lambda name: 1000 + number(name))))
+    next(iter(processed))
+    with pytest.raises(ProcFeaturesError, match="two workers returned different values") as caught:
+        list(DataLoader(processed, None, num_workers=2, persistent_workers=True, collate_fn=len))
+    traceback.clear_frames(caught.tb)
+
+
+SHARED = {
+    "a tensor": lambda: torch.zeros(1, dtype=int).share_memory_(),
+    "an array": lambda: multiprocessing.Array("i", 1),
+    "an array with no lock": lambda: multiprocessing.RawArray("i", 1),
+    "a view": lambda: np.frombuffer(multiprocessing.RawArray("i", 1), np.int32),
+}
+
+
+@pytest.mark.parametrize("make", SHARED.values(), ids=SHARED)
+def test_the_training_loop_may_change_shared_memory_during_an_epoch(make, mapped):
+    offset, seen = make(), set()
+
+    def function(batch, _):
+        seen.update(batch["name"])
+        return {"x": [row + int(offset[0]) for row in batch["row"]]}
+
+    found = []
+    for x in DataLoader(
+        mapped("lazy", TWO_RARE, function), None, num_workers=2, collate_fn=lambda row: row["x"].item()
+    ):
+        found.append(x)
+        offset[0] = 1000 * (len(found) > 400)
+    assert (found[271], found[570]) == (271, 1570)
+
+
+def test_what_the_function_puts_in_shared_memory_does_not_hide_the_classes(mapped, error_in_epoch):
+    number, calls, lengths = in_a_dict(), multiprocessing.Value("i", 0), torch.zeros(ROWS).share_memory_()
+
+    def function(batch, _):
+        (row,), (name,) = batch["row"], batch["name"]
+        calls.value += 1
+        lengths[row] = len(name)
+        return {"x": [1000 + number(name)]}
+
+    assert REFUSED in error_in_epoch(mapped("lazy", TWO_RARE, function), workers=2)
 
 
 def test_a_length_may_be_raised_while_the_workers_run(mapped):
