@@ -28,6 +28,11 @@ T = TypeVar("T")
 # share them.
 _TABLES = ("_vocab", "_vocab_scores", "_merges")
 _STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+_MODEL_SETTINGS = (
+    *("dropout", "alpha", "nbest_size", "unk_token", "fuse_unk", "byte_fallback", "ignore_merges"),
+    *("continuing_subword_prefix", "end_of_word_suffix", "max_input_chars_per_word"),
+)
+_OF_THE_MODEL = "model."
 
 
 def exact_copy(value: T, processor: HFProcessor, *, share_models: bool = False) -> T:
@@ -58,7 +63,7 @@ def bare_backend(tokenizer: object) -> Tokenizer:
 
 
 def settings_of(part: object) -> dict[str, object]:
-    """The attributes of a processor or of one of its parts, and the steps of its Rust tokenizer.
+    """The attributes of a processor or of one of its parts, and the settings of its Rust tokenizer.
 
     The vocabulary and the record of its first arguments are left out, and so is what its own methods change.
     """
@@ -68,10 +73,25 @@ def settings_of(part: object) -> dict[str, object]:
     if backend is None:
         return settings
     settings = {name: value for name, value in settings.items() if value is not backend}
-    settings |= sampling_settings(backend.model)
+    settings |= {_OF_THE_MODEL + name: getattr(backend.model, name, None) for name in _MODEL_SETTINGS}
     settings |= {step: getattr(backend, step) for step in _STEPS}
     settings["added_tokens"] = sorted(map(str, backend.get_added_tokens_decoder().values()))
     return settings
+
+
+def call_settings_of(part: object) -> dict[str, object]:
+    """The settings of a Rust tokenizer that transformers makes anew for each call."""
+    backend = rust_tokenizer(part)
+    names = ("truncation", "padding", "encode_special_tokens")
+    return {} if backend is None else {name: getattr(backend, name) for name in names}
+
+
+def undo_model_setting(part: object, name: str, value: object) -> None:
+    """If `settings_of` has this name from a model that copies may share, give `part` its own model with that value."""
+    backend: Any = rust_tokenizer(part)
+    if name.startswith(_OF_THE_MODEL):
+        backend.model = _copy_model(backend.model)
+        setattr(backend.model, name.removeprefix(_OF_THE_MODEL), value)
 
 
 def exact_pickle(value: object) -> bytes:

@@ -13,7 +13,7 @@ from procfeatures.transform.pipeline import Chunk, Pipeline
 Batch = tuple[pa.Table, np.ndarray]
 
 
-def outcome_of(pipeline: Pipeline, batch: Batch, schema: Schema) -> list[pa.Table] | None:
+def tables_for(pipeline: Pipeline, batch: Batch, schema: Schema) -> list[pa.Table] | None:
     """None if the batch fails."""
     try:
         return tables_of(pipeline.run(*batch, schema))

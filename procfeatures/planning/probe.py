@@ -20,9 +20,10 @@ from procfeatures.compat.global_state import keep_random_state
 from procfeatures.compat.hf_processor import drops_merges
 from procfeatures.errors import BadRowError, ProcFeaturesError, TransientError
 from procfeatures.hashing.equality import same_bits
-from procfeatures.planning.function_state import SetUpCheck, check_ignores_earlier_batches
-from procfeatures.planning.outcomes import Batch, outcome_of
+from procfeatures.planning.earlier_batches import check_ignores_earlier_batches
+from procfeatures.planning.outcomes import Batch, tables_for
 from procfeatures.planning.plan import Plan
+from procfeatures.planning.set_up_check import SetUpCheck
 from procfeatures.sources import arrow_rows, spread, tables_in
 from procfeatures.transform.function import FunctionCall
 from procfeatures.transform.pipeline import CHUNK_BYTES, Chunk, Pipeline
@@ -297,7 +298,7 @@ def _is_random(pipeline: Pipeline, good: list[Batch], trials: list[_Trial]) -> b
         # If a processor has its own random generator, any one row shows it. A tokenizer has none.
         good = [] if pipeline.transform.vectorised else good[:1]
     for batch in good:
-        runs = [outcome_of(replace(pipeline, seed=seed), batch, trials[-1].schema) for seed in _OTHER_SEEDS]
+        runs = [tables_for(replace(pipeline, seed=seed), batch, trials[-1].schema) for seed in _OTHER_SEEDS]
         if None not in runs and not same_bits(*runs):  # A run may fail, since a function may need its whole batch.
             return True
     return False

@@ -10,8 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
 
 from procfeatures.transform.state.held_state import Contents, HeldState, Snapshot, Variable
-from procfeatures.transform.state.plain_data import are_equal_data, has_risen, leaves, length_gained
-from procfeatures.transform.state.stand_ins import hashable
+from procfeatures.transform.state.plain_data import are_equal_data, has_risen, length_gained
 
 #: A variable, under the identity of its holder, which is the same for every `HeldState`.
 Name = tuple[Hashable, object]
@@ -60,12 +59,8 @@ class ChangeHistory:
     def has_switched(self) -> bool:
         return bool(self._switches or self._first_words)
 
-    def has_only_keys_among(self, holder: Hashable, cells: set[object]) -> bool:
-        """Whether the holder with this identity is a dict whose keys each have one of these cells, as a memo's do."""
-        entries, _ = self._first[holder]
-        return isinstance(entries, dict) and all(
-            any(hashable(part) in cells for part in leaves(key)) for key in entries
-        )
+    def has_seen_a_change(self) -> bool:
+        return bool(self._first)
 
     def keeps_simple_accounts(self) -> bool:
         """False if a container has lost entries, or a number that has only risen counts neither calls nor entries."""

@@ -34,7 +34,7 @@ def earlier_entries_reach_outputs(repeat: Repeat) -> bool:
         if not earlier or any(_may_be_a_switch(repeat, at, memo=number) for at in others):
             continue
         trial = _WithoutEntries(rerun, state, number, earlier, others)
-        memory = own_memory(repeat)
+        memory = own_memory(repeat.rerun.code, repeat.files)
         with nullcontext() if memory is None else memory.put_back():
             if not trial.outcome().has_failed and always_differ(trial.pair):
                 return True

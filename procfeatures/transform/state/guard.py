@@ -111,15 +111,11 @@ class StateGuard:
         due = self._record(table, state, changes, seconds, is_free=place is not None and self._state is None)
         if any(due) and self._refusal is None:
             outputs = with_copied_rows(outputs)
-            rerun = Rerun(call, self._code, table)
-            if due.settings and self._trusts_a_note(partial(call, table), state, changes, due.settings):
-                self._refusal = TRUSTS_ITS_SET_UP
-            elif _may_check() and self._fails_a_check(rerun, outputs, state, changes, due):
-                self._refusal = REMEMBERS
+            self._try(Rerun(call, self._code, table), outputs, state, changes, due)
         if others is not None:
             spans = others.count_a_call(len(table), gained, indexes - self._logs, has_filled_a_store)
             if spans and self._refusal is None:
-                outputs = with_copied_rows(outputs)
+                outputs = outputs if any(due) else with_copied_rows(outputs)
                 self._compare(others, Rerun(call, self._code, table), state, spans)
             if spans or any(due):
                 self._stores.have_changed()  # What the checks have changed is not the training loop's doing.
@@ -195,6 +191,14 @@ class StateGuard:
             held = HeldState([self._code.function], unwatched=[])
             self._own = set(map(held.identity, range(len(held.holders))))
         return {number: before for number, before in changes.items() if state.identity(number) in self._own}
+
+    def _try(
+        self, rerun: Rerun, outputs: Outputs, state: HeldState, changes: Mapping[int, Snapshot], due: _Due
+    ) -> None:
+        if due.settings and self._trusts_a_note(partial(rerun.call, rerun.table), state, changes, due.settings):
+            self._refusal = TRUSTS_ITS_SET_UP
+        elif _may_check() and self._fails_a_check(rerun, outputs, state, changes, due):
+            self._refusal = REMEMBERS
 
     def _compare(self, others: OtherWorkers, rerun: Rerun, state: HeldState, spans: Spans) -> None:
         with self._code.turns().alone(), keep_random_state(self._code.captured.generators):

@@ -29,7 +29,6 @@ from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.opened_files import Opened
 from procfeatures.transform.state.held_state import HeldState, Variable, is_looked_into, reachable
 from procfeatures.transform.state.held_tables import tensors_of
-from procfeatures.transform.state.repeat import Repeat
 from procfeatures.transform.user_code import UserCode
 
 # Nothing can be stored in these and read back.
@@ -88,12 +87,11 @@ class OwnMemory:
         return switches, tables
 
 
-def own_memory(repeat: Repeat) -> OwnMemory | None:
+def own_memory(code: UserCode, opened: Opened) -> OwnMemory | None:
     """None if the function may have a store, or if we might undo what a training loop changes meanwhile."""
-    code = repeat.rerun.code
     if not is_main_thread() and torch.utils.data.get_worker_info() is None:
         return None
-    if _uses_new_files(code, repeat.files):
+    if _uses_new_files(code, opened):
         return None
     arrays = []
     room = _MOST_BYTES

@@ -7,7 +7,6 @@ again, only on a sign of wrong rows, and leave taken the slots that it then give
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -22,6 +21,7 @@ from procfeatures.transform.state.hidden_keys import HiddenKeys
 from procfeatures.transform.state.listing import Listing
 from procfeatures.transform.state.own_memory import any_is_newer, holds_a_library_s_store
 from procfeatures.transform.state.plain_data import cells_of, counts_entries, leaves
+from procfeatures.transform.state.profiling import profiled
 from procfeatures.transform.state.rerun import Outcome, Rerun
 from procfeatures.transform.state.shown_classes import ShownClasses
 from procfeatures.transform.state.spare_rows import SpareRows
@@ -114,12 +114,8 @@ class PossibleStore:
                 if isinstance(owner, (list, tuple)):
                     found[id(owner)] = owner
 
-        if sys.getprofile() is None:
-            sys.setprofile(note)
-            try:
-                self.rerun()
-            finally:
-                sys.setprofile(None)
+        with profiled(note):
+            self.rerun()
         return list(found.values())
 
     def _names(self, number: int) -> list[object]:

@@ -35,7 +35,7 @@ def changes_reach_outputs(repeat: Repeat, previous: pa.Table | None) -> bool:
     growth = growth_of(state, repeat.changes, repeat.moving, repeat.assigned)
     if growth.to_try() or growth.counted:
         rerun.code.tables.forget_the_changed()
-        memory = own_memory(repeat)
+        memory = own_memory(repeat.rerun.code, repeat.files)
         if memory is None:
             store = PossibleStore(rerun, growth, usual, repeat.files, ShownClasses(rerun, repeat.outputs, previous))
             if _new_entries_reach(repeat, growth, store, made_again=[]):
@@ -59,7 +59,7 @@ def first_batches_reach_outputs(repeat: Repeat, batches: Sequence[pa.Table]) -> 
     if repeat.rerun.code.history.gains.keys() <= set(map(state.identity, repeat.logs)):
         return False
     repeat.rerun.code.tables.forget_the_changed()
-    memory = own_memory(repeat)
+    memory = own_memory(repeat.rerun.code, repeat.files)
     return memory is not None and order_reaches_outputs(repeat.rerun, state, memory, batches)
 
 

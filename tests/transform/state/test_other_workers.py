@@ -35,6 +35,7 @@ def names_with(rare):
 # Whether rows or shards are dealt out to two workers, each meets one of these names. The probe meets neither.
 TWO_RARE = names_with({271: "horse", 570: "ox"})
 MANY_CLASSES = names_with({row: f"class {row}" for row in range(ROWS)})
+HORSES = dict.fromkeys(range(350, 354), "horse")
 
 
 def in_a_dict():
@@ -323,7 +324,7 @@ def test_persistent_workers_may_get_other_labels_in_the_next_epoch(mapped):
         offset += 1
 
 
-@pytest.mark.parametrize(("way", "rare"), [("stream", {150: "horse", 550: "ox"}), ("shuffled stream", {350: "horse"})])
+@pytest.mark.parametrize(("way", "rare"), [("stream", {150: "horse", 550: "ox"}), ("shuffled stream", HORSES)])
 def test_persistent_workers_may_get_other_labels_in_a_stream_s_next_pass(way, rare, tmp_path, mapped):
     warned = set()
 

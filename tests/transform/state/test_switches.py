@@ -1,6 +1,7 @@
 """A function may set something up only when it needs to, and note in a variable of its own that it has."""
 
 import itertools
+import json
 import os
 import random
 from collections import Counter
@@ -27,7 +28,7 @@ def outside_setting(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_earlier_refusals(monkeypatch):
-    monkeypatch.setattr("procfeatures.planning.function_state._REFUSED", {})
+    monkeypatch.setattr("procfeatures.planning.set_up_check._REFUSED", {})
 
 
 def in_an_attribute(first):
@@ -480,13 +481,152 @@ def test_a_memo_that_the_probe_has_filled_needs_no_set_up(way, change, bert):
     assert read(way, source, bert, function, 3) == bert(list(source["text"]), **PADDED)["input_ids"]
 
 
-def test_a_memo_of_a_few_prompts_may_set_the_processor_for_each_new_one(way, bert):
+@pytest.mark.parametrize("is_put_back", [False, True])
+def test_a_memo_of_prompts_must_put_back_what_it_sets_if_texts_are_tokenized_too(way, is_put_back, bert):
     prompts = {}
 
     def function(batch, tokenizer):
         for side in set(batch["side"]) - set(prompts):
             tokenizer.truncation_side = "left"
             prompts[side] = tokenizer(f"turn {side}", truncation=True, max_length=3)["input_ids"]
-        return {"ids": tokenizer(batch["text"], **PADDED)["input_ids"], "prompt": [prompts[s] for s in batch["side"]]}
+            if is_put_back:
+                tokenizer.truncation_side = "right"
+        texts = tokenizer(batch["text"], truncation=True, **PADDED)["input_ids"]
+        return {"ids": texts, "prompt": [prompts[side] for side in batch["side"]]}
+
+    if is_put_back:
+        assert read(way, TEXTS, bert, function, 3) == bert(list(TEXTS["text"]), **PADDED)["input_ids"]
+    else:
+        with pytest.raises(ProcFeaturesError, match="It has changed: truncation_side"):
+            read(way, TEXTS, bert, function, 3)
+
+
+def memo_of_texts(set_up, key=lambda text: text):
+    """`set_up` gets the memo, the tokenizer and the side, for each text that the memo lacks."""
+    memo = {}
+
+    def function(batch, tokenizer):
+        for text, side in zip(batch["text"], batch["side"], strict=True):
+            if key(text) not in memo:
+                set_up(memo, tokenizer, side)
+                memo[key(text)] = tokenizer(text, truncation=True, **PADDED)["input_ids"]
+        return {"ids": [memo[key(text)] for text in batch["text"]]}
+
+    return function
+
+
+def sided(rows):
+    sides = ["right", "left", "left"]
+    return Dataset.from_list([{"text": f"row {row}", "side": sides[row % 3]} for row in range(rows)])
+
+
+def while_the_memo_is_empty():
+    return lambda memo, tokenizer, _: memo or setattr(tokenizer, "truncation_side", "left")
+
+
+def for_a_first_miss(is_first):
+    return lambda _, tokenizer, __: is_first() and setattr(tokenizer, "truncation_side", "left")
+
+
+def for_each_new_side():
+    seen = {}
+
+    def set_up(_, tokenizer, side):
+        if side not in seen:
+            seen[side], tokenizer.truncation_side = True, "left"
+
+    return set_up
+
+
+def by_a_note_of_the_side():
+    held = SimpleNamespace(is_left=None)
+
+    def set_up(_, tokenizer, side):
+        if held.is_left != (side == "left"):
+            held.is_left, tokenizer.truncation_side = side == "left", side
+
+    return set_up
+
+
+ONCE_IN_A_MISS = [while_the_memo_is_empty, for_each_new_side, by_a_note_of_the_side]
+ONCE_IN_A_MISS += [pytest.param(lambda make=make: for_a_first_miss(make()), id=make.__name__) for make in FIRST_CALLS]
+# The probe sees all rows of the small source, and only a few of the large one.
+SMALL_AND_LARGE = pytest.mark.parametrize(("rows", "size"), [(3, 1000), (900, 3)])
+
+
+@SMALL_AND_LARGE
+@pytest.mark.parametrize("make", ONCE_IN_A_MISS)
+def test_a_set_up_that_only_some_misses_make_is_refused(way, rows, size, make, bert):
+    with pytest.raises(ProcFeaturesError, match="changes the processor only in some calls"):
+        read(way, sided(rows), bert, memo_of_texts(make()), size)
+
+
+@pytest.mark.parametrize("size", [1, 3, 1000])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_switch_is_refused_even_if_it_changes_none_of_the_probe_s_rows(way, size, first, bert):
+    held = SimpleNamespace(side=None)
+
+    def set_up(tokenizer, side):
+        if held.side != len(side):
+            held.side, tokenizer.truncation_side = len(side), side
+
+    with pytest.raises(ProcFeaturesError, match="changes the processor only in some calls"):
+        read(way, TEXTS.select(range(first, first + 60)), bert, tokenizing(set_up), size)
+
+
+def for_each_miss(_, tokenizer, side):
+    tokenizer.truncation_side = side
+
+
+def for_a_miss_that_needs_it(_, tokenizer, side):
+    if tokenizer.truncation_side != side:
+        tokenizer.truncation_side = side
+
+
+@SMALL_AND_LARGE
+@pytest.mark.parametrize("set_up", [for_each_miss, for_a_miss_that_needs_it])
+@pytest.mark.parametrize("key", [str, hash])
+def test_a_memo_that_sets_the_processor_for_each_miss_is_right_in_a_second_call(way, rows, size, set_up, key, bert):
+    function = memo_of_texts(set_up, key)
+    assert read(way, sided(rows), bert, function, size) == bert(list(sided(rows)["text"]), **PADDED)["input_ids"]
+    longer = sided(30).map(lambda row: {"text": "a b c d e f g h " + row["text"]})
+    found = read(way, longer, bert, function, size)
+    for row, ids in zip(longer, found, strict=True):
+        bert.truncation_side = row["side"]
+        assert ids == bert(row["text"], truncation=True, **PADDED)["input_ids"]
+
+
+def test_a_cache_of_files_may_set_the_processor_for_each_miss(way, tmp_path, bert):
+    def function(batch, tokenizer):
+        for text in batch["text"]:
+            if not (tmp_path / text).exists():
+                tokenizer.truncation_side = "left"
+                (tmp_path / text).write_text(json.dumps(tokenizer(text, **PADDED)["input_ids"]))
+        return {"ids": [json.loads((tmp_path / text).read_text()) for text in batch["text"]]}
 
     assert read(way, TEXTS, bert, function, 3) == bert(list(TEXTS["text"]), **PADDED)["input_ids"]
+
+
+OF_THE_BACKEND = {
+    "truncation": lambda backend: backend.enable_truncation(64),
+    "padding": lambda backend: backend.enable_padding(length=2),
+    "encode_special_tokens": lambda backend: setattr(backend, "encode_special_tokens", True),
+    "model.max_input_chars_per_word": lambda backend: setattr(backend.model, "max_input_chars_per_word", 50),
+}
+
+
+def through_the_backend(is_due, change):
+    def function(batch, tokenizer):
+        if is_due():
+            change(tokenizer.backend_tokenizer)
+        return {"ids": [tokenizer.backend_tokenizer.encode(text).ids[:3] for text in batch["text"]]}
+
+    return function
+
+
+@pytest.mark.parametrize("name", OF_THE_BACKEND)
+def test_the_rust_tokenizer_must_be_set_in_every_call_too(way, name, bert):
+    expected = [ids[:3] for ids in bert(list(TEXTS["text"]))["input_ids"]]
+    assert read(way, TEXTS, bert, through_the_backend(lambda: True, OF_THE_BACKEND[name]), 3) == expected
+    with pytest.raises(ProcFeaturesError, match=f"It has changed: {name}"):
+        read(way, TEXTS, bert, through_the_backend(by_a_flag(), OF_THE_BACKEND[name]), 3)
