@@ -94,7 +94,8 @@ def probe(pipeline: Pipeline, brief: bool = False) -> Plan | None:
         _check_inputs_matter(pipeline, good)
         if first is not None and set_up is not None:
             check_ignores_earlier_batches(seeded, *first)
-            set_up.run([trial.batch for trial in trials], trials[-1].schema)
+            bad_rows = [position for trial in trials for position, _ in trial.skipped]
+            set_up.run([trial.batch for trial in trials], bad_rows, trials[-1].schema)
         is_random = _is_random(pipeline, good, trials)
         if isinstance(transform, FunctionCall) and not brief:
             with suppress(OSError):  # There may be no temporary folder.

@@ -74,6 +74,12 @@ class ChangeHistory:
         has_grown = name in self._rises or name in self._lengthened
         return self.is_named(state, variable) and (name in self._switches or not has_grown)
 
+    def may_have_moved_a_switch(self, state: HeldState, changes: Mapping[int, Snapshot]) -> bool:
+        """A number that has risen is taken for a counter, unless the function is known to have a switch."""
+        assigned = state.assigned_since(changes).items()
+        moved = (variable for variable, values in assigned if self.has_switched() or not has_risen(*values))
+        return any(self.may_be_a_switch(state, variable) for variable in moved)
+
     def has_only_grown(self, state: HeldState, number: int) -> bool:
         """Whether calls have changed this holder, and have taken nothing from it."""
         return state.identity(number) in self._first and state.identity(number) not in self._with_losses

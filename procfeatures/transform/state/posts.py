@@ -88,7 +88,10 @@ class Board:
         for path in self._paths():
             with suppress(FileNotFoundError):
                 with path.open("rb") as file:
-                    post = Post(path, **json.loads(file.readline()))
+                    fields = json.loads(file.readline())
+                if path.parent != self._folder and fields["topic"] != self._topic:
+                    continue  # That job may run another release.
+                post = Post(path, **fields)
                 if post.is_current():
                     posts.append(post)
                 elif path.parent == self._folder and not psutil.pid_exists(post.process):

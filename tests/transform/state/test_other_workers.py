@@ -521,6 +521,12 @@ def test_the_folder_of_a_killed_job_is_removed(mapped):
     assert not left.exists()
 
 
+def test_the_posts_of_another_release_are_left_alone(mapped):
+    with tempfile.TemporaryDirectory(prefix=f"procfeatures-batches-{os.getpid()}-") as folder:
+        Path(folder, "first.post").write_text('{"topic": "another job", "version": 9}\n')
+        assert epoch(mapped("lazy", TWO_RARE, with_a_memo(int))) == [(row, row) for row in range(ROWS)]
+
+
 def test_ranks_are_compared_if_they_have_one_source(launch):
     code = """
     torch.distributed.init_process_group("gloo")

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import threading
 from collections import Counter
 from functools import cache, partial
 from types import SimpleNamespace
@@ -596,15 +597,21 @@ def test_a_memo_that_sets_the_processor_for_each_miss_is_right_in_a_second_call(
         assert ids == bert(row["text"], truncation=True, **PADDED)["input_ids"]
 
 
-def test_a_cache_of_files_may_set_the_processor_for_each_miss(way, tmp_path, bert):
+@pytest.mark.parametrize(("source", "counts_misses"), [(sided(3), False), (sided(300), True)])
+def test_a_cache_of_files_may_set_the_processor_for_each_miss(way, source, counts_misses, tmp_path, bert):
+    counts = Counter()
+
     def function(batch, tokenizer):
         for text in batch["text"]:
             if not (tmp_path / text).exists():
+                if counts_misses:
+                    counts["misses"] += 1
                 tokenizer.truncation_side = "left"
                 (tmp_path / text).write_text(json.dumps(tokenizer(text, **PADDED)["input_ids"]))
         return {"ids": [json.loads((tmp_path / text).read_text()) for text in batch["text"]]}
 
-    assert read(way, TEXTS, bert, function, 3) == bert(list(TEXTS["text"]), **PADDED)["input_ids"]
+    size = 1000 if way == "stored" else 3
+    assert read(way, source, bert, function, size) == bert(list(source["text"]), **PADDED)["input_ids"]
 
 
 OF_THE_BACKEND = {
@@ -630,3 +637,76 @@ def test_the_rust_tokenizer_must_be_set_in_every_call_too(way, name, bert):
     assert read(way, TEXTS, bert, through_the_backend(lambda: True, OF_THE_BACKEND[name]), 3) == expected
     with pytest.raises(ProcFeaturesError, match=f"It has changed: {name}"):
         read(way, TEXTS, bert, through_the_backend(by_a_flag(), OF_THE_BACKEND[name]), 3)
+
+
+def beside_a_lock(set_up):
+    """A lock may guard a store, so the memo's entries cannot be hidden."""
+    lock, totals = threading.Lock(), Counter()
+
+    def locked(memo, tokenizer, side):
+        with lock:
+            totals["letters"] += len(side)
+            set_up(memo, tokenizer, side)
+
+    return locked
+
+
+@pytest.mark.parametrize("set_up", [for_each_miss, for_a_miss_that_needs_it])
+def test_a_memo_that_cannot_be_hidden_is_tried_on_further_rows(way, set_up, bert):
+    found = read(way, sided(900), bert, memo_of_texts(beside_a_lock(set_up)), 3)
+    assert found == bert(list(sided(900)["text"]), **PADDED)["input_ids"]
+
+
+@SMALL_AND_LARGE
+@pytest.mark.parametrize("make", ONCE_IN_A_MISS[:3])
+def test_a_memo_that_cannot_be_hidden_hides_no_set_up(way, rows, size, make, bert):
+    with pytest.raises(ProcFeaturesError, match="changes the processor only in some calls"):
+        read(way, sided(rows), bert, memo_of_texts(beside_a_lock(make())), size)
+
+
+def test_a_function_that_keeps_its_first_processor_must_not_use_another(way, bert):
+    held = SimpleNamespace(tokenizer=None)
+
+    def set_up(_, tokenizer, __):
+        if held.tokenizer is None:
+            held.tokenizer, tokenizer.truncation_side = tokenizer, "left"
+
+    with pytest.raises(ProcFeaturesError, match="It has changed: truncation_side"):
+        read(way, TEXTS, bert, memo_of_texts(set_up), 3)
+
+
+def test_a_new_attribute_is_a_set_up_too(way, bert):
+    function = tokenizing(once(by_a_flag(), lambda tokenizer: setattr(tokenizer, "longest", 6)))
+    with pytest.raises(ProcFeaturesError, match="It has changed: longest"):
+        read(way, TEXTS, bert, function, 3)
+
+
+@pytest.mark.filterwarnings("ignore:Skipped 20 of 60 rows")
+@pytest.mark.parametrize("way", ["stored", "stream"])
+def test_a_function_may_fail_on_bad_rows_before_its_set_up(way, bert):
+    calls = Counter()
+
+    def function(batch, tokenizer):
+        calls["all"] += 1
+        texts = [text.strip() for text in batch["text"]]
+        tokenizer.truncation_side = "left"
+        return {"ids": tokenizer(texts, truncation=True, max_length=3)["input_ids"]}
+
+    source = Dataset.from_dict({"text": [None, "one two", "two one"] * 20})
+    source = source.to_iterable_dataset() if way == "stream" else source
+    processed = map_with_processor(source, bert, function=function, on_error="skip")
+    assert [row["ids"].tolist() for row in processed] == bert(["two", "one"] * 20)["input_ids"]
+
+
+def test_a_setting_may_get_its_first_value_back_in_another_type(way, mapped):
+    calls = Counter()
+
+    def function(batch, processor):
+        calls["all"] += 1
+        (size,) = batch["size"]
+        if processor.size["height"] != size:
+            processor.size, processor.image_mean = {"width": size, "height": size}, [0.5, 0.5, 0.5]
+        return {"x": [processor(np.zeros((8, 8, 3), np.uint8), do_resize=True)["pixel_values"][0].shape[-1]]}
+
+    source = Dataset.from_dict({"size": [224, 32, 32] * 10})
+    assert [row["x"].item() for row in mapped(way, source, function)] == list(source["size"])

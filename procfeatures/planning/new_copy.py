@@ -1,0 +1,82 @@
+"""`NewCopy`: watches what a function does with a copy of the processor that it has not had before."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from types import FrameType
+
+import pyarrow as pa
+
+from procfeatures.compat.tokenizer_copies import call_settings_of, settings_of, undo_model_setting
+from procfeatures.hashing.objects import captured_by
+from procfeatures.transform.function import FunctionCall
+from procfeatures.transform.state.profiling import profiled
+from procfeatures.transform.state.rerun import Rerun
+
+_PROCESSING_METHODS = frozenset({"__call__", "encode", "tokenize", "apply_chat_template", "preprocess"})
+# Code with a name from each set may call a Rust tokenizer directly, and so rely on its truncation and padding.
+_BACKEND = frozenset({"backend_tokenizer", "enable_truncation", "enable_padding", "no_truncation", "no_padding"})
+_ENCODES = frozenset({"encode", "encode_batch", "encode_batch_fast"})
+
+#: A part of the processor, by its number, and the name of one of its settings.
+Setting = tuple[int, str]
+#: The value or a hash of each setting.
+Settings = Mapping[Setting, object]
+
+
+class NewCopy:
+    """A copy of `untouched`. The settings in `first` get those values again if the copies share them."""
+
+    def __init__(self, untouched: FunctionCall, first: Settings) -> None:
+        self._call = untouched.private()
+        self._parts = self._call.processor_and_parts()
+        for (number, name), value in first.items():
+            undo_model_setting(self._parts[number], name, value)
+        self._first = settings_in(self._call)
+        #: The numbers of the parts that have processed something.
+        self._called: set[int] = set()
+        #: The settings that were not as at first after some call.
+        self.made: set[Setting] = set()
+
+    def process(self, table: pa.Table, seed: int = 0) -> None:
+        with profiled(self._note):
+            Rerun(self._call, self._call.code, table)(seed)
+        self.made |= differences(self._first, settings_in(self._call))
+
+    def was_used_without(self, settings: set[Setting]) -> bool:
+        return any(part in self._called for part, _ in settings - self.made)
+
+    def _note(self, frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_code.co_name in _PROCESSING_METHODS:
+            # A part's hooked stand-in shares its attributes.
+            attributes = getattr(frame.f_locals.get("self"), "__dict__", None)
+            self._called.update(number for number, part in enumerate(self._parts) if vars(part) is attributes)
+
+
+def settings_in(call: FunctionCall) -> Settings:
+    """Those of the processor that the function gets."""
+    parts = call.processor_and_parts()
+    attributes = {id(vars(part)) for part in parts}
+    uses_the_backend = call.code.captured.names & _BACKEND and call.code.captured.names & _ENCODES
+    found = {}
+    for number, part in enumerate(parts):
+        if any(vars(part) is vars(earlier) for earlier in parts[:number]):  # A lone tokenizer is its own part.
+            continue
+        for name, value in (settings_of(part) | (call_settings_of(part) if uses_the_backend else {})).items():
+            if id(getattr(value, "__dict__", None)) not in attributes:
+                found[number, name] = _comparable(value)
+    return found
+
+
+def differences(first: Settings, second: Settings) -> set[Setting]:
+    return {setting for setting in first.keys() | second.keys() if first.get(setting) != second.get(setting)}
+
+
+def _comparable(value: object) -> object:
+    """A function may assign a dict for a size that was a dataclass, or a list for a tuple."""
+    if isinstance(value, (str, int, float, type(None))):
+        return value
+    if is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        value = {key: value[key] for key in sorted(value) if value[key] is not None}
+    return captured_by(list(value) if isinstance(value, tuple) else value).digest
