@@ -75,7 +75,7 @@ def settings_of(part: object) -> dict[str, object]:
     settings = {name: value for name, value in settings.items() if value is not backend}
     settings |= {_OF_THE_MODEL + name: getattr(backend.model, name, None) for name in _MODEL_SETTINGS}
     settings |= {step: getattr(backend, step) for step in _STEPS}
-    settings["added_tokens"] = sorted(map(str, backend.get_added_tokens_decoder().values()))
+    settings["added_tokens"] = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
     return settings
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from types import FrameType
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -17,8 +18,18 @@ _PROCESSING_METHODS = frozenset({"__call__", "encode", "tokenize", "apply_chat_t
 _BACKEND = frozenset({"backend_tokenizer", "enable_truncation", "enable_padding", "no_truncation", "no_padding"})
 _ENCODES = frozenset({"encode", "encode_batch", "encode_batch_fast"})
 
-#: A part of the processor, by its number, and the name of one of its settings.
-Setting = tuple[int, str]
+# A larger dict is a vocabulary, whose keys are too many to tell apart.
+_MOST_KEYS = 5000
+
+
+class Setting(NamedTuple):
+    #: The number of a part of the processor.
+    part: int
+    name: str
+    #: Each key of a dict is a setting too, so that adding one token does not pass for adding another.
+    key: str | None = None
+
+
 #: The value or a hash of each setting.
 Settings = Mapping[Setting, object]
 
@@ -29,8 +40,8 @@ class NewCopy:
     def __init__(self, untouched: FunctionCall, first: Settings) -> None:
         self._call = untouched.private()
         self._parts = self._call.processor_and_parts()
-        for (number, name), value in first.items():
-            undo_model_setting(self._parts[number], name, value)
+        for setting, value in first.items():
+            undo_model_setting(self._parts[setting.part], setting.name, value)
         self._first = settings_in(self._call)
         #: The numbers of the parts that have processed something.
         self._called: set[int] = set()
@@ -43,7 +54,7 @@ class NewCopy:
         self.made |= differences(self._first, settings_in(self._call))
 
     def was_used_without(self, settings: set[Setting]) -> bool:
-        return any(part in self._called for part, _ in settings - self.made)
+        return any(setting.part in self._called for setting in settings - self.made)
 
     def _note(self, frame: FrameType, event: str, _: object) -> None:
         if event == "call" and frame.f_code.co_name in _PROCESSING_METHODS:
@@ -57,13 +68,13 @@ def settings_in(call: FunctionCall) -> Settings:
     parts = call.processor_and_parts()
     attributes = {id(vars(part)) for part in parts}
     uses_the_backend = call.code.captured.names & _BACKEND and call.code.captured.names & _ENCODES
-    found = {}
+    found: dict[Setting, object] = {}
     for number, part in enumerate(parts):
         if any(vars(part) is vars(earlier) for earlier in parts[:number]):  # A lone tokenizer is its own part.
             continue
         for name, value in (settings_of(part) | (call_settings_of(part) if uses_the_backend else {})).items():
             if id(getattr(value, "__dict__", None)) not in attributes:
-                found[number, name] = _comparable(value)
+                found |= _with_its_keys(Setting(number, name), value)
     return found
 
 
@@ -71,12 +82,17 @@ def differences(first: Settings, second: Settings) -> set[Setting]:
     return {setting for setting in first.keys() | second.keys() if first.get(setting) != second.get(setting)}
 
 
-def _comparable(value: object) -> object:
-    """A function may assign a dict for a size that was a dataclass, or a list for a tuple."""
-    if isinstance(value, (str, int, float, type(None))):
-        return value
+def _with_its_keys(setting: Setting, value: object) -> Settings:
+    """A function may assign a dict for a size that was a dataclass, so the two compare alike."""
     if is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        value = {key: value[key] for key in sorted(value) if value[key] is not None}
+    if not isinstance(value, dict) or len(value) > _MOST_KEYS or not all(isinstance(key, str) for key in value):
+        return {setting: _comparable(value)}
+    entries = {key: _comparable(each) for key, each in value.items() if each is not None}
+    return {setting: entries} | {Setting(setting.part, setting.name, key): each for key, each in entries.items()}
+
+
+def _comparable(value: object) -> object:
+    if isinstance(value, (str, int, float, type(None))):
+        return value
     return captured_by(list(value) if isinstance(value, tuple) else value).digest

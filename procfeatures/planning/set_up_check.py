@@ -61,7 +61,7 @@ class SetUpCheck:
             or (changed and self._may_leave_out(changed, tables))
             or self._gives_other_rows(batches, schema)
         ):
-            names = ", ".join(sorted({name.lstrip("_") for _, name in changed}))
+            names = ", ".join(sorted({setting.name.lstrip("_") for setting in changed}))
             message = f"{TRUSTS_ITS_SET_UP} It has changed: {names}." if names else TRUSTS_ITS_SET_UP
             _REFUSED[captured_by(self._code.function).digest, digest(self._first)] = message
             raise ProcFeaturesError(message)
@@ -150,10 +150,12 @@ class SetUpCheck:
         return any(id(getattr(value, "__dict__", None)) in parts for value in reachable([self._code.function]))
 
     def _changed(self) -> set[Setting]:
-        """Those of the used copy. An attribute that is new counts only if the function names it."""
+        """Those of the used copy. A new attribute or key counts only if it is a token, or the function names it."""
         names = self._code.captured.names | self._code.captured.strings
         changed = differences(self._first, settings_in(self._call))
-        return {setting for setting in changed if setting in self._first or setting[1] in names}
+        new = changed - self._first.keys()
+        named = {setting for setting in new if "added_tokens" in setting.name or (setting.key or setting.name) in names}
+        return (changed - new) | named
 
     def _new_copy(self, settings: set[Setting]) -> NewCopy:
         return NewCopy(_function_call(self._untouched), {setting: self._first.get(setting) for setting in settings})

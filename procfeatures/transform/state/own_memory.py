@@ -26,7 +26,7 @@ from datasets import Dataset
 from procfeatures.compat.global_state import RandomGenerator, is_main_thread
 from procfeatures.compat.memos import Memo, results_of
 from procfeatures.hashing.equality import same_bits
-from procfeatures.hashing.opened_files import Opened
+from procfeatures.hashing.opened_files import Opened, files_opened
 from procfeatures.transform.state.held_state import HeldState, Variable, is_looked_into, reachable
 from procfeatures.transform.state.held_tables import tensors_of
 from procfeatures.transform.user_code import UserCode
@@ -115,7 +115,8 @@ def holds_a_library_s_store(code: UserCode) -> bool:
 
 def held_paths(code: UserCode) -> set[str]:
     """A path that does not exist may be a template for the files of its folder."""
-    nearby = set(os.listdir())
+    with files_opened():  # The function does not depend on this listing.
+        nearby = set(os.listdir())
     held = [string for string in code.captured.strings if os.sep in string or string in nearby]
     if len(held) > _MOST_PATHS:
         return set(held)

@@ -710,3 +710,30 @@ def test_a_setting_may_get_its_first_value_back_in_another_type(way, mapped):
 
     source = Dataset.from_dict({"size": [224, 32, 32] * 10})
     assert [row["x"].item() for row in mapped(way, source, function)] == list(source["size"])
+
+
+def test_a_memo_is_hidden_even_if_the_working_folder_has_just_changed(way, tmp_path, monkeypatch, bert):
+    monkeypatch.chdir(tmp_path)
+    source = Dataset.from_dict({"text": ["cat", "dog"] * 20, "side": ["left"] * 40})
+    found = read(way, source, bert, memo_of_texts(for_each_miss), 1)
+    assert found == bert(list(source["text"]), **PADDED)["input_ids"]
+
+
+def test_adding_a_token_in_every_call_does_not_hide_one_that_is_added_once(way, bert):
+    add_once = once(by_a_flag(), FOR_LATER_ROWS["a token"])
+    function = tokenizing(lambda tokenizer, side: (tokenizer.add_tokens(["<pad>"]), add_once(tokenizer, side)))
+    with pytest.raises(ProcFeaturesError, match="It has changed: added_tokens"):
+        read(way, TEXTS, bert, function, 3)
+
+
+def test_setting_one_side_in_every_call_does_not_hide_that_the_other_is_set_once(way, mapped, numbers):
+    is_first = by_a_flag()
+
+    def function(batch, processor):
+        processor.size["height"] = 32
+        if is_first():
+            processor.size["width"] = 32
+        return {"x": processor(np.zeros((8, 8, 3), np.uint8))["pixel_values"]}
+
+    with pytest.raises(ProcFeaturesError, match="It has changed: size"):
+        mapped(way, numbers(), function)
