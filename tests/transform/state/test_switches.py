@@ -737,3 +737,20 @@ def test_setting_one_side_in_every_call_does_not_hide_that_the_other_is_set_once
 
     with pytest.raises(ProcFeaturesError, match="It has changed: size"):
         mapped(way, numbers(), function)
+
+
+@pytest.mark.parametrize("flag", [True, [101]])
+def test_a_flag_among_a_memo_s_entries_is_not_hidden_with_them(way, flag, bert):
+    memo = {}
+
+    def function(batch, tokenizer):
+        (text,) = batch["text"]
+        if text not in memo:
+            if "prefix" not in memo:
+                tokenizer.truncation_side = "left"
+                memo["prefix"] = flag
+            memo[text] = tokenizer(text)["input_ids"]
+        return {"ids": [memo[text]]}
+
+    with pytest.raises(ProcFeaturesError, match="It has changed: truncation_side"):
+        read(way, TEXTS, bert, function, 1)
