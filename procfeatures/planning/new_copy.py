@@ -1,6 +1,6 @@
 """`NewCopy`: watches what a function does with a copy of the processor that it has not had before."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from types import FrameType
 from typing import NamedTuple
@@ -58,22 +58,27 @@ class NewCopy:
 
     def _note(self, frame: FrameType, event: str, _: object) -> None:
         if event == "call" and frame.f_code.co_name in _PROCESSING_METHODS:
-            # A part's hooked stand-in shares its attributes.
-            attributes = getattr(frame.f_locals.get("self"), "__dict__", None)
-            self._called.update(number for number, part in enumerate(self._parts) if vars(part) is attributes)
+            number = part_number(frame.f_locals.get("self"), self._parts)
+            if number is not None:
+                self._called.add(number)
+
+
+def part_number(value: object, parts: Sequence[object]) -> int | None:
+    """The first of the parts that `value` is, if any. A part's hooked stand-in shares its attributes, and counts."""
+    attributes = getattr(value, "__dict__", None)
+    return next((number for number, part in enumerate(parts) if vars(part) is attributes), None)
 
 
 def settings_in(call: FunctionCall) -> Settings:
     """Those of the processor that the function gets."""
     parts = call.processor_and_parts()
-    attributes = {id(vars(part)) for part in parts}
     uses_the_backend = call.code.captured.names & _BACKEND and call.code.captured.names & _ENCODES
     found: dict[Setting, object] = {}
     for number, part in enumerate(parts):
-        if any(vars(part) is vars(earlier) for earlier in parts[:number]):  # A lone tokenizer is its own part.
+        if part_number(part, parts) != number:  # A lone tokenizer is its own part.
             continue
         for name, value in (settings_of(part) | (call_settings_of(part) if uses_the_backend else {})).items():
-            if id(getattr(value, "__dict__", None)) not in attributes:
+            if part_number(value, parts) is None:
                 found |= _with_its_keys(Setting(number, name), value)
     return found
 

@@ -13,7 +13,7 @@ from procfeatures.errors import ProcFeaturesError
 from procfeatures.hashing.equality import same_bits
 from procfeatures.hashing.objects import captured_by, digest
 from procfeatures.hashing.repeats import always_gives, repeats
-from procfeatures.planning.new_copy import NewCopy, Setting, differences, settings_in
+from procfeatures.planning.new_copy import NewCopy, Setting, differences, part_number, settings_in
 from procfeatures.planning.outcomes import Batch, tables_for
 from procfeatures.sources import arrow_rows, spread, tables_in
 from procfeatures.transform.function import FunctionCall
@@ -146,8 +146,8 @@ class SetUpCheck:
         return code.history.has_seen_a_change() or captured_by(code.function).digest != code.captured.digest
 
     def _has_kept_its_processor(self) -> bool:
-        parts = {id(vars(part)) for part in self._call.processor_and_parts()}
-        return any(id(getattr(value, "__dict__", None)) in parts for value in reachable([self._code.function]))
+        parts = self._call.processor_and_parts()
+        return any(part_number(value, parts) is not None for value in reachable([self._code.function]))
 
     def _changed(self) -> set[Setting]:
         """Those of the used copy. A new attribute or key counts only if it is a token, or the function names it."""
